@@ -1,0 +1,137 @@
+"""A cluster's settings, from TOML, the environment and keywords or flags."""
+
+import codecs
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+
+from kvcluster._contract import limits
+from kvcluster._contract.sizes import parse_size
+
+DEFAULT_GROUP = "default"
+ENV_PREFIX = "KVCLUSTER_"
+_MAX_FILE_BYTES = 1 << 20
+
+KeyHash = Literal["sha256", "tair"]
+PolicyName = Literal["lru"]
+
+
+def _read_size(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{value!r} is not a size")
+    return parse_size(value) if isinstance(value, str) else value
+
+
+Size = Annotated[int, BeforeValidator(_read_size), Field(ge=0, le=1 << 50)]
+GroupName = Annotated[str, StringConstraints(min_length=1, max_length=limits.MAX_NAME_CHARS)]
+
+
+class GroupConfig(BaseModel):
+    """Settings that the instances of one group share."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    quota_bytes: Size | None = Field(None, description="The most that the group may hold, and its guaranteed share.")
+    key_hash: KeyHash = Field("sha256", description="How tokens become keys.")
+
+
+class Config(BaseModel):
+    """Everything that can be set about a cluster. Sizes take an integer or text such as `8GiB`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    version: Literal[1] = Field(1, description="The version of this format.")
+    name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$", description="The cluster's name.")
+    memory_bytes: Size = Field(1 << 30, ge=4096, description="The size of each pool's arena.")
+    shm_path: str = Field("/dev/shm", min_length=1, description="The memory-backed folder that holds arenas.")
+    disk_path: str | None = Field(None, min_length=1, description="A folder on each node for the disk tier.")
+    disk_bytes: Size = Field(0, description="The size of each pool's disk tier.")
+    node_selector: dict[str, str] = Field({}, description="Ray labels that a node needs to get a pool.")
+    policy: PolicyName = Field("lru", description="The eviction policy.")
+    groups: dict[GroupName, GroupConfig] = Field({}, max_length=limits.MAX_GROUPS - 1, description="Instance groups.")
+    num_managers: int = Field(2, ge=1, le=7, description="One leader, and the rest as standbys.")
+    max_blocks: int = Field(1 << 26, ge=16, le=1 << 30, description="The most blocks indexed, counting each spec.")
+    cold_start_wait_s: float = Field(30.0, ge=0, description="How long disk tiers wait for their peers after a restart.")
+    forget_pool_after_s: float = Field(3600.0, gt=0, description="How long a lost pool's blocks may still come back.")
+
+    @model_validator(mode="after")
+    def _check_disk(self) -> Self:
+        if (self.disk_path is None) != (self.disk_bytes == 0):
+            raise ValueError("disk_path and disk_bytes go together: set both or neither")
+        return self
+
+
+def load_config(source: Config | str | os.PathLike[str] | None = None, /, **settings: Any) -> Config:
+    """Combine a TOML file, `KVCLUSTER_*` variables and `settings`; the later ones win.
+
+    A `Config` as the source is complete, so the environment is not read. `model_fields_set` of the result names
+    what was set explicitly. Raises `ValueError` with a one-line cause.
+    """
+    if isinstance(source, Config):
+        values = source.model_dump(exclude_unset=True)
+    else:
+        values = {} if source is None else _read_toml(Path(source))
+        values |= _read_environment(os.environ)
+    try:
+        return Config.model_validate(values | settings)
+    except ValidationError as error:
+        raise ValueError(f"invalid configuration: {describe_invalid(error)}") from None
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """Put pydantic's report on one line."""
+    problems = []
+    for problem in error.errors():
+        where = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            known = [*Config.model_fields, *GroupConfig.model_fields]
+            close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, n=1)
+            problems.append(f"unknown setting {where!r}" + (f" (did you mean {close[0]!r}?)" if close else ""))
+        elif problem["type"] == "value_error":
+            problems.append(f"{where}: {problem['ctx']['error']}".removeprefix(": "))
+        else:
+            problems.append(f"{where}: {problem['msg']}, got {problem['input']!r:.80}")
+    return "; ".join(problems)
+
+
+def read_text_file(path: Path) -> str:
+    """Read a small file in any encoding that editors and shells save with a byte-order mark, or plain UTF-8."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than {_MAX_FILE_BYTES} bytes")
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text_file(path).replace("\r\n", "\n").replace("\r", "\n"))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+
+
+def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, field in Config.model_fields.items():
+        variable = ENV_PREFIX + name.upper()
+        text = environment.get(variable, "").strip()
+        # KVCLUSTER_VERSION is what a Dockerfile calls the release to install.
+        if not text or name == "version":
+            continue
+        try:
+            values[name] = json.loads(text) if isinstance(field.default, dict) else text
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{variable} must be a JSON object: {error}") from None
+    return values

@@ -1,0 +1,22 @@
+"""Bounds on what a caller may ask for. docs/limits.md lists them for users."""
+
+MAX_KEYS_PER_CALL = 1 << 18
+# A part is one spec of one block.
+MAX_PARTS_PER_CALL = 1 << 20
+MAX_FRAME_BYTES = 128 << 20
+MAX_CONNECTIONS = 4096
+
+MAX_NAME_CHARS = 512
+MAX_INSTANCE_BYTES = 64 << 10
+MAX_SPECS = 1024
+MAX_SPEC_BYTES = 1 << 32
+MAX_INSTANCES = 4096
+MAX_GROUPS = 256
+MAX_POOLS = 1024
+
+MAX_OPEN_WRITES = 1 << 16
+MAX_WRITE_TIMEOUT_S = 1800.0
+
+MAX_PINS = 4096
+MAX_PINNED_KEYS = 1 << 18
+MAX_PIN_TTL_S = 7 * 86400.0

@@ -1,0 +1,41 @@
+"""What the host of a manager or a pool hands to it."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvcluster._contract.config import Config
+
+
+class Store(Protocol):
+    """A linearizable key-value store, private to one run of one cluster. Ray's GCS is the real one.
+
+    Calls block for a bounded time, and raise `OSError` when the store cannot be reached. A failed write may
+    still take effect.
+    """
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+    def put_if_absent(self, key: str, value: bytes) -> bool: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def keys(self, prefix: str) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    """One life of a cluster, from `up` to `down` or the end of its Ray."""
+
+    run_id: str
+    config: Config
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Node:
+    """Where a process runs: Ray's id of the node, and the IP address to listen on and advertise."""
+
+    node_id: str
+    host: str

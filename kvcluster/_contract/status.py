@@ -1,0 +1,70 @@
+"""What `kvcluster status --json` prints."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from kvcluster._contract.config import KeyHash
+
+
+class ManagerStatus(BaseModel):
+    name: str
+    role: Literal["leader", "standby", "unreachable"]
+    node_id: str
+    address: str
+    pid: int
+    epoch: int
+
+
+class PoolStatus(BaseModel):
+    """A pool is `serving`, `joining` while its directory is read, or `absent` while its blocks may still return."""
+
+    pool_id: str
+    state: Literal["serving", "joining", "absent"]
+    node_id: str
+    address: str
+    pid: int
+    memory_bytes: int
+    capacity_bytes: int
+    used_bytes: int
+    # Space that failed writes still occupy, because their writers may yet touch it.
+    held_bytes: int
+    disk_bytes: int
+    disk_used_bytes: int
+    # Each spec of a block counts.
+    num_blocks: int
+
+
+class GroupStatus(BaseModel):
+    name: str
+    quota_bytes: int | None
+    key_hash: KeyHash
+    used_bytes: int
+    pinned_bytes: int
+    num_evicted_blocks: int
+
+
+class InstanceStatus(BaseModel):
+    instance_id: str
+    group: str
+    model_name: str
+    block_size: int
+    specs: dict[str, int]
+    num_blocks: int
+    used_bytes: int
+
+
+class Status(BaseModel):
+    """The leader's view of the cluster."""
+
+    name: str
+    policy: str
+    leader: ManagerStatus
+    managers: list[ManagerStatus]
+    pools: list[PoolStatus]
+    groups: list[GroupStatus]
+    instances: list[InstanceStatus]
+    capacity_bytes: int
+    used_bytes: int
+    num_open_writes: int
+    warnings: list[str]

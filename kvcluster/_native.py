@@ -1,0 +1,93 @@
+"""Compiled loops, and the memory that they work on."""
+
+import functools
+import mmap
+import sys
+from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike, NDArray
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a short loop. It keeps the GIL, since getting that back can cost more than the loop."""
+    return _compile(function)
+
+
+def nogil_kernel(function: _Function) -> _Function:
+    """Compile a long loop, which lets other threads run."""
+    return _compile(function, nogil=True)
+
+
+def subroutine(function: _Function) -> _Function:
+    """Compile a function that only kernels call, and that allocates no array.
+
+    It has no Python entry point, which halves its compile time, and does not count references, which would
+    otherwise cost two atomic operations per array and call.
+    """
+    compile_function = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")
+    return cast(_Function, compile_function(function))
+
+
+def _compile(function: _Function, **options: bool) -> _Function:
+    dispatcher = numba.njit(no_cfunc_wrapper=True, error_model="numpy", **options)(function)
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:
+        return cast(_Function, dispatcher)  # No folder is writable, so each process compiles for itself.
+    # numba only watches the kernel's own file, and would keep code compiled against an older callee or dtype.
+    dispatcher._cache._cache_file._source_stamp = _source_digest(function.__module__)
+    return cast(_Function, dispatcher)
+
+
+@functools.cache
+def _source_digest(module_name: str) -> bytes:
+    """A digest of a module and of every kvcluster module that it imports names from, directly or not."""
+    digest = sha256()
+    pending, seen = [module_name], {module_name}
+    while pending:
+        source = Path(str(sys.modules[pending.pop()].__file__)).read_text(encoding="utf-8")
+        digest.update(source.encode())
+        for line in source.splitlines():
+            if line.startswith("from kvcluster"):
+                _, package, _, *names = line.replace(",", " ").split()
+                # A package's modules appear as names. Imports stand first, so they are all loaded by now.
+                for name in (package, *(f"{package}.{name}" for name in names)):
+                    if name in sys.modules and name not in seen:
+                        seen.add(name)
+                        pending.append(name)
+    return digest.digest()
+
+
+def reserve(length: int, dtype: DTypeLike) -> NDArray[Any]:
+    """A zeroed array that takes memory only where it is written, so a table can grow without ever being copied."""
+    num_bytes = max(1, length * np.dtype(dtype).itemsize)
+    memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return np.frombuffer(memory, dtype, length)
+
+
+def _prefetch(_typing_context: Any, array_type: Any, index_type: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        array = context.make_array(array_type)(context, builder, arguments[0])
+        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), cgutils.voidptr_t)
+        int32 = ir.IntType(32)
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        builder.call(function, [address, int32(0), int32(3), int32(1)])
+        return context.get_dummy_value()
+
+    return numba.void(array_type, numba.int64), generate
+
+
+# prefetch(array, index) starts loading an element. The index need not be valid.
+prefetch: Callable[[NDArray[Any], int], None] = intrinsic(_prefetch)
