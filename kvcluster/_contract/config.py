@@ -56,7 +56,7 @@ class Config(BaseModel):
     policy: PolicyName = Field("lru", description="The eviction policy.")
     groups: dict[GroupName, GroupConfig] = Field({}, max_length=limits.MAX_GROUPS - 1, description="Instance groups.")
     num_managers: int = Field(2, ge=1, le=7, description="One leader, and the rest as standbys.")
-    max_blocks: int = Field(1 << 26, ge=16, le=1 << 30, description="The most blocks indexed, counting each spec.")
+    max_blocks: int = Field(1 << 26, ge=16, le=1 << 29, description="The most blocks indexed, counting each spec.")
     cold_start_wait_s: float = Field(30.0, ge=0, description="How long disk tiers wait for their peers after a restart.")
     forget_pool_after_s: float = Field(3600.0, gt=0, description="How long a lost pool's blocks may still come back.")
 

@@ -27,3 +27,8 @@ def format_size(num_bytes: float) -> str:
         num_bytes /= 1024
         unit = f"{prefix}iB"
     return f"{num_bytes:.4g} {unit}"
+
+
+def granule_bytes(memory_bytes: int) -> int:
+    """The unit in which a pool of this size allocates: 64 bytes, or what keeps it to 2**26 units."""
+    return max(64, 1 << ((memory_bytes - 1) >> 26).bit_length())

@@ -5,15 +5,17 @@ import numpy as np
 from kvcluster._contract.types import Int64Array
 from kvcluster._native import kernel
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 @kernel
 def tair_keys(tokens: Int64Array, block_size: int) -> Int64Array:
     keys = np.empty(len(tokens) // block_size, np.int64)
-    state = 0
+    state = np.int64(0)
     for block in range(len(keys)):
         for position in range(block * block_size, (block + 1) * block_size):
-            state ^= tokens[position] + _GOLDEN_RATIO + (state << 12) + (state >> 32)
+            # Only unsigned sums are defined to wrap.
+            total = np.uint64(tokens[position]) + _GOLDEN_RATIO + np.uint64(state << 12) + np.uint64(state >> 32)
+            state ^= np.int64(total)
         keys[block] = state
     return keys

@@ -1,0 +1,50 @@
+"""How managers and pools find each other: each announces itself under a key of the store."""
+
+import msgspec
+
+from kvcluster._contract.run import Store
+
+_MANAGERS = "managers/"
+_POOLS = "pools/"
+
+
+class Announcement(msgspec.Struct, frozen=True):
+    """`name` is a manager's name or a pool's id."""
+
+    name: str
+    address: str
+    node_id: str
+    pid: int
+
+
+def manager_name(index: int) -> str:
+    return f"manager-{index}"
+
+
+def announce_manager(store: Store, manager: Announcement) -> None:
+    store.put(_MANAGERS + manager.name, msgspec.json.encode(manager))
+
+
+def announce_pool(store: Store, pool: Announcement) -> None:
+    store.put(_POOLS + pool.name, msgspec.json.encode(pool))
+
+
+def withdraw_pool(store: Store, pool_id: str) -> None:
+    store.delete(_POOLS + pool_id)
+
+
+def announced_managers(store: Store) -> list[Announcement]:
+    return _read_all(store, _MANAGERS)
+
+
+def announced_pools(store: Store) -> list[Announcement]:
+    return _read_all(store, _POOLS)
+
+
+def manager_addresses(store: Store) -> list[str]:
+    return [manager.address for manager in announced_managers(store)]
+
+
+def _read_all(store: Store, prefix: str) -> list[Announcement]:
+    values = (store.get(key) for key in sorted(store.keys(prefix)))
+    return [msgspec.json.decode(value, type=Announcement) for value in values if value is not None]

@@ -1,0 +1,211 @@
+"""Blocks by instance and key, each linked to its parent.
+
+A block is a row of one array, and its id is the row's number; 0 means none. Keys are found by linear hashing, which
+grows one bucket at a time: doubling a table of 10M blocks would stop look-ups for a quarter of a second.
+
+A *live* block has bytes. A *ghost* has none, and stays only because it has children or is held, so that writing it
+again mends the prefix. A ghost has no parent, so there are never more ghosts than live or held blocks.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcluster._contract.types import Int32Array, Int64Array, Records
+from kvcluster._native import kernel, prefetch, reserve, subroutine
+
+BLOCK = np.dtype(
+    [
+        ("key", "i8"),
+        ("num_bytes", "i8"),
+        # The next block of the bucket, or of the free list.
+        ("next", "i4"),
+        ("parent", "i4"),
+        ("num_children", "i4"),
+        # Pins, and parts that are being written.
+        ("num_holds", "i4"),
+        ("first_part", "i4"),
+        # From 1; a free row has 0.
+        ("instance", "u2"),
+        # The eviction queue: one per instance group.
+        ("queue", "u2"),
+        ("num_serving_specs", "u2"),
+    ],
+    align=True,
+)
+_TOTALS = np.dtype(
+    [
+        ("num_blocks", "i8"),
+        ("num_rows", "i8"),
+        ("first_free", "i8"),
+        ("num_buckets", "i8"),
+        # The smallest power of two that is at least num_buckets, less one.
+        ("bucket_mask", "i8"),
+        # The last block whose root was looked for, and that root. Along a chain it makes the search O(1).
+        ("climbed_from", "i8"),
+        ("climbed_to", "i8"),
+    ]
+)
+_BUCKETS_PER_BLOCK = 2
+_PREFETCH_BATCH = 64
+
+
+class Tree(NamedTuple):
+    blocks: Records
+    buckets: Int32Array
+    totals: Records
+
+
+def new_tree(max_blocks: int) -> Tree:
+    """A tree for up to `max_blocks` blocks, ghosts included. The caller keeps to that bound."""
+    tree = Tree(
+        reserve(max_blocks + 1, BLOCK), reserve(_BUCKETS_PER_BLOCK * max_blocks + 1, np.int32), np.zeros(1, _TOTALS)
+    )
+    tree.totals["num_rows"] = tree.totals["num_buckets"] = 1
+    return tree
+
+
+def expect_blocks(tree: Tree, num_blocks: int) -> None:
+    """Size an empty tree's buckets at once, which spares a bulk load the splitting."""
+    if tree.totals["num_blocks"][0] == 0:
+        num_buckets = max(1, min(len(tree.buckets), _BUCKETS_PER_BLOCK * num_blocks))
+        tree.totals["num_buckets"] = num_buckets
+        tree.totals["bucket_mask"] = (1 << (num_buckets - 1).bit_length()) - 1
+
+
+@subroutine
+def bucket_of(tree: Tree, instance: int, key: int) -> int:
+    # Callers may use 1, 2, 3 as keys, so mix them (splitmix64's finaliser).
+    mixed = np.uint64(key) + np.uint64(instance) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    totals = tree.totals[0]
+    bucket: int = np.int64(mixed ^ (mixed >> np.uint64(31))) & totals.bucket_mask
+    return bucket if bucket < totals.num_buckets else bucket & (totals.bucket_mask >> 1)
+
+
+@subroutine
+def find(tree: Tree, instance: int, key: int) -> int:
+    block: int = tree.buckets[bucket_of(tree, instance, key)] + 0
+    while block and (tree.blocks[block].key != key or tree.blocks[block].instance != instance):
+        block = tree.blocks[block].next
+    return block
+
+
+@kernel
+def find_all(tree: Tree, instance: int, keys: Int64Array) -> Int32Array:
+    """Each key's block, or 0. The cache misses of a batch overlap, so a large table is as fast as a small one."""
+    found = np.empty(len(keys), np.int32)
+    for start in range(0, len(keys), _PREFETCH_BATCH):
+        stop = min(len(keys), start + _PREFETCH_BATCH)
+        for position in range(start, stop):
+            found[position] = bucket_of(tree, instance, keys[position])
+            prefetch(tree.buckets, found[position])
+        for position in range(start, stop):
+            prefetch(tree.blocks, tree.buckets[found[position]])
+        for position in range(start, stop):
+            found[position] = find(tree, instance, keys[position])
+    return found
+
+
+@subroutine
+def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
+    """A new block is a ghost: the caller gives it bytes, a child or a hold."""
+    block = find(tree, instance, key)
+    if block:
+        return block
+    totals = tree.totals[0]
+    block = totals.first_free
+    if block:
+        totals.first_free = tree.blocks[block].next
+    else:
+        block = totals.num_rows
+        totals.num_rows += 1
+    row = tree.blocks[block]
+    row.key, row.instance, row.queue = key, instance, queue
+    bucket = bucket_of(tree, instance, key)
+    row.next = tree.buckets[bucket]
+    tree.buckets[bucket] = block
+    totals.num_blocks += 1
+    while totals.num_buckets < _BUCKETS_PER_BLOCK * totals.num_blocks:
+        # Split: the bucket that one more bit of the hash would divide gives some blocks to a new one.
+        if totals.num_buckets > totals.bucket_mask:
+            totals.bucket_mask = 2 * totals.bucket_mask + 1
+        source = totals.num_buckets & (totals.bucket_mask >> 1)
+        totals.num_buckets += 1
+        prefetch(tree.blocks, tree.buckets[min(source + 16, totals.num_buckets - 1)])
+        moving = tree.buckets[source]
+        tree.buckets[source] = 0
+        while moving:
+            moved = tree.blocks[moving]
+            following = moved.next
+            bucket = bucket_of(tree, moved.instance + 0, moved.key)
+            moved.next = tree.buckets[bucket]
+            tree.buckets[bucket] = moving
+            moving = following
+    return block
+
+
+@subroutine
+def attach(tree: Tree, block: int, parent: int) -> None:
+    """Give a live block its parent, unless it has one or would become its own ancestor and so unevictable."""
+    if tree.blocks[block].parent or block == parent:
+        return
+    totals = tree.totals[0]
+    if tree.blocks[block].num_children:
+        root = parent
+        while tree.blocks[root].parent:
+            root = totals.climbed_to if root == totals.climbed_from else tree.blocks[root].parent
+        if root == block:
+            return
+        totals.climbed_from, totals.climbed_to = block, root
+    tree.blocks[block].parent = parent
+    tree.blocks[parent].num_children += 1
+
+
+@subroutine
+def leave_parent(blocks: Records, block: int) -> int:
+    """Stop counting a departing block as a child, and return its parent or 0. `delete` must follow."""
+    parent: int = blocks[block].parent + 0
+    if parent:
+        blocks[parent].num_children -= 1
+    return parent
+
+
+@subroutine
+def is_evictable(blocks: Records, block: int) -> bool:
+    return bool(blocks[block].num_children == 0 and blocks[block].num_holds == 0)
+
+
+@subroutine
+def free_if_unused(tree: Tree, block: int) -> None:
+    row = tree.blocks[block]
+    if row.instance == 0 or row.num_bytes or row.parent or not is_evictable(tree.blocks, block):
+        return
+    bucket = bucket_of(tree, row.instance + 0, row.key)
+    if tree.buckets[bucket] == block:
+        tree.buckets[bucket] = row.next
+    else:
+        before = tree.buckets[bucket]
+        while tree.blocks[before].next != block:
+            before = tree.blocks[before].next
+        tree.blocks[before].next = row.next
+    totals = tree.totals[0]
+    row.instance = 0
+    row.next = totals.first_free
+    totals.first_free = block
+    totals.num_blocks -= 1
+
+
+@kernel
+def delete(tree: Tree, departed: Int32Array) -> None:
+    """Free blocks that the policy has evicted or forgotten, or keep them as ghosts."""
+    tree.totals[0].climbed_from = 0
+    for block in departed:
+        prefetch(tree.buckets, bucket_of(tree, tree.blocks[block].instance + 0, tree.blocks[block].key))
+    for block in departed:
+        row = tree.blocks[block]
+        parent = row.parent
+        row.parent = row.num_bytes = 0
+        free_if_unused(tree, block + 0)
+        free_if_unused(tree, parent + 0)
