@@ -1,0 +1,1 @@
+"""The capacity planner: reads traces and replays them against simulated caches."""
