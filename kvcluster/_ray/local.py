@@ -1,0 +1,126 @@
+"""A private Ray on this machine's loopback."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import ray
+
+from kvcluster._contract.errors import KVClusterError
+from kvcluster._ray import control, loopback
+
+_POLL_S = 0.02
+_EXIT_TIMEOUT_S = 30.0
+
+
+class LocalRay:
+    """Starts a private Ray and connects this process to it. The first of `node_ids` is the head.
+
+    It ends with `stop`, the `with` block or this process, however that ends. A `lasting` one is shared by the
+    user's processes, is joined if it is already there, and ends only with `stop`.
+    """
+
+    def __init__(
+        self, num_nodes: int = 1, *, dashboard: bool = False, lasting: bool = False, log_to_driver: bool = False
+    ) -> None:
+        if num_nodes < 1:
+            raise ValueError(f"a Ray needs at least one node, got {num_nodes}")
+        self._num_nodes = num_nodes
+        self._dashboard = dashboard
+        self._lasting = lasting
+        self._log_to_driver = log_to_driver
+        self._folder: Path | None = None
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._owner_pid = os.getpid()
+        self.address = ""
+        self.token_path = ""
+        self.dashboard_url: str | None = None
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> Self:
+        if ray.is_initialized():
+            raise KVClusterError("this process is already connected to a Ray; call ray.shutdown() first")
+        if self._lasting:
+            self._folder = control.lasting_folder()
+        else:
+            self._folder = Path(tempfile.mkdtemp(prefix="kvcluster-", dir=control.temp_dir()))
+            atexit.register(self.stop)
+        try:
+            head = self._wait_for_head(self._folder)
+            self.address, self.token_path, self.dashboard_url = (
+                head[key] for key in ("address", "token_path", "dashboard_url")
+            )
+            for _ in range(self._num_nodes - len(head["node_ids"])):
+                self.add_node()
+            loopback.join(self.address, self.token_path, self._log_to_driver)
+            control.connected_folder = self._folder
+        except BaseException:
+            if self._keeper is not None and self._keeper.poll() is None:
+                self.stop()
+            elif not self._lasting:
+                shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+        return self
+
+    @property
+    def node_ids(self) -> list[str]:
+        """The nodes that have not been killed, oldest first."""
+        return list(self._ask("describe")["node_ids"])
+
+    def add_node(self, labels: Mapping[str, str] | None = None) -> str:
+        return str(self._ask("add_node", labels=dict(labels or {})))
+
+    def kill_node(self, node_id: str) -> None:
+        """SIGKILL a node's raylet and workers. This process depends on the head's, so that one is refused."""
+        if node_id == self.node_ids[0]:
+            raise ValueError("the head node cannot be killed")
+        self._ask("kill_node", node_id=node_id)
+
+    def stop(self) -> None:
+        """End Ray's processes, and delete its files and its clusters' arenas. Safe to repeat."""
+        folder, self._folder = self._folder, None
+        if folder is None or os.getpid() != self._owner_pid:
+            return
+        atexit.unregister(self.stop)
+        try:
+            if control.connected_folder == folder:
+                control.connected_folder = None
+                loopback.leave()
+        finally:
+            with contextlib.suppress(ConnectionError):
+                control.ask(folder, "stop")
+            if self._keeper is not None:
+                self._keeper.terminate()  # For one that was not listening yet.
+                self._keeper.wait(_EXIT_TIMEOUT_S)
+            if not self._lasting:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _wait_for_head(self, folder: Path) -> Any:
+        deadline_s = time.monotonic() + control.START_TIMEOUT_S
+        while time.monotonic() < deadline_s:
+            with contextlib.suppress(ConnectionError):
+                return control.ask(folder, "describe")
+            # A keeper exits with 0 if another has the folder, and that one may be about to stop.
+            if self._keeper is None or self._keeper.poll() == 0:
+                self._keeper = control.spawn(folder, lasting=self._lasting, dashboard=self._dashboard)
+            elif self._keeper.returncode is not None:
+                raise KVClusterError(f"the private Ray in {folder} exited with status {self._keeper.returncode}")
+            time.sleep(_POLL_S)
+        raise KVClusterError(f"the private Ray in {folder} did not start within {control.START_TIMEOUT_S:g} s")
+
+    def _ask(self, command: str, **arguments: Any) -> Any:
+        if self._folder is None:
+            raise KVClusterError("this Ray is not running")
+        return control.ask(self._folder, command, **arguments)

@@ -1,0 +1,109 @@
+"""Ray nodes that listen on loopback and connect to nothing else, and how a process joins them.
+
+Ray has no public way to do either, so every use of its start-up internals is in this file.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray._private.node
+from ray._private import ray_constants
+from ray._private.parameter import RayParams
+
+HOST = "127.0.0.1"
+# Ray's minimum is 75 MiB. Blocks never pass through the object store.
+_OBJECT_STORE_BYTES = 128 << 20
+_SYSTEM_CONFIG = {
+    # An idle worker per core only slows the start.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # On one machine, a killed node can be given up after 5 s instead of 15.
+    "health_check_period_ms": 1000,
+}
+
+
+class _Node(ray._private.node.Node):
+    def start_api_server(self, *, include_dashboard: bool | None, **options: Any) -> None:
+        """Ray starts this process even without a dashboard, and it is the one that calls out."""
+        if not include_dashboard:
+            return
+        # It queries the cloud's metadata address unless its home holds this file.
+        home = Path(self._ray_params.temp_dir) / "home"
+        home.mkdir()
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/"}
+        user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
+        with _environment({"HOME": str(home), "PYTHONUSERBASE": user_base, **quiet}):
+            super().start_api_server(include_dashboard=include_dashboard, **options)
+
+
+def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool) -> Any:
+    """Start a node that joins `head`, or the head itself if that is None. Its processes die with this thread."""
+    is_head = head is None
+    parameters = RayParams(
+        node_ip_address=HOST,
+        gcs_address=None if is_head else head.gcs_address,
+        temp_dir=str(folder / "ray"),  # Ray opens its own folder to everyone.
+        session_name="session",
+        labels=labels,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=dashboard,
+        dashboard_host=HOST,
+        dashboard_port=0,
+        dashboard_agent_listen_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+        no_monitor=True,
+        include_log_monitor=is_head,
+        _system_config=dict(_SYSTEM_CONFIG) if is_head else {},
+    )
+    return _Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=is_head)
+
+
+def join(address: str, token_path: str, log_to_driver: bool) -> None:
+    """Connect this process to a private Ray, and leave its environment as it was."""
+    was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _environment({"RAY_AUTH_TOKEN_PATH": token_path, "RAY_AUTH_TOKEN": None}):
+            _forget_token()
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=log_to_driver)
+    except BaseException:
+        leave()
+        raise
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+
+
+def leave() -> None:
+    ray.shutdown()
+    _forget_token()
+
+
+def _forget_token() -> None:
+    """Ray reads its token once per process. Releases before 2.52 have none."""
+    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+        loader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables, or unset those given as None, until the block ends."""
+    before = {name: os.environ.get(name) for name in changes}
+    try:
+        _set_variables(changes)
+        yield
+    finally:
+        _set_variables(before)
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
