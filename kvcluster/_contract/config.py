@@ -4,6 +4,7 @@ import codecs
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -93,6 +94,9 @@ def describe_invalid(error: ValidationError) -> str:
             known = [*Config.model_fields, *GroupConfig.model_fields]
             close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, n=1)
             problems.append(f"unknown setting {where!r}" + (f" (did you mean {close[0]!r}?)" if close else ""))
+        elif problem["type"] == "string_pattern_mismatch" and where == "name":
+            rule = "1 to 63 ASCII letters, digits, dots, dashes or underscores, beginning with a letter or digit"
+            problems.append(f"name: must be {rule}, got {problem['input']!r:.80}")
         elif problem["type"] == "value_error":
             problems.append(f"{where}: {problem['ctx']['error']}".removeprefix(": "))
         else:
@@ -116,10 +120,14 @@ def read_text_file(path: Path) -> str:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text_file(path).replace("\r\n", "\n").replace("\r", "\n")
     try:
-        return tomllib.loads(read_text_file(path).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+        # The line's repr shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        raise ValueError(f"{path} is not valid TOML: {error}: {line!r:.80}") from None
 
 
 def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:

@@ -1,0 +1,71 @@
+import pytest
+
+from kvcluster._contract.config import Config, load_config
+from kvcluster._contract.sizes import format_size, parse_size
+
+TOML = 'name = "prod"\nmemory_bytes = "8GiB"\nshm_path = "/mnt/données"\n\n[groups.chat]\nquota_bytes = "1.5GB"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("4096", 4096), ("1_000", 1000), ("8GiB", 8 << 30), ("8gi", 8 << 30), (" 1.5\u00a0GB ", 1_500_000_000)],
+)
+def test_sizes(text, expected):
+    assert parse_size(text) == expected
+
+
+@pytest.mark.parametrize("text", ["", "GiB", "-1", "1,5GiB", "1,024", "1.5", "8 GiBs", "1e9", "nan"])
+def test_what_is_not_clearly_a_size_is_refused(text):
+    with pytest.raises(ValueError, match="is not a"):
+        parse_size(text)
+
+
+@pytest.mark.parametrize("num_bytes", [0, 1023, 1024, 3 << 19, 1 << 40])
+def test_a_printed_size_reads_back(num_bytes):
+    assert parse_size(format_size(num_bytes)) == num_bytes
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    path = tmp_path / "c.toml"
+    path.write_bytes(TOML.replace("\n", newline).encode(encoding))
+    groups = {"chat": {"quota_bytes": 1_500_000_000}}
+    assert load_config(path) == Config(name="prod", memory_bytes=8 << 30, shm_path="/mnt/données", groups=groups)
+
+
+def test_keywords_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    path = tmp_path / "c.toml"
+    path.write_text(TOML, encoding="utf-8")
+    monkeypatch.setenv("KVCLUSTER_NAME", "from-env")
+    monkeypatch.setenv("KVCLUSTER_MEMORY_BYTES", "1MiB")
+    monkeypatch.setenv("KVCLUSTER_NODE_SELECTOR", '{"tier": "gpu"}')
+    monkeypatch.setenv("KVCLUSTER_VERSION", "0.1.0")
+    config = load_config(path, name="from-keyword")
+    assert (config.name, config.memory_bytes, config.node_selector) == ("from-keyword", 1 << 20, {"tier": "gpu"})
+    assert config.model_fields_set == {"name", "memory_bytes", "node_selector", "shm_path", "groups"}
+    assert load_config(Config(num_managers=3)).model_dump(exclude_unset=True) == {"num_managers": 3}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"memory_byte = 1", "did you mean 'memory_bytes'"),
+        (b"memory_bytes = true", "not a size"),
+        (b"memory_bytes = 8GiB", "line 1.*8GiB"),
+        (b'name = "unclosed', "unclosed"),
+        ('\nname =\u00a0"a"'.encode(), r"line 2.*\\xa0"),
+        (b'name = "../up"', "letters, digits"),
+        (b'disk_path = "/d"', "set both or neither"),
+        (b"version = 2", "version"),
+        (b"cold_start_wait_s = nan", "cold_start_wait_s"),
+        ('shm_path = "é"'.encode("latin-1"), "save it as UTF-8"),
+        pytest.param(b"#" * (2 << 20), "larger than", id="huge"),
+    ],
+)
+def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, content, cause):
+    path = tmp_path / "c.toml"
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=cause) as raised:
+        load_config(path)
+    assert "\n" not in str(raised.value)
