@@ -38,8 +38,10 @@ class GroupConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    quota_bytes: Size | None = Field(None, description="The most that the group may hold, and its guaranteed share.")
-    key_hash: KeyHash = Field("sha256", description="How tokens become keys.")
+    quota_bytes: Size | None = Field(
+        default=None, description="The most that the group may hold, and its guaranteed share."
+    )
+    key_hash: KeyHash = Field(default="sha256", description="How tokens become keys.")
 
 
 class Config(BaseModel):
@@ -47,19 +49,29 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    version: Literal[1] = Field(1, description="The version of this format.")
-    name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$", description="The cluster's name.")
-    memory_bytes: Size = Field(1 << 30, ge=4096, description="The size of each pool's arena.")
-    shm_path: str = Field("/dev/shm", min_length=1, description="The memory-backed folder that holds arenas.")
-    disk_path: str | None = Field(None, min_length=1, description="A folder on each node for the disk tier.")
-    disk_bytes: Size = Field(0, description="The size of each pool's disk tier.")
-    node_selector: dict[str, str] = Field({}, description="Ray labels that a node needs to get a pool.")
-    policy: PolicyName = Field("lru", description="The eviction policy.")
-    groups: dict[GroupName, GroupConfig] = Field({}, max_length=limits.MAX_GROUPS - 1, description="Instance groups.")
-    num_managers: int = Field(2, ge=1, le=7, description="One leader, and the rest as standbys.")
-    max_blocks: int = Field(1 << 26, ge=16, le=1 << 29, description="The most blocks indexed, counting each spec.")
-    cold_start_wait_s: float = Field(30.0, ge=0, description="How long disk tiers wait for their peers after a restart.")
-    forget_pool_after_s: float = Field(3600.0, gt=0, description="How long a lost pool's blocks may still come back.")
+    version: Literal[1] = Field(default=1, description="The version of this format.")
+    name: str = Field(
+        default="default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$", description="The cluster's name."
+    )
+    memory_bytes: Size = Field(default=1 << 30, ge=4096, description="The size of each pool's arena.")
+    shm_path: str = Field(default="/dev/shm", min_length=1, description="The memory-backed folder that holds arenas.")
+    disk_path: str | None = Field(default=None, min_length=1, description="A folder on each node for the disk tier.")
+    disk_bytes: Size = Field(default=0, description="The size of each pool's disk tier.")
+    node_selector: dict[str, str] = Field(default={}, description="Ray labels that a node needs to get a pool.")
+    policy: PolicyName = Field(default="lru", description="The eviction policy.")
+    groups: dict[GroupName, GroupConfig] = Field(
+        default={}, max_length=limits.MAX_GROUPS - 1, description="Instance groups."
+    )
+    num_managers: int = Field(default=2, ge=1, le=7, description="One leader, and the rest as standbys.")
+    max_blocks: int = Field(
+        default=1 << 26, ge=16, le=1 << 29, description="The most blocks indexed, counting each spec."
+    )
+    cold_start_wait_s: float = Field(
+        default=30.0, ge=0, description="How long disk tiers wait for their peers after a restart."
+    )
+    forget_pool_after_s: float = Field(
+        default=3600.0, gt=0, description="How long a lost pool's blocks may still come back."
+    )
 
     @model_validator(mode="after")
     def _check_disk(self) -> Self:
