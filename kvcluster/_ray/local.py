@@ -27,16 +27,13 @@ class LocalRay:
     user's processes, is joined if it is already there, and ends only with `stop`.
     """
 
-    def __init__(
-        self, num_nodes: int = 1, *, dashboard: bool = False, lasting: bool = False, log_to_driver: bool = False
-    ) -> None:
+    def __init__(self, num_nodes: int = 1, *, dashboard: bool = False, lasting: bool = False) -> None:
         if num_nodes < 1:
             raise ValueError(f"a Ray needs at least one node, got {num_nodes}")
         self._num_nodes = num_nodes
         self._dashboard = dashboard
         self._lasting = lasting
-        self._log_to_driver = log_to_driver
-        self._folder: Path | None = None
+        self.folder: Path | None = None
         self._keeper: subprocess.Popen[bytes] | None = None
         self._owner_pid = os.getpid()
         self.address = ""
@@ -53,24 +50,24 @@ class LocalRay:
         if ray.is_initialized():
             raise KVClusterError("this process is already connected to a Ray; call ray.shutdown() first")
         if self._lasting:
-            self._folder = control.lasting_folder()
+            self.folder = control.lasting_folder()
         else:
-            self._folder = Path(tempfile.mkdtemp(prefix="kvcluster-", dir=control.temp_dir()))
+            self.folder = Path(tempfile.mkdtemp(prefix="kvcluster-", dir=control.temp_dir()))
             atexit.register(self.stop)
         try:
-            head = self._wait_for_head(self._folder)
+            head = self._wait_for_head(self.folder)
             self.address, self.token_path, self.dashboard_url = (
                 head[key] for key in ("address", "token_path", "dashboard_url")
             )
             for _ in range(self._num_nodes - len(head["node_ids"])):
                 self.add_node()
-            loopback.join(self.address, self.token_path, self._log_to_driver)
-            control.connected_folder = self._folder
+            loopback.join(self.address, self.token_path)
+            control.connected_folder = self.folder
         except BaseException:
             if self._keeper is not None and self._keeper.poll() is None:
                 self.stop()
             elif not self._lasting:
-                shutil.rmtree(self._folder, ignore_errors=True)
+                shutil.rmtree(self.folder, ignore_errors=True)
             raise
         return self
 
@@ -90,7 +87,7 @@ class LocalRay:
 
     def stop(self) -> None:
         """End Ray's processes, and delete its files and its clusters' arenas. Safe to repeat."""
-        folder, self._folder = self._folder, None
+        folder, self.folder = self.folder, None
         if folder is None or os.getpid() != self._owner_pid:
             return
         atexit.unregister(self.stop)
@@ -121,6 +118,6 @@ class LocalRay:
         raise KVClusterError(f"the private Ray in {folder} did not start within {control.START_TIMEOUT_S:g} s")
 
     def _ask(self, command: str, **arguments: Any) -> Any:
-        if self._folder is None:
+        if self.folder is None:
             raise KVClusterError("this Ray is not running")
-        return control.ask(self._folder, command, **arguments)
+        return control.ask(self.folder, command, **arguments)

@@ -33,19 +33,20 @@ class _Node(ray._private.node.Node):
         if not include_dashboard:
             return
         # It queries the cloud's metadata address unless its home holds this file.
-        home = Path(self._ray_params.temp_dir) / "home"
+        home = Path(str(self._ray_params.temp_dir)) / "home"
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/"}
         user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
-        with _environment({"HOME": str(home), "PYTHONUSERBASE": user_base, **quiet}):
+        with _environment({"HOME": str(home), "TMPDIR": str(home), "PYTHONUSERBASE": user_base, **quiet}):
             super().start_api_server(include_dashboard=include_dashboard, **options)
 
 
 def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool) -> Any:
     """Start a node that joins `head`, or the head itself if that is None. Its processes die with this thread."""
     is_head = head is None
-    parameters = RayParams(
+    make_parameters: Any = RayParams  # Several of its annotations are wrong.
+    parameters = make_parameters(
         node_ip_address=HOST,
         gcs_address=None if is_head else head.gcs_address,
         temp_dir=str(folder / "ray"),  # Ray opens its own folder to everyone.
@@ -65,13 +66,15 @@ def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool)
     return _Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=is_head)
 
 
-def join(address: str, token_path: str, log_to_driver: bool) -> None:
+def join(address: str, token_path: str) -> None:
     """Connect this process to a private Ray, and leave its environment as it was."""
     was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        with _environment({"RAY_AUTH_TOKEN_PATH": token_path, "RAY_AUTH_TOKEN": None}):
+        # PYTHONBREAKPOINT is listed because `ray.init` sets it.
+        with _environment({"RAY_AUTH_TOKEN_PATH": token_path, "RAY_AUTH_TOKEN": None, "PYTHONBREAKPOINT": None}):
+            show_ray_messages(False)
             _forget_token()
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=log_to_driver)
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except BaseException:
         leave()
         raise
@@ -82,6 +85,12 @@ def join(address: str, token_path: str, log_to_driver: bool) -> None:
 def leave() -> None:
     ray.shutdown()
     _forget_token()
+    show_ray_messages(True)
+
+
+def show_ray_messages(is_shown: bool) -> None:
+    """Even without `log_to_driver`, Ray prints each death of an actor or a node on stdout, which may hold JSON."""
+    ray._private.worker._worker_logs_enabled = is_shown
 
 
 def _forget_token() -> None:

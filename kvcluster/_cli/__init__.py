@@ -1,0 +1,57 @@
+"""The `kvcluster` command. Commands parse, call and print, and import what they call only when they run."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from kvcluster import __version__
+from kvcluster._cli.bench import bench
+from kvcluster._cli.cluster import down, env, status, up
+from kvcluster._cli.printing import printable
+from kvcluster._cli.replay import replay
+from kvcluster._contract.errors import KVClusterError
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for _command in (up, down, status, env, replay, bench):
+    app.command()(_command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"kvcluster {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A cluster-wide KV cache for LLM inference, on Ray."""
+
+
+def main() -> NoReturn:
+    try:
+        exit_code = app(sys.argv[1:] or ["--help"], prog_name="kvcluster", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        exit_code = _INTERRUPTED
+    except (ValueError, KVClusterError, OSError) as error:
+        _fail(str(error), 1)
+    except Exception as error:
+        # A usage error. Its class is click's or typer's own, depending on typer's release.
+        if not hasattr(error, "format_message"):
+            raise
+        context = getattr(error, "ctx", None)
+        _fail(f"{error.format_message()} (see `{context.command_path if context else 'kvcluster'} --help`)", 2)
+    sys.exit(exit_code)
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    print("error:", printable(" ".join(message.splitlines())), file=sys.stderr)
+    sys.exit(exit_code)

@@ -1,0 +1,93 @@
+"""`up`, `down`, `status` and `env`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvcluster._cli.printing import print_status
+from kvcluster._cli.progress import progress_bar
+from kvcluster._cli.settings import read_flags, with_setting_flags
+from kvcluster._contract.config import Config, load_config
+from kvcluster._contract.errors import KVClusterError
+
+if TYPE_CHECKING:
+    from kvcluster._ray.cluster import Cluster
+
+_ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")]
+_Name = Annotated[str | None, typer.Option("--name", help="The cluster's name.", show_default="default")]
+_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@with_setting_flags
+def up(config_file: _ConfigFile = None, as_json: _AsJson = False, **flags: str | None) -> None:
+    """Start a cluster that lasts until `down`, or mend the running one. Starts a local Ray if none is running."""
+    config = load_config(config_file, **read_flags(flags))
+    with progress_bar() as show:
+        show(f"Starting cluster {config.name}", None)
+        from kvcluster._ray.cluster import bring_up
+
+        _silence_ray()
+        cluster = bring_up(config, "lasting", show)
+    _show(cluster, as_json)
+
+
+def down(
+    purge: Annotated[bool, typer.Option("--purge", help="Also delete the disk tier's data.")] = False,
+    name: _Name = None,
+    config_file: _ConfigFile = None,
+    as_json: _AsJson = False,
+) -> None:
+    """Stop a cluster, and the local Ray if `up` started that and no other cluster is on it."""
+    config = _load(config_file, name)
+    with progress_bar() as show:
+        show(f"Stopping cluster {config.name}", None)
+        from kvcluster._ray.cluster import take_down
+
+        _silence_ray()
+        was_running = take_down(config, purge)
+    if purge and not was_running:
+        raise KVClusterError(f"cluster {config.name!r} is not running, so nothing was purged; run `up` first")
+    if as_json:
+        print(json.dumps({"name": config.name, "was_running": was_running, "purged": purge}))
+    else:
+        print(f"Cluster {config.name} is down." if was_running else f"Cluster {config.name} was not running.")
+
+
+def status(name: _Name = None, config_file: _ConfigFile = None, as_json: _AsJson = False) -> None:
+    """Show a cluster's managers, pools, groups and instances."""
+    _show(_attach(config_file, name), as_json)
+
+
+def env(name: _Name = None, config_file: _ConfigFile = None, as_json: _AsJson = False) -> None:
+    """Print the variables with which clients connect without Ray. They include the cluster's secret."""
+    variables = _attach(config_file, name).client_env()
+    exports = (f"export {variable}={shlex.quote(value)}" for variable, value in variables.items())
+    print(json.dumps(variables) if as_json else "\n".join(exports))
+
+
+def _load(config_file: Path | None, name: str | None) -> Config:
+    return load_config(config_file, **read_flags({"name": name}))
+
+
+def _attach(config_file: Path | None, name: str | None) -> "Cluster":
+    config = _load(config_file, name)
+    from kvcluster._ray.cluster import attach
+
+    _silence_ray()
+    return attach(config.name)
+
+
+def _silence_ray() -> None:
+    from kvcluster._ray.loopback import show_ray_messages
+
+    show_ray_messages(False)
+
+
+def _show(cluster: "Cluster", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(cluster.status().model_dump(), indent=2))
+    else:
+        print_status(cluster.status())

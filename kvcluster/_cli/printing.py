@@ -1,0 +1,73 @@
+"""Output for people. Whatever a user has named is printed as text, never as markup or terminal codes."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from kvcluster._contract.sizes import format_size
+
+if TYPE_CHECKING:
+    from kvcluster._contract.status import Status
+
+_ID_CHARS = 12
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_status(status: "Status") -> None:
+    used = f"{format_size(status.used_bytes)} of {format_size(status.capacity_bytes)} used"
+    print(f"Cluster {status.name}: {used}, policy {status.policy}, {status.num_open_writes} open writes")
+    _print_table(
+        ("MANAGER", "ROLE", "NODE", "ADDRESS", "PID", "EPOCH"),
+        ((m.name, m.role, m.node_id[:_ID_CHARS], m.address, m.pid, m.epoch) for m in status.managers),
+    )
+    _print_table(
+        ("POOL", "STATE", "NODE", "ADDRESS", "PID", "MEMORY", "DISK", "BLOCKS"),
+        (
+            (
+                *(p.pool_id[:_ID_CHARS], p.state, p.node_id[:_ID_CHARS], p.address, p.pid),
+                *(_share(p.used_bytes, p.capacity_bytes), _share(p.disk_used_bytes, p.disk_bytes), p.num_blocks),
+            )
+            for p in status.pools
+        ),
+    )
+    _print_table(
+        ("GROUP", "USED", "QUOTA", "PINNED", "EVICTED BLOCKS", "KEY HASH"),
+        (
+            (g.name, _size(g.used_bytes), _size(g.quota_bytes), _size(g.pinned_bytes), g.num_evicted_blocks, g.key_hash)
+            for g in status.groups
+        ),
+    )
+    _print_table(
+        ("INSTANCE", "GROUP", "MODEL", "BLOCK SIZE", "BLOCKS", "USED"),
+        (
+            (i.instance_id, i.group, i.model_name, i.block_size, i.num_blocks, _size(i.used_bytes))
+            for i in status.instances
+        ),
+    )
+    for warning in status.warnings:
+        print("warning:", printable(warning))
+
+
+def _size(num_bytes: int | None) -> str:
+    return "-" if num_bytes is None else format_size(num_bytes)
+
+
+def _share(used_bytes: int, total_bytes: int) -> str:
+    return f"{format_size(used_bytes)} / {format_size(total_bytes)}" if total_bytes else "-"
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A row is always one whole line, whatever the terminal's width, so that grep works."""
+    from rich.cells import cell_len
+
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    if len(lines) == 1:
+        return
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    print()
+    for line in lines:
+        print(
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
+        )

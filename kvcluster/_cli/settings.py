@@ -1,0 +1,64 @@
+"""A flag for each field of `Config`, so that a new setting needs no change here."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from kvcluster._contract.config import Config
+from kvcluster._contract.sizes import format_size
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_FIELDS = {name: field for name, field in Config.model_fields.items() if name != "version"}
+_METAVARS = {"bytes": "SIZE", "path": "FOLDER", "s": "SECONDS", "selector": "KEY=VALUE,...", "groups": "JSON"}
+
+
+def with_setting_flags(command: _Command) -> _Command:
+    """Show typer a flag per setting in place of the command's `**flags`."""
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    flags = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_annotation(name))
+        for name in _FIELDS
+    ]
+    setattr(command, "__signature__", inspect.Signature([*own, *flags]))  # noqa: B010
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+    return command
+
+
+def read_flags(flags: Mapping[str, str | None]) -> dict[str, Any]:
+    """The settings that were given. `Config` converts and checks all but the tables."""
+    return {
+        name: _read_table(name, text) if isinstance(_FIELDS[name].default, dict) else text
+        for name, text in flags.items()
+        if text is not None
+    }
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _annotation(name: str) -> Any:
+    default = _FIELDS[name].default
+    metavar = _METAVARS.get(name.rpartition("_")[2], "N" if isinstance(default, int) else "TEXT")
+    shown = default and (format_size(default) if metavar == "SIZE" else str(default))
+    description = f"{_FIELDS[name].description} Default: {shown}." if shown else _FIELDS[name].description
+    option = typer.Option(
+        _flag(name), metavar=metavar, help=description, show_default=False, rich_help_panel="Settings"
+    )
+    return Annotated[str | None, option]
+
+
+def _read_table(name: str, text: str) -> Any:
+    if name == "node_selector" and not text.lstrip().startswith("{"):
+        pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
+        labels = {key.strip(): value.strip() for key, equals, value in pairs if equals and key.strip()}
+        if len(labels) != len(pairs):
+            raise ValueError(f"{_flag(name)} takes KEY=VALUE pairs with commas between, each key once; got {text!r}")
+        return labels
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{_flag(name)} must be a JSON object: {error}") from None

@@ -1,0 +1,56 @@
+"""`connect`: a `Stub` for a cluster, by address or by name."""
+
+import os
+from pathlib import Path
+
+from kvcluster._client.stub import Stub
+from kvcluster._contract.config import Config, load_config, read_text_file
+from kvcluster._ray.discovery import ByName
+
+
+def connect(
+    name: str | None = None, *, address: str | None = None, secret: str | None = None, timeout_s: float = 5.0
+) -> Stub:
+    """Return a `Stub`, without waiting for the cluster or needing it to be up.
+
+    With `address` (`host:port`, several separated by commas) Ray is never imported, and the secret is `secret`,
+    `KVCLUSTER_SECRET` or the content of the file `KVCLUSTER_SECRET_FILE`. With `name`, the cluster is found through
+    Ray. With neither, `KVCLUSTER_ADDRESS` is used if it is set, and otherwise `KVCLUSTER_NAME` or "default".
+    """
+    if address is None and name is None:
+        address = _variable("KVCLUSTER_ADDRESS") or None
+    elif address is not None and name is not None:
+        raise ValueError("give a cluster's name or its address, not both")
+    if address is not None:
+        return Stub(_split_addresses(address), _find_secret(secret), timeout_s=timeout_s)
+    if secret is not None:
+        raise ValueError("a secret goes with an address; a cluster that is found by name supplies its own")
+    if name is None:
+        name = _variable("KVCLUSTER_NAME") or "default"
+    return Stub(discover=ByName(load_config(Config(), name=name).name), timeout_s=timeout_s)
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _split_addresses(text: str) -> list[str]:
+    addresses = text.replace(",", " ").split()
+    for address in addresses or [text]:
+        host, _, port = address.rpartition(":")
+        if not host or "/" in host or not (port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
+            raise ValueError(f"{address!r} is not an address; write host:port, as `kvcluster env` prints it")
+    return addresses
+
+
+def _find_secret(secret: str | None) -> str:
+    if secret is None:
+        secret = _variable("KVCLUSTER_SECRET")
+        if not secret and (path := _variable("KVCLUSTER_SECRET_FILE")):
+            words = read_text_file(Path(path).expanduser()).split()
+            if len(words) != 1:
+                raise ValueError(f"{path} must hold the cluster's secret and nothing else")
+            secret = words[0]
+    if not secret.strip():
+        raise ValueError("an address needs the cluster's secret: set KVCLUSTER_SECRET or KVCLUSTER_SECRET_FILE")
+    return secret.strip()

@@ -1,0 +1,106 @@
+"""Finds a running Ray, and a cluster's managers through it, without making this process a Ray driver."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError
+from kvcluster._ray import control
+from kvcluster._ray.gcs import Gcs
+from kvcluster._ray.runs import find_managers
+
+_TIMEOUT_S = 5.0
+
+_Found = tuple[list[str], str] | None
+
+
+def has_lasting_ray() -> bool:
+    try:
+        control.ask(control.lasting_folder(), "describe")
+    except ConnectionError:
+        return False
+    return True
+
+
+def started_ray_address() -> str | None:
+    """The address of the Ray that `ray start` last ran on this machine, if that still answers."""
+    from ray._private.utils import read_ray_address
+
+    address = read_ray_address()
+    return address if address and answers(address) else None
+
+
+def answers(address: str) -> bool:
+    """Whether anything listens there. Ray itself would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _TIMEOUT_S).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def configured_ray_address() -> str | None:
+    """`RAY_ADDRESS`, if that is set. Raises if it is of no use, since starting another Ray would hide the mistake."""
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    if address in ("", "local"):
+        return None
+    if "://" in address:
+        raise KVClusterError(
+            f"RAY_ADDRESS is {address}, but kvcluster must run on a Ray node: "
+            "set it to the GCS's host:port, or use `ray job submit -- kvcluster ...`"
+        )
+    found = started_ray_address() if address == "auto" else address if answers(address) else None
+    if found is None:
+        raise KVClusterError(f"no Ray answers at RAY_ADDRESS={address}", ClientErrorCode.ER_CONNECT_FAIL)
+    return found
+
+
+@dataclass(frozen=True)
+class ByName:
+    """A `Stub`'s way to discover a cluster. It can be pickled."""
+
+    name: str
+    # Lets a child process find its parent's private Ray.
+    private_folder: Path | None = field(default_factory=lambda: control.connected_folder)
+
+    def __call__(self) -> tuple[list[str], str]:
+        for found in self._search():
+            if found is not None:
+                return found
+        raise not_running(self.name)
+
+    def _search(self) -> Iterator[_Found]:
+        if self.private_folder is not None:
+            yield self._ask_keeper(self.private_folder)
+        ray = sys.modules.get("ray")
+        # Another thread may be half way through importing Ray.
+        is_on_ray = getattr(ray, "is_initialized", bool)()
+        if is_on_ray:
+            yield find_managers(Gcs.of_this_process(), self.name)
+        elif address := configured_ray_address():
+            yield self._ask_gcs(address)
+            return
+        yield self._ask_keeper(control.lasting_folder())
+        if not is_on_ray and (address := started_ray_address()):
+            yield self._ask_gcs(address)
+
+    def _ask_keeper(self, folder: Path) -> _Found:
+        with contextlib.suppress(ConnectionError):
+            if found := control.ask(folder, "discover", _TIMEOUT_S, name=self.name):
+                return found[0], found[1]
+        return None
+
+    def _ask_gcs(self, address: str) -> _Found:
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+        return find_managers(Gcs(GcsClient(address=address)), self.name)
+
+
+def not_running(name: str) -> KVClusterError:
+    message = f"no cluster named {name!r} is running; start one with `kvcluster up`"
+    return KVClusterError(message, ClientErrorCode.ER_CONNECT_FAIL)

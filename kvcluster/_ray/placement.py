@@ -1,0 +1,50 @@
+"""Which nodes get a pool and of what size, and where managers go. No I/O."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kvcluster._contract.config import Config, load_config
+from kvcluster._contract.errors import KVClusterError
+
+MEMORY_LABEL = "kvcluster/memory-bytes"
+
+
+@dataclass(frozen=True)
+class RayNode:
+    node_id: str
+    is_head: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+def is_selected(node: RayNode, config: Config) -> bool:
+    return config.node_selector.items() <= node.labels.items()
+
+
+def pool_memory_bytes(labels: Mapping[str, str], config: Config) -> int:
+    if MEMORY_LABEL not in labels:
+        return config.memory_bytes
+    try:
+        return load_config(config, memory_bytes=labels[MEMORY_LABEL]).memory_bytes
+    except ValueError as error:
+        raise KVClusterError(f"the label {MEMORY_LABEL} gives an {error}") from None
+
+
+def place_manager(
+    nodes: Sequence[RayNode], config: Config, taken: Sequence[str], failed: Collection[str], current: str | None = None
+) -> str:
+    """The best node for one manager, given the nodes that the others have `taken`. A tie keeps it where it is.
+
+    Sharing a node is worse than the head: the first loses both managers at once, and the second only one.
+    """
+
+    def cost(node: RayNode) -> tuple[object, ...]:
+        return (
+            node.node_id in failed and node.node_id != current,
+            taken.count(node.node_id),
+            node.is_head,
+            not is_selected(node, config),
+            node.node_id != current,
+            node.node_id,
+        )
+
+    return min(nodes, key=cost).node_id

@@ -1,0 +1,129 @@
+"""Stops a run. Any step may be repeated, so a second `down`, or the next `up`, finishes an interrupted one."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+import ray
+
+from kvcluster._contract.config import Config
+from kvcluster._contract.errors import KVClusterError
+from kvcluster._ray.placement import is_selected
+from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, Report, Roster, describe_error, live_nodes, on_node
+from kvcluster._ray.runs import reread_run
+
+_MANAGER_TIMEOUT_S = 5.0
+_POOL_TIMEOUT_S = 15.0
+_SWEEP_TIMEOUT_S = 60.0
+_KILL_TIMEOUT_S = 30.0
+# A pool with a disk tier gets the time to save its memory at this rate.
+_SLOWEST_DISK_BYTES_PER_S = 20e6
+_DISK_TIMEOUT_S = 120.0
+_POLL_S = 0.05
+
+_log = logging.getLogger(__name__)
+
+
+def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
+    """Leave no actor, arena or GCS key. Unless `orderly`, actors are killed without being asked to stop."""
+    name, run_id, config = roster.record.config.name, roster.record.run_id, roster.record.config
+    record = reread_run(roster.gcs, name, run_id)
+    if record is None:
+        return
+    purge = purge or record.state == "purging"
+    roster.gcs.put(name, record.model_copy(update={"state": "purging" if purge else "stopping"}).encode())
+
+    # Managers go first, so that none takes the pools' leaving for a fault, or replaces them.
+    outcomes = _stop(roster, MANAGER_PREFIX, _MANAGER_TIMEOUT_S if orderly else 0)
+    pool_nodes = {POOL_PREFIX + node.node_id: node.node_id for node in live_nodes() if is_selected(node, config)}
+    outcomes |= dict.fromkeys(pool_nodes, "it was not running")
+    outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(config) if orderly else 0, purge)
+    troubles = {actor: trouble for actor, trouble in outcomes.items() if trouble}
+    _kill_all(roster, "")
+    _sweep_nodes(config, roster.reports(), troubles, pool_nodes)
+
+    roster.store.clear()
+    if reread_run(roster.gcs, name, run_id) is not None:
+        roster.gcs.delete(name)
+    failed = [actor for actor in pool_nodes if actor in troubles]
+    if failed and orderly and config.disk_path is not None:
+        what = f"delete its data in {config.disk_path}" if purge else "save its memory to disk"
+        problem = f"the pool on node {pool_nodes[failed[0]][:12]} did not {what}: {troubles[failed[0]]}"
+        if purge:
+            raise KVClusterError(f"cluster {name!r} is down, but {problem} ({len(failed)} such pools)")
+        _log.warning("%s (%d such pools)", problem, len(failed))
+
+
+def _pool_timeout_s(config: Config) -> float:
+    if config.disk_path is None:
+        return _POOL_TIMEOUT_S
+    return _DISK_TIMEOUT_S + config.disk_bytes / _SLOWEST_DISK_BYTES_PER_S
+
+
+def _stop(roster: Roster, prefix: str, timeout_s: float, *arguments: Any) -> dict[str, str]:
+    """Ask actors to stop, then kill them. Returns for each why it did not stop by itself, or nothing."""
+    handles = roster.handles(prefix)
+    troubles = dict.fromkeys(handles, f"it did not answer within {timeout_s:.0f} s")
+    if handles and timeout_s:
+        calls = {handle.stop.options(max_task_retries=1).remote(*arguments): name for name, handle in handles.items()}
+        for call in ray.wait(list(calls), num_returns=len(calls), timeout=timeout_s)[0]:
+            try:
+                ray.get(call)
+                troubles[calls[call]] = ""
+            except ray.exceptions.RayError as error:
+                troubles[calls[call]] = describe_error(error)
+    _kill_all(roster, prefix)
+    return troubles
+
+
+def _kill_all(roster: Roster, prefix: str) -> None:
+    deadline_s = time.monotonic() + _KILL_TIMEOUT_S
+    while names := roster.names(prefix):
+        if time.monotonic() > deadline_s:
+            raise KVClusterError(f"Ray did not end {', '.join(names[:3])}; run `kvcluster down` again")
+        for name in names:
+            roster.kill(name)
+        time.sleep(_POLL_S)
+
+
+def _sweep_nodes(
+    config: Config, reports: Mapping[str, Report], troubles: Mapping[str, str], pool_nodes: Mapping[str, str]
+) -> None:
+    """Clean up on each live node where an actor did not do so itself."""
+    leftovers: dict[str, list[Report]] = {pool_nodes[name]: [] for name in troubles if name in pool_nodes}
+    for name in troubles.keys() & reports.keys():
+        leftovers.setdefault(reports[name].node_id, []).append(reports[name])
+    task = ray.remote(_sweep)
+    calls = {
+        task.options(num_cpus=0, scheduling_strategy=on_node(node_id)).remote(config, leftovers[node_id]): node_id
+        for node_id in leftovers.keys() & {node.node_id for node in live_nodes()}
+    }
+    deadline_s = time.monotonic() + _SWEEP_TIMEOUT_S
+    for call, node_id in calls.items():
+        try:
+            ray.get(call, timeout=max(_POLL_S, deadline_s - time.monotonic()))
+        except ray.exceptions.RayError as error:
+            _log.warning("node %s may keep an arena in %s: %s", node_id[:12], config.shm_path, describe_error(error))
+
+
+def _sweep(config: Config, reports: list[Report]) -> None:
+    """A hung actor does not hear Ray's order to exit, and keeps its arena locked."""
+    from kvcluster._storage.arena import delete_unlocked_arenas
+
+    deadline_s = time.monotonic() + _KILL_TIMEOUT_S
+    for report in reports:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(report.pid)
+            if process.create_time() == report.process_start_s:
+                process.kill()
+                while _holds_files(process) and time.monotonic() < deadline_s:
+                    time.sleep(_POLL_S)
+    delete_unlocked_arenas(config)
+
+
+def _holds_files(process: psutil.Process) -> bool:
+    # A process shows as a zombie as soon as its first thread has ended.
+    return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

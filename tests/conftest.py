@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_settings_from_outside():
+    """The developer's own cluster and settings must not reach the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("KVCLUSTER_") or name == "RAY_ADDRESS"]:
+            patch.delenv(name)
+        yield

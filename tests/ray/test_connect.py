@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import pytest
+
+import kvcluster
+from kvcluster._connect import _find_secret
+
+
+def test_importing_kvcluster_loads_neither_ray_nor_torch():
+    code = "import sys, kvcluster; print({'ray', 'torch', 'numba'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("address", ["", ",", "localhost", ":1", "localhost:0", "localhost:x", "http://localhost:1"])
+def test_a_bad_address_is_refused(address):
+    with pytest.raises(ValueError, match="host:port"):
+        kvcluster.connect(address=address, secret="s")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"address": "127.0.0.1:1"}, "KVCLUSTER_SECRET"),
+        ({"address": "127.0.0.1:1", "name": "a", "secret": "s"}, "not both"),
+        ({"secret": "s"}, "goes with an address"),
+        ({"name": "127.0.0.1:1"}, "letters, digits"),
+    ],
+)
+def test_arguments_that_cannot_work_are_refused(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        kvcluster.connect(**arguments)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_secret_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding):
+    (tmp_path / "secret").write_bytes("\r\n abc123\u00a0\r\n".encode(encoding))
+    monkeypatch.setenv("KVCLUSTER_SECRET_FILE", str(tmp_path / "secret"))
+    assert _find_secret(None) == "abc123"
+
+
+@pytest.mark.parametrize("content", ["", "export KVCLUSTER_SECRET=abc123"])
+def test_a_secret_file_with_anything_else_is_refused_unprinted(tmp_path, monkeypatch, content):
+    (tmp_path / "secret").write_text(content)
+    monkeypatch.setenv("KVCLUSTER_SECRET_FILE", str(tmp_path / "secret"))
+    with pytest.raises(ValueError, match="nothing else") as raised:
+        kvcluster.connect(address="127.0.0.1:1")
+    assert "abc123" not in str(raised.value)
