@@ -1,0 +1,1 @@
+"""Workloads that exercise a cluster through its public API: `replay`, its faults, and `bench`."""

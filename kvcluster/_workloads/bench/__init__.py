@@ -1,0 +1,1 @@
+"""`kvcluster bench`: kvcluster beside its peers and the limits of the machine."""

@@ -1,0 +1,96 @@
+"""The outage that a client sees when the leader dies, hangs or is cut off."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+
+from kvcluster._workloads.bench import network
+from kvcluster._workloads.bench.rig import IndexedCluster, Rig
+from kvcluster._workloads.bench.rows import Figure, Row, Unavailable, bounded, count_text, median_time
+from kvcluster._workloads.bench.stores import CHAIN_BLOCKS, chain
+from kvcluster._workloads.bench.timing import require
+from kvcluster._workloads.processes import kill, stopped, wait_for
+from kvcluster._workloads.testbed import serving_pools
+from kvcluster._workloads.witness import Witness
+
+# Takes the leader's pid. The fault lasts until the context ends.
+Disturbance = Callable[[int], AbstractContextManager[None]]
+
+# Random, so that faults do not keep step with the heartbeats.
+_CALM_RANGE_S = (0.5, 1.0)
+
+
+@contextmanager
+def _killed(pid: int) -> Iterator[None]:
+    kill(pid)
+    yield
+
+
+# The fault's name, how it is made, and the target in seconds for the smaller index.
+_FAULTS: list[tuple[str, Disturbance, float]] = [
+    ("SIGKILL", _killed, 0.5),
+    ("SIGSTOP", stopped, 2.5),
+    ("a partition", network.cut_off, 2.5),
+]
+
+
+def measure_failover(rig: Rig) -> Iterator[Row]:
+    rig.need_private_cluster()
+    yield from _measure_at(rig, rig.base, rig.sizes.num_failovers, has_targets=True)
+    large = rig.large
+    rig.announce(f"Indexing {count_text(large.num_blocks)} blocks")
+    large.fill()
+    yield from _measure_at(rig, large, rig.sizes.num_failovers_at_scale, has_targets=False)
+
+
+def _measure_at(rig: Rig, indexed: IndexedCluster, num_repeats: int, *, has_targets: bool) -> Iterator[Row]:
+    size = count_text(indexed.num_blocks)
+    rng = random.Random(0)
+
+    def old_blocks_hit() -> bool:
+        return indexed.store.cache.match(chain(rng.randrange(indexed.num_blocks // CHAIN_BLOCKS))) == CHAIN_BLOCKS
+
+    with closing(Witness(indexed.stub, also_needs=old_blocks_hit)) as witness:
+        witness.write_to([pool.node_id for pool in serving_pools(indexed.wait_until_whole())])
+        most_missing = 0
+        for name, disturb, target_s in _FAULTS:
+            work = f"Outage after {name} of the leader, {size} blocks"
+            if disturb is network.cut_off and (reason := _why_no_partition(rig)):
+                yield Row(work=work, verdict="skipped", note=reason)
+                continue
+            outages_s = []
+            for repeat in range(num_repeats):
+                rig.announce(f"{work} ({repeat + 1} of {num_repeats})")
+                outages_s.append(_fail_over(indexed, witness, disturb))
+                most_missing = max(most_missing, indexed.count_missing())
+            longest = Figure(name=f"longest of {num_repeats}", value=max(outages_s), unit="s")
+            yield bounded(work, median_time("kvcluster", outages_s, "s"), target_s if has_targets else None, longest)
+        require(not witness.num_wrong and not witness.num_revived, "reading after a failover")
+        lost = Figure(value=witness.num_lost + most_missing, unit="blocks")
+        checked = Figure(name="checked", value=witness.num_checked + indexed.num_blocks, unit="blocks")
+        yield bounded(f"Finished writes lost in those failovers, {size} blocks", lost, 0, checked)
+
+
+def _why_no_partition(rig: Rig) -> str | None:
+    if not rig.owns_network:
+        return "this user may not make a network namespace"
+    try:
+        network.check_can_partition()
+    except Unavailable as reason:
+        return str(reason)
+    return None
+
+
+def _fail_over(indexed: IndexedCluster, witness: Witness, disturb: Disturbance) -> float:
+    """The old leader stays away until a new one serves, so the outage never ends because the fault did."""
+    indexed.wait_until_whole()
+    with witness.watching():
+        time.sleep(random.uniform(*_CALM_RANGE_S))
+        leader = indexed.wait_until_whole().leader
+        with disturb(leader.pid):
+            wait_for(lambda: indexed.cluster.status().leader.epoch > leader.epoch, "a new leader")
+            witness.wait_for_service()
+        indexed.wait_until_whole()
+    witness.audit()
+    return witness.longest_gap_s

@@ -1,0 +1,136 @@
+"""What the machine can do with no cache in the way: a round trip, a stream and a copy."""
+
+import itertools
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from kvcluster._workloads.bench.helper import LOOPBACK, answer, helper
+from kvcluster._workloads.bench.timing import Trial, timed
+from kvcluster._workloads.content import Blocks
+
+# About the size of a look-up of 64 keys, and of its answer.
+_REQUEST_BYTES = 576
+_REPLY_BYTES = 16
+# After this long without a message, a polling end sleeps, so that it takes no core from the next contender.
+_POLL_S = 200e-6
+
+
+@contextmanager
+def round_trip(*, polling: bool) -> Iterator[Trial]:
+    """A request and a reply between two Python processes over loopback TCP."""
+    with echo_server(polling=polling) as port, round_trip_to(port, polling=polling) as trial:
+        yield trial
+
+
+@contextmanager
+def echo_server(*, polling: bool) -> Iterator[int]:
+    """Yield the port of a server for one client."""
+    with helper(_echo, polling) as pipe:
+        yield answer(pipe)
+
+
+@contextmanager
+def round_trip_to(port: int, *, polling: bool) -> Iterator[Trial]:
+    request, reply = bytes(_REQUEST_BYTES), memoryview(bytearray(_REPLY_BYTES))
+    with _dial(port) as connection:
+
+        def call() -> None:
+            connection.sendall(request)
+            _receive(connection, reply, polling)
+
+        yield lambda: timed(call)[0]
+
+
+@contextmanager
+def stream(num_batches: int, buffer: Blocks) -> Iterator[tuple[Trial, Trial]]:
+    """Fetch and send `buffer` over one TCP connection. The other end cycles through `num_batches` of its size."""
+    view = buffer.reshape(-1).data
+    with helper(_serve_stream, num_batches, buffer.nbytes) as pipe, _dial(answer(pipe)) as connection:
+
+        def fetch() -> None:
+            connection.sendall(b"g")
+            _receive(connection, view)
+
+        def send() -> None:
+            connection.sendall(b"p")
+            connection.sendall(view)
+            connection.recv(1)
+
+        yield (lambda: timed(fetch)[0]), (lambda: timed(send)[0])
+
+
+def memory_copies(num_batches: int, buffer: Blocks) -> tuple[dict[str, Trial], dict[str, Trial]]:
+    """Copies into and out of `buffer`, cycling through warm memory as the stores do.
+
+    The C library picks its method by size, so one large copy and a copy per block can differ widely. Both are tried.
+    """
+    batches = itertools.cycle(np.ones((num_batches, *buffer.shape), np.uint8))
+
+    def by_block(target: Blocks, source: Blocks) -> float:
+        pairs = [(into.data, of.data) for into, of in zip(target, source, strict=True)]
+        start_s = time.perf_counter()
+        for into, of in pairs:
+            into[:] = of
+        return time.perf_counter() - start_s
+
+    reads: dict[str, Trial] = {
+        "memory copy": lambda: timed(np.copyto, buffer, next(batches))[0],
+        "memory copy by block": lambda: by_block(buffer, next(batches)),
+    }
+    writes: dict[str, Trial] = {
+        "memory copy": lambda: timed(np.copyto, next(batches), buffer)[0],
+        "memory copy by block": lambda: by_block(next(batches), buffer),
+    }
+    return reads, writes
+
+
+def _echo(pipe: Connection, polling: bool) -> None:
+    request, reply = memoryview(bytearray(_REQUEST_BYTES)), bytes(_REPLY_BYTES)
+    connection = _accept(pipe)
+    while True:
+        _receive(connection, request, polling)
+        connection.sendall(reply)
+
+
+def _serve_stream(pipe: Connection, num_batches: int, batch_bytes: int) -> None:
+    batches = np.ones((num_batches, batch_bytes), np.uint8)
+    connection = _accept(pipe)
+    for batch in itertools.cycle(batches):
+        if connection.recv(1) == b"g":
+            connection.sendall(batch.data)
+        else:
+            _receive(connection, batch.data)
+            connection.sendall(b".")
+
+
+def _receive(connection: socket.socket, into: memoryview, polling: bool = False) -> None:
+    poll_until_s = time.perf_counter() + _POLL_S if polling else 0.0
+    while into:
+        try:
+            flags = socket.MSG_DONTWAIT if time.perf_counter() < poll_until_s else socket.MSG_WAITALL
+            num_bytes = connection.recv_into(into, 0, flags)
+        except BlockingIOError:
+            continue
+        if not num_bytes:
+            raise ConnectionError("the other end of a bare socket closed it")
+        into = into[num_bytes:]
+
+
+def _accept(pipe: Connection) -> socket.socket:
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        pipe.send(listener.getsockname()[1])
+        return _without_delay(listener.accept()[0])
+
+
+def _dial(port: int) -> socket.socket:
+    return _without_delay(socket.create_connection((LOOPBACK, port)))
+
+
+def _without_delay(connection: socket.socket) -> socket.socket:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection

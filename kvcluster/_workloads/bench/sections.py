@@ -1,0 +1,77 @@
+"""The benchmark's own process. To add rows, yield them from a section, or add a section here and to `Section`."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+
+import kvcluster
+from kvcluster import KVClusterError
+from kvcluster._workloads.bench.disk import measure_disk
+from kvcluster._workloads.bench.failover import measure_failover
+from kvcluster._workloads.bench.lookups import measure_lookups
+from kvcluster._workloads.bench.network import bring_up_loopback
+from kvcluster._workloads.bench.options import Section
+from kvcluster._workloads.bench.rig import Rig
+from kvcluster._workloads.bench.rows import Row, Unavailable
+from kvcluster._workloads.bench.scale import measure_scale
+from kvcluster._workloads.bench.transfers import measure_same_node, measure_small_puts, measure_tcp
+from kvcluster._workloads.processes import interruptible
+
+_WITH_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
+    Section.LOOKUP: measure_lookups,
+    Section.SMALL: measure_small_puts,
+    Section.LOCAL: measure_same_node,
+    Section.TCP: measure_tcp,
+}
+_WITHOUT_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
+    Section.SCALE: measure_scale,
+    Section.FAILOVER: measure_failover,
+    Section.DISK: measure_disk,
+}
+
+
+def measure(section: Section, rig: Rig) -> Iterator[Row]:
+    """A section that cannot run, or fails, says so in a row and costs the others nothing."""
+    try:
+        if section not in _WITH_PEERS:
+            rig.close_peers()
+        yield from (_WITH_PEERS | _WITHOUT_PEERS)[section](rig)
+    except Unavailable as reason:
+        yield Row(work=f"Section {section}", verdict="skipped", note=str(reason))
+    except (KVClusterError, OSError) as error:
+        yield Row(work=f"Section {section}", verdict="failed", note=str(error))
+
+
+def main(pipe: Connection) -> None:
+    """Take the options from `pipe`. Send back rows, and text that says what is going on."""
+    options, owns_network = pipe.recv()
+    if owns_network:
+        bring_up_loopback()
+    with interruptible(), closing(Rig(options, owns_network, pipe.send)) as rig:
+        threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
+        if options.cluster is not None:
+            # A cluster that is not there is one error, not one in each section.
+            kvcluster.attach(options.cluster)
+        for section in options.sections:
+            for row in measure(section, rig):
+                pipe.send(row.model_copy(update={"section": section.value}))
+        pipe.send("Cleaning up")
+
+
+def _stop_when_closed(pipe: Connection) -> None:
+    """The command closes its end when it is interrupted, and so does its death."""
+    with suppress(EOFError, OSError):
+        pipe.recv()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    try:
+        main(Connection(int(sys.argv[1])))
+    except (KVClusterError, ValueError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,127 @@
+"""One interface for whatever stores blocks, and the access patterns that every store is put through."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from kvcluster import Cache, Cluster, Stub
+from kvcluster._contract.types import Int64Array
+from kvcluster._workloads.bench.timing import Trial, require, timed
+from kvcluster._workloads.content import Blocks, numbered_keys
+from kvcluster._workloads.testbed import connect, open_cache, temporary_instance
+
+# Every call carries one chain of this many keys.
+CHAIN_BLOCKS = 64
+INDEX_BLOCK_BYTES = 64
+_STAMP_BYTES = 8
+# Above the numbers of the indexed chains.
+_FIRST_DATA_CHAIN = 1 << 32
+
+
+def chain(number: int) -> Int64Array:
+    return numbered_keys(number * CHAIN_BLOCKS, CHAIN_BLOCKS)
+
+
+def on_random_chains(num_blocks: int, call: Callable[[Int64Array], float]) -> Trial:
+    """Each trial goes through the same sequence of indexed chains, drawn from the whole index."""
+    rng = random.Random(0)
+    return lambda: call(chain(rng.randrange(num_blocks // CHAIN_BLOCKS)))
+
+
+def warm_blocks(block_bytes: int) -> Blocks:
+    """One call's worth of random bytes, every page of which has been touched."""
+    return np.random.default_rng(0).integers(0, 256, (CHAIN_BLOCKS, block_bytes), np.uint8)
+
+
+class Store(Protocol):
+    """`put` and `get` return the duration of the store's own call, without the making of its arguments."""
+
+    def put(self, keys: Int64Array, blocks: Blocks) -> float: ...
+
+    def get(self, keys: Int64Array, out: Blocks) -> float: ...
+
+    def remove(self, keys: Int64Array) -> None: ...
+
+
+class KVClusterStore:
+    def __init__(self, stub: Stub, instance_id: str, cache: Cache) -> None:
+        self.stub = stub
+        self.instance_id = instance_id
+        self.cache = cache
+
+    def put(self, keys: Int64Array, blocks: Blocks) -> float:
+        duration_s, result = timed(self.cache.put, keys, blocks)
+        require(result.num_stored == len(keys), "kvcluster's put")
+        return duration_s
+
+    def get(self, keys: Int64Array, out: Blocks) -> float:
+        duration_s, num_read = timed(self.cache.get, keys, out)
+        require(num_read == len(keys), "kvcluster's get")
+        return duration_s
+
+    def remove(self, keys: Int64Array) -> None:
+        require(not self.stub.remove_cache("", self.instance_id, keys, [], 0), "kvcluster's remove_cache")
+
+
+@contextmanager
+def kvcluster_store(cluster: Cluster, block_bytes: int, **cache_options: Any) -> Iterator[KVClusterStore]:
+    stub = connect(cluster)
+    with (
+        temporary_instance(cluster, "bench") as instance_id,
+        closing(open_cache(stub, instance_id, block_bytes, **cache_options)) as cache,
+    ):
+        yield KVClusterStore(stub, instance_id, cache)
+
+
+class WorkingSet:
+    """A fixed number of chains in one store. A put adds a new chain and drops the oldest; gets take them in turn.
+
+    Blocks begin with their key, and each get is checked against that and against one whole block.
+    """
+
+    def __init__(self, store: Store, num_chains: int, source: Blocks, out: Blocks) -> None:
+        self.chains: deque[Int64Array] = deque()
+        self._store = store
+        self._num_chains = num_chains
+        self._source = source
+        self._out = out
+        self._new_chains = map(chain, itertools.count(_FIRST_DATA_CHAIN))
+        self._num_gets = 0
+
+    def warm_up(self) -> None:
+        """Go round twice, so that timed calls meet only memory that has been written and read before."""
+        for _ in range(2 * self._num_chains + 2):
+            self.put()
+        for _ in range(self._num_chains):
+            self.get()
+
+    def put(self) -> float:
+        if len(self.chains) == self._num_chains:
+            self._store.remove(self.chains.popleft())
+        keys = next(self._new_chains)
+        self.chains.append(keys)
+        self._source[:, :_STAMP_BYTES] = _stamps(keys)
+        return self._store.put(keys, self._source)
+
+    def get(self) -> float:
+        self._num_gets += 1
+        keys = self.chains[self._num_gets % len(self.chains)]
+        sample = self._num_gets % CHAIN_BLOCKS
+        self._out[:, :_STAMP_BYTES] = self._out[sample] = 0
+        duration_s = self._store.get(keys, self._out)
+        require(np.array_equal(self._out[:, :_STAMP_BYTES], _stamps(keys)), "a get")
+        require(np.array_equal(self._out[sample, _STAMP_BYTES:], self._source[sample, _STAMP_BYTES:]), "a get")
+        return duration_s
+
+    def clear(self) -> None:
+        while self.chains:
+            self._store.remove(self.chains.pop())
+
+
+def _stamps(keys: Int64Array) -> Blocks:
+    return keys.view(np.uint8).reshape(-1, _STAMP_BYTES)

@@ -1,0 +1,1 @@
+"""`kvcluster replay`: a trace, or generated chats, through a real cluster."""

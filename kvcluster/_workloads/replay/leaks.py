@@ -1,0 +1,47 @@
+"""Whether a cluster that has been through faults still has all of its capacity."""
+
+from contextlib import closing, suppress
+from functools import partial
+
+from kvcluster import Stub
+from kvcluster._workloads.content import Content, numbered_keys
+from kvcluster._workloads.processes import wait_for
+from kvcluster._workloads.replay.private import PrivateCluster
+from kvcluster._workloads.testbed import extent_bytes, open_cache, serving_pools, unique_name
+
+_MAX_CALL_BLOCKS = 256
+_MAX_CALL_BYTES = 16 << 20
+
+
+def count_leaked_bytes(private: PrivateCluster, stub: Stub, block_bytes: int, patience_s: float = 60.0) -> int:
+    """Trim every instance, once all clients have gone. Return the bytes that then stay taken or cannot be used."""
+    for instance in private.wait_until_whole().instances:
+        wait_for(partial(stub.trim_cache, instance_id=instance.instance_id), "a trim")
+
+    def taken_bytes() -> int:
+        status = private.wait_until_whole()
+        in_pools = sum(pool.used_bytes + pool.held_bytes + pool.disk_used_bytes for pool in serving_pools(status))
+        in_groups = sum(group.used_bytes for group in status.groups)
+        return max(in_pools, in_groups, status.num_open_writes * block_bytes)
+
+    with suppress(TimeoutError):
+        wait_for(lambda: taken_bytes() == 0, "capacity to come back", patience_s)
+    return max(taken_bytes(), _unusable_bytes(private, stub, block_bytes))
+
+
+def _unusable_bytes(private: PrivateCluster, stub: Stub, block_bytes: int) -> int:
+    """The cluster's own accounts could be wrong, so fill all of its memory and read it back."""
+    extent = extent_bytes(block_bytes, private.cluster.config.memory_bytes)
+    num_blocks = private.num_nodes * (private.cluster.config.memory_bytes // extent)
+    per_call = max(1, min(_MAX_CALL_BLOCKS, _MAX_CALL_BYTES // block_bytes))
+    chains = [numbered_keys(first, min(per_call, num_blocks - first)) for first in range(0, num_blocks, per_call)]
+    content = Content(block_bytes)
+    num_good = 0
+    with closing(open_cache(stub, unique_name("fill"), block_bytes)) as cache:
+        for keys in chains:
+            cache.put(keys, content.of(keys))
+        for keys in chains:
+            out = content.blank(len(keys))
+            num_read = cache.get(keys, out)
+            num_good += num_read - content.count_wrong(keys[:num_read], out[:num_read])
+    return (num_blocks - num_good) * extent

@@ -1,0 +1,101 @@
+"""Deals requests to worker actors."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from xxhash import xxh3_64_intdigest
+
+from kvcluster import KVClusterError, Stub
+from kvcluster._optimizer.traces import Request
+from kvcluster._workloads.replay.tally import Tally
+from kvcluster._workloads.replay.worker import Worker
+
+# A batch ends at whichever comes first. Both keep it well under a second, so that progress shows and stopping is quick.
+_BATCH_REQUESTS = 64
+_BATCH_BYTES = 256 << 20
+_POLL_S = 0.1
+_START_TIMEOUT_S = 120.0
+_CLOSE_TIMEOUT_S = 5.0
+
+
+def laps(requests: Sequence[Request], *, forever: bool) -> Iterator[Request]:
+    """Give each of the trace's instances, in each lap, keys of its own. Every lap is then as cold as the first."""
+    for lap in itertools.count() if forever else range(1):
+        for request in requests:
+            salt = xxh3_64_intdigest(request.instance_id.encode(errors="surrogatepass"), lap) >> 1
+            yield request._replace(keys=request.keys ^ salt)
+
+
+def batches(requests: Iterable[Request], block_bytes: int) -> Iterator[list[Request]]:
+    batch: list[Request] = []
+    num_bytes = 0
+    for request in requests:
+        batch.append(request)
+        num_bytes += len(request.keys) * block_bytes
+        if len(batch) == _BATCH_REQUESTS or num_bytes >= _BATCH_BYTES:
+            yield batch
+            batch, num_bytes = [], 0
+    if batch:
+        yield batch
+
+
+def start_actor(actor_class: type, *arguments: Any, host_node_id: str | None) -> Any:
+    """Start an actor on the given node, or spread over the cluster."""
+    placement = NodeAffinitySchedulingStrategy(host_node_id, soft=False) if host_node_id else "SPREAD"
+    return ray.remote(actor_class).options(num_cpus=0, scheduling_strategy=placement).remote(*arguments)
+
+
+class Load:
+    """A set of workers. Each takes the next batch when it is free, so a single one keeps the order of the trace."""
+
+    def __init__(
+        self, stub: Stub, instance_id: str, block_bytes: int, node_ids: Sequence[str | None], host_node_id: str | None
+    ) -> None:
+        """Start a worker for each of `node_ids`, which takes that node's pool for its own."""
+        self.tally = Tally()
+        self._block_bytes = block_bytes
+        self._workers = [
+            start_actor(Worker, stub, instance_id, block_bytes, node_id, host_node_id=host_node_id)
+            for node_id in node_ids
+        ]
+
+    def wait_until_ready(self) -> None:
+        _results([worker.serve.remote([]) for worker in self._workers], _START_TIMEOUT_S)
+
+    def run(self, requests: Iterable[Request], stop: threading.Event, on_progress: Callable[[], None]) -> None:
+        """Serve until the requests run out or `stop` is set. `on_progress` is called often, in a stall too."""
+        waiting = batches(requests, self._block_bytes)
+        idle = list(self._workers)
+        busy: dict[Any, Any] = {}
+        while True:
+            while idle and not stop.is_set() and (batch := next(waiting, None)):
+                worker = idle.pop()
+                busy[worker.serve.remote(batch)] = worker
+            if not busy:
+                return
+            for reference in ray.wait(list(busy), timeout=_POLL_S)[0]:
+                self.tally.add(*_results([reference], _START_TIMEOUT_S))
+                idle.append(busy.pop(reference))
+            on_progress()
+
+    def close(self) -> None:
+        """End the workers. One that is still busy after a short wait is killed, which also ends `run`."""
+        workers, self._workers = self._workers, []
+        with suppress(KVClusterError):
+            _results([worker.close.remote() for worker in workers], _CLOSE_TIMEOUT_S)
+        for worker in workers:
+            ray.kill(worker)
+
+
+def _results(references: list[Any], timeout_s: float) -> list[Any]:
+    try:
+        return list(ray.get(references, timeout=timeout_s))
+    except RayError as error:
+        cause = str(getattr(error, "cause", None) or error).strip().splitlines()[-1]
+        raise KVClusterError(f"a replay worker failed: {cause}") from error

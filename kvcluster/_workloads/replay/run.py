@@ -1,0 +1,189 @@
+"""One replay, from starting or finding the cluster to the report."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import kvcluster
+from kvcluster import Cluster, KVClusterError, Status
+from kvcluster._contract import limits
+from kvcluster._optimizer.traces import Request, read_trace
+from kvcluster._workloads.processes import interruptible
+from kvcluster._workloads.replay.chaos import Chaos, plan
+from kvcluster._workloads.replay.chat import generate_chats
+from kvcluster._workloads.replay.leaks import count_leaked_bytes
+from kvcluster._workloads.replay.load import Load, laps
+from kvcluster._workloads.replay.memory import MemoryLog
+from kvcluster._workloads.replay.options import DEFAULT_NUM_REQUESTS, ReplayOptions
+from kvcluster._workloads.replay.private import PrivateCluster, private_cluster
+from kvcluster._workloads.replay.report import Latency, Report
+from kvcluster._workloads.testbed import connect, extent_bytes, serving_pools, temporary_instance
+
+# Takes what is going on, and the finished fraction if that is known.
+OnProgress = Callable[[str, float | None], None]
+
+
+def run_replay(options: ReplayOptions, on_progress: OnProgress) -> Report:
+    """Call it from the main thread. Whatever it starts or stores is gone when it returns or raises."""
+    with ExitStack() as stack:
+        stack.enter_context(interruptible())
+        on_progress("Reading the workload", None)
+        requests = _read_workload(options)
+        on_progress("Starting the cluster" if options.cluster is None else "Finding the cluster", None)
+        private = None
+        if options.cluster is None:
+            private = stack.enter_context(private_cluster(options))
+            cluster = private.cluster
+        else:
+            cluster = kvcluster.attach(options.cluster)
+            stack.enter_context(interruptible())
+        stack.callback(on_progress, "Cleaning up", None)
+        return Replay(options, cluster, private, on_progress).run(requests)
+
+
+def _read_workload(options: ReplayOptions) -> list[Request]:
+    if options.trace is None:
+        return generate_chats(options.num_requests or DEFAULT_NUM_REQUESTS, options.seed)
+    requests = list(itertools.islice(read_trace(options.trace), options.num_requests))
+    for number, request in enumerate(requests, 1):
+        if len(request.keys) > limits.MAX_KEYS_PER_CALL:
+            raise ValueError(
+                f"{options.trace}: request {number} has {len(request.keys)} blocks, "
+                f"and the limit is {limits.MAX_KEYS_PER_CALL}"
+            )
+    return requests
+
+
+class Replay:
+    """A second thread deals out the requests, while the calling one injects faults and takes Ctrl-C."""
+
+    def __init__(
+        self, options: ReplayOptions, cluster: Cluster, private: PrivateCluster | None, on_progress: OnProgress
+    ) -> None:
+        self._options = options
+        self._cluster = cluster
+        self._private = private
+        self._on_progress = on_progress
+        self._stub = connect(cluster)
+        self._first_status = cluster.status()
+        self._chaos = Chaos(private, self._stub, options.block_bytes) if private and options.chaos else None
+        self._memory = MemoryLog()
+
+    def run(self, requests: Sequence[Request]) -> Report:
+        with ExitStack() as stack:
+            instance_id = "replay"
+            if self._private is None:
+                instance_id = stack.enter_context(temporary_instance(self._cluster, "replay"))
+            load = stack.enter_context(closing(self._start_workers(instance_id)))
+            load.wait_until_ready()
+            duration_s = self._drive(load, requests)
+        status = self._cluster.status()
+        if self._private:
+            self._memory.sample(status)
+        fields = self._workload_fields(load, duration_s) | self._cluster_fields(status)
+        if self._chaos and self._private:
+            fields |= self._chaos_fields(self._chaos, self._private)
+            fields["wrong_blocks"] += self._chaos.witness.num_wrong
+        return Report(**fields)
+
+    def _start_workers(self, instance_id: str) -> Load:
+        # Local nodes share one machine, so all workers can live on the head, where no fault reaches them.
+        own_nodes: Sequence[str | None] = self._private.ray.node_ids if self._private else [None]
+        node_ids = list(itertools.islice(itertools.cycle(own_nodes), self._options.num_workers))
+        host_node_id = self._private.head_node_id if self._private else None
+        return Load(self._stub, instance_id, self._options.block_bytes, node_ids, host_node_id)
+
+    def _drive(self, load: Load, requests: Sequence[Request]) -> float:
+        options = self._options
+        start_s = time.monotonic()
+        end_s = start_s + (options.duration_s or math.inf)
+        stop = threading.Event()
+
+        def tick() -> None:
+            self._show_progress(load, len(requests), time.monotonic() - start_s)
+            if self._private and self._memory.is_due():
+                with suppress(KVClusterError):
+                    self._memory.sample(self._cluster.status())
+            if time.monotonic() >= end_s and not self._chaos:
+                stop.set()
+
+        with ThreadPoolExecutor(1, "load") as executor:
+            workload = laps(requests, forever=bool(options.duration_s or self._chaos))
+            serving = executor.submit(load.run, workload, stop, tick)
+            try:
+                if self._chaos:
+                    for step in plan(options.faults, options.seed, forever=bool(options.duration_s)):
+                        if time.monotonic() >= end_s or serving.done():
+                            break
+                        self._chaos.inject(step)
+                    stop.set()
+                serving.result()
+                return time.monotonic() - start_s
+            finally:
+                stop.set()
+                load.close()
+
+    def _show_progress(self, load: Load, num_steps: int, elapsed_s: float) -> None:
+        counts = load.tally.counts
+        text = f"{counts['requests']:,} requests, hit rate {counts['hit_tokens'] / max(1, counts['input_tokens']):.1%}"
+        fraction = counts["steps"] / num_steps
+        if self._chaos:
+            text += f", {len(self._chaos.history)} faults"
+            fraction = len(self._chaos.history) / len(self._options.faults)
+        self._on_progress(text, elapsed_s / self._options.duration_s if self._options.duration_s else fraction)
+
+    def _workload_fields(self, load: Load, duration_s: float) -> dict[str, Any]:
+        counts, timings = load.tally.counts, load.tally.timings
+        copied = ("requests", "wrong_blocks", "read_blocks", "stored_blocks", "unstored_blocks")
+        return {
+            **{name: counts[name] for name in (*copied, "mapped_bytes", "streamed_bytes")},
+            "hit_rate": round(counts["hit_tokens"] / max(1, counts["input_tokens"]), 6),
+            "failed_reads": counts["num_failed_reads"],
+            "client_faults": counts["num_faults"],
+            "duration_s": round(duration_s, 3),
+            "requests_per_s": round(counts["requests"] / duration_s, 1),
+            "latency_us": {
+                call: Latency(
+                    calls=each.buckets.total(),
+                    p50=round(each.quantile_s(0.5) * 1e6, 1),
+                    p99=round(each.quantile_s(0.99) * 1e6, 1),
+                    max=round(each.longest_s * 1e6, 1),
+                )
+                for call, each in timings.items()
+            },
+            "bandwidth_gb_per_s": {
+                call: round(counts[blocks] * self._options.block_bytes / (timings[call].total_s or math.inf) / 1e9, 3)
+                for call, blocks in (("get", "read_blocks"), ("put", "stored_blocks"))
+            },
+        }
+
+    def _cluster_fields(self, status: Status) -> dict[str, Any]:
+        block_bytes = self._options.block_bytes
+        sizes = [pool.memory_bytes for pool in serving_pools(self._first_status)]
+        return {
+            "policy": status.policy,
+            "capacity_blocks": sum(size // extent_bytes(block_bytes, size) for size in sizes),
+            "block_bytes": block_bytes,
+            "nodes": len(sizes),
+            "workers": self._options.num_workers,
+            "seed": self._options.seed,
+            "elections": status.leader.epoch - self._first_status.leader.epoch,
+            "memory": self._memory.samples,
+        }
+
+    def _chaos_fields(self, chaos: Chaos, private: PrivateCluster) -> dict[str, Any]:
+        self._on_progress("Looking for leaked capacity", None)
+        chaos.witness.close()
+        return {
+            "faults": chaos.history,
+            "longest_outage_s": max((fault.outage_s for fault in chaos.history), default=0.0),
+            "witness_blocks": chaos.witness.num_checked,
+            "lost_blocks": chaos.witness.num_lost,
+            "revived_blocks": chaos.witness.num_revived,
+            "leaked_bytes": count_leaked_bytes(private, self._stub, self._options.block_bytes),
+        }
