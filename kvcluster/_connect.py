@@ -1,10 +1,10 @@
 """`connect`: a `Stub` for a cluster, by address or by name."""
 
 import os
-from pathlib import Path
 
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import Config, load_config, read_text_file
+from kvcluster._contract.config import Config, load_config
+from kvcluster._contract.secret import secret_from_environment
 from kvcluster._ray.discovery import ByName
 
 
@@ -44,13 +44,7 @@ def _split_addresses(text: str) -> list[str]:
 
 
 def _find_secret(secret: str | None) -> str:
-    if secret is None:
-        secret = _variable("KVCLUSTER_SECRET")
-        if not secret and (path := _variable("KVCLUSTER_SECRET_FILE")):
-            words = read_text_file(Path(path).expanduser()).split()
-            if len(words) != 1:
-                raise ValueError(f"{path} must hold the cluster's secret and nothing else")
-            secret = words[0]
+    secret = secret_from_environment() if secret is None else secret
     if not secret.strip():
         raise ValueError("an address needs the cluster's secret: set KVCLUSTER_SECRET or KVCLUSTER_SECRET_FILE")
     return secret.strip()

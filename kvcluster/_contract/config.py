@@ -20,7 +20,7 @@ ENV_PREFIX = "KVCLUSTER_"
 _MAX_FILE_BYTES = 1 << 20
 
 KeyHash = Literal["sha256", "tair"]
-PolicyName = Literal["lru"]
+PolicyName = Literal["adaptive", "lru"]
 
 
 def _read_size(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """How managers and pools find each other: each announces itself under a key of the store."""
 
+from collections.abc import Container
+
 import msgspec
 
 from kvcluster._contract.run import Store
@@ -37,14 +39,14 @@ def announced_managers(store: Store) -> list[Announcement]:
     return _read_all(store, _MANAGERS)
 
 
-def announced_pools(store: Store) -> list[Announcement]:
-    return _read_all(store, _POOLS)
+def announced_pools(store: Store, except_ids: Container[str] = ()) -> list[Announcement]:
+    return _read_all(store, _POOLS, except_ids)
 
 
 def manager_addresses(store: Store) -> list[str]:
     return [manager.address for manager in announced_managers(store)]
 
 
-def _read_all(store: Store, prefix: str) -> list[Announcement]:
-    values = (store.get(key) for key in sorted(store.keys(prefix)))
+def _read_all(store: Store, prefix: str, except_names: Container[str] = ()) -> list[Announcement]:
+    values = (store.get(key) for key in sorted(store.keys(prefix)) if key.removeprefix(prefix) not in except_names)
     return [msgspec.json.decode(value, type=Announcement) for value in values if value is not None]

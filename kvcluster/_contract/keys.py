@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvcluster._contract.config import KeyHash
+from kvcluster._contract.limits import MAX_KEYS_PER_CALL
 from kvcluster._contract.types import Int64Array
 
 _DOMAIN = b"kvcluster/keys/1"
@@ -34,6 +35,11 @@ def as_int64(values: Any, what: str) -> Int64Array:
     if not all(-(1 << 63) <= int(value) < 1 << 64 for value in values):
         raise ValueError(f"{what} must fit in 64 bits")
     return np.array([int(value) % (1 << 64) for value in values], np.uint64).view(np.int64)
+
+
+def check_num_keys(num_keys: int) -> None:
+    if num_keys > MAX_KEYS_PER_CALL:
+        raise ValueError(f"a call is limited to {MAX_KEYS_PER_CALL} keys, got {num_keys}")
 
 
 def block_keys(

@@ -6,6 +6,8 @@ form a *location*, and share a *generation*: a number that is never used again, 
 
 import numpy as np
 
+from kvcluster._contract.types import Records
+
 GENERATION_EPOCH_SHIFT = 43
 NO_POOL = -1
 
@@ -55,3 +57,13 @@ FILLED = 2
 STORED = 3
 # Finished by a caller that never sent the bytes. It is listed like any other, and reading it is a miss.
 STORED_EMPTY = 4
+
+
+def split_by_pool(rows: Records, records: Records | None = None) -> dict[int, Records]:
+    """Each pool's rows, or its share of `records`, which has an element per row."""
+    pools = rows["pool"]
+    records = rows if records is None else records
+    numbers = set(pools.tolist())
+    if len(numbers) == 1:
+        return {numbers.pop(): records}
+    return {number: records[pools == number] for number in sorted(numbers)}

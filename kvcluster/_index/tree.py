@@ -22,9 +22,9 @@ BLOCK = np.dtype(
         ("next", "i4"),
         ("parent", "i4"),
         ("num_children", "i4"),
-        # Pins, and parts that are being written.
-        ("num_holds", "i4"),
         ("first_part", "i4"),
+        # Pins, and parts that are being written. The limits on pins and on an instance's size keep it in range.
+        ("num_holds", "u2"),
         # From 1; a free row has 0.
         ("instance", "u2"),
         # The eviction queue: one per instance group.

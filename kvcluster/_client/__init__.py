@@ -1,0 +1,1 @@
+"""The client: `Stub`, `Cache`, and the connections that they share."""

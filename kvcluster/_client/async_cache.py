@@ -1,0 +1,105 @@
+"""`AsyncCache`: `Cache` for asyncio."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from kvcluster._client.cache import Cache, Counters
+from kvcluster._client.stub import Stub
+from kvcluster._contract.config import DEFAULT_GROUP
+from kvcluster._contract.types import Int64Array, Integers, ModelDeployment, PutResult
+
+_Result = TypeVar("_Result")
+_MAX_THREADS = 16
+
+
+@functools.cache
+def _threads(_pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MAX_THREADS, "kvcluster-async")
+
+
+class AsyncCache:
+    """Runs a `Cache`'s calls on threads, up to 16 at a time in a process.
+
+    A cancelled call raises `CancelledError` only once it has let go of the caller's buffers, which is within the
+    timeout. The constructor blocks, as `Cache`'s does.
+    """
+
+    def __init__(
+        self,
+        stub: Stub,
+        instance_id: str,
+        block_size: int,
+        specs: Mapping[str, int],
+        model: ModelDeployment,
+        group: str = DEFAULT_GROUP,
+        *,
+        node_id: str | None = None,
+        shared_memory: bool = True,
+        timeout_s: float | None = None,
+    ) -> None:
+        self._cache = cache = Cache(
+            stub,
+            instance_id,
+            block_size,
+            specs,
+            model,
+            group,
+            node_id=node_id,
+            shared_memory=shared_memory,
+            timeout_s=timeout_s,
+        )
+        self.instance_id, self.block_size = cache.instance_id, cache.block_size
+
+    @property
+    def counters(self) -> Counters:
+        return self._cache.counters
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def block_keys(
+        self, tokens: Integers, salt: str | bytes | None = None, extra_keys: Mapping[int, bytes] | None = None
+    ) -> Int64Array:
+        return self._cache.block_keys(tokens, salt, extra_keys)
+
+    async def match(self, keys: Integers) -> int:
+        return await _on_thread(self._cache.match, keys)
+
+    async def locate(self, keys: Integers) -> dict[str, int]:
+        return await _on_thread(self._cache.locate, keys)
+
+    async def get(self, keys: Integers, out: Any, offset: int = 0) -> int:
+        return await _on_thread(self._cache.get, keys, out, offset)
+
+    async def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
+        return await _on_thread(self._cache.put, keys, blocks, offset)
+
+    async def pin(self, keys: Integers, ttl_s: float) -> bool:
+        return await _on_thread(self._cache.pin, keys, ttl_s)
+
+    async def unpin(self, keys: Integers) -> bool:
+        return await _on_thread(self._cache.unpin, keys)
+
+
+async def _on_thread(call: Callable[..., _Result], *arguments: Any) -> _Result:
+    job = _threads(os.getpid()).submit(call, *arguments)
+    result = asyncio.wrap_future(job)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        job.cancel()
+        while not job.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([result])
+        raise

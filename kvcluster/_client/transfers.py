@@ -1,0 +1,208 @@
+"""Moving parts between a caller's memory and the pools: through a mapping, or over TCP."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcluster._client.buffers import Buffers
+from kvcluster._client.pools import Mapping, PoolList
+from kvcluster._client.session import Session
+from kvcluster._contract.records import GRANTED, ROW, STORED, split_by_pool
+from kvcluster._contract.types import BoolArray, Records
+from kvcluster._storage.checksum import copy_parts, hash_parts
+from kvcluster._storage.lookup import compile_lookup, find_parts
+from kvcluster._wire import messages as m
+from kvcluster._wire.frames import ProtocolError
+from kvcluster._wire.interfaces import Connection, Spans
+from kvcluster._wire.messages import array, blob
+
+_Reply = TypeVar("_Reply", bound=m.Message)
+# Below this, two more copies cost less than the extra round trip of opening and closing the write.
+_INLINE_BYTES = 96 << 10
+# Bytes are hashed in pieces of this size, while they are still in the processor's cache.
+_PIECE_BYTES = 512 << 10
+
+# What became of a row. A transfer gives None if all are MOVED.
+MOVED = 0
+# The pool does not have it, or its bytes are wrong.
+BAD = 1
+UNREACHED = 2
+Outcomes = NDArray[np.int8] | None
+
+
+@dataclass
+class Traffic:
+    mapped_bytes: int = 0
+    streamed_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Transfer:
+    """One call's reads or writes. `spans_of` gives the caller's memory for some rows."""
+
+    session: Session
+    pools: PoolList
+    uid: int
+    spans_of: Callable[[Records], Spans]
+    may_map: Callable[[m.PoolAddress], bool]
+    traffic: Traffic
+    deadline_s: float
+    problem: str = ""
+
+    def read(self, rows: Records) -> Outcomes:
+        return self._with_each_pool(self._read_from, rows)
+
+    def write(self, rows: Records, store: bool) -> Outcomes:
+        """With `store`, the parts are finished in their pools. Otherwise that waits for the leader."""
+        return self._with_each_pool(functools.partial(self._write_to, store), rows)
+
+    def _with_each_pool(self, move: Callable[[m.PoolAddress, Records], Outcomes], rows: Records) -> Outcomes:
+        pools = self.pools.by_number
+        if len(pools) == 1:
+            return self._guarded(move, *pools.values(), rows)
+        shares = split_by_pool(rows)
+        jobs: list[Callable[[], Outcomes]] = [
+            functools.partial(self._guarded, move, pools[number], share) for number, share in shares.items()
+        ]
+        # Handing a job to another thread takes as long as a small one does.
+        is_small = len(jobs) == 1 or (len(jobs) == 2 and _total_bytes(rows) <= _INLINE_BYTES)
+        results = [job() for job in jobs] if is_small else self.session.network.run_together(jobs)
+        if all(result is None for result in results):
+            return None
+        outcomes = np.zeros(len(rows), np.int8)
+        for number, result in zip(shares, results, strict=True):
+            if result is not None:
+                outcomes[rows["pool"] == number] = result
+        return outcomes
+
+    def _guarded(
+        self, move: Callable[[m.PoolAddress, Records], Outcomes], pool: m.PoolAddress, rows: Records
+    ) -> Outcomes:
+        try:
+            return move(pool, rows)
+        except OSError as error:
+            self.problem = f"pool {pool.pool_id} at {pool.address}: {error}"
+            return np.full(len(rows), UNREACHED, np.int8)
+
+    def _mapping_of(self, pool: m.PoolAddress) -> Mapping | None:
+        return self.session.pools.mapping_of(pool) if self.may_map(pool) else None
+
+    def _read_from(self, pool: m.PoolAddress, rows: Records) -> Outcomes:
+        mapping = self._mapping_of(pool)
+        if mapping is None:
+            return self._stream_from(pool, rows)
+        mapping.arena.refresh()
+        found, checksums, source = find_parts(mapping.arena, rows, STORED)
+        present = rows if len(checksums) == len(rows) else rows[found]
+        copied = copy_parts(present, self.uid, source, self.spans_of(present))
+        self.traffic.mapped_bytes += _total_bytes(present)
+        if present is rows and copied.tobytes() == checksums.tobytes():
+            return None
+        # The part may be on disk, or have moved during the copy. Only the pool can tell.
+        found[found.copy()] = copied == checksums
+        retried = self._guarded(self._stream_from, pool, rows[~found])
+        if retried is None:
+            return None
+        outcomes = np.zeros(len(rows), np.int8)
+        outcomes[~found] = retried
+        return outcomes
+
+    def _stream_from(self, pool: m.PoolAddress, rows: Records) -> Outcomes:
+        def talk(connection: Connection) -> BoolArray:
+            reply = self._ask(connection, m.Read(self.session.finder.epoch, blob(rows)), m.Reading)
+            found, checksums = _per_row(reply.found, rows), array(reply.checksums, np.uint64)
+            present = rows if len(checksums) == len(rows) else rows[found]
+            received = [checksums[:0]]
+            for piece in _pieces(present):
+                spans = self.spans_of(piece)
+                connection.receive_bytes(spans, self.deadline_s)
+                received.append(hash_parts(piece, self.uid, spans))
+            self.traffic.streamed_bytes += _total_bytes(present)
+            found[found.copy()] = np.concatenate(received) == checksums
+            return found
+
+        return _outcomes(self.session.pools.exchange(pool, talk, self.deadline_s))
+
+    def _write_to(self, store: bool, pool: m.PoolAddress, rows: Records) -> Outcomes:
+        num_bytes = _total_bytes(rows)
+        mapping = None if num_bytes <= _INLINE_BYTES else self._mapping_of(pool)
+
+        def put_inline(connection: Connection) -> BoolArray:
+            data = np.empty(num_bytes, np.uint8)
+            checksums = copy_parts(rows, self.uid, self.spans_of(rows), np.array([[data.ctypes.data, num_bytes]]))
+            request = m.Put(self.session.finder.epoch, blob(rows), blob(checksums), m.as_blob(data), store)
+            return _per_row(self._ask(connection, request, m.Accepted).rows, rows)
+
+        def open_and_close(connection: Connection) -> BoolArray:
+            epoch = self.session.finder.epoch
+            opened = self._ask(connection, m.Open(epoch, blob(rows), mapping.mapping_id if mapping else 0), m.Accepted)
+            accepted = rows[_per_row(opened.rows, rows)] if 0 in opened.rows else rows
+            checksums = self._stream_to(connection, accepted) if mapping is None else self._copy_to(mapping, accepted)
+            return _per_row(self._ask(connection, m.Close(epoch, blob(checksums), store), m.Accepted).rows, rows)
+
+        talk = put_inline if num_bytes <= _INLINE_BYTES else open_and_close
+        accepted = self.session.pools.exchange(pool, talk, self.deadline_s)
+        if mapping is None:
+            self.traffic.streamed_bytes += num_bytes
+        else:
+            self.traffic.mapped_bytes += num_bytes
+        return _outcomes(accepted)
+
+    def _copy_to(self, mapping: Mapping, rows: Records) -> NDArray[np.uint64]:
+        mapping.arena.refresh()
+        _, checksums, target = find_parts(mapping.arena, rows, GRANTED)
+        if len(checksums) < len(rows):
+            # The write has been cancelled, in part at least. Giving up all of it keeps the checksums in step.
+            return checksums[:0]
+        return copy_parts(rows, self.uid, self.spans_of(rows), target)
+
+    def _stream_to(self, connection: Connection, rows: Records) -> NDArray[np.uint64]:
+        checksums = [np.empty(0, np.uint64)]
+        for piece in _pieces(rows):
+            spans = self.spans_of(piece)
+            connection.send_bytes(spans, self.deadline_s)
+            checksums.append(hash_parts(piece, self.uid, spans))
+        return np.concatenate(checksums)
+
+    def _ask(self, connection: Connection, request: m.Message, reply_type: type[_Reply]) -> _Reply:
+        connection.send(request, self.deadline_s)
+        reply = connection.receive(self.deadline_s)
+        if type(reply) is reply_type:
+            return reply
+        if reply is None:
+            raise TimeoutError("no answer")
+        raise ProtocolError(reply.text if isinstance(reply, m.Failure) else f"it sent {type(reply).__name__}")
+
+
+@functools.cache
+def compile_kernels() -> None:
+    """Compile, or load from numba's cache, what transfers need. On first use it would eat a call's deadline."""
+    rows = np.zeros(0, ROW)
+    for blocks in (np.zeros((0, 1), np.uint8), []):
+        hash_parts(rows, 0, Buffers(blocks, {"": 1}, 0, 0, writable=False).spans_of(rows))
+    compile_lookup()
+
+
+def _total_bytes(rows: Records) -> int:
+    return sum(rows["num_bytes"].tolist())
+
+
+def _per_row(data: m.Blob, rows: Records) -> BoolArray:
+    if len(data) != len(rows):
+        raise ProtocolError(f"it answered for {len(data)} of {len(rows)} parts")
+    return array(data, np.bool_)
+
+
+def _outcomes(succeeded: BoolArray) -> Outcomes:
+    return np.where(succeeded, MOVED, BAD).astype(np.int8) if 0 in succeeded.tobytes() else None
+
+
+def _pieces(rows: Records) -> Iterator[Records]:
+    if len(rows):
+        step = max(1, _PIECE_BYTES // int(rows["num_bytes"][0]))
+        for start in range(0, len(rows), step):
+            yield rows[start : start + step]

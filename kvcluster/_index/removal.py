@@ -1,0 +1,108 @@
+"""Taking parts out of the table, and holding blocks for pins."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcluster._contract.records import NO_POOL, ROW
+from kvcluster._contract.types import Int32Array, Int64Array, Records
+from kvcluster._index.table import Table, charge, part_bytes, recount_serving_specs, return_slot, round_up, take_slot
+from kvcluster._index.tree import Tree, find_or_add, free_if_unused
+from kvcluster._native import kernel, prefetch
+
+_NEVER = (1 << 63) - 1
+
+
+class PartFilter(NamedTuple):
+    """Selects the parts that meet every condition. The default selects all."""
+
+    pool: int = NO_POOL
+    before_generation: int = _NEVER
+    begin_us: int = 0
+    end_us: int = _NEVER
+    # 1 to spare parts that are being written. Fields of one type make the tuple cheaper to pass.
+    only_serving: int = 0
+
+
+@kernel
+def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> tuple[Records, Int32Array]:
+    """Unlist the parts of `blocks` that the filter selects and, unless `generations` is empty, that block's entry.
+
+    Returns those parts' rows, and the blocks left without a part. The caller must `delete` these from the tree.
+    """
+    rows_of_blocks, totals = table.tree.blocks, table.totals[0]
+    for block in blocks:
+        prefetch(table.parts, rows_of_blocks[block].first_part)
+    max_rows = 0
+    for index in range(len(blocks)):
+        part = rows_of_blocks[blocks[index]].first_part if index == 0 or blocks[index] != blocks[index - 1] else 0
+        while part:
+            max_rows += 1
+            part = table.parts[part].next
+    rows, emptied = np.empty(min(max_rows, totals.num_parts), ROW), np.empty(len(blocks), np.int32)
+    num_rows = num_emptied = 0
+    for index in range(len(blocks)):
+        block = blocks[index] + 0
+        owner, first_row = rows_of_blocks[block], num_rows
+        kept, part = 0, owner.first_part + 0
+        while part:
+            listed = table.parts[part]
+            following = listed.next + 0
+            if (
+                (len(generations) == 0 or listed.generation == generations[index])
+                and (only.pool == NO_POOL or listed.pool == only.pool)
+                and listed.generation < only.before_generation
+                and (listed.is_serving or not only.only_serving)
+                and only.begin_us <= listed.created_us < only.end_us
+            ):
+                num_bytes = part_bytes(table, owner.instance + 0, listed.spec + 0)
+                row = rows[num_rows]
+                row.key, row.generation, row.position, row.spec = owner.key, listed.generation, index, listed.spec
+                row.pool, row.slot, row.num_bytes = listed.pool, listed.slot, num_bytes
+                num_rows += 1
+                if kept:
+                    table.parts[kept].next = following
+                else:
+                    owner.first_part = following
+                if not listed.is_serving:
+                    owner.num_holds -= 1
+                charge(table, block, -num_bytes)
+                if listed.pool != NO_POOL:
+                    space = table.pools[listed.pool]
+                    space.used_bytes -= round_up(num_bytes, space.granule_bytes)
+                    space.num_parts -= 1
+                    return_slot(table, listed.pool + 0, listed.slot + 0)
+                listed.next = totals.first_free_part
+                totals.first_free_part = part
+                totals.num_parts -= 1
+            else:
+                kept = part
+            part = following
+        if num_rows > first_row:
+            recount_serving_specs(table, block)
+            if not owner.first_part:
+                emptied[num_emptied] = block
+                num_emptied += 1
+    return rows[:num_rows], emptied[:num_emptied]
+
+
+@kernel
+def discard_slots(table: Table, pool: int, max_slots: int) -> bool:
+    """Forget some free slots of a pool that has left. True once none remains."""
+    for _ in range(max_slots):
+        if not table.pools[pool].first_free_slot:
+            return True
+        take_slot(table, pool)
+    return False
+
+
+@kernel
+def hold(tree: Tree, instance: int, queue: int, keys: Int64Array, change: int) -> Int32Array:
+    """Add a hold to each of these distinct keys, cached or not, or take it off. Returns their live blocks, or 0."""
+    blocks = np.empty(len(keys), np.int32)
+    for index in range(len(keys)):
+        block = find_or_add(tree, instance, queue, keys[index])
+        tree.blocks[block].num_holds += change
+        blocks[index] = block if tree.blocks[block].num_bytes else 0
+        free_if_unused(tree, block)
+    return blocks

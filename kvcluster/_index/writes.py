@@ -1,0 +1,208 @@
+"""Adding parts to the table: from a write, in three steps, or from a pool's directory."""
+
+import numpy as np
+
+from kvcluster._contract.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, NO_POOL, ROW
+from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._contract.writes import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NO_SPEC_SET, UNWRITABLE
+from kvcluster._index.table import (
+    Table,
+    add_part,
+    next_mark,
+    part_bytes,
+    put_in_pool,
+    recount_serving_specs,
+    return_slot,
+    round_up,
+    take_slot,
+)
+from kvcluster._index.tree import attach, bucket_of, find, find_all, find_or_add
+from kvcluster._native import kernel, prefetch, subroutine
+
+_PREFETCH_DISTANCE = 16
+
+
+@subroutine
+def _one_location_has(table: Table, block: int, specs: BoolArray, num_specs: int) -> bool:
+    first_part = table.tree.blocks[block].first_part
+    candidate, last_generation = first_part, 0
+    while candidate:
+        generation = table.parts[candidate].generation
+        if generation != last_generation:
+            part, num_found = first_part, 0
+            while part:
+                num_found += table.parts[part].generation == generation and specs[table.parts[part].spec]
+                part = table.parts[part].next
+            if num_found == num_specs:
+                return True
+        candidate, last_generation = table.parts[candidate].next, generation
+    return False
+
+
+@kernel
+def begin(
+    table: Table,
+    instance: int,
+    queue: int,
+    keys: Int64Array,
+    spec_sets: BoolArray,
+    set_of_key: Int32Array,
+    skip_rule: int,
+    template: Records,
+    max_parts: int,
+) -> tuple[Int32Array, Records, Records, Int32Array]:
+    """List and hold the parts that the write must make, and link the request's blocks to their parents.
+
+    Key i takes the specs in `spec_sets[set_of_key[i]]`. `template` is an entry with the instance's uid, the time and
+    the first generation. Returns each position's live block or 0, and for each new part its row, entry and id.
+    """
+    tree = table.tree
+    chain = find_all(tree, instance, keys)
+    rows, entries, part_ids = np.empty(max_parts, ROW), np.empty(max_parts, ENTRY), np.empty(max_parts, np.int32)
+    num_parts = 0
+    for position in range(len(keys)):
+        key, spec_set = keys[position], set_of_key[position]
+        block = chain[position] + 0 if chain[position] else find(tree, instance, key)
+        is_live = tree.blocks[block].num_bytes > 0
+        if spec_set != NO_SPEC_SET and spec_set != UNWRITABLE and not (is_live and skip_rule == NEEDS_ANY_LOCATION):
+            specs, mark, num_specs = spec_sets[spec_set], next_mark(table), 0
+            for spec in range(len(specs)):
+                num_specs += specs[spec]
+            if skip_rule == NEEDS_EACH_SPEC:
+                part = tree.blocks[block].first_part
+                while part:
+                    table.marks[table.parts[part].spec] = mark
+                    part = table.parts[part].next
+            elif _one_location_has(table, block, specs, num_specs):
+                num_specs = 0
+            first_part = num_parts
+            for spec in range(len(specs) if num_specs else 0):
+                if specs[spec] and table.marks[spec] != mark:
+                    block = block if block else find_or_add(tree, instance, queue, key)
+                    entries[num_parts] = template[0]
+                    entry, row = entries[num_parts], rows[num_parts]
+                    entry.generation += position
+                    entry.key, entry.spec, entry.num_bytes = key, spec, part_bytes(table, instance, spec)
+                    if position:
+                        entry.parent_key = keys[position - 1]
+                        entry.flags |= HAS_PARENT
+                    if first_part:
+                        entry.previous_key = rows[first_part - 1].key
+                        entry.flags |= HAS_PREVIOUS
+                    row.key, row.generation, row.position, row.spec = key, entry.generation, position, spec
+                    row.num_bytes, row.pool, row.slot = entry.num_bytes, NO_POOL, 0
+                    part_ids[num_parts] = add_part(table, block, spec, entry)
+                    tree.blocks[block].num_holds += 1
+                    num_parts += 1
+        chain[position] = block if tree.blocks[block].num_bytes else 0
+        if position and chain[position] and not tree.blocks[block].parent:
+            parent = chain[position - 1] + 0
+            attach(tree, block, parent if parent else find_or_add(tree, instance, queue, keys[position - 1]))
+    return chain, rows[:num_parts], entries[:num_parts], part_ids[:num_parts]
+
+
+@subroutine
+def _spare_bytes(table: Table, pool: int, rows: Records, start: int, stop: int) -> int:
+    """What the pool would have left after taking these rows. Negative if they do not fit."""
+    space = table.pools[pool]
+    if space.limit_bytes == 0:
+        return -(1 << 62)
+    spare_bytes: int = space.limit_bytes - space.used_bytes
+    for index in range(start, stop):
+        spare_bytes -= round_up(np.int64(rows[index].num_bytes), space.granule_bytes)
+    return spare_bytes
+
+
+@kernel
+def place(
+    table: Table, rows: Records, entries: Records, part_ids: Int32Array, start: int, preferred: int, num_pools: int
+) -> tuple[int, int]:
+    """Give the blocks from row `start` on a pool: the preferred one while it has room, and then the emptiest.
+
+    Returns the first row that is still unplaced, and the least that must be evicted to place the rest, or 0 if its
+    block is larger than any pool.
+    """
+    pool = preferred
+    while start < len(rows):
+        stop = start + 1
+        while stop < len(rows) and rows[stop].position == rows[start].position:
+            stop += 1
+        if pool == NO_POOL or _spare_bytes(table, pool, rows, start, stop) < 0:
+            most_spare_bytes, missing_bytes, could_fit = -(1 << 62), 0, False
+            for candidate in range(num_pools):
+                spare_bytes = _spare_bytes(table, candidate, rows, start, stop)
+                missing_bytes -= max(0, table.pools[candidate].limit_bytes - table.pools[candidate].used_bytes)
+                could_fit |= spare_bytes + table.pools[candidate].used_bytes >= 0
+                if spare_bytes > most_spare_bytes:
+                    pool, most_spare_bytes = candidate, spare_bytes
+            if most_spare_bytes < 0:
+                for index in range(start, len(rows)):
+                    missing_bytes += rows[index].num_bytes
+                return start, max(missing_bytes, -most_spare_bytes) if could_fit else 0
+        for index in range(start, stop):
+            slot = take_slot(table, pool)
+            rows[index].pool, rows[index].slot, entries[index].slot = pool, slot, slot
+            put_in_pool(table, part_ids[index] + 0, pool, slot, np.int64(rows[index].num_bytes))
+        start = stop
+    return start, 0
+
+
+@kernel
+def serve(table: Table, instance: int, rows: Records) -> Int32Array:
+    """Let queries see the written parts that are still listed, and return their blocks."""
+    served = np.empty(len(rows), np.int32)
+    num_served = 0
+    for index in range(len(rows)):
+        row = rows[index]
+        if index and row.generation == rows[index - 1].generation:
+            continue
+        block = find(table.tree, instance, row.key)
+        part, num_parts = table.tree.blocks[block].first_part, 0
+        while part:
+            listed = table.parts[part]
+            if listed.generation == row.generation and not listed.is_serving:
+                listed.is_serving = True
+                num_parts += 1
+            part = listed.next
+        if num_parts:
+            table.tree.blocks[block].num_holds -= num_parts
+            recount_serving_specs(table, block)
+            served[num_served] = block
+            num_served += 1
+    return served[:num_served]
+
+
+@kernel
+def load(table: Table, entries: Records, instances: Int32Array, queues: Int32Array, pool: int) -> Int32Array:
+    """List a pool's stored parts, where entry i is of `instances[i]`. Returns the blocks that came to life."""
+    tree = table.tree
+    new_blocks = np.empty(len(entries), np.int32)
+    num_new = block = 0
+    for index in range(len(entries)):
+        far = min(index + 2 * _PREFETCH_DISTANCE, len(entries) - 1)
+        near = min(index + _PREFETCH_DISTANCE, len(entries) - 1)
+        prefetch(tree.buckets, bucket_of(tree, instances[far] + 0, entries[far].key))
+        prefetch(tree.blocks, tree.buckets[bucket_of(tree, instances[near] + 0, entries[near].key)])
+        entry, instance, previous = entries[index], instances[index] + 0, block
+        queue = queues[instance] + 0
+        block = find_or_add(tree, instance, queue, entry.key)
+        if tree.blocks[block].num_bytes == 0:
+            new_blocks[num_new] = block
+            num_new += 1
+        part = add_part(table, block, entry.spec + 0, entry)
+        table.parts[part].is_serving = True
+        put_in_pool(table, part, pool, entry.slot + 0, np.int64(entry.num_bytes))
+        recount_serving_specs(table, block)
+        if entry.flags & HAS_PARENT and not tree.blocks[block].parent:
+            # Entries come in the order of writing, so the parent is usually the block before.
+            if tree.blocks[previous].key != entry.parent_key or tree.blocks[previous].instance != instance:
+                previous = find_or_add(tree, instance, queue, entry.parent_key)
+            attach(tree, block, previous)
+    return new_blocks[:num_new]
+
+
+@kernel
+def offer_slots(table: Table, pool: int, slots: Int64Array) -> None:
+    """Make directory slots of a pool that has joined available to writes."""
+    for index in range(len(slots) - 1, -1, -1):
+        return_slot(table, pool, slots[index])

@@ -1,0 +1,1 @@
+"""The manager: election, and as leader the registry, the index, placement and eviction."""

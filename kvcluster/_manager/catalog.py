@@ -1,0 +1,105 @@
+"""The registry's groups and instances, under the small numbers that the block table knows them by."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvcluster._contract import limits
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._contract.types import Int32Array, Records
+from kvcluster._index.table import Table
+from kvcluster._manager.state import Instance, State
+
+
+@dataclass
+class ListedGroup:
+    name: str
+    queue: int
+    quota_bytes: int | None
+    key_hash: str
+
+
+class ListedInstance:
+    def __init__(self, instance: Instance, number: int, group: ListedGroup) -> None:
+        self.uid, self.definition, self.number, self.group = instance.uid, instance.definition, number, group
+        names = [name for name, _ in self.definition.specs]
+        self.spec_bytes = [num_bytes for _, num_bytes in self.definition.specs]
+        self.num_specs, self.max_spec_bytes = len(names), max(self.spec_bytes)
+        # Row 0 has every spec, and each spec group has a row after that.
+        spec_groups = self.definition.spec_groups
+        self.spec_sets = np.array([[True] * len(names), *(np.isin(names, members) for _, members in spec_groups)])
+        self.set_of_spec_group = {name: row for row, (name, _) in enumerate(spec_groups, 1)}
+        self._every_spec = list(range(len(names)))
+        self._every_spec_number = np.array(self._every_spec, np.int32)
+
+    def spec_numbers(self, specs: list[int]) -> Int32Array:
+        if specs == self._every_spec:
+            return self._every_spec_number
+        if len(set(specs).intersection(self._every_spec)) < len(specs):
+            raise invalid_argument("the request names a spec twice, or one that the instance does not have")
+        return np.array(specs, np.int32)
+
+
+def unknown_instance(instance_id: str) -> KVClusterError:
+    return KVClusterError(
+        f"instance {instance_id!r:.600} is not registered", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
+    )
+
+
+class Catalog:
+    def __init__(self, table: Table) -> None:
+        self.groups: dict[str, ListedGroup] = {}
+        self.by_id: dict[str, ListedInstance] = {}
+        self.by_uid: dict[int, ListedInstance] = {}
+        self.queue_of_instance = np.zeros(limits.MAX_INSTANCES + 1, np.int32)
+        self.num_evicted = [0] * limits.MAX_GROUPS
+        self._spec_bytes = table.spec_bytes
+        self._free_numbers = list(range(limits.MAX_INSTANCES, 0, -1))
+        self._free_queues = list(range(limits.MAX_GROUPS))[::-1]
+        self._sort_uids()
+
+    def named(self, instance_id: str) -> ListedInstance:
+        if instance_id not in self.by_id:
+            raise unknown_instance(instance_id)
+        return self.by_id[instance_id]
+
+    def update(self, state: State) -> list[ListedInstance]:
+        """Follow the state. Returns the instances that have gone, whose numbers stay taken until `release`."""
+        uids = {instance.uid for instance in state.instances.values()}
+        gone = [self.by_uid.pop(uid) for uid in list(self.by_uid) if uid not in uids]
+        for instance in gone:
+            del self.by_id[instance.definition.instance_id]
+        for name in [name for name in self.groups if name not in state.groups]:
+            self._free_queues.insert(0, self.groups.pop(name).queue)
+        for name, group in state.groups.items():
+            if name not in self.groups:
+                self.groups[name] = ListedGroup(name, self._free_queues.pop(), None, "")
+                self.num_evicted[self.groups[name].queue] = 0
+            self.groups[name].quota_bytes, self.groups[name].key_hash = group.quota_bytes, group.key_hash
+        for instance_id, stored in state.instances.items():
+            if stored.uid not in self.by_uid and self._free_numbers:
+                listed = ListedInstance(stored, self._free_numbers.pop(), self.groups[stored.definition.group])
+                self.by_id[instance_id] = self.by_uid[stored.uid] = listed
+                self.queue_of_instance[listed.number] = listed.group.queue
+                sizes = self._spec_bytes[listed.number * limits.MAX_SPECS :][: limits.MAX_SPECS]
+                sizes[: listed.num_specs], sizes[listed.num_specs :] = listed.spec_bytes, 0
+        self._sort_uids()
+        return gone
+
+    def release(self, instance: ListedInstance) -> None:
+        self._free_numbers.insert(0, instance.number)
+
+    def numbers_of(self, entries: Records) -> Int32Array:
+        """Each entry's instance number, or 0 if it is not a part that a registered instance could have."""
+        uids, specs = entries["instance_uid"], np.minimum(entries["spec"], limits.MAX_SPECS - 1)
+        places = self._sorted_uids.searchsorted(uids)
+        numbers = self._numbers_by_uid[places]
+        sizes = self._spec_bytes[numbers * limits.MAX_SPECS + specs]
+        is_known = (self._sorted_uids[places] == uids) & (specs == entries["spec"])
+        numbers *= is_known & (sizes == entries["num_bytes"]) & (sizes > 0)
+        return numbers
+
+    def _sort_uids(self) -> None:
+        uids = sorted(self.by_uid)
+        self._sorted_uids = np.array([*uids, (1 << 63) - 1], np.int64)
+        self._numbers_by_uid = np.array([*(self.by_uid[uid].number for uid in uids), 0], np.int32)

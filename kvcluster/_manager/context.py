@@ -1,0 +1,39 @@
+"""What the parts of a leader's term share."""
+
+import math
+from dataclasses import dataclass, field
+from random import Random
+
+from kvcluster._contract.config import Config
+from kvcluster._contract.errors import KVClusterError
+from kvcluster._manager.election import Election
+from kvcluster._manager.index import Index
+from kvcluster._manager.links import Links
+from kvcluster._manager.state import encode_state
+from kvcluster._manager.tasks import Task, Tasks
+from kvcluster._wire.interfaces import Reactor
+
+
+@dataclass
+class Context:
+    config: Config
+    epoch: int
+    reactor: Reactor
+    random: Random
+    election: Election
+    index: Index
+    links: Links
+    tasks: Tasks = field(default_factory=Tasks)
+    # Until then an earlier leader, cut off together with some pools, may still be answering.
+    predecessor_gone_at_s: float = -math.inf
+
+    def outlast_predecessor(self) -> Task[None]:
+        if self.reactor.now_s() < self.predecessor_gone_at_s:
+            yield lambda: self.reactor.now_s() >= self.predecessor_gone_at_s
+
+    def save_state_in_pools(self, must_succeed: bool = False) -> Task[None]:
+        """Disk tiers outlive the store, so they keep the state that gives their blocks meaning."""
+        if self.config.disk_path is not None:
+            witnesses = yield from self.links.sync(encode_state(self.election.state))
+            if must_succeed and not witnesses and self.election.state.members:
+                raise KVClusterError("no pool could save the removal, so a restart of Ray might undo it; try again")

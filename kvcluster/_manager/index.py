@@ -1,0 +1,240 @@
+"""The leader's index: the block table and the eviction policy, kept in step. It does no I/O."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcluster._contract.config import PolicyName
+from kvcluster._contract.records import ENTRY, NO_POOL
+from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._eviction import new_policy
+from kvcluster._index import queries, removal, tree, writes
+from kvcluster._index.removal import PartFilter
+from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
+from kvcluster._manager.catalog import Catalog, ListedInstance
+
+_EVERY_PART = PartFilter()
+_ANY_GENERATION = np.empty(0, np.int64)
+_SWEEP_SLICE_BLOCKS = 2048
+_RECLAIM_SLICE_BYTES = 1 << 20
+_SLOTS_PER_SLICE = 1 << 15
+
+
+class WriteRequest(NamedTuple):
+    """Key i takes the specs in `spec_sets[set_of_key[i]]`. `_contract.writes` explains the rest."""
+
+    keys: Int64Array
+    spec_sets: BoolArray
+    set_of_key: Int32Array
+    skip_rule: int
+    max_parts: int
+    preferred_pool: int
+    takes_any_prefix: bool
+
+
+class Allocation(NamedTuple):
+    """The parts that a write got, and how many of its blocks there was no room for."""
+
+    rows: Records
+    entries: Records
+    num_unplaced: int = 0
+
+
+class Index:
+    """Parts that leave the index go to `on_freed` as rows, so that their pools can be told."""
+
+    def __init__(self, policy: PolicyName, max_parts: int, first_generation: int) -> None:
+        self.table = new_table(max_parts)
+        self.catalog = Catalog(self.table)
+        self.next_generation = first_generation
+        self.on_freed: Callable[[Records], None] = lambda rows: None
+        # Pool numbers are below `num_pools`, and their limits add up to `capacity_bytes`.
+        self.num_pools = self.capacity_bytes = 0
+        self._max_parts = max_parts
+        self._tree = self.table.tree
+        self._policy = new_policy(policy, self._tree.blocks)
+        self._used_bytes = self.table.usage["used_bytes"]
+        self._num_parts = self.table.totals["num_parts"]
+        self._template = np.zeros(1, ENTRY)
+        self._template_fields = tuple(self._template[name] for name in ("generation", "instance_uid", "created_us"))
+
+    def group_bytes(self, queue: int) -> int:
+        return int(self._used_bytes[FIRST_QUEUE_USAGE + queue])
+
+    def match(
+        self,
+        instance: ListedInstance,
+        keys: Int64Array,
+        query_type: int,
+        skipped: BoolArray,
+        window: int,
+        min_specs: int,
+        now_s: float,
+    ) -> tuple[Int32Array, int]:
+        chain, num_hits = queries.match(self._tree, instance.number, keys, query_type, skipped, window, min_specs)
+        self._policy.on_lookup(chain, now_s)
+        return chain, num_hits
+
+    def find(self, instance: ListedInstance, keys: Int64Array) -> Int32Array:
+        return tree.find_all(self._tree, instance.number, keys)
+
+    def allocate(self, instance: ListedInstance, request: WriteRequest, wall_s: float, now_s: float) -> Allocation:
+        """List and place the parts that a write must make, evicting as needed. They are held until `serve`.
+
+        Where there is no room for all, the write gets the leading blocks that fit if it `takes_any_prefix`, and
+        otherwise none.
+        """
+        keys, spec_sets, set_of_key, skip_rule, max_parts, preferred_pool, takes_any_prefix = request
+        generation, uid, created_us = self._template_fields
+        generation[0], uid[0], created_us[0] = self.next_generation, instance.uid, int(wall_s * 1e6)
+        self.next_generation += len(keys)
+        queue = instance.group.queue
+        chain, rows, entries, part_ids = writes.begin(
+            self.table, instance.number, queue, keys, spec_sets, set_of_key, skip_rule, self._template, max_parts
+        )
+        self._policy.on_write(chain, now_s)
+        num_rows = self._fit_limits(instance, rows, takes_any_prefix, now_s) if len(rows) else 0
+        num_placed = 0
+        while num_placed < num_rows:
+            num_placed, missing_bytes = writes.place(
+                self.table, rows[:num_rows], entries, part_ids, num_placed, preferred_pool, self.num_pools
+            )
+            if not missing_bytes or not self._evict_for(queue, missing_bytes, 0, now_s):
+                break
+        if num_placed == len(rows):
+            return Allocation(rows, entries)
+        num_kept = num_placed if takes_any_prefix else 0
+        self.drop_generations(instance, rows[num_kept:])
+        return Allocation(rows[:num_kept], entries[:num_kept], len(np.unique(rows["position"][num_kept:])))
+
+    def _fit_limits(self, instance: ListedInstance, rows: Records, takes_any_prefix: bool, now_s: float) -> int:
+        """Evict what the quota and the index's size demand. Returns how many rows may stay."""
+        queue, quota_bytes = instance.group.queue, instance.group.quota_bytes
+        limit_bytes = self.capacity_bytes if quota_bytes is None else min(quota_bytes, self.capacity_bytes)
+        num_rows = len(rows)
+        if num_rows * instance.max_spec_bytes > limit_bytes or num_rows > self._max_parts:
+            num_rows = _whole_blocks(rows, min(self._max_parts, _rows_within(rows, limit_bytes)))
+            if num_rows < len(rows) and not takes_any_prefix:
+                return 0
+        if quota_bytes is not None and self.group_bytes(queue) > quota_bytes:
+            sizes = rows["num_bytes"]
+            new_bytes, surplus_bytes = int(sizes[:num_rows].sum()), int(sizes[num_rows:].sum())
+            # A write makes room only for itself. `reclaim` deals with a quota that was lowered.
+            target_bytes = max(quota_bytes + surplus_bytes, self.group_bytes(queue) - new_bytes)
+            while (excess_bytes := self.group_bytes(queue) - target_bytes) > 0:
+                if not self._evict(queue, excess_bytes, 0, now_s):
+                    num_rows = _whole_blocks(rows, _rows_within(rows, new_bytes - excess_bytes))
+                    break
+        while (excess_parts := int(self._num_parts[0]) - (len(rows) - num_rows) - self._max_parts) > 0:
+            if not self._evict_for(queue, 0, max(1, excess_parts // instance.num_specs), now_s):
+                return _whole_blocks(rows, max(0, num_rows - excess_parts))
+        return num_rows
+
+    def _evict_for(self, writer: int, num_bytes: int, num_blocks: int, now_s: float) -> bool:
+        """Evict from the groups that have no claim to their space, and failing that from the writer's own."""
+        groups = self.catalog.groups
+        if len(groups) > 1:
+            candidates = []
+            for group in groups.values():
+                excess_bytes = self.group_bytes(group.queue) - (group.quota_bytes or 0)
+                if excess_bytes > 0:
+                    candidates.append((self._policy.worth(group.queue, now_s), group.queue, excess_bytes))
+            for _, queue, excess_bytes in sorted(candidates):
+                if self._evict(queue, min(num_bytes, excess_bytes), num_blocks, now_s):
+                    return True
+        return self._evict(writer, num_bytes, num_blocks, now_s)
+
+    def _evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> bool:
+        victims = self._policy.evict(queue, num_bytes, num_blocks, now_s)
+        if not len(victims):
+            return False
+        rows, _ = removal.drop(self.table, victims, _ANY_GENERATION, _EVERY_PART)
+        tree.delete(self._tree, victims)
+        self.catalog.num_evicted[queue] += len(victims)
+        self.on_freed(rows)
+        return True
+
+    def reclaim(self, now_s: float) -> Iterator[None]:
+        """Bring each group within its quota, a slice at a time."""
+        for group in list(self.catalog.groups.values()):
+            while group.quota_bytes is not None and (excess := self.group_bytes(group.queue) - group.quota_bytes) > 0:
+                if not self._evict(group.queue, min(excess, max(_RECLAIM_SLICE_BYTES, excess // 1024)), 0, now_s):
+                    break
+                yield
+
+    def serve(self, instance: ListedInstance, rows: Records) -> None:
+        self._policy.on_release(writes.serve(self.table, instance.number, rows))
+
+    def drop_keys(self, instance: ListedInstance, keys: Int64Array) -> None:
+        self._drop(self.find(instance, keys), _ANY_GENERATION, _EVERY_PART)
+
+    def drop_generations(self, instance: ListedInstance, records: Records, only: PartFilter = _EVERY_PART) -> int:
+        """Drop the locations that these rows or entries belong to. Returns how many parts were still listed."""
+        return self._drop(self.find(instance, records["key"].copy()), records["generation"].copy(), only)
+
+    def sweep(self, only: PartFilter, instance: ListedInstance | None = None) -> Iterator[None]:
+        """Drop the parts that the filter selects, of one instance or of all, a slice at a time."""
+        left = self.table.pools["num_parts"][only.pool :] if instance is None else self._used_bytes[instance.number :]
+        for start in range(1, int(self._tree.totals["num_rows"][0]), _SWEEP_SLICE_BLOCKS):
+            if not left[0]:
+                return
+            owners = self._tree.blocks["instance"][start : start + _SWEEP_SLICE_BLOCKS]
+            blocks = start + np.flatnonzero(owners if instance is None else owners == instance.number)
+            self._drop(blocks.astype(np.int32), _ANY_GENERATION, only)
+            yield
+
+    def _drop(self, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> int:
+        rows, emptied = removal.drop(self.table, blocks, generations, only)
+        if len(rows):
+            self._policy.forget(emptied)
+            tree.delete(self._tree, emptied)
+            self._policy.on_release(blocks[self._tree.blocks["num_bytes"][blocks] > 0])
+            self.on_freed(rows[rows["pool"] != NO_POOL])
+        return len(rows)
+
+    def pin(self, instance: ListedInstance, keys: Int64Array, change: int) -> None:
+        self._policy.on_release(removal.hold(self._tree, instance.number, instance.group.queue, keys, change))
+
+    def open_pool(self, pool: int, granule_bytes: int, num_slots: int, expected_blocks: int) -> None:
+        """Prepare a pool number for `load`. Nothing is placed there until `set_limit`."""
+        self.num_pools = max(self.num_pools, pool + 1)
+        space = self.table.pools[pool]
+        space["granule_bytes"], space["num_slots"] = granule_bytes, num_slots
+        tree.expect_blocks(self._tree, expected_blocks)
+
+    def load(self, pool: int, entries: Records, unwanted: BoolArray | None, now_s: float) -> BoolArray:
+        """List a pool's entries, but for the unwanted ones and those of unknown instances. Returns which it took."""
+        numbers = self.catalog.numbers_of(entries)
+        taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
+        taken[max(0, self._max_parts - int(self._num_parts[0])) :] = False
+        if not taken.all():
+            entries, numbers = entries[taken], numbers[taken]
+        self._policy.on_load(writes.load(self.table, entries, numbers, self.catalog.queue_of_instance, pool), now_s)
+        return taken
+
+    def offer_slots(self, pool: int, is_free: BoolArray) -> Iterator[None]:
+        for start in reversed(range(0, len(is_free), _SLOTS_PER_SLICE)):
+            writes.offer_slots(self.table, pool, start + np.flatnonzero(is_free[start : start + _SLOTS_PER_SLICE]))
+            yield
+
+    def set_limit(self, pool: int, limit_bytes: int) -> None:
+        limits = self.table.pools["limit_bytes"]
+        self.capacity_bytes += limit_bytes - int(limits[pool])
+        limits[pool] = limit_bytes
+
+    def close_pool(self, pool: int) -> Iterator[None]:
+        """Drop all of a pool's parts, a slice at a time. Then its number can be used again."""
+        self.set_limit(pool, 0)
+        yield from self.sweep(PartFilter(pool=pool))
+        while not removal.discard_slots(self.table, pool, _SLOTS_PER_SLICE):
+            yield
+
+
+def _rows_within(rows: Records, num_bytes: int) -> int:
+    return int(rows["num_bytes"].cumsum(dtype=np.int64).searchsorted(num_bytes, "right"))
+
+
+def _whole_blocks(rows: Records, num_rows: int) -> int:
+    """The most leading rows, up to `num_rows`, that do not split a block."""
+    return num_rows if num_rows >= len(rows) else int(rows["position"].searchsorted(rows["position"][num_rows]))

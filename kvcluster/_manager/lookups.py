@@ -1,0 +1,74 @@
+"""Queries and inspection."""
+
+import numpy as np
+
+from kvcluster._contract import limits, masks
+from kvcluster._contract.errors import KVClusterError, invalid_argument
+from kvcluster._contract.types import Int64Array, QueryType
+from kvcluster._index.queries import locate
+from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.context import Context
+from kvcluster._manager.tasks import Task
+from kvcluster._wire import messages as m
+from kvcluster._wire.messages import blob
+
+_PREFIX_MATCH, _WINDOW = int(QueryType.QT_PREFIX_MATCH), int(QueryType.QT_REVERSE_ROLL_SW_MATCH)
+_SUPPORTED = frozenset((int(QueryType.QT_BATCH_GET), _PREFIX_MATCH, _WINDOW))
+_NOTHING_SKIPPED = np.zeros(0, np.bool_)
+_INSPECTION_SLICE_KEYS = 128
+
+
+class Lookups:
+    def __init__(self, context: Context) -> None:
+        self._index, self._links, self._epoch = context.index, context.links, context.epoch
+        self._now_s = context.reactor.now_s
+
+    def query(self, request: m.Query, instance: ListedInstance, keys: Int64Array) -> m.Count | m.Located:
+        query_type = request.query_type or instance.definition.default_query_type
+        if query_type not in _SUPPORTED:
+            raise KVClusterError(
+                f"query type {query_type} is not supported" if query_type else "the query type is unspecified"
+            )
+        if query_type == _WINDOW and not 0 < request.window <= len(keys):
+            raise invalid_argument(f"sw_size must be from 1 to the number of keys ({len(keys)}), got {request.window}")
+        skipped = _NOTHING_SKIPPED
+        if request.mask and query_type == _PREFIX_MATCH:
+            skipped = masks.selected(request.mask, len(keys))
+        min_specs = instance.num_specs if request.needs_every_spec else 1
+        window = request.window if query_type == _WINDOW else 0
+        chain, num_hits = self._index.match(instance, keys, query_type, skipped, window, min_specs, self._now_s())
+        if request.specs is None:
+            return m.Count(self._epoch, num_hits)
+
+        specs, links = instance.spec_numbers(request.specs), self._links
+        if num_hits * len(specs) > limits.MAX_PARTS_PER_CALL:
+            raise invalid_argument(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
+        rows = blob(locate(self._index.table, chain, skipped, specs))
+        pools = None if request.pools_version == links.version else links.addresses
+        hits = m.NO_BYTES if query_type == _PREFIX_MATCH else blob(chain != 0)
+        return m.Located(self._epoch, num_hits, rows, links.version, pools, hits)
+
+    def inspect(self, request: m.Inspect, instance: ListedInstance, keys: Int64Array) -> Task[m.Inspected]:
+        positions = np.flatnonzero(~masks.selected(request.mask, len(keys)))
+        if len(positions) * instance.num_specs > limits.MAX_PARTS_PER_CALL:
+            raise invalid_argument(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
+        found: list[tuple[int, list[m.InspectedLocation]]] = []
+        for start in range(0, len(positions), _INSPECTION_SLICE_KEYS):
+            if start:
+                yield None
+            some = positions[start : start + _INSPECTION_SLICE_KEYS]
+            blocks = self._index.find(instance, keys[some])
+            found += zip(some.tolist(), map(self._locations, blocks.tolist()), strict=True)
+        return m.Inspected(self._epoch, found)
+
+    def _locations(self, block: int) -> list[m.InspectedLocation]:
+        table = self._index.table
+        locations: dict[int, m.InspectedLocation] = {}
+        part = int(table.tree.blocks["first_part"][block])
+        while part:
+            generation, created_us, previous, part, slot, spec, pool, serves, has_previous = table.parts[part].item()
+            if generation not in locations:
+                pool_id, previous_key = self._links.by_number[pool].pool_id, previous if has_previous else None
+                locations[generation] = m.InspectedLocation(generation, serves, created_us, previous_key, pool_id, [])
+            locations[generation].parts.append((spec, slot))
+        return [locations[generation] for generation in sorted(locations)]

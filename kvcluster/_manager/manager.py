@@ -1,0 +1,82 @@
+"""A manager's logic: a standby until it is elected, and then the owner of a term."""
+
+import logging
+import math
+from random import Random
+
+from kvcluster._contract.directory import Announcement
+from kvcluster._contract.run import Run, Store
+from kvcluster._manager.election import LEASE_S, Election
+from kvcluster._manager.term import Term
+from kvcluster._wire import messages as m
+from kvcluster._wire.interfaces import TICK_S, Channel, Reactor
+
+_STALL_S = 4 * TICK_S
+_log = logging.getLogger(__name__)
+
+
+class Manager:
+    def __init__(self, run: Run, me: Announcement, store: Store, reactor: Reactor, random: Random) -> None:
+        self.term: Term | None = None
+        self._run, self._reactor, self._random = run, reactor, random
+        self._election = Election(run, me, 1 + random.getrandbits(62), store, reactor, self._on_state)
+        self._ticked_at_s = reactor.now_s()
+
+    def on_message(self, channel: Channel, message: m.Message) -> None:
+        term = self.term
+        if type(message) is m.WhoLeads:
+            channel.send(self._leadership())
+        elif type(message) is m.Leadership:
+            self._election.on_message(channel, message)
+        elif term is None:
+            channel.send(self._leadership())
+        elif link := term.links.by_channel.get(channel):
+            term.links.on_message(link, message)
+            if type(message) is m.Fenced:
+                self._election.learn_of_epoch(message.epoch)
+        elif term.obstacle(message):
+            channel.send(self._leadership())
+        else:
+            term.on_request(channel, message)
+
+    def on_close(self, channel: Channel, was_refused: bool) -> None:
+        self._election.on_close(channel, was_refused)
+        if self.term is not None:
+            self.term.on_close(channel)
+
+    def on_tick(self) -> None:
+        now_s = self._reactor.now_s()
+        gap_s, self._ticked_at_s = now_s - self._ticked_at_s, now_s
+        if gap_s > _STALL_S:
+            self._election.excuse_silence(gap_s - TICK_S)
+            if self.term is not None:
+                self.term.links.excuse_silence(gap_s - TICK_S)
+        self._election.on_tick()
+        if self.term is not None:
+            self.term.on_tick()
+
+    def work(self) -> bool:
+        return self.term is not None and self.term.work()
+
+    def _on_state(self) -> None:
+        election, term = self._election, self.term
+        if term is not None and election.leads and term.epoch == election.epoch:
+            term.on_state()
+            return
+        if term is not None:
+            term.end()
+            self.term = None
+            _log.warning("%s no longer leads in epoch %d", election.me.name, term.epoch)
+        if election.leads:
+            _log.info("%s leads in epoch %d", election.me.name, election.epoch)
+            gone_at_s = -math.inf if election.state.number == 1 else self._reactor.now_s() + LEASE_S
+            self.term = Term(self._run.config, election, self._reactor, self._random, gone_at_s)
+
+    def _leadership(self) -> m.Leadership:
+        election, state = self._election, self._election.state
+        leader = state.leader.name if state.leader and state.epoch == election.epoch else ""
+        if self.term is None and leader == election.me.name:
+            leader = ""  # That was an earlier process of this name.
+        reason = "this manager is a standby" if self.term is None else self.term.obstacle()
+        managers = [election.me, *(peer.announcement for peer in election.peers.values())]
+        return m.Leadership(election.epoch, state.run_id, election.me.name, leader, managers, not reason, reason)

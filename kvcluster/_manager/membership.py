@@ -1,0 +1,207 @@
+"""Pools joining and leaving. Failover, a pool's restart and a node's return are all this one path."""
+
+import contextlib
+import logging
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvcluster._contract import limits
+from kvcluster._contract.directory import Announcement
+from kvcluster._contract.errors import KVClusterError
+from kvcluster._contract.records import ENTRY, ROW
+from kvcluster._contract.types import BoolArray
+from kvcluster._manager.context import Context
+from kvcluster._manager.links import Link, Phase
+from kvcluster._manager.removals import Removals
+from kvcluster._manager.state import Member, State, decode_state
+from kvcluster._manager.tasks import Task
+from kvcluster._wire import messages as m
+from kvcluster._wire.messages import array, blob
+
+# How long a new leader keeps clients waiting for a pool that has not answered at all.
+_GREETING_PATIENCE_S = 0.4
+_REDIAL_INTERVAL_S = 0.2
+_log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(self, context: Context, removals: Removals) -> None:
+        self._context, self._removals = context, removals
+        self._election, self._links, self._now_s = context.election, context.links, context.reactor.now_s
+        self._dialled_at_s: dict[str, float] = {}
+        self._absent_since_s: dict[str, float] = {}
+        # Pools that hold an earlier run's data, with the state that each saved.
+        self._survivors: dict[Link, State] = {}
+        self._is_forgetting = False
+        self._dial_new_pools()
+        self._first_links = list(self._links.by_id.values())
+        self._greetings_due_s = self._now_s() + _GREETING_PATIENCE_S
+
+    @property
+    def is_restoring(self) -> bool:
+        """Whether an earlier run's registry is about to be taken over."""
+        return bool(self._survivors)
+
+    def is_rebuilding(self) -> bool:
+        """Whether the pools that answered at the start of the term are still being read."""
+        members = self._election.state.members
+        is_patient = self._now_s() < self._greetings_due_s
+        self._first_links = [
+            link
+            for link in self._first_links
+            if link.pool_id in members
+            and (link.phase in (Phase.GREETED, Phase.SCANNING) or (link.phase is Phase.DIALLING and is_patient))
+        ]
+        return bool(self._first_links)
+
+    def on_tick(self) -> None:
+        self._dial_new_pools()
+        members, now_s = self._election.state.members, self._now_s()
+        serving = {link.pool_id for link in self._links.serving()}
+        self._election.known_pools = serving
+        self._election.is_useful = bool(serving) or not members
+        names = {*members, *(pool.name for pool in self._election.other_pools)} - serving
+        self._absent_since_s = {name: self._absent_since_s.get(name, now_s) for name in names}
+        if not self._is_forgetting and self._overdue_members():
+            self._context.tasks.start(self._forget_members())
+
+    def end(self) -> None:
+        # The next term may be this manager's, and may begin before the next poll.
+        linked = [link.announcement for link in self._links.by_id.values()]
+        self._election.other_pools = [*self._election.other_pools, *linked]
+        self._election.known_pools, self._election.is_useful = (), True
+
+    def _overdue_members(self) -> set[str]:
+        oldest_s = self._now_s() - self._context.config.forget_pool_after_s
+        return {name for name, since_s in self._absent_since_s.items() if since_s < oldest_s}
+
+    def _forget_members(self) -> Task[None]:
+        self._is_forgetting = True
+        overdue = self._overdue_members()
+        with contextlib.suppress(KVClusterError):
+            yield from self._election.change_state(lambda state: state.without_members(overdue))
+            self._election.withdraw_pools(overdue)
+        for name in overdue:
+            self._absent_since_s.pop(name, None)
+        self._is_forgetting = False
+
+    def on_state(self) -> None:
+        # A pool that is no longer a member would not be told of removals, so it must join afresh.
+        for link in self._links.serving():
+            if link.pool_id not in self._election.state.members:
+                self._links.close(link, "it was away for too long")
+
+    def _dial_new_pools(self) -> None:
+        now_s = self._now_s()
+        self._dialled_at_s = {
+            name: at_s for name, at_s in self._dialled_at_s.items() if at_s > now_s - _REDIAL_INTERVAL_S
+        }
+        for pool in self._election.other_pools:
+            is_new = pool.name not in self._links.by_id and pool.name not in self._dialled_at_s
+            if is_new and len(self._links.by_id) < limits.MAX_POOLS:
+                self._dialled_at_s[pool.name] = now_s
+                self._context.tasks.start(self._follow(pool))
+
+    def _follow(self, pool: Announcement) -> Task[None]:
+        link = self._links.dial(pool)
+        try:
+            yield from self._join(link)
+        except (KVClusterError, ValueError) as error:
+            _log.warning("pool %s could not join: %s", pool.name, error)
+            self._links.close(link, str(error))
+        if link.is_closed:
+            yield from self._leave(link)
+        else:
+            # Nothing waits on a serving pool, so that it costs the event loop nothing.
+            link.on_closed = lambda: self._context.tasks.start(self._leave(link))
+
+    def _leave(self, link: Link) -> Task[None]:
+        yield None
+        if link.number is not None:
+            yield from self._context.index.close_pool(link.number)
+        self._links.forget(link)
+
+    def _join(self, link: Link) -> Task[None]:
+        context = self._context
+        yield lambda: link.phase is not Phase.DIALLING
+        if link.greeting is not None and link.greeting.saved_state:
+            yield from self._await_restoration(link, decode_state(link.greeting.saved_state))
+        is_member = link.pool_id in self._election.state.members
+        if not is_member and not link.is_closed:
+            # The predecessor does not know this pool, so its removals would pass over what is written there.
+            yield from context.outlast_predecessor()
+        if link.is_closed:
+            return
+        yield from self._scan(link, discard=not is_member)
+        if not is_member and not link.is_closed:
+            yield from self._election.change_state(lambda state: _with_member(state, link.announcement))
+        if link.pool_id not in self._election.state.members:
+            self._links.close(link, "it was away for too long")
+        if not link.is_closed:
+            self._links.start_serving(link)
+            context.tasks.start(context.save_state_in_pools())
+
+    def _scan(self, link: Link, discard: bool) -> Task[None]:
+        context, index, greeting = self._context, self._context.index, link.greeting
+        assert greeting is not None
+        number = self._links.assign_number(link)
+        expected_blocks = 0 if discard else greeting.num_parts * len(self._election.state.members)
+        index.open_pool(number, greeting.granule_bytes, greeting.num_slots, expected_blocks)
+        is_free: BoolArray = np.ones(greeting.num_slots, np.bool_)
+
+        def load(message: m.Entries) -> None:
+            entries = array(message.entries, ENTRY)
+            taken = index.load(number, entries, self._removals.selects(link.pool_id, entries), self._now_s())
+            is_free[entries["slot"]] = ~taken
+            if not taken.all():
+                rows = np.zeros(len(entries), ROW)
+                rows["slot"], rows["generation"] = entries["slot"], entries["generation"]
+                link.channel.send(m.Change(context.epoch, blob(rows[~taken]), m.NO_BYTES))
+            if message.is_last:
+                link.on_entries = None
+
+        link.phase, link.on_entries = Phase.SCANNING, load
+        link.channel.send(m.Scan(context.epoch, discard))
+        yield lambda: link.on_entries is None or link.is_closed
+        if not link.is_closed:
+            yield from index.offer_slots(number, is_free)
+
+    def _await_restoration(self, link: Link, saved: State) -> Task[None]:
+        """Hold back a pool of an earlier run until that run's newest state is known.
+
+        Any of that run's pools may be the only one that knows of a removal. So their blocks are kept only if all of
+        them report. Taking over the state begins a new term, in which the pools join as members or as strangers.
+        """
+        state = self._election.state
+        if saved.run_id == state.run_id or saved.run_id in state.merged_runs:
+            return
+        survivors = self._survivors
+        survivors[link] = saved
+        give_up_at_s = self._now_s() + self._context.config.cold_start_wait_s
+
+        def newest() -> State:
+            return max(survivors.values(), key=lambda each: (each.epoch, each.number))
+
+        def have_all_reported() -> bool:
+            return newest().members.keys() <= {survivor.pool_id for survivor in survivors}
+
+        def merge(state: State) -> State:
+            if newest().run_id in state.merged_runs:
+                return state
+            return state.merged_with(newest(), keep_blocks=have_all_reported())
+
+        try:
+            yield lambda: link.is_closed or have_all_reported() or self._now_s() > give_up_at_s
+            if not link.is_closed:
+                yield from self._election.change_state(merge)
+        finally:
+            del survivors[link]
+
+
+def _with_member(state: State, pool: Announcement) -> State:
+    # A node has one pool, so an earlier one there is gone for good. And the oldest members make way, if need be.
+    gone = {name for name, member in state.members.items() if member.node_id == pool.node_id}
+    gone.update(list(state.members)[: max(0, len(state.members) + 1 - 2 * limits.MAX_POOLS)])
+    state = state.without_members(gone)
+    return replace(state, members=state.members | {pool.name: Member(pool.node_id)})

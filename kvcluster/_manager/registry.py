@@ -1,0 +1,120 @@
+"""Changes to groups and instances."""
+
+from typing import get_args
+
+from msgspec.structs import replace
+
+from kvcluster._contract import limits
+from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
+from kvcluster._contract.definition import InstanceDefinition, check_definition, check_name
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._index.removal import PartFilter
+from kvcluster._manager.catalog import ListedInstance, unknown_instance
+from kvcluster._manager.context import Context
+from kvcluster._manager.state import Group, Instance, State
+from kvcluster._manager.tasks import Task
+
+# A definition's fields under the names that tair-kvcache's errors use.
+_IDENTITY = {
+    "group": "instance_group_name",
+    "block_size": "block_size",
+    "specs": "location_spec_infos",
+    "spec_groups": "location_spec_groups",
+    "default_query_type": "default_query_type",
+}
+
+
+class Registry:
+    def __init__(self, context: Context) -> None:
+        self._context, self._election, self._catalog = context, context.election, context.index.catalog
+        self._num_being_swept = 0
+
+    def on_state(self) -> None:
+        for instance in self._catalog.update(self._election.state):
+            self._context.tasks.start(self._sweep_out(instance))
+
+    def _sweep_out(self, instance: ListedInstance) -> Task[None]:
+        self._num_being_swept += 1
+        yield None
+        yield from self._context.index.sweep(PartFilter(), instance)
+        self._num_being_swept -= 1
+        self._catalog.release(instance)
+        self.on_state()
+
+    def register(self, definition: InstanceDefinition) -> Task[None]:
+        check_definition(definition)
+        instance = Instance(self._context.random.randrange(1, 1 << 62), definition)
+        if _with_instance(self._election.state, instance) is not self._election.state:
+            yield from self._election.change_state(lambda state: _with_instance(state, instance))
+            yield from self._context.save_state_in_pools()
+            yield lambda: definition.instance_id in self._catalog.by_id or not self._num_being_swept
+
+    def remove_instance(self, instance_id: str) -> Task[None]:
+        state = self._election.state
+        # A repeat after a failover finds the instance gone, and still has to see the removal through.
+        if instance_id not in state.instances and instance_id not in state.removed_ids:
+            raise unknown_instance(instance_id)
+        yield from self._election.change_state(lambda state: state.without_instance(instance_id))
+        yield lambda: not self._num_being_swept
+        confirmed = yield from self._context.links.sync()
+        yield from self._context.save_state_in_pools(must_succeed=True)
+        if self._election.state.members.keys() - confirmed:
+            yield from self._context.outlast_predecessor()
+
+    def set_group(self, name: str, group: Group) -> Task[None]:
+        check_name(name, "a group's name")
+        if group.key_hash not in get_args(KeyHash) or (group.quota_bytes or 0) < 0:
+            raise invalid_argument(f"invalid settings for group {name!r}: {group}")
+
+        def edit(state: State) -> State:
+            if name not in state.groups and len(state.groups) >= limits.MAX_GROUPS:
+                raise KVClusterError(f"the cluster is at its limit of {limits.MAX_GROUPS} groups")
+            if _instances_in(state, name) and state.groups[name].key_hash != group.key_hash:
+                raise invalid_argument(f"group {name!r} has instances, so its key_hash cannot change")
+            return replace(state, groups=state.groups | {name: group})
+
+        yield from self._election.change_state(edit)
+        yield from self._context.index.reclaim(self._context.reactor.now_s())
+        yield from self._context.save_state_in_pools()
+
+    def remove_group(self, name: str) -> Task[None]:
+        if name == DEFAULT_GROUP:
+            raise invalid_argument(f"the group {DEFAULT_GROUP!r} cannot be removed")
+        _check_group(self._election.state, name)
+
+        def edit(state: State) -> State:
+            if instances := _instances_in(state, name):
+                raise invalid_argument(f"group {name!r} still has {len(instances)} instances, such as {instances[0]!r}")
+            return replace(state, groups={other: group for other, group in state.groups.items() if other != name})
+
+        yield from self._election.change_state(edit)
+        yield from self._context.save_state_in_pools()
+
+
+def _instances_in(state: State, group: str) -> list[str]:
+    return [name for name, instance in state.instances.items() if instance.definition.group == group]
+
+
+def _check_group(state: State, name: str) -> None:
+    if name not in state.groups:
+        raise KVClusterError(f"instance group {name!r} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+
+
+def _with_instance(state: State, instance: Instance) -> State:
+    new = instance.definition
+    if existing := state.instances.get(new.instance_id):
+        old = existing.definition
+        differing = [label for name, label in _IDENTITY.items() if getattr(old, name) != getattr(new, name)]
+        for name in sorted((old.model.keys() | new.model.keys()) - {"user_data"}):
+            if old.model.get(name) != new.model.get(name):
+                differing.append(f"model_deployment.{name}")
+        if differing:
+            raise KVClusterError(
+                f"instance {new.instance_id!r} is already registered with a different {', '.join(differing)}",
+                ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY,
+            )
+        return state
+    _check_group(state, new.group)
+    if len(state.instances) >= limits.MAX_INSTANCES:
+        raise KVClusterError(f"the cluster is at its limit of {limits.MAX_INSTANCES} instances")
+    return replace(state, instances=state.instances | {new.instance_id: instance})

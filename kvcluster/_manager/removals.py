@@ -1,0 +1,76 @@
+"""Removals, which are acknowledged only once no failover, restart or returning pool can undo them."""
+
+import contextlib
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvcluster._contract.errors import KVClusterError
+from kvcluster._contract.types import BoolArray, Int64Array, Records
+from kvcluster._index.removal import PartFilter
+from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.context import Context
+from kvcluster._manager.state import Removal, State
+from kvcluster._manager.tasks import Task
+
+
+class Removals:
+    def __init__(self, context: Context) -> None:
+        self._context, self._election, self._index = context, context.election, context.index
+        self._in_progress: list[Removal] = []
+        self._is_clearing = False
+
+    def selects(self, pool_id: str, entries: Records) -> BoolArray | None:
+        """Which of a joining pool's entries were removed without it, if any can have been."""
+        missed = [removal for removal in self._election.state.missed_removals if pool_id in removal.pools]
+        choices = [removal.selects(entries) for removal in missed + self._in_progress]
+        return np.logical_or.reduce(choices) if choices else None
+
+    def remove_keys(self, instance: ListedInstance, keys: Int64Array) -> Task[None]:
+        if len(keys):
+            self._index.drop_keys(instance, keys)
+            removal = Removal(instance.uid, self._index.next_generation, np.unique(keys).astype("<i8").tobytes())
+            self._in_progress.append(removal)
+            yield from self._make_final(removal)
+
+    def trim(self, instance: ListedInstance, begin_us: int, end_us: int) -> Task[None]:
+        removal = Removal(instance.uid, self._index.next_generation, None, begin_us, end_us)
+        self._in_progress.append(removal)
+        only = PartFilter(before_generation=removal.before_generation, begin_us=begin_us, end_us=end_us)
+        for _ in self._index.sweep(only, instance):
+            yield None
+            if instance.uid not in self._index.catalog.by_uid:
+                break  # The instance has gone, and its number may soon be another's.
+        yield from self._make_final(removal)
+
+    def _make_final(self, removal: Removal) -> Task[None]:
+        # Every pool must confirm, not only those that had the parts: a part that was evicted a moment ago is no
+        # longer in the index, and would come back with the next leader if its pool had not heard of that.
+        try:
+            confirmed = yield from self._context.links.sync()
+            if self._election.state.members.keys() - confirmed:
+                yield from self._election.change_state(lambda state: self._with_record(state, removal, confirmed))
+                yield from self._context.save_state_in_pools(must_succeed=True)
+                yield from self._context.outlast_predecessor()
+        finally:
+            self._in_progress.remove(removal)
+
+    def _with_record(self, state: State, removal: Removal, confirmed: set[str]) -> State:
+        missed = replace(removal, pools=frozenset(state.members.keys() - confirmed))
+        is_registered = any(instance.uid == removal.uid for instance in state.instances.values())
+        is_needed = is_registered and missed.pools and missed not in state.missed_removals
+        return state.with_missed(missed) if is_needed else state
+
+    def on_tick(self) -> None:
+        removals = self._election.state.missed_removals
+        if removals and not self._is_clearing:
+            serving = {link.pool_id for link in self._context.links.serving()}
+            if any(removal.pools & serving for removal in removals):
+                self._context.tasks.start(self._clear_applied(removals))
+
+    def _clear_applied(self, removals: list[Removal]) -> Task[None]:
+        self._is_clearing = True
+        confirmed = yield from self._context.links.sync()
+        with contextlib.suppress(KVClusterError):
+            yield from self._election.change_state(lambda state: state.with_applied(removals, confirmed))
+        self._is_clearing = False

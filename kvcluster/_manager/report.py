@@ -1,0 +1,115 @@
+"""The leader's view of the cluster, as a `Status`."""
+
+from typing import Literal, cast
+
+from kvcluster._contract.config import KeyHash
+from kvcluster._contract.directory import Announcement
+from kvcluster._contract.sizes import format_size
+from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PoolStatus, Status
+from kvcluster._manager.context import Context
+from kvcluster._manager.election import LEADER_SILENCE_S
+from kvcluster._manager.links import Phase
+from kvcluster._wire import messages as m
+
+
+def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes: int) -> Status:
+    election, index = context.election, context.index
+    leader = _manager(election.me, "leader", context.epoch)
+    heard_since_s = context.reactor.now_s() - LEADER_SILENCE_S
+    standbys = [
+        _manager(peer.announcement, "standby" if peer.heard_at_s > heard_since_s else "unreachable", peer.epoch)
+        for peer in election.peers.values()
+    ]
+    greeted = [pool_id for pool_id, link in context.links.by_id.items() if link.greeting and not link.is_closed]
+    pools = [_pool(context, pool_id) for pool_id in dict.fromkeys([*election.state.members, *greeted])]
+    groups = [
+        GroupStatus(
+            name=group.name,
+            quota_bytes=group.quota_bytes,
+            key_hash=cast(KeyHash, group.key_hash),
+            used_bytes=index.group_bytes(group.queue),
+            pinned_bytes=pinned_bytes[group.name],
+            num_evicted_blocks=index.catalog.num_evicted[group.queue],
+        )
+        for group in index.catalog.groups.values()
+    ]
+    instances = [
+        InstanceStatus(
+            instance_id=instance_id,
+            group=instance.group.name,
+            model_name=str(instance.definition.model["model_name"]),
+            block_size=instance.definition.block_size,
+            specs=dict(instance.definition.specs),
+            num_blocks=int(index.table.usage["num_blocks"][instance.number]),
+            used_bytes=int(index.table.usage["used_bytes"][instance.number]),
+        )
+        for instance_id, instance in index.catalog.by_id.items()
+    ]
+    status = Status(
+        name=context.config.name,
+        policy=context.config.policy,
+        leader=leader,
+        managers=sorted([leader, *standbys], key=lambda manager: manager.name),
+        pools=pools,
+        groups=groups,
+        instances=instances,
+        capacity_bytes=sum(pool.capacity_bytes for pool in pools if pool.state == "serving"),
+        used_bytes=sum(pool.used_bytes for pool in pools),
+        num_open_writes=num_open_writes,
+        warnings=[],
+    )
+    status.warnings = _warnings(context, status)
+    return status
+
+
+def _manager(who: Announcement, role: Literal["leader", "standby", "unreachable"], epoch: int) -> ManagerStatus:
+    return ManagerStatus(name=who.name, role=role, node_id=who.node_id, address=who.address, pid=who.pid, epoch=epoch)
+
+
+def _pool(context: Context, pool_id: str) -> PoolStatus:
+    link = context.links.by_id.get(pool_id)
+    state: Literal["serving", "joining", "absent"] = "absent"
+    used_bytes = num_blocks = 0
+    if link is None or link.greeting is None or link.is_closed:
+        who = Announcement(pool_id, "", context.election.state.members[pool_id].node_id, 0)
+        greeting, vitals = m.Greeting(0, pool_id, 0, 0, 0, 0, 0), m.Vitals(0, 0, 0)
+    else:
+        who, greeting, vitals = link.announcement, link.greeting, link.vitals
+        state = "serving" if link.phase is Phase.SERVING else "joining"
+        if link.number is not None:
+            space = context.index.table.pools[link.number]
+            used_bytes, num_blocks = int(space["used_bytes"]), int(space["num_parts"])
+    return PoolStatus(
+        pool_id=pool_id,
+        state=state,
+        node_id=who.node_id,
+        address=who.address,
+        pid=who.pid,
+        memory_bytes=greeting.memory_bytes,
+        capacity_bytes=greeting.capacity_bytes,
+        used_bytes=used_bytes,
+        held_bytes=vitals.held_bytes,
+        disk_bytes=vitals.disk_bytes,
+        disk_used_bytes=vitals.disk_used_bytes,
+        num_blocks=num_blocks,
+    )
+
+
+def _warnings(context: Context, status: Status) -> list[str]:
+    warnings = []
+    quota_bytes = sum(group.quota_bytes or 0 for group in status.groups)
+    if quota_bytes > status.capacity_bytes:
+        warnings.append(
+            f"the quotas add up to {format_size(quota_bytes)}, which is more than the capacity of "
+            f"{format_size(status.capacity_bytes)}, so not every group can have its share"
+        )
+    if not status.capacity_bytes:
+        warnings.append("no pool is serving")
+    warnings += [f"pool {pool.pool_id} is absent" for pool in status.pools if pool.state == "absent"]
+    warnings += [f"{manager.name} is unreachable" for manager in status.managers if manager.role == "unreachable"]
+    warnings += [
+        f"pool {link.pool_id}: {link.vitals.warning}" for link in context.links.serving() if link.vitals.warning
+    ]
+    if context.election.store_error:
+        warnings.append(f"Ray's GCS is unreachable, so the registry cannot change: {context.election.store_error}")
+    return warnings

@@ -1,0 +1,80 @@
+"""A manager on real sockets."""
+
+import contextlib
+import gc
+import os
+from random import SystemRandom
+
+import numpy as np
+
+from kvcluster._contract.config import Config
+from kvcluster._contract.definition import InstanceDefinition
+from kvcluster._contract.directory import Announcement, announce_manager, announced_managers, manager_name
+from kvcluster._contract.run import Node, Run, Store
+from kvcluster._contract.types import QueryType
+from kvcluster._contract.writes import NEEDS_ANY_LOCATION
+from kvcluster._index.queries import locate
+from kvcluster._manager.index import Index, WriteRequest
+from kvcluster._manager.manager import Manager
+from kvcluster._manager.state import Group, Instance, State
+from kvcluster._wire.reactor import SocketReactor
+from kvcluster._wire.sockets import split_address
+
+
+class ManagerService:
+    """Stands for election, and serves, from construction until `stop`."""
+
+    def __init__(self, run: Run, store: Store, node: Node, index: int) -> None:
+        _compile_kernels(run.config)
+        # A full collection of what numba and Ray have loaded would stop look-ups for 50 ms.
+        gc.collect()
+        gc.freeze()
+        self._reactor = _listen(run, store, node, manager_name(index))
+        self.address = self._reactor.address
+        me = Announcement(manager_name(index), self.address, node.node_id, os.getpid())
+        try:
+            announce_manager(store, me)
+        except BaseException:
+            self._reactor.stop()
+            raise
+        self._manager = Manager(run, me, store, self._reactor, SystemRandom())
+        self._reactor.start(self._manager)
+
+    @property
+    def is_leader(self) -> bool:
+        return self._manager.term is not None
+
+    def stop(self) -> None:
+        self._reactor.stop()
+        self._manager.term = None
+
+
+def _listen(run: Run, store: Store, node: Node, name: str) -> SocketReactor:
+    # Clients without Ray know only addresses, so a manager that restarts takes its old port if it can.
+    for earlier in announced_managers(store):
+        if earlier.name == name:
+            with contextlib.suppress(OSError):
+                return SocketReactor(node.host, run.secret, split_address(earlier.address)[1])
+    return SocketReactor(node.host, run.secret)
+
+
+def _compile_kernels(config: Config) -> None:
+    """Take a tiny index through every operation. Compiling on first use would stall heartbeats for seconds."""
+    index = Index(config.policy, max_parts=16, first_generation=1)
+    definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
+    index.catalog.update(State(run_id="", groups={"": Group()}, instances={"": Instance(1, definition)}))
+    instance, nothing = index.catalog.named(""), np.zeros(0, np.bool_)
+    index.open_pool(0, 64, 1, 0)
+    list(index.offer_slots(0, np.ones(1, np.bool_)))
+    index.set_limit(0, 64)
+    for keys in np.arange(2, dtype=np.int64).reshape(2, 1):
+        request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 1, 0, True)
+        allocation = index.allocate(instance, request, 0.0, 0.0)
+        index.serve(instance, allocation.rows)
+        chain, _ = index.match(instance, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 0, 1, 0.0)
+        locate(index.table, chain, nothing, np.zeros(1, np.int32))
+        index.pin(instance, keys, 1)
+        index.pin(instance, keys, -1)
+    index.drop_keys(instance, keys)
+    index.load(0, allocation.entries, None, 0.0)
+    list(index.close_pool(0))

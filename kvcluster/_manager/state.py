@@ -1,0 +1,178 @@
+"""All that a leader cannot rebuild from the pools' directories. It is small, and is stored whole at each change."""
+
+from typing import Self
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from kvcluster._contract import limits
+from kvcluster._contract.config import DEFAULT_GROUP
+from kvcluster._contract.definition import InstanceDefinition
+from kvcluster._contract.directory import Announcement
+from kvcluster._contract.run import Run
+from kvcluster._contract.types import BoolArray, Records
+
+FORMAT_VERSION = 1
+END_OF_TIME_US = (1 << 63) - 1
+MAX_MISSED_KEYS = 1 << 18
+MAX_MISSED_REMOVALS = 256
+_MAX_MERGED_RUNS = 256
+
+
+class Group(msgspec.Struct, frozen=True):
+    quota_bytes: int | None = None
+    key_hash: str = "sha256"
+
+
+class Instance(msgspec.Struct, frozen=True):
+    uid: int
+    definition: InstanceDefinition
+
+
+class Pin(msgspec.Struct, frozen=True):
+    """`keys` are distinct little-endian int64. `until_s` is wall-clock time."""
+
+    uid: int
+    keys: bytes
+    until_s: float
+
+
+class Member(msgspec.Struct, frozen=True):
+    """A pool that was empty when it became a member, and has been told of every removal since, or will be."""
+
+    node_id: str
+
+
+class Removal(msgspec.Struct, frozen=True):
+    """The parts of an instance from before a generation: those with these keys, or else all in a range of time.
+
+    In the state, `pools` are the members that have not yet applied it.
+    """
+
+    uid: int
+    before_generation: int
+    keys: bytes | None = None
+    begin_us: int = 0
+    end_us: int = END_OF_TIME_US
+    pools: frozenset[str] = frozenset()
+
+    def selects(self, entries: Records) -> BoolArray:
+        chosen: BoolArray = (entries["instance_uid"] == self.uid) & (entries["generation"] < self.before_generation)
+        chosen &= (self.begin_us <= entries["created_us"]) & (entries["created_us"] < self.end_us)
+        if self.keys is not None and chosen.any():
+            keys = np.frombuffer(self.keys, "<i8")  # Sorted, and not empty.
+            chosen &= keys[keys.searchsorted(entries["key"]).clip(max=len(keys) - 1)] == entries["key"]
+        return chosen
+
+
+class State(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    run_id: str
+    # Counts changes within a run.
+    number: int = 0
+    epoch: int = 0
+    leader: Announcement | None = None
+    # Tells the leader's process from an earlier or later one of the same name.
+    leader_token: int = 0
+    groups: dict[str, Group]
+    instances: dict[str, Instance] = {}
+    pins: dict[str, Pin] = {}
+    members: dict[str, Member] = {}
+    missed_removals: list[Removal] = []
+    # Earlier runs whose state this one has taken over, newest last.
+    merged_runs: list[str] = []
+    # Instances removed in this run, which an earlier run's state must not bring back.
+    removed_ids: list[str] = []
+
+    @classmethod
+    def first(cls, run: Run) -> Self:
+        groups = {name: Group(group.quota_bytes, group.key_hash) for name, group in run.config.groups.items()}
+        return cls(run_id=run.run_id, groups={DEFAULT_GROUP: Group()} | groups)
+
+    def with_missed(self, removal: Removal) -> Self:
+        """Record a removal. If the record overflows, the absent pools drop whole instances instead."""
+        removals = [*self.missed_removals, removal]
+        while True:
+            weights: dict[int, int] = {}
+            for each in removals:
+                weights[each.uid] = weights.get(each.uid, -1) + 1 + len(each.keys or b"") // 8
+            # An instance's one keyless removal weighs nothing, so the record can always be made to fit.
+            if sum(weights.values()) <= MAX_MISSED_KEYS and len(removals) - len(weights) <= MAX_MISSED_REMOVALS:
+                return replace(self, missed_removals=removals)
+            uid = max(weights, key=weights.__getitem__)
+            heavy = [each for each in removals if each.uid == uid]
+            pools = frozenset().union(*(each.pools for each in heavy))
+            whole = Removal(uid, max(each.before_generation for each in heavy), pools=pools)
+            removals = [*(each for each in removals if each.uid != uid), whole]
+
+    def with_applied(self, applied: list[Removal], pools: set[str]) -> Self:
+        """Note that these pools have applied these removals."""
+        removals = [replace(r, pools=r.pools - pools) if r in applied else r for r in self.missed_removals]
+        return replace(self, missed_removals=[removal for removal in removals if removal.pools])
+
+    def without_members(self, pool_ids: set[str]) -> Self:
+        members = {pool_id: member for pool_id, member in self.members.items() if pool_id not in pool_ids}
+        return replace(self.with_applied(self.missed_removals, pool_ids), members=members)
+
+    def without_instance(self, instance_id: str) -> Self:
+        instances = {name: instance for name, instance in self.instances.items() if name != instance_id}
+        uids = {instance.uid for instance in instances.values()}
+        return replace(
+            self,
+            instances=instances,
+            pins={name: pin for name, pin in self.pins.items() if pin.uid in uids},
+            missed_removals=[removal for removal in self.missed_removals if removal.uid in uids],
+            removed_ids=[*(name for name in self.removed_ids if name != instance_id), instance_id][
+                -limits.MAX_INSTANCES :
+            ],
+        )
+
+    def merged_with(self, earlier: "State", keep_blocks: bool) -> Self:
+        """Take over an earlier run's state, under an epoch beyond its own. Where the two differ, this run wins."""
+        groups = dict(list((self.groups | earlier.groups | self.groups).items())[: limits.MAX_GROUPS])
+        instances = dict(self.instances)
+        for name, instance in earlier.instances.items():
+            group = instance.definition.group
+            has_same_keys = group in groups and groups[group].key_hash == earlier.groups[group].key_hash
+            if has_same_keys and name not in self.removed_ids and len(instances) < limits.MAX_INSTANCES:
+                instances.setdefault(name, instance)
+        uids = {instance.uid for instance in instances.values()}
+        pins = self.pins | {name: pin for name, pin in earlier.pins.items() if pin.uid in uids}
+        merged = replace(
+            self,
+            epoch=max(self.epoch, earlier.epoch) + 1,
+            groups=groups,
+            instances=instances,
+            pins=pins if pins_fit(pins) else self.pins,
+            merged_runs=[*earlier.merged_runs, *self.merged_runs, earlier.run_id][-_MAX_MERGED_RUNS:],
+        )
+        # If both descend from one run, each may have removed blocks without the other's pools ever being told.
+        if keep_blocks and {earlier.run_id, *earlier.merged_runs}.isdisjoint(self.merged_runs):
+            merged = replace(merged, members=earlier.members | self.members)
+            for removal in earlier.missed_removals:
+                merged = merged.with_missed(removal) if removal.uid in uids else merged
+        return merged
+
+
+def pins_fit(pins: dict[str, Pin]) -> bool:
+    return len(pins) <= limits.MAX_PINS and sum(len(pin.keys) for pin in pins.values()) <= 8 * limits.MAX_PINNED_KEYS
+
+
+def encode_state(state: State) -> bytes:
+    return msgspec.msgpack.encode(state, order="deterministic")
+
+
+def decode_state(data: bytes) -> State:
+    """Raises `ValueError` for anything but a state of a version that this release reads."""
+    try:
+        version = msgspec.msgpack.decode(data, type=_Versioned).version
+        if version != FORMAT_VERSION:
+            raise ValueError(f"the cluster's state has format version {version}; this release reads {FORMAT_VERSION}")
+        return msgspec.msgpack.decode(data, type=State)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"the cluster's state is damaged: {error}") from None
+
+
+class _Versioned(msgspec.Struct):
+    version: int

@@ -1,0 +1,184 @@
+"""One term of leadership: everything that a manager builds when it is elected, and drops when it is deposed."""
+
+import json
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from kvcluster._contract import limits, masks
+from kvcluster._contract.config import Config
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._contract.records import GENERATION_EPOCH_SHIFT, ROW
+from kvcluster._contract.types import Int64Array
+from kvcluster._index.removal import PartFilter
+from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.context import Context
+from kvcluster._manager.election import Election
+from kvcluster._manager.index import Index
+from kvcluster._manager.links import Links
+from kvcluster._manager.lookups import Lookups
+from kvcluster._manager.membership import Membership
+from kvcluster._manager.pins import Pins
+from kvcluster._manager.registry import Registry
+from kvcluster._manager.removals import Removals
+from kvcluster._manager.replies import Replies
+from kvcluster._manager.report import build_status
+from kvcluster._manager.state import END_OF_TIME_US, Group
+from kvcluster._manager.tasks import Task
+from kvcluster._manager.writes import Writes
+from kvcluster._wire import messages as m
+from kvcluster._wire.interfaces import Channel, Reactor
+from kvcluster._wire.messages import array
+
+_RECLAIM_INTERVAL_S = 1.0
+
+
+class Term:
+    def __init__(
+        self, config: Config, election: Election, reactor: Reactor, random: Random, predecessor_gone_at_s: float
+    ) -> None:
+        self.epoch = epoch = election.epoch
+        index = Index(config.policy, config.max_blocks, first_generation=epoch << GENERATION_EPOCH_SHIFT)
+        self.links = Links(index, reactor, epoch, first_version=random.getrandbits(62))
+        self.context = context = Context(config, epoch, reactor, random, election, index, self.links)
+        context.predecessor_gone_at_s = predecessor_gone_at_s
+        self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
+        self._replies = Replies(context)
+        self._registry, self._pins, self._removals = Registry(context), Pins(context), Removals(context)
+        self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
+        self._membership = Membership(context, self._removals)
+        self._is_rebuilt = self._is_reclaiming = False
+        self._reclaim_at_s = 0.0
+        self._storage_configs = json.dumps(
+            [{"type": "kvcluster", "is_available": True, "global_unique_name": config.name, "storage_spec": {}}]
+        )
+        self._handlers: dict[type, Callable[[Channel, Any], m.Message | None]] = {
+            m.Query: lambda _, request: self._lookups.query(request, *self._target(request)),
+            m.StartWrite: lambda channel, request: self._writes.start(channel, request, *self._target(request)),
+            m.FinishWrite: self._writes.finish,
+            m.Describe: lambda _, request: self._describe(request.instance_id),
+            m.ReportBad: self._forget_bad_parts,
+            m.ListPools: lambda *_: m.Located(epoch, 0, m.NO_BYTES, self.links.version, self.links.addresses),
+            m.GetStatus: self._report,
+        }
+        self._slow_handlers: dict[type, Callable[[Any], Task[m.Message | None]]] = {
+            m.Register: self._register,
+            m.Inspect: lambda request: self._lookups.inspect(request, *self._target(request)),
+            m.Remove: self._remove,
+            m.Trim: self._trim,
+            m.Pin: lambda request: self._pins.set_pin(*self._target(request), request.ttl_s),
+            m.SetGroup: lambda r: self._registry.set_group(r.name, Group(r.quota_bytes, r.key_hash)),
+            m.RemoveGroup: lambda request: self._registry.remove_group(request.name),
+            m.RemoveInstance: lambda request: self._registry.remove_instance(request.instance_id),
+        }
+        self.on_state()
+
+    def obstacle(self, request: m.Message | None = None) -> str:
+        """Why the request must wait, if it must."""
+        if not self._is_rebuilt:
+            if self._membership.is_rebuilding():
+                return "the leader is reading the pools' directories"
+            self._is_rebuilt = True
+        if self._membership.is_restoring and not isinstance(request, m.GetStatus):
+            return "the leader is waiting for the disk tiers of the cluster's last run"
+        return "" if self.context.election.has_lease() else "the leader cannot confirm that it still leads"
+
+    def on_request(self, channel: Channel, request: m.Message) -> None:
+        try:
+            if handle := self._handlers.get(type(request)):
+                if reply := handle(channel, request):
+                    channel.send(reply)
+            elif begin := self._slow_handlers.get(type(request)):
+                self._replies.send_after(getattr(request, "call_id", None), channel, begin(request))
+            else:
+                raise KVClusterError(
+                    f"a manager takes no {type(request).__name__}", ClientErrorCode.ER_SERVICE_UNSUPPORTED
+                )
+        except KVClusterError as error:
+            channel.send(m.Failure(self.epoch, error.code, str(error)))
+
+    def on_close(self, channel: Channel) -> None:
+        if link := self.links.by_channel.get(channel):
+            self.links.close(link, "its connection closed")
+        else:
+            self._writes.on_close(channel)
+
+    def on_state(self) -> None:
+        self._registry.on_state()
+        self._pins.on_state()
+        self._membership.on_state()
+
+    def on_tick(self) -> None:
+        self.links.on_tick()
+        self._membership.on_tick()
+        self._removals.on_tick()
+        self._pins.on_tick()
+        self._writes.expire()
+        # A group can be over its quota after a pool has returned or a pin has ended.
+        now_s = self.context.reactor.now_s()
+        if now_s >= self._reclaim_at_s and not self._is_reclaiming:
+            self._reclaim_at_s = now_s + _RECLAIM_INTERVAL_S
+            self._tasks.start(self._reclaim())
+
+    def work(self) -> bool:
+        has_worked = self._tasks.work()
+        self.links.flush()
+        return has_worked
+
+    def end(self) -> None:
+        self._tasks.cancel_all()
+        self._membership.end()
+        for channel in [*self.links.by_channel, *self._replies.waiting_channels()]:
+            channel.close()
+
+    def _target(self, request: m.KeysRequest) -> tuple[ListedInstance, Int64Array]:
+        instance = self._catalog.by_uid.get(request.uid)
+        if instance is None:
+            raise KVClusterError("the instance has been removed", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+        keys = array(request.keys, np.int64)
+        if len(keys) > limits.MAX_KEYS_PER_CALL:
+            raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
+        if not request.keys and request.num_tokens <= 0:
+            raise invalid_argument("keys and tokens are both empty")
+        return instance, keys
+
+    def _describe(self, instance_id: str) -> m.Registration:
+        instance = self._catalog.named(instance_id)
+        return m.Registration(
+            self.epoch, instance.uid, instance.group.key_hash, instance.definition, self._storage_configs
+        )
+
+    def _register(self, request: m.Register) -> Task[m.Message]:
+        yield from self._registry.register(request.definition)
+        return self._describe(request.definition.instance_id)
+
+    def _remove(self, request: m.Remove) -> Task[None]:
+        instance, keys = self._target(request)
+        yield from self._removals.remove_keys(instance, keys[~masks.selected(request.mask, len(keys))])
+
+    def _trim(self, request: m.Trim) -> Task[None]:
+        if request.instance_id is None:
+            self._writes.expire()
+            yield from self._reclaim()
+            return
+        instance = self._catalog.named(request.instance_id)
+        begin_us, end_us = request.begin_us or 0, END_OF_TIME_US if request.end_us is None else request.end_us
+        if not 0 <= begin_us <= end_us <= END_OF_TIME_US:
+            raise invalid_argument("the time range must not be negative, or end before it begins")
+        yield from self._removals.trim(instance, begin_us, end_us)
+
+    def _reclaim(self) -> Task[None]:
+        self._is_reclaiming = True
+        yield from self._index.reclaim(self.context.reactor.now_s())
+        self._is_reclaiming = False
+
+    def _forget_bad_parts(self, _: Channel, request: m.ReportBad) -> m.Done:
+        if instance := self._catalog.by_uid.get(request.uid):
+            self._index.drop_generations(instance, array(request.rows, ROW), PartFilter(only_serving=1))
+        return m.Done(self.epoch)
+
+    def _report(self, _: Channel, __: m.GetStatus) -> m.StatusReport:
+        status = build_status(self.context, self._pins.bytes_by_group(), len(self._writes))
+        return m.StatusReport(self.epoch, status.model_dump_json())

@@ -1,0 +1,203 @@
+"""Two-phase writes: the open ones, their deadlines, and their end."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvcluster._contract import limits, masks
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._contract.records import NO_POOL, ROW
+from kvcluster._contract.types import Int32Array, Int64Array, Records
+from kvcluster._contract.writes import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NEEDS_ONE_LOCATION, NO_SPEC_SET, UNWRITABLE
+from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.context import Context
+from kvcluster._manager.index import WriteRequest
+from kvcluster._manager.links import Link
+from kvcluster._manager.replies import Replies
+from kvcluster._manager.tasks import Task
+from kvcluster._wire import messages as m
+from kvcluster._wire.interfaces import Channel
+from kvcluster._wire.messages import blob
+
+_EMPTY_WRITE_TIMEOUT_S = 10.0
+_MAX_ENDED_IDS = 1 << 14
+_MAX_EXPIRIES_PER_TICK = 256
+_NO_ROWS = np.empty(0, ROW)
+
+
+@dataclass(slots=True)
+class _OpenWrite:
+    instance: ListedInstance
+    rows: Records
+    num_unplaced: int
+    deadline_s: float
+    # The pools' links at the start: a pool that has been away since has failed the write.
+    links: dict[int, Link]
+    # A Cache's write ends with its connection. A Stub's may be finished by another process.
+    owner: Channel | None
+
+
+class Writes:
+    def __init__(self, context: Context, replies: Replies) -> None:
+        self._context, self._replies = context, replies
+        self._index, self._links, self._now_s = context.index, context.links, context.reactor.now_s
+        self._open: dict[str, _OpenWrite] = {}
+        # Writes with nothing to write are often never finished, so the oldest make way.
+        self._empty: OrderedDict[str, _OpenWrite] = OrderedDict()
+        # A copy of a start that arrives late must not open the write again.
+        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._next_deadline_s = math.inf
+        self._done = m.Done(context.epoch)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def start(self, channel: Channel, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> m.Located:
+        write = self._open.get(request.write_id) or self._empty.get(request.write_id)
+        if write is None:
+            write = self._begin(channel, request, instance, keys)
+        elif write.owner is not None:
+            write.owner = channel
+        links = self._links
+        pools = None if request.pools_version == links.version else links.addresses
+        return m.Located(self._context.epoch, 0, blob(write.rows), links.version, pools, m.NO_BYTES, write.num_unplaced)
+
+    def _begin(self, channel: Channel, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> _OpenWrite:
+        if request.write_id in self._ended:
+            raise KVClusterError(f"write {request.write_id!r} was cancelled before it could start")
+        if len(self._open) >= limits.MAX_OPEN_WRITES:
+            raise KVClusterError(f"the cluster is at its limit of {limits.MAX_OPEN_WRITES} open writes")
+        if math.isnan(request.timeout_s) or not 0 < len(request.write_id) <= 64:
+            raise invalid_argument("a write needs a timeout, and an id of at most 64 characters")
+        self.expire()
+        is_cache = request.specs is not None
+        now_s, wanted = self._now_s(), self._plan(request, instance, keys)
+        rows, entries, num_unplaced = self._index.allocate(instance, wanted, self._context.reactor.wall_s(), now_s)
+        if num_unplaced and not is_cache:
+            raise self._no_room(instance)
+        timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
+        owner = channel if is_cache else None
+        write = _OpenWrite(instance, rows, num_unplaced, now_s + timeout_s, self._links.by_number, owner)
+        if len(rows):
+            self._links.flush(rows, entries)
+            self._open[request.write_id] = write
+            self._next_deadline_s = min(self._next_deadline_s, write.deadline_s)
+        else:
+            write.rows = _NO_ROWS
+            if not is_cache:
+                self._empty[request.write_id] = write
+                if len(self._empty) > limits.MAX_OPEN_WRITES:
+                    self._empty.popitem(last=False)
+        return write
+
+    def _plan(self, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> WriteRequest:
+        spec_sets, set_of_key = instance.spec_sets, np.zeros(len(keys), np.int32)
+        skip_rule, max_parts = NEEDS_ANY_LOCATION, len(keys) * instance.num_specs
+        if request.specs is not None:
+            specs = instance.spec_numbers(request.specs)
+            if len(specs) < instance.num_specs:
+                spec_sets = np.zeros((1, instance.num_specs), np.bool_)
+                spec_sets[0, specs] = True
+            if request.offset > 0:
+                set_of_key[: request.offset] = NO_SPEC_SET
+            skip_rule = NEEDS_EACH_SPEC
+            max_parts = max(0, len(keys) - max(0, request.offset)) * len(specs)
+        elif request.spec_groups:
+            skip_rule, set_of_key = NEEDS_ONE_LOCATION, self._sets_of(instance, keys, request.spec_groups)
+        if max_parts > limits.MAX_PARTS_PER_CALL:
+            raise invalid_argument(
+                f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs, got {max_parts}"
+            )
+        preferred = self._links.number_on_node.get(request.node_id, NO_POOL)
+        return WriteRequest(keys, spec_sets, set_of_key, skip_rule, max_parts, preferred, request.specs is not None)
+
+    def _sets_of(self, instance: ListedInstance, keys: Int64Array, names: list[str]) -> Int32Array:
+        if len(names) != len(keys):
+            raise KVClusterError(f"got {len(names)} location_spec_group_names for {len(keys)} keys")
+        if unknown := set(names) - instance.set_of_spec_group.keys() - {""}:
+            raise invalid_argument(f"unknown spec group {min(unknown)!r:.600}")
+        sets = np.array([instance.set_of_spec_group.get(name, UNWRITABLE) for name in names], np.int32)
+        unnamed = self._index.find(instance, keys[sets == UNWRITABLE])
+        if not self._index.table.tree.blocks["num_bytes"][unnamed].all():
+            raise KVClusterError("a block that must be written has an empty spec group name")
+        return sets
+
+    def _no_room(self, instance: ListedInstance) -> KVClusterError:
+        if not self._links.serving():
+            return KVClusterError("no pool can take the write", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+        return KVClusterError(
+            f"no room for the write in group {instance.group.name!r}: it is larger than the quota or the pools, or "
+            "the space is pinned, being written or within other groups' quotas"
+        )
+
+    def finish(self, channel: Channel, request: m.FinishWrite) -> None:
+        call = request.call_id
+        if self._replies.is_repeat(call, channel):
+            return
+        instance = self._index.catalog.named(request.instance_id)
+        if not request.write_id:
+            raise invalid_argument("write_session_id is empty")
+        write = self._open.get(request.write_id) or self._empty.get(request.write_id)
+        if write is None or write.instance is not instance or write.deadline_s <= self._now_s():
+            raise KVClusterError(f"write {request.write_id!r:.80} is unknown, finished or expired")
+        written, failed = _split(write.rows, request.success)
+        self._replies.check_room()
+        self._end(request.write_id)
+        if len(failed):
+            self._index.drop_generations(instance, failed)
+        if request.is_stored or not len(written):
+            self._index.serve(instance, written)
+            self._replies.send(call, channel, self._done)
+        else:
+            self._replies.send_after(call, channel, self._commit(write, written))
+
+    def _commit(self, write: _OpenWrite, rows: Records) -> Task[None]:
+        instance = write.instance
+        try:
+            missing = yield from self._links.commit(write.links, rows)
+        except KVClusterError:
+            self._index.drop_generations(instance, rows)
+            raise
+        # Parts that were removed during the write are missing too, but no longer listed.
+        num_refused = self._index.drop_generations(instance, missing) if len(missing) else 0
+        self._index.serve(instance, rows)
+        if num_refused:
+            raise KVClusterError(f"a pool had no room for {num_refused} parts of the write")
+
+    def on_close(self, channel: Channel) -> None:
+        for write_id in [write_id for write_id, write in self._open.items() if write.owner is channel]:
+            self._fail(write_id)
+
+    def expire(self) -> None:
+        now_s = self._now_s()
+        if now_s >= self._next_deadline_s:
+            overdue = [write_id for write_id, write in self._open.items() if write.deadline_s <= now_s]
+            for write_id in overdue[:_MAX_EXPIRIES_PER_TICK]:
+                self._fail(write_id)
+            self._next_deadline_s = min((write.deadline_s for write in self._open.values()), default=math.inf)
+
+    def _fail(self, write_id: str) -> None:
+        write = self._open[write_id]
+        self._end(write_id)
+        self._index.drop_generations(write.instance, write.rows)
+
+    def _end(self, write_id: str) -> None:
+        if self._open.pop(write_id, None) is None:
+            del self._empty[write_id]
+        self._ended[write_id] = None
+        if len(self._ended) > _MAX_ENDED_IDS:
+            self._ended.popitem(last=False)
+
+
+def _split(rows: Records, success: masks.PackedMask | None) -> tuple[Records, Records]:
+    """The rows that were written, and the others. The mask counts a write's blocks."""
+    if success is None:
+        return rows, _NO_ROWS
+    block_of_row = np.diff(rows["position"], prepend=-1).astype(np.bool_).cumsum() - 1
+    num_blocks = int(block_of_row[-1]) + 1 if len(rows) else 0
+    if not (0 <= success <= num_blocks if isinstance(success, int) else len(success) == num_blocks):
+        raise invalid_argument(f"success_block must be {num_blocks} bools, or an offset of at most {num_blocks}")
+    is_written = masks.selected(success, num_blocks)[block_of_row]
+    return rows[is_written], rows[~is_written]

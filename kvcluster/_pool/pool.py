@@ -1,0 +1,215 @@
+"""A pool's logic: it follows the newest leader, and moves clients' bytes."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError
+from kvcluster._contract.limits import MAX_PARTS_PER_CALL
+from kvcluster._contract.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, ROW, STORED
+from kvcluster._contract.types import Int32Array, Records
+from kvcluster._pool.directory import STREAM_HOLDER, Directory, Hold
+from kvcluster._storage.lookup import find_parts
+from kvcluster._wire import messages as m
+from kvcluster._wire.interfaces import Channel, Reactor
+from kvcluster._wire.messages import array, blob
+
+_SCAN_CHUNK_ENTRIES = 8192
+# A client can arrive before the leader's grant does, since they come on different connections.
+_GRANT_PATIENCE_S = 1.0
+_ANNOUNCE_INTERVAL_S = 10.0
+_log = logging.getLogger(__name__)
+
+
+class _Early(NamedTuple):
+    request: m.Open | m.Put
+    generation: int
+    give_up_at_s: float
+
+
+class Pool:
+    def __init__(self, directory: Directory, reactor: Reactor, announce: Callable[[], None]) -> None:
+        """`announce` blocks, and tells leaders where this pool is."""
+        self._announce = announce
+        self._announce_at_s = reactor.now_s() + _ANNOUNCE_INTERVAL_S
+        self._directory = directory
+        self._arena = directory.arena
+        self._reactor = reactor
+        self._epoch = int(self._arena.header["epoch"][0])
+        self._leader: Channel | None = None
+        self._newest_generation = 0
+        self._holds: dict[Channel, Hold] = {}
+        self._early: dict[Channel, _Early] = {}
+        # The stored parts when the leader adopted the pool, and then the slots that are still to be sent to it.
+        self._stored = (np.empty(0, np.int32), np.empty(0, np.int64))
+        self._unsent_slots: Int32Array | None = None
+        self._warning = ""
+        self._orders: dict[type, Callable[[Channel, Any], None]] = {
+            m.Change: self._change,
+            m.Commit: self._commit,
+            m.Heartbeat: self._report,
+            m.Scan: self._scan,
+            m.Sync: self._sync,
+        }
+        self._requests: dict[type, Callable[[Channel, Any], None]] = {
+            m.Adopt: self._adopt,
+            m.Open: self._fill,
+            m.Put: self._fill,
+            m.Close: self._close,
+            m.Read: self._read,
+        }
+
+    def on_message(self, channel: Channel, message: m.Message) -> None:
+        handle = (self._orders if channel is self._leader else self._requests).get(type(message))
+        try:
+            if handle is None:
+                raise ValueError(f"a pool does not take {type(message).__name__} from this peer")
+            handle(channel, message)
+        except (ValueError, KVClusterError) as error:
+            channel.send(m.Failure(self._epoch, ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, str(error)))
+            channel.close()
+
+    def on_close(self, channel: Channel, was_refused: bool) -> None:
+        self._early.pop(channel, None)
+        if hold := self._holds.pop(channel, None):
+            self._directory.let_go(hold)
+        if channel is self._leader:
+            self._leader = self._unsent_slots = None
+
+    def on_tick(self) -> None:
+        self._directory.release_dead_holders()
+        self._resume_early_writers()
+        # A leader stops looking for a pool that has been away for long.
+        if self._reactor.now_s() > self._announce_at_s:
+            self._announce_at_s = self._reactor.now_s() + _ANNOUNCE_INTERVAL_S
+            if self._leader is None:
+                self._reactor.offload(self._announce, lambda _: None, lambda _: None)
+
+    def work(self) -> bool:
+        slots, leader = self._unsent_slots, self._leader
+        if slots is None or leader is None or leader.backlog_bytes:
+            return False
+        is_last = len(slots) <= _SCAN_CHUNK_ENTRIES
+        self._unsent_slots = None if is_last else slots[_SCAN_CHUNK_ENTRIES:]
+        leader.send(m.Entries(self._epoch, blob(self._directory.stored_entries(slots[:_SCAN_CHUNK_ENTRIES])), is_last))
+        return not is_last
+
+    # The leader's orders.
+
+    def _is_outdated(self, epoch: int) -> bool:
+        return epoch < self._epoch
+
+    def _adopt(self, channel: Channel, order: m.Adopt) -> None:
+        if self._is_outdated(order.epoch):
+            channel.send(m.Fenced(self._epoch))
+            return
+        self._newest_generation = max(self._newest_generation, order.epoch << GENERATION_EPOCH_SHIFT)
+        self._arena.header["epoch"] = self._epoch = order.epoch
+        if self._leader is not None:
+            self._leader.send(m.Fenced(self._epoch))
+            self._leader.close()
+        self._leader, self._unsent_slots = channel, None
+        self._stored = slots, _ = self._directory.fail_open_writes()
+        arena, num_slots = self._arena, int(slots[-1]) + 1 if len(slots) else 0
+        sizes = arena.memory_bytes, self._directory.capacity_bytes, arena.granule_bytes
+        where = str(arena.path.absolute()), arena.token
+        channel.send(m.Greeting(self._epoch, arena.pool_id, *sizes, num_slots, len(slots), *where))
+        self._report(channel, None)
+
+    def _scan(self, leader: Channel, order: m.Scan) -> None:
+        slots, generations = self._stored
+        self._stored = slots[:0].copy(), generations[:0].copy()
+        if order.discard:
+            rows = np.zeros(len(slots), ROW)
+            rows["slot"], rows["generation"] = slots, generations
+            self._directory.free(rows)
+            slots, generations = self._stored
+
+        def send(sorted_slots: Int32Array) -> None:
+            if leader is self._leader:
+                self._unsent_slots = sorted_slots
+
+        # Slots are mostly in runs of rising generations, which a stable sort merges quickly.
+        self._reactor.offload(lambda: slots[np.argsort(generations, kind="stable")], send, lambda _: leader.close())
+
+    def _change(self, leader: Channel, order: m.Change) -> None:
+        if order.freed:
+            held_bytes = self._directory.held_bytes
+            self._directory.free(array(order.freed, ROW))
+            if self._directory.held_bytes != held_bytes:
+                self._report(leader, None)
+        if order.granted:
+            granted = array(order.granted, ENTRY)
+            self._newest_generation = int(granted["generation"][-1])
+            if not self._directory.grant(granted) and not self._warning:
+                self._warning = f"{self._arena.path.parent} has no room for the directory to grow, so writes may fail"
+                _log.warning(self._warning)
+            self._resume_early_writers()
+
+    def _commit(self, leader: Channel, order: m.Commit) -> None:
+        leader.send(m.Committed(self._epoch, order.call_id, blob(self._directory.commit(array(order.rows, ROW)))))
+
+    def _sync(self, leader: Channel, order: m.Sync) -> None:
+        leader.send(m.Synced(self._epoch, order.number))
+
+    def _report(self, leader: Channel, _: m.Heartbeat | None) -> None:
+        held_bytes = self._directory.held_bytes
+        leader.send(m.Vitals(self._epoch, held_bytes, held_bytes + self._directory.slack_bytes, warning=self._warning))
+
+    # Clients' requests.
+
+    def _fill(self, client: Channel, request: m.Open | m.Put, may_wait: bool = True) -> None:
+        if client in self._holds or client in self._early:
+            raise ValueError("this connection already has a write open")
+        rows = _rows(request.rows)
+        generation = int(rows["generation"][-1])
+        if may_wait and generation > self._newest_generation:
+            self._early[client] = _Early(request, generation, self._reactor.now_s() + _GRANT_PATIENCE_S)
+        elif isinstance(request, m.Put):
+            self._put(client, request, rows)
+        else:
+            self._open(client, request, rows)
+
+    def _resume_early_writers(self) -> None:
+        for client, early in list(self._early.items()):
+            if early.generation <= self._newest_generation or early.give_up_at_s < self._reactor.now_s():
+                del self._early[client]
+                try:
+                    self._fill(client, early.request, may_wait=False)
+                except (ValueError, KVClusterError):
+                    client.close()
+
+    def _open(self, client: Channel, request: m.Open, rows: Records) -> None:
+        if not 0 <= request.mapping_id < 1 << 31:
+            raise ValueError(f"{request.mapping_id} is not a mapping id")
+        hold = self._holds[client] = self._directory.hold(rows, request.mapping_id or STREAM_HOLDER)
+        reply = m.Accepted(self._epoch, blob(hold.accepted))
+        if request.mapping_id:
+            client.send(reply)
+        else:
+            client.send_and_receive_bytes(reply, find_parts(self._arena, rows[hold.accepted], GRANTED).spans)
+
+    def _close(self, client: Channel, request: m.Close) -> None:
+        checksums = array(request.checksums, np.uint64)
+        hold = self._holds.pop(client, None)
+        if hold is None:
+            raise ValueError("this connection has no write open")
+        client.send(m.Accepted(self._epoch, blob(self._directory.let_go(hold, checksums, request.store))))
+
+    def _put(self, client: Channel, request: m.Put, rows: Records) -> None:
+        checksums = array(request.checksums, np.uint64)
+        accepted = self._directory.put(rows, array(request.data, np.uint8), checksums, request.store)
+        client.send(m.Accepted(self._epoch, blob(accepted)))
+
+    def _read(self, client: Channel, request: m.Read) -> None:
+        found, checksums, spans = find_parts(self._arena, _rows(request.rows), STORED)
+        client.send_with_bytes(m.Reading(self._epoch, blob(found), blob(checksums)), spans)
+
+
+def _rows(data: m.Blob) -> Records:
+    rows = array(data, ROW)
+    if not 0 < len(rows) <= MAX_PARTS_PER_CALL:
+        raise ValueError(f"a request takes 1 to {MAX_PARTS_PER_CALL} parts, got {len(rows)}")
+    return rows

@@ -1,0 +1,1 @@
+"""Where bytes live: the shared-memory arena, its allocator, and checksummed copies."""

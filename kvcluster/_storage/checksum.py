@@ -1,0 +1,105 @@
+"""Checksums of parts, computed while they are copied.
+
+A part's checksum is XXH3-64 of its bytes, padded with zeros to a multiple of 64 and to at least 192, and then eight
+little-endian int64: the instance's uid, the key, the spec, the size, and four zeros. So bytes verify only as the
+part that they were written as.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcluster._contract.types import Int64Array, Records
+from kvcluster._native import nogil_kernel
+from kvcluster._storage import xxh3
+from kvcluster._storage.xxh3 import FIRST_LANES, SECRET, STRIPE_BYTES, STRIPES_PER_ROUND
+
+_NO_SPANS = np.empty((0, 2), np.int64)
+_MIN_STRIPES = 3
+# A copy of this size leaves the cache anyway, so it may as well not read the lines that it overwrites.
+_BYPASS_CACHE_BYTES = 16 << 20
+
+
+def hash_parts(rows: Records, instance_uid: int, source: Int64Array) -> NDArray[np.uint64]:
+    """The checksums of the parts that lie one after another in the spans of `source`."""
+    return copy_parts(rows, instance_uid, source, _NO_SPANS)
+
+
+def copy_parts(rows: Records, instance_uid: int, source: Int64Array, target: Int64Array) -> NDArray[np.uint64]:
+    """Copy the parts from one list of spans to another, and return the checksums of the copies."""
+    return _copy_parts(rows, instance_uid, source, target, SECRET, np.empty(16, np.uint64))
+
+
+@nogil_kernel
+def _copy_parts(
+    rows: Records,
+    instance_uid: int,
+    source: Int64Array,
+    target: Int64Array,
+    secret_bytes: NDArray[np.uint8],
+    scratch: NDArray[np.uint64],
+) -> NDArray[np.uint64]:
+    # `scratch` holds the eight lanes, and then one stripe that is put together from pieces.
+    secret, lanes = int(np.int64(secret_bytes.ctypes.data)), int(np.int64(scratch.ctypes.data))
+    stripe = lanes + STRIPE_BYTES
+    total_bytes = source_bytes = target_bytes = 0
+    for index in range(len(rows)):
+        total_bytes += rows[index].num_bytes
+    for index in range(len(source)):
+        source_bytes += source[index, 1]
+    for index in range(len(target)):
+        target_bytes += target[index, 1]
+    if source_bytes != total_bytes or (len(target) and target_bytes != total_bytes):
+        raise AssertionError("the spans do not add up to the parts")
+
+    checksums = np.empty(len(rows), np.uint64)
+    next_source = next_target = read_at = write_at = readable = writable = 0
+    for index in range(len(rows)):
+        for lane in range(8):
+            scratch[lane] = FIRST_LANES[lane]
+        num_stripes = num_gathered = 0
+        left = rows[index].num_bytes + 0
+        while left or num_gathered or num_stripes < _MIN_STRIPES:
+            while left and not readable:
+                read_at, readable = source[next_source, 0], source[next_source, 1]
+                next_source += 1
+            while left and not writable and len(target):
+                write_at, writable = target[next_target, 0], target[next_target, 1]
+                next_target += 1
+            step = min(left, readable, writable if len(target) else left)
+            in_round = num_stripes % STRIPES_PER_ROUND
+            round_secret = secret + 8 * in_round
+            if step >= STRIPE_BYTES and not num_gathered:
+                new_stripes = min(step // STRIPE_BYTES, STRIPES_PER_ROUND - in_round)
+                step = new_stripes * STRIPE_BYTES
+                if not len(target):
+                    xxh3.absorb(lanes, round_secret, read_at, 0, new_stripes)
+                elif total_bytes >= _BYPASS_CACHE_BYTES and write_at % 16 == 0:
+                    xxh3.absorb_and_stream(lanes, round_secret, read_at, write_at, new_stripes)
+                else:
+                    xxh3.absorb_and_copy(lanes, round_secret, read_at, write_at, new_stripes)
+            else:
+                if not num_gathered:
+                    for lane in range(8, 16):
+                        scratch[lane] = 0
+                step = min(step, STRIPE_BYTES - num_gathered)
+                xxh3.copy_bytes(stripe + num_gathered, read_at, step)
+                if len(target):
+                    xxh3.copy_bytes(write_at, stripe + num_gathered, step)
+                num_gathered += step
+                new_stripes = int(num_gathered == STRIPE_BYTES or step == left)
+                if new_stripes:
+                    xxh3.absorb(lanes, round_secret, stripe, 0, 1)
+                    num_gathered = 0
+            num_stripes += new_stripes
+            if in_round + new_stripes == STRIPES_PER_ROUND:
+                xxh3.scramble(lanes, secret + xxh3.SCRAMBLE_OFFSET)
+            left, read_at, readable = left - step, read_at + step, readable - step
+            write_at, writable = write_at + step, writable - step
+
+        row = rows[index]
+        scratch[8], scratch[9], scratch[10], scratch[11] = instance_uid, row.key, row.spec, row.num_bytes
+        scratch[12] = scratch[13] = scratch[14] = scratch[15] = 0
+        xxh3.absorb(lanes, secret + xxh3.LAST_STRIPE_OFFSET, stripe, 0, 1)
+        checksums[index] = xxh3.merge(lanes, secret + xxh3.MERGE_OFFSET, (num_stripes + 1) * STRIPE_BYTES)
+    xxh3.finish_stores()
+    return checksums

@@ -1,0 +1,1 @@
+"""Frames, connections, and the messages that travel on them."""

@@ -1,0 +1,376 @@
+"""The protocol's messages: MessagePack arrays, tagged by class name, with arrays of records as raw bytes.
+
+Fields are positional. To stay compatible, only append fields, with defaults; anything else needs a new version.
+"""
+
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcluster._contract.definition import InstanceDefinition
+from kvcluster._contract.directory import Announcement
+from kvcluster._contract.errors import invalid_argument
+
+PROTOCOL_VERSIONS = (1,)
+
+# Decoding to a bytearray gives a writable array, which spares compiling each kernel again for read-only ones.
+Blob = bytearray
+NO_BYTES = cast(Blob, b"")
+
+
+def blob(array: NDArray[Any]) -> Blob:
+    return cast(Blob, array.tobytes())
+
+
+def as_blob(data: NDArray[np.uint8]) -> Blob:
+    """Like `blob`, without the copy."""
+    return cast(Blob, data.data)
+
+
+def array(data: Blob, dtype: Any) -> NDArray[Any]:
+    try:
+        return np.frombuffer(data, dtype)
+    except ValueError:
+        raise invalid_argument(f"{len(data)} bytes are not a whole number of records") from None
+
+
+class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+    """`epoch` is that of the newest leader that the sender knows."""
+
+    epoch: int
+
+
+# Between anyone and a manager or a pool.
+
+
+class Done(Message):
+    pass
+
+
+class Failure(Message):
+    code: int
+    text: str
+
+
+# From a client to a manager, each followed by its reply.
+
+
+class WhoLeads(Message):
+    pass
+
+
+class Leadership(Message):
+    """Also a manager's answer to any other request while it cannot serve, and one manager's heartbeat to another."""
+
+    run_id: str
+    name: str
+    leader: str
+    managers: list[Announcement]
+    is_serving: bool
+    reason: str = ""
+
+
+class Register(Message):
+    definition: InstanceDefinition
+
+
+class Describe(Message):
+    instance_id: str
+
+
+class Registration(Message):
+    """`uid` is random for each registration, so blocks of an earlier one with the same id never verify."""
+
+    uid: int
+    key_hash: str
+    definition: InstanceDefinition
+    storage_configs: str
+
+
+class KeysRequest(Message):
+    """A request about blocks. It fails as if the instance did not exist unless `uid` is the current one."""
+
+    trace_id: str
+    uid: int
+    keys: Blob
+    # 0 if the caller gave only keys.
+    num_tokens: int
+
+
+class Query(KeysRequest):
+    query_type: int
+    mask: int | bytes
+    window: int
+    needs_every_spec: bool
+    # The specs to locate. None asks only for the count.
+    specs: list[int] | None = None
+    pools_version: int = 0
+
+
+class PoolAddress(msgspec.Struct, frozen=True):
+    """A file at `arena_path` is this pool's arena only if its header has the token."""
+
+    number: int
+    pool_id: str
+    node_id: str
+    address: str
+    arena_path: str
+    arena_token: bytes
+
+
+class Count(Message):
+    count: int
+
+
+class Located(Message):
+    """`pools` explains the rows' pool numbers. It is None if the client's version of it is current."""
+
+    count: int
+    rows: Blob
+    pools_version: int
+    pools: list[PoolAddress] | None
+    # For a query but a prefix match: which positions hit. For a write: how many blocks there was no room for.
+    hits: Blob = NO_BYTES
+    num_unplaced: int = 0
+
+
+class StartWrite(KeysRequest):
+    """The client chooses `write_id`, so that repeating the request repeats the reply."""
+
+    write_id: str
+    timeout_s: float
+    pools_version: int
+    node_id: str
+    # The Stub's spec group for each key, if any.
+    spec_groups: list[str]
+    # Cache's form: these specs, from `offset` on, as far as there is room, and tied to this connection.
+    specs: list[int] | None = None
+    offset: int = 0
+
+
+class FinishWrite(Message):
+    trace_id: str
+    instance_id: str
+    write_id: str
+    # A mask of the write's blocks. None means all.
+    success: int | bytes | None
+    call_id: int
+    # Cache has its pools store the parts as it writes them.
+    is_stored: bool = False
+
+
+class Inspect(KeysRequest):
+    mask: int | bytes
+
+
+class InspectedLocation(msgspec.Struct, array_like=True, frozen=True):
+    generation: int
+    is_serving: bool
+    created_us: int
+    previous_key: int | None
+    pool_id: str
+    # (spec, slot)
+    parts: list[tuple[int, int]]
+
+
+class Inspected(Message):
+    """For each unselected position, its locations from oldest to newest."""
+
+    blocks: list[tuple[int, list[InspectedLocation]]]
+
+
+class Remove(KeysRequest):
+    mask: int | bytes
+    call_id: int
+
+
+class Trim(Message):
+    """Without an instance, a reclaim pass."""
+
+    instance_id: str | None
+    begin_us: int | None
+    end_us: int | None
+    call_id: int
+
+
+class Pin(KeysRequest):
+    """A time limit of 0 unpins."""
+
+    ttl_s: float
+
+
+class ReportBad(Message):
+    uid: int
+    rows: Blob
+
+
+class ListPools(Message):
+    pass
+
+
+class SetGroup(Message):
+    name: str
+    quota_bytes: int | None
+    key_hash: str
+
+
+class RemoveGroup(Message):
+    name: str
+    call_id: int
+
+
+class RemoveInstance(Message):
+    instance_id: str
+    call_id: int
+
+
+class GetStatus(Message):
+    pass
+
+
+class StatusReport(Message):
+    json: str
+
+
+# Between the leader and a pool. A pool handles the leader's messages in order, on one connection.
+
+
+class Adopt(Message):
+    """Follow this leader, and fail all open writes."""
+
+
+class Greeting(Message):
+    """`saved_state` is the cluster's state as the pool last saved it, perhaps in an earlier run."""
+
+    pool_id: str
+    memory_bytes: int
+    capacity_bytes: int
+    granule_bytes: int
+    num_slots: int
+    num_parts: int
+    arena_path: str = ""
+    arena_token: bytes = b""
+    saved_state: bytes = b""
+
+
+class Fenced(Message):
+    """The pool follows a newer leader."""
+
+
+class Scan(Message):
+    """Send the directory, oldest part first; or discard all parts, durably, and send an empty one."""
+
+    discard: bool
+
+
+class Entries(Message):
+    entries: Blob
+    is_last: bool
+
+
+class Change(Message):
+    """Free the parts in `freed`, and then make room for the entries in `granted`. There is no reply."""
+
+    freed: Blob
+    granted: Blob
+
+
+class Commit(Message):
+    call_id: int
+    rows: Blob
+
+
+class Committed(Message):
+    call_id: int
+    stored: Blob
+
+
+class Sync(Message):
+    """Reply once all earlier frees, and `state` unless it is empty, would survive a crash."""
+
+    number: int
+    state: bytes
+
+
+class Synced(Message):
+    number: int
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Vitals(Message):
+    """`reserved_bytes` is capacity that the leader must leave free, and includes `held_bytes`."""
+
+    held_bytes: int
+    reserved_bytes: int
+    disk_bytes: int = 0
+    disk_used_bytes: int = 0
+    warning: str = ""
+
+
+class Lost(Message):
+    """The pool no longer has these entries, and has freed their slots."""
+
+    entries: Blob
+
+
+# From a client to a pool. Of a row, a pool reads only the slot and the generation.
+
+
+class Open(Message):
+    """Start filling granted parts: through the mapping `mapping_id`, or with 0 by streaming them after the reply.
+
+    Their extents are not reused until `Close`, or the end of this connection.
+    """
+
+    rows: Blob
+    mapping_id: int
+
+
+class Close(Message):
+    """The opened parts have these checksums; none means that the writer gave up. `store` also finishes them."""
+
+    checksums: Blob
+    store: bool
+
+
+class Put(Message):
+    """`Open`, the bytes and `Close` in one, for small writes."""
+
+    rows: Blob
+    checksums: Blob
+    data: Blob
+    store: bool
+
+
+class Accepted(Message):
+    """One bool per row."""
+
+    rows: Blob
+
+
+class Read(Message):
+    rows: Blob
+
+
+class Reading(Message):
+    """One bool and one checksum per row. The bytes of the rows that were found follow, outside any frame."""
+
+    found: Blob
+    checksums: Blob
+
+
+def _with_subclasses(base: type[Message]) -> list[type[Message]]:
+    return [found for child in base.__subclasses__() for found in (child, *_with_subclasses(child))]
+
+
+_ANY_MESSAGE: Any = Done
+for _message_type in _with_subclasses(Message):
+    _ANY_MESSAGE |= _message_type
+
+encoder = msgspec.msgpack.Encoder()
+decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(_ANY_MESSAGE)

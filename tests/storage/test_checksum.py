@@ -1,0 +1,43 @@
+import struct
+
+import numpy as np
+import pytest
+import xxhash
+
+from kvcluster._contract.records import ROW
+from kvcluster._storage.checksum import copy_parts, hash_parts
+
+
+def documented_checksum(data, uid, key, spec):
+    padded = data.ljust(max(192, -(-len(data) // 64) * 64), b"\0")
+    return xxhash.xxh3_64_intdigest(padded + struct.pack("<8q", uid, key, spec, len(data), 0, 0, 0, 0))
+
+
+def cut_into_spans(buffer, rng):
+    cuts = np.unique([0, len(buffer), *rng.integers(0, len(buffer), rng.integers(0, 12))])
+    return np.stack([buffer.ctypes.data + cuts[:-1], np.diff(cuts)], axis=1)
+
+
+@pytest.mark.parametrize("sizes", [[1], [63, 64, 65], [191, 192, 193], [1023, 1024, 1025, 2048], [9 << 20, 8 << 20, 7]])
+def test_checksum_is_xxh3_of_the_documented_message_however_the_bytes_are_scattered(sizes):
+    for seed in range(3 if sum(sizes) > 1 << 20 else 50):
+        rng = np.random.default_rng(seed)
+        rows = np.zeros(len(sizes), ROW)
+        rows["num_bytes"], rows["key"], rows["spec"] = sizes, rng.integers(-(2**63), 2**63, len(sizes)), seed
+        source = np.frombuffer(rng.bytes(sum(sizes)), np.uint8)
+        guarded = np.zeros(len(source) + 32, np.uint8)
+        target = guarded[16:-16]
+        parts = np.split(source, np.cumsum(sizes)[:-1])
+        expected = [documented_checksum(p.tobytes(), -7, k, seed) for p, k in zip(parts, rows["key"], strict=True)]
+
+        assert hash_parts(rows, -7, cut_into_spans(source, rng)).tolist() == expected
+        assert copy_parts(rows, -7, cut_into_spans(source, rng), cut_into_spans(target, rng)).tolist() == expected
+        assert np.array_equal(target, source)
+        assert not guarded[:16].any() and not guarded[-16:].any()
+
+
+def test_spans_that_do_not_fit_the_parts_are_never_touched():
+    rows = np.zeros(1, ROW)
+    rows["num_bytes"] = 100
+    with pytest.raises(AssertionError, match="add up"):
+        hash_parts(rows, 1, np.array([[0, 99]]))
