@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -29,14 +30,15 @@ def nogil_kernel(function: _Function) -> _Function:
     return _compile(function, nogil=True)
 
 
-def subroutine(function: _Function) -> _Function:
+def subroutine(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Compile a function that only kernels call, and that allocates no array.
 
     It has no Python entry point, which halves its compile time, and does not count references, which would
-    otherwise cost two atomic operations per array and call.
+    otherwise cost two atomic operations per array and call. Compiled code does not tell numpy's scalars from
+    Python's, so the type checker is not shown the parameters.
     """
     compile_function = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")
-    return cast(_Function, compile_function(function))
+    return cast(Callable[..., _Result], compile_function(function))
 
 
 def _compile(function: _Function, **options: bool) -> _Function:

@@ -63,7 +63,8 @@ class Transfer:
     def _with_each_pool(self, move: Callable[[m.PoolAddress, Records], Outcomes], rows: Records) -> Outcomes:
         pools = self.pools.by_number
         if len(pools) == 1:
-            return self._guarded(move, *pools.values(), rows)
+            (pool,) = pools.values()
+            return self._guarded(move, pool, rows)
         shares = split_by_pool(rows)
         jobs: list[Callable[[], Outcomes]] = [
             functools.partial(self._guarded, move, pools[number], share) for number, share in shares.items()
@@ -182,7 +183,7 @@ class Transfer:
 def compile_kernels() -> None:
     """Compile, or load from numba's cache, what transfers need. On first use it would eat a call's deadline."""
     rows = np.zeros(0, ROW)
-    for blocks in (np.zeros((0, 1), np.uint8), []):
+    for blocks in (np.zeros((0, 1), np.uint8), ()):
         hash_parts(rows, 0, Buffers(blocks, {"": 1}, 0, 0, writable=False).spans_of(rows))
     compile_lookup()
 

@@ -115,11 +115,11 @@ def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
     if block:
         return block
     totals = tree.totals[0]
-    block = totals.first_free
+    block = int(totals.first_free)
     if block:
         totals.first_free = tree.blocks[block].next
     else:
-        block = totals.num_rows
+        block = int(totals.num_rows)
         totals.num_rows += 1
     row = tree.blocks[block]
     row.key, row.instance, row.queue = key, instance, queue

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -141,8 +142,8 @@ class Election:
 
     def withdraw_pools(self, pool_ids: set[str]) -> None:
         """Stop looking for these pools. One that is alive after all announces itself again."""
-        store = self._store
-        self._reactor.offload(lambda: [withdraw_pool(store, name) for name in sorted(pool_ids)], _ignore, _ignore)
+        for pool_id in sorted(pool_ids):
+            self._reactor.offload(partial(withdraw_pool, self._store, pool_id), _ignore, _ignore)
 
     def _propose(self, edited: State) -> list[bool | OSError]:
         """Returns a list that will get the outcome."""

@@ -52,12 +52,13 @@ class Replies:
             self._context.tasks.start(self._run(key, channel, task))
 
     def _run(self, key: Hashable | None, channel: Channel, task: Task[m.Message | None]) -> Task[None]:
-        self._pending[key or task] = channel
+        pending_key = object() if key is None else key
+        self._pending[pending_key] = channel
         try:
             reply = (yield from task) or m.Done(self._context.epoch)
         except KVClusterError as error:
             reply = m.Failure(self._context.epoch, error.code, str(error))
-        channel = self._pending.pop(key or task)
+        channel = self._pending.pop(pending_key)
         if key is None:
             channel.send(reply)
         else:

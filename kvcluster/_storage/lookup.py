@@ -21,7 +21,7 @@ class FoundParts(NamedTuple):
 
 
 def find_parts(arena: Arena, rows: Records, state: int) -> FoundParts:
-    """The parts that are in memory in this state. Whatever it reads, the spans lie inside the arena and fit the rows."""
+    """The parts that are in memory in this state. Whatever it reads, the spans fit the arena and the rows."""
     return FoundParts(
         *_find_parts(
             arena.entries, arena.extents, rows, state, arena.data_address, arena.granule_bytes, arena.num_granules
