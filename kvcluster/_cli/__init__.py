@@ -8,6 +8,7 @@ import typer
 from kvcluster import __version__
 from kvcluster._cli.bench import bench
 from kvcluster._cli.cluster import down, env, status, up
+from kvcluster._cli.optimize import optimize
 from kvcluster._cli.printing import printable
 from kvcluster._cli.replay import replay
 from kvcluster._contract.errors import KVClusterError
@@ -17,7 +18,7 @@ _INTERRUPTED = 130
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (up, down, status, env, replay, bench):
+for _command in (up, down, status, env, replay, optimize, bench):
     app.command()(_command)
 
 

@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path, warn: Callable[[str], None]) -> Iterator[Line]:
-    """The lines that are not blank. A folder's `*.jsonl` and `*.jsonl.gz` files are read in the order of their names."""
+    """The lines that are not blank. A folder's `*.jsonl` and `*.jsonl.gz` files are read in order of name."""
     try:
         for file_path in _files(path):
             yield from _read_file(file_path, warn)

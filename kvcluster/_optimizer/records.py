@@ -42,6 +42,7 @@ class Record(msgspec.Struct, gc=False):
     num_tokens: Count | None = None
     block_size: Count | None = None
     num_hits: Count | None = None
+    is_repeat: bool | None = None
     num_events: Count | None = None
     write_session_id: str | int | None = None
     success_block: Mask = None

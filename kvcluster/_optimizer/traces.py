@@ -66,7 +66,7 @@ def read_trace(
 
     `block_size` is for formats that do not state it; by default the lengths tell. Without `notes`, warnings are logged.
     """
-    reader = _Reader(Path(path), block_size, notes or TraceNotes())
+    reader = _Reader(Path(path), block_size, TraceNotes() if notes is None else notes)
     yield from reader.requests()
     if notes is None:
         for message in reader.notes.warnings:
@@ -167,7 +167,7 @@ class _Reader:
         write_id = (instance_id, str(record.write_session_id))
         if record.type == "EventsDropped":
             self.notes.num_dropped_events += _required(record.num_events, "num_events")
-        elif record.type == "GetCacheLocation":
+        elif record.type == "GetCacheLocation" and not record.is_repeat:
             request = self._query(record, instance_id, _length_of(record))
             return request._replace(num_written=_num_found(request, record.num_hits or 0))
         elif record.type == "StartWriteCache":

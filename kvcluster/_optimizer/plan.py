@@ -1,0 +1,174 @@
+"""Hit rates by policy and capacity, and the capacities worth buying."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, cast, get_args
+
+import numpy as np
+from pydantic import BaseModel
+
+from kvcluster._contract.config import PolicyName
+from kvcluster._eviction import new_policy
+from kvcluster._optimizer.belady import belady_hit_rate
+from kvcluster._optimizer.lru_curve import LruCurve, lru_curve
+from kvcluster._optimizer.simulate import simulated_hit_rate
+from kvcluster._optimizer.traces import Request, TraceNotes, read_trace
+from kvcluster._optimizer.workload import Workload, pack
+
+POLICIES = ("lru", *(name for name in get_args(PolicyName) if name != "lru"), "belady")
+_TARGET_PERCENTS = (90, 95, 99)
+# Chosen capacities start at this fraction of the one that reaches the ceiling.
+_SMALLEST_SHARE = 1 / 128
+_REQUESTS_PER_PROGRESS = 4096
+
+
+@dataclass(frozen=True)
+class Question:
+    trace: Path
+    policies: Sequence[str] = POLICIES
+    capacities_blocks: Sequence[int] = ()
+    capacities_bytes: Sequence[int] = ()
+    # How many capacities to choose if none is given.
+    num_points: int = 8
+    bytes_per_token: int | None = None
+    block_size: int | None = None
+    instance_id: str | None = None
+
+
+class Point(BaseModel):
+    policy: str
+    capacity_blocks: int
+    capacity_bytes: int | None
+    hit_rate: float
+
+
+class Target(Point):
+    percent_of_ceiling: int
+
+
+class Report(BaseModel):
+    version: Literal[1] = 1
+    format: str
+    requests: int
+    input_tokens: int
+    instances: int
+    block_size: int
+    block_bytes: int | None
+    distinct_blocks: int
+    # The hit rate with unlimited capacity.
+    ceiling: float
+    # Set if there is just one point.
+    hit_rate: float | None
+    points: list[Point]
+    targets: list[Target]
+    unknown_lengths: int
+    dropped_events: int
+    warnings: list[str]
+
+
+def make_plan(
+    question: Question, notes: TraceNotes, show_progress: Callable[[str, float | None], None]
+) -> tuple[Report, LruCurve]:
+    """Raises `ValueError` for a bad question or trace."""
+    _check(question)
+    workload = pack(_requests(question, notes, show_progress))
+    curve = lru_curve(workload)
+    block_bytes = question.bytes_per_token and question.bytes_per_token * workload.block_size
+
+    def point(policy: str, capacity_blocks: int, hit_rate: float) -> Point:
+        capacity_bytes = block_bytes and capacity_blocks * block_bytes
+        return Point(policy=policy, capacity_blocks=capacity_blocks, capacity_bytes=capacity_bytes, hit_rate=hit_rate)
+
+    capacities = {*question.capacities_blocks, *(size // (block_bytes or 1) for size in question.capacities_bytes)}
+    capacities = capacities or _spread(curve.capacity_for(100), question.num_points)
+    wanted = [(policy, capacity) for capacity in sorted(capacities) for policy in dict.fromkeys(question.policies)]
+    points: list[Point] = []
+    for policy, capacity in wanted:
+        show_progress(f"Simulating {policy} at {capacity:,} blocks", len(points) / len(wanted))
+        points.append(point(policy, capacity, _hit_rate(workload, curve, policy, capacity)))
+    needed = {percent: curve.capacity_for(percent) for percent in _TARGET_PERCENTS}
+    report = Report(
+        format=notes.format,
+        requests=workload.num_queries,
+        input_tokens=workload.num_tokens,
+        instances=len(workload.instance_ids),
+        block_size=workload.block_size,
+        block_bytes=block_bytes,
+        distinct_blocks=workload.num_ids,
+        ceiling=curve.ceiling,
+        hit_rate=points[0].hit_rate if len(points) == 1 else None,
+        points=points,
+        targets=[
+            Target(percent_of_ceiling=percent, **dict(point("lru", capacity, curve.hit_rate(capacity))))
+            for percent, capacity in needed.items()
+        ],
+        unknown_lengths=notes.num_unknown_lengths,
+        dropped_events=notes.num_dropped_events,
+        warnings=[*notes.warnings, *_biases(workload, curve, notes)],
+    )
+    return report, curve
+
+
+def _check(question: Question) -> None:
+    for policy in question.policies:
+        if policy not in POLICIES:
+            raise ValueError(f"unknown policy {policy!r:.40}; choose from {', '.join(POLICIES)}")
+    if question.capacities_bytes and not question.bytes_per_token:
+        raise ValueError("a capacity in bytes needs a model's config.json or the bytes per token")
+    if question.bytes_per_token is not None and question.bytes_per_token < 1:
+        raise ValueError("the bytes per token must be at least 1")
+
+
+def _requests(
+    question: Question, notes: TraceNotes, show_progress: Callable[[str, float | None], None]
+) -> Iterator[Request]:
+    others: set[str] = set()
+    is_found = False
+    for number, request in enumerate(read_trace(question.trace, question.block_size, notes)):
+        if number % _REQUESTS_PER_PROGRESS == 0:
+            show_progress(f"Reading: {number:,} records", None)
+        if question.instance_id in (None, request.instance_id):
+            is_found = True
+            yield request
+        else:
+            others.add(request.instance_id)
+    if not is_found:
+        raise ValueError(f"the trace has no instance {question.instance_id!r}, only {sorted(others)!r:.200}")
+
+
+def _spread(largest: int, num_points: int) -> set[int]:
+    """Capacities in equal ratios, rounded up to two digits."""
+    spaced = np.geomspace(max(1, largest), max(1, largest * _SMALLEST_SHARE), num_points)
+    steps = 10 ** np.maximum(0, np.floor(np.log10(spaced)) - 1)
+    return set((np.ceil(spaced / steps) * steps).astype(np.int64).tolist())
+
+
+def _hit_rate(workload: Workload, curve: LruCurve, policy: str, capacity_blocks: int) -> float:
+    # Nothing is ever evicted from a cache that holds every block.
+    if (policy == "lru" and curve.is_exact) or capacity_blocks >= len(curve.hit_tokens) - 1:
+        return curve.hit_rate(capacity_blocks)
+    if policy == "belady":
+        return belady_hit_rate(workload, capacity_blocks)
+    return simulated_hit_rate(workload, functools.partial(new_policy, cast(PolicyName, policy)), capacity_blocks)
+
+
+def _biases(workload: Workload, curve: LruCurve, notes: TraceNotes) -> Iterator[str]:
+    if notes.num_unknown_lengths:
+        yield (
+            f"{notes.num_unknown_lengths:,} of the trace's queries have an unknown length and count as whole blocks, "
+            "which overstates the hit rate"
+        )
+    if notes.num_dropped_events:
+        yield (
+            f"{notes.num_dropped_events:,} events were dropped, so some reuse and some competition for space "
+            "are missing, and the hit rate is biased"
+        )
+    if not curve.is_exact:
+        yield "the targets assume that engines write again what they miss, which this trace does not always show"
+    if (workload.steps["block_size"] != workload.block_size).any():
+        yield (
+            f"the instances differ in block size, so capacities count blocks of {workload.block_size} tokens, "
+            "and belady is close to the bound but not exact"
+        )
