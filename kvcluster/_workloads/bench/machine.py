@@ -1,6 +1,7 @@
 """What the machine can do with no cache in the way: a round trip, a stream and a copy."""
 
 import itertools
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -115,6 +116,8 @@ def _receive(connection: socket.socket, into: memoryview, polling: bool = False)
             flags = socket.MSG_DONTWAIT if time.perf_counter() < poll_until_s else socket.MSG_WAITALL
             num_bytes = connection.recv_into(into, 0, flags)
         except BlockingIOError:
+            # The other end may be waiting for this very core.
+            os.sched_yield()
             continue
         if not num_bytes:
             raise ConnectionError("the other end of a bare socket closed it")

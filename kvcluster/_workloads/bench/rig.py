@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import kvcluster
-from kvcluster import ClientErrorCode, Cluster, Config, QueryType, Status
+from kvcluster import Cluster, Config, QueryType, Status
 from kvcluster._contract.sizes import format_size
 from kvcluster._contract.types import Int64Array
 from kvcluster._ray.local import LocalRay
@@ -58,7 +58,7 @@ class IndexedCluster:
             code, num_found = self.stub.get_cache_location_len(
                 "", self.store.instance_id, QueryType.QT_BATCH_GET, keys, [], 0
             )
-            require(not code or code == ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST, "counting the indexed blocks")
+            require(not code, "counting the indexed blocks")
             num_missing -= num_found
         return num_missing
 

@@ -93,7 +93,7 @@ def _longest_lookup(work: str, indexed: IndexedCluster, write: Callable[[], None
 def _watch(pipe: Connection, stub: Stub, instance_id: str, echo_port: int) -> None:
     keys = chain(0)
     with (
-        closing(open_cache(stub, instance_id, INDEX_BLOCK_BYTES)) as cache,
+        closing(open_cache(stub, instance_id, INDEX_BLOCK_BYTES, shared_memory=False)) as cache,
         machine.round_trip_to(echo_port, polling=False) as bare,
     ):
         cache.match(keys)

@@ -57,7 +57,11 @@ class _Contest(ExitStack):
         cluster = self._rig.base.cluster
         store = self.enter_context(kvcluster_store(cluster, self.block_bytes, shared_memory=shared_memory))
         working_set = self._add_store(_OURS, store)
-        if shared_memory and store.cache.counters.streamed_bytes:
+        # Small writes travel inside their request wherever the pool is, so only reads tell.
+        streamed_bytes = store.cache.counters.streamed_bytes
+        for _ in range(self.num_chains):
+            working_set.get()
+        if shared_memory and store.cache.counters.streamed_bytes > streamed_bytes:
             raise Unavailable("no pool on this machine has room for the working set")
         return store, working_set
 

@@ -1,5 +1,6 @@
 """Real faults, one at a time, each followed by a wait for recovery and an audit."""
 
+import logging
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -48,6 +49,8 @@ class Chaos:
     """Signals go only to processes that the private cluster has just reported as its own."""
 
     def __init__(self, private: PrivateCluster, stub: Stub, block_bytes: int) -> None:
+        # Faults are expected and reported here, so the witness's warnings about them need not reach the terminal.
+        logging.getLogger("kvcluster").addHandler(logging.NullHandler())
         self.witness = Witness(stub)
         self.history: list[InjectedFault] = []
         self._private = private
@@ -115,16 +118,18 @@ class Chaos:
         self._private.ray.kill_node(pool.node_id)
         for path in data_files:
             path.unlink(missing_ok=True)
-            self._emptied_node_ids = [pool.node_id]
+        self._emptied_node_ids = [pool.node_id] if data_files else []
         time.sleep(step.stop_s)
         self._private.ray.add_node()
         return f"node {pool.node_id[:8]} away for {step.stop_s:.1f} s, data {'deleted' if data_files else 'kept'}"
 
     def _data_files(self, pool: PoolStatus) -> list[Path]:
         config = self._private.cluster.config
-        paths = [Path(file.path) for file in psutil.Process(pool.pid).open_files()]
-        in_memory = [path for path in paths if path.is_relative_to(config.shm_path) and config.name in str(path)]
-        return in_memory + [path for path in paths if config.disk_path and path.is_relative_to(config.disk_path)]
+        files = list(Path(config.shm_path).glob(f"*{config.name}*{pool.pool_id}*"))
+        if not files:
+            raise FileNotFoundError(f"pool {pool.pool_id} has no arena in {config.shm_path}")
+        opened = (Path(file.path) for file in psutil.Process(pool.pid).open_files())
+        return files + [path for path in opened if config.disk_path and path.is_relative_to(config.disk_path)]
 
 
 def _pick(step: Step, pools: Sequence[PoolStatus]) -> PoolStatus:
