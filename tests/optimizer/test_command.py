@@ -1,0 +1,84 @@
+import csv
+import json
+import sys
+
+import pytest
+
+from kvcluster._cli import main
+
+EXAMPLE = [([1, 2, 3], 50), ([1, 4], 32), ([1, 2, 3], 48), ([1, 4], 40)]
+
+
+@pytest.fixture
+def optimize(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def optimize(*arguments, records=None):
+        example = [
+            {"type": "request", "instance_id": "m", "timestamp_ns": 1, "keys": keys, "input_len": num_tokens}
+            for keys, num_tokens in EXAMPLE
+        ]
+        (tmp_path / "trace").write_text("".join(json.dumps(record) + "\n" for record in records or example))
+        monkeypatch.setattr(sys, "argv", ["kvcluster", "optimize", "trace", *arguments])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return (exit_info.value.code or 0, *capsys.readouterr())
+
+    return optimize
+
+
+@pytest.mark.parametrize(("policy", "hit_tokens"), [("lru", 64), ("adaptive", 64), ("belady", 80)])
+def test_one_point_has_a_hit_rate(optimize, policy, hit_tokens):
+    code, output, errors = optimize("--policy", policy, "--capacity-blocks", "3", "--json")
+    report = json.loads(output)
+    assert (code, errors, report["hit_rate"], report["ceiling"]) == (0, "", hit_tokens / 170, 96 / 170)
+    assert [(t["percent_of_ceiling"], t["capacity_blocks"]) for t in report["targets"]] == [(90, 4), (95, 4), (99, 4)]
+
+
+def test_table_csv_and_plot(optimize, tmp_path):
+    code, output, _ = optimize("--bytes-per-token", "64KiB", "--csv", "points.csv", "--plot", "curve.png")
+    assert code == 0
+    assert ["3", "3", "MiB", "0.3765", "0.3765", "0.4706"] in [line.split() for line in output.splitlines()]
+    assert ["99%", "4", "4", "MiB", "0.5647"] in [line.split() for line in output.splitlines()]
+    rows = list(csv.DictReader((tmp_path / "points.csv").read_text().splitlines()))
+    assert rows[0] == {"policy": "lru", "capacity_blocks": "1", "capacity_bytes": "1048576", "hit_rate": str(48 / 170)}
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_capacities_in_bytes_use_the_models_size(optimize, tmp_path):
+    model = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 4, "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    _, output, _ = optimize("--model-config", "config.json", "--capacity-bytes", "3.5KiB", "--policy=lru", "--csv=-")
+    assert output.splitlines()[1] == f"lru,3,3072,{64 / 170}"
+
+
+def test_biases_are_reported(optimize):
+    query = {"version": 1, "source": "m", "type": "GetCacheLocation", "keys": [1], "block_size": 16, "num_tokens": 0}
+    code, output, errors = optimize("--json", records=[query, {"type": "EventsDropped", "num_events": 3}])
+    report = json.loads(output)
+    assert (code, report["unknown_lengths"], report["dropped_events"], report["ceiling"]) == (0, 1, 3, 0)
+    assert "unknown length" in errors
+    assert "3 events were dropped" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--policy", "fifo"], "unknown policy 'fifo'"),
+        (["--capacity-blocks", "-1"], "--capacity-blocks"),
+        (["--capacity-bytes", "1GiB"], "bytes per token"),
+        (["--bytes-per-token", "0"], "at least 1"),
+        (["--bytes-per-token", "lots"], "not a size"),
+        (["--model-config", "missing.json"], "cannot read"),
+        (["--instance", "other"], "no instance 'other', only ['m']"),
+        (["--block-size", "64"], "line 1"),
+        (["--csv", "trace"], "overwritten"),
+        (["--csv", "missing/points.csv"], "no such folder"),
+        (["--plot", "curve.txt"], ".png"),
+    ],
+)
+def test_mistakes_get_one_line(optimize, arguments, cause):
+    code, output, errors = optimize(*arguments)
+    assert code != 0
+    assert (output, len(errors.splitlines())) == ("", 1)
+    assert cause in errors
