@@ -93,6 +93,8 @@ class Roster:
             num_cpus=0,
             # Ray ignores a soft preference, and picks a node at random, for an actor that asks for no resource.
             memory=_TOKEN_MEMORY_BYTES if is_manager else 0,
+            # Ray runs workers at niceness 15, where any busy process on the node would starve look-ups and heartbeats.
+            runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
             max_restarts=-1,
             max_concurrency=_MANAGER_THREADS if is_manager else 1,
             # A manager must come back elsewhere when its node dies, since there may be no other to replace it.
