@@ -1,0 +1,91 @@
+"""The checks at the end of a run: the healed cluster must have kept every promise."""
+
+import numpy as np
+
+from kvcluster._client.locations import PartUri
+from kvcluster._contract.records import FREE
+from tests.simulation.client import SPECS
+from tests.simulation.scheduler import ViolationError
+
+# Longer than a write's timeout, and than a pool takes to announce itself again.
+_SETTLE_S = 25.0
+_LOOK_INTERVAL_S = 0.25
+
+
+def audit(world, may_evict=False):
+    """Heal the world, let it settle, and check it. Returns how many keys had to be readable."""
+    world.heal()
+    auditor = world.client()
+    _settle(world, auditor)
+    num_durable = sum(_read_back(world, auditor, instance_id, may_evict) for instance_id in SPECS)
+    _settle(world, auditor)
+    return num_durable
+
+
+def _settle(world, auditor):
+    give_up_at_s = world.scheduler.now_s + _SETTLE_S
+    world.run_for(max(0.0, world.wires.quiet_at_s - world.scheduler.now_s))
+    while problem := _find_problem(world, auditor):
+        if world.scheduler.now_s > give_up_at_s:
+            raise problem
+        world.run_for(_LOOK_INTERVAL_S)
+
+
+def _find_problem(world, auditor):
+    status = auditor.status() if world.is_whole() else None
+    if status is None or not world.is_whole():
+        return ViolationError(4, f"no one leader serves with every pool: {[each.name for each in world.leaders()]}")
+    roles = sorted(manager.role for manager in status.managers)
+    if roles != ["leader"] + ["standby"] * (world.config.num_managers - 1):
+        return ViolationError(4, f"the managers are {roles}")
+    if status.num_open_writes:
+        return ViolationError(5, f"{status.num_open_writes} writes are open")
+    pools = {pool.pool_id: pool for pool in status.pools if pool.state == "serving"}
+    for index, host in enumerate(world.hosts):
+        if not world.directory(index) or host.pool_id not in pools:
+            return ViolationError(4, f"pool-{index} is not serving")
+        if leak := _find_leak(world.directory(index), pools[host.pool_id], host):
+            return ViolationError(5, f"pool-{index} {leak}")
+    state = world.roles[world.leader].term.context.election.state
+    if any(removal.pools & pools.keys() for removal in state.missed_removals):
+        return ViolationError(5, "the record of missed removals names a pool that has returned")
+    return None
+
+
+def _find_leak(directory, listed, host):
+    arena = directory.arena
+    entries = arena.entries[arena.entries["state"] != FREE]
+    sizes = -(-entries["num_bytes"].astype(np.int64) // arena.granule_bytes) * arena.granule_bytes
+    if directory.held_bytes or listed.held_bytes or arena.extents["holder"].any():
+        return f"holds {directory.held_bytes} bytes for writers, and the leader counts {listed.held_bytes}"
+    if (len(entries), sizes.sum()) != (listed.num_blocks, listed.used_bytes):
+        return f"has {len(entries)} parts of {sizes.sum()} bytes, not {listed.num_blocks} of {listed.used_bytes}"
+    if directory.capacity_bytes - directory.free_bytes != sizes[entries["first_extent"] != 0].sum():
+        return f"has {directory.free_bytes} bytes free, which does not fit its directory"
+    if len(arena_files := list((host.folder / "shm").iterdir())) != 1:
+        return f"shares its host with {len(arena_files) - 1} other arenas"
+    return None
+
+
+def _read_back(world, auditor, instance_id, may_evict):
+    """Read all that is listed, which checks promises 1 and 3. What had to survive must be among it."""
+    history = world.history
+    keys = [key for owner, key in history.parts if owner == instance_id]
+    durable = history.durable_keys(instance_id, len(SPECS[instance_id]), may_evict)
+    uris = auditor.locate(instance_id, keys) if keys else []
+    listed = [PartUri.parse(uri).key for uri in uris]
+    unread = [key for key in dict.fromkeys(listed) if listed.count(key) == len(SPECS[instance_id])]
+    for uri, key in zip(uris, listed, strict=True):
+        if key not in unread:
+            auditor.read_uri(uri)
+    read = set()
+    while unread:
+        num_hits = auditor.get(instance_id, unread)
+        read.update(unread[:num_hits])
+        del unread[:num_hits]
+        # A miss clears one location, and the key may have another that is sound.
+        if unread and not (unread[0] in durable and auditor.match(instance_id, unread[:1])):
+            del unread[0]
+    if lost := [key for key in durable if key not in read]:
+        raise ViolationError(2, f"{instance_id} has lost {lost}, such as {history.parts[instance_id, lost[0]]}")
+    return len(durable)

@@ -1,0 +1,244 @@
+"""An engine's process: a real `Stub` and `Cache`s, whose every call goes into the history."""
+
+import contextlib
+import functools
+from urllib.parse import urlsplit
+
+import numpy as np
+from greenlet import getcurrent
+
+from kvcluster import Cache, ClientErrorCode, KVClusterError, ModelDeployment, QueryType, Stub
+from kvcluster._client.admin import Admin
+from kvcluster._client.locations import PartUri
+from kvcluster._client.session import Session
+from kvcluster._contract.records import ROW
+from kvcluster._wire import messages as m
+from tests.simulation.fakes import WALL_OFFSET_S, FakeNetwork
+from tests.simulation.scheduler import ViolationError
+
+SPECS = {"one": {"kv": 256}, "two": {"tp0": 128, "tp1": 200}}
+MODEL = ModelDeployment(model_name="model", dtype="bf16")
+OK = ClientErrorCode.ER_OK
+LONG_PIN_S = 3600.0
+_DEADLINE_SLACK_S = 0.03
+
+
+def operation(method):
+    """On one of the client's threads this is a plain call. A script that calls it runs the world until it returns."""
+
+    @functools.wraps(method)
+    def call(client, *arguments, **options):
+        if getcurrent() is client.world.scheduler.main:
+            return client.world.wait_for(client.begin(call, client, *arguments, **options))[0]
+        shown = f"{method.__name__}({', '.join([*map(str, arguments), *map(str, options.items())]):.150})"
+        client.log(f"calls {shown}")
+        result = method(client, *arguments, **options)
+        client.log(f"{shown} = {result!s:.150}")
+        return result
+
+    return call
+
+
+class Client:
+    def __init__(self, world, process, node_id, timeout_s, addresses=None):
+        self.world, self.process, self.node_id = world, process, node_id
+        self._history, self._scheduler = world.history, world.scheduler
+        network = FakeNetwork(world.wires, process, self._on_reply)
+        self.stub = Stub(timeout_s=timeout_s)
+        self.stub._session = Session(addresses or (), "", None if addresses else world.discover, network)
+        self.stub._session.random.seed(self._scheduler.random.getrandbits(64))
+        self.admin = Admin(self.stub)
+        self.caches = {}
+        # Runs when this process is about to copy bytes, with the memory already found.
+        self.before_copy = None
+        # Of the last request that the leader served.
+        self._uid = self._epoch = 0
+        self._grant = None
+
+    def log(self, text):
+        self._scheduler.log(self.process.name, text)
+
+    def begin(self, call, *arguments, **options):
+        """Start a call on a thread. Returns a list that will get its result."""
+        result = []
+        self.process.spawn(lambda: result.append(call(*arguments, **options)))
+        return result
+
+    @operation
+    def open_cache(self, instance_id, model=MODEL):
+        with self._deadline():
+            self.caches[instance_id] = Cache(self.stub, instance_id, 4, SPECS[instance_id], model, node_id=self.node_id)
+
+    @operation
+    def put(self, instance_id, keys, only_spec=None):
+        cache, parts, blocks = self._cache(instance_id), {}, {}
+        for spec, (name, num_bytes) in enumerate(SPECS[instance_id].items()):
+            if only_spec in (None, spec):
+                made = [self._history.new_part(instance_id, key, spec, num_bytes) for key in keys]
+                parts |= {(part.key, spec): part for part, _ in made}
+                blocks[name] = np.frombuffer(b"".join(content for _, content in made), np.uint8).reshape(len(keys), -1)
+        granted = []
+
+        def grant(rows, pools):
+            for row in rows:
+                part = parts[row["key"], row["spec"]]
+                part.granted_s, part.uid, part.pool_id = self._scheduler.now_s, self._uid, pools[row["pool"]].pool_id
+                granted.append(part)
+
+        self._grant = grant
+        with self._deadline():
+            result = cache.put(keys, blocks)
+        self._grant = None
+        for part in granted:
+            part.is_finished = result.num_stored * len(blocks) == len(granted)
+        return result
+
+    @operation
+    def get(self, instance_id, keys):
+        cache = self._cache(instance_id)
+        out = {name: np.zeros((len(keys), num_bytes), np.uint8) for name, num_bytes in SPECS[instance_id].items()}
+        with self._deadline() as started_s:
+            num_hits = cache.get(keys, out)
+        for spec, rows in enumerate(out.values()):
+            for key, row in zip(keys[:num_hits], rows, strict=False):
+                self._history.check_read(instance_id, self._uid, key, spec, row.tobytes(), started_s)
+        return num_hits
+
+    @operation
+    def match(self, instance_id, keys):
+        cache = self._cache(instance_id)
+        with self._deadline() as started_s:
+            num_hits = cache.match(keys)
+        for key in keys[:num_hits]:
+            self._history.check_match(instance_id, key, self._epoch, started_s)
+        return num_hits
+
+    @operation
+    def pin(self, instance_id, keys):
+        cache = self._cache(instance_id)
+        with self._deadline():
+            is_pinned = cache.pin(keys, LONG_PIN_S)
+        for key in keys if is_pinned else ():
+            self._history.pinned_at_s.setdefault((instance_id, self._uid, key), self._scheduler.now_s)
+        return is_pinned
+
+    @operation
+    def pin_briefly(self, instance_id, keys, ttl_s):
+        """No long pin may end with the same key, since this one would replace it."""
+        cache = self._cache(instance_id)
+        with self._deadline():
+            return cache.pin(keys, ttl_s) if ttl_s else cache.unpin(keys)
+
+    @operation
+    def start_write(self, instance_id, keys, timeout_s=2.0):
+        """Returns the write's id, and for each block the part, content and URI of each spec."""
+        with self._deadline() as started_s:
+            _, write = self.stub.start_write_cache("", instance_id, keys, write_timeout_seconds=timeout_s)
+        blocks = []
+        for location in write.locations:
+            blocks.append([])
+            for spec in location:
+                where = PartUri.parse(spec.uri)
+                part, content = self._history.new_part(instance_id, where.key, where.spec, where.size)
+                part.started_s, part.granted_s = started_s, self._scheduler.now_s
+                part.uid, part.pool_id = where.uid, where.pool_id
+                blocks[-1].append((part, content, spec.uri))
+        return write.write_session_id, blocks
+
+    @operation
+    def fill(self, block):
+        for _, content, uri in block:
+            with self._deadline():
+                if self.stub.write_uri(uri, content) is not OK:
+                    return False
+        return True
+
+    @operation
+    def finish_write(self, instance_id, write_id, blocks, is_filled, success=None):
+        """`success` may claim blocks that were never filled."""
+        success = is_filled if success is None else success
+        with self._deadline():
+            code = self.stub.finish_write_cache("", instance_id, write_id, success)
+        for block, *conditions in zip(blocks, is_filled, success, strict=True):
+            for part, _, _ in block:
+                part.is_finished = code is OK and all(conditions)
+        return code
+
+    @operation
+    def locate(self, instance_id, keys):
+        """The URIs of the listed parts."""
+        with self._deadline():
+            _, locations = self.stub.get_cache_location("", instance_id, QueryType.QT_BATCH_GET, keys)
+        return [spec.uri for location in locations for spec in location if spec.uri]
+
+    @operation
+    def read_uri(self, uri):
+        with self._deadline() as started_s:
+            code, content = self.stub.read_uri(uri)
+        if code is OK:
+            where, instance_id = PartUri.parse(uri), urlsplit(uri).path.split("/")[1]
+            self._history.check_read(instance_id, where.uid, where.key, where.spec, content, started_s)
+        return code is OK
+
+    @operation
+    def remove(self, instance_id, keys):
+        removal = self._history.new_removal(instance_id, keys)
+        return self._remove(removal, lambda: self.stub.remove_cache("", instance_id, keys) is OK)
+
+    @operation
+    def trim(self, instance_id, since_s=None):
+        if since_s is None:
+            removal, times = self._history.new_removal(instance_id), {}
+        else:
+            now_s = self._scheduler.now_s
+            removal = self._history.new_removal(instance_id, begin_s=since_s, end_s=now_s)
+            times = {"begin_timestamp": since_s + WALL_OFFSET_S, "end_timestamp": now_s + WALL_OFFSET_S}
+        return self._remove(removal, lambda: self.stub.trim_cache(instance_id=instance_id, **times))
+
+    @operation
+    def remove_instance(self, instance_id):
+        def remove():
+            with contextlib.suppress(KVClusterError):
+                self.admin.remove_instance(instance_id)
+                return True
+            return False
+
+        return self._remove(self._history.new_removal(instance_id), remove)
+
+    @operation
+    def status(self):
+        with self._deadline(), contextlib.suppress(KVClusterError):
+            return self.admin.status()
+
+    def _remove(self, removal, remove):
+        with self._deadline():
+            is_done = remove()
+        if is_done:
+            removal.acknowledged_s, removal.epoch = self._scheduler.now_s, self._epoch
+        return is_done
+
+    def _cache(self, instance_id):
+        if instance_id not in self.caches:
+            self.open_cache(instance_id)
+        return self.caches[instance_id]
+
+    @contextlib.contextmanager
+    def _deadline(self):
+        started_s, paused_s = self._scheduler.now_s, self.process.total_paused_s
+        try:
+            yield started_s
+        except ViolationError:
+            raise
+        except Exception as error:
+            raise ViolationError(6, f"a call of {self.process.name} raised {error!r}") from error
+        took_s = self._scheduler.now_s - started_s - (self.process.total_paused_s - paused_s)
+        if took_s > self.stub.timeout_s + _DEADLINE_SLACK_S:
+            raise ViolationError(6, f"a call of {self.process.name} took {took_s:.3f} s of {self.stub.timeout_s} s")
+
+    def _on_reply(self, request, reply):
+        if not isinstance(request, m.KeysRequest | m.Trim | m.RemoveInstance) or isinstance(reply, m.Leadership):
+            return
+        self._uid, self._epoch = getattr(request, "uid", 0), reply.epoch
+        if self._grant and isinstance(request, m.StartWrite) and isinstance(reply, m.Located):
+            pools = reply.pools or self.stub._session.pools.current.by_number.values()
+            self._grant(np.frombuffer(reply.rows, ROW), {pool.number: pool for pool in pools})

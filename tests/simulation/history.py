@@ -1,0 +1,163 @@
+"""What the clients did and saw, and what crossed the wires, checked against the promises as it happens.
+
+Every write has its own content, so the bytes that a read returns name their write. An operation that failed may
+have happened, or may happen at any later time.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from hashlib import shake_128
+
+from kvcluster._manager.state import decode_state
+from kvcluster._wire import messages as m
+from tests.simulation.scheduler import ViolationError
+
+# The design's figure, not the manager's constant: a longer lease there must show.
+DEPOSED_ANSWERS_S = 2.0
+
+
+@dataclass
+class Part:
+    """One spec of one block of one write."""
+
+    instance_id: str
+    key: int
+    spec: int
+    started_s: float
+    # When the writer learned that the write was open, and where.
+    granted_s: float | None = None
+    uid: int = 0
+    pool_id: str = ""
+    is_finished: bool = False
+
+
+@dataclass
+class Removal:
+    """Of some keys, or of all. A trim may be kept to the writes between two times."""
+
+    instance_id: str
+    keys: list[int] | None
+    started_s: float
+    begin_s: float = -math.inf
+    end_s: float = math.inf
+    acknowledged_s: float = math.inf
+    epoch: int = 0
+
+    def names(self, part):
+        return part.instance_id == self.instance_id and (self.keys is None or part.key in self.keys)
+
+    def surely_took(self, part):
+        is_in_range = self.begin_s < part.started_s and part.granted_s < self.end_s
+        return self.names(part) and part.granted_s < self.started_s and is_in_range
+
+    def may_have_taken(self, part):
+        is_in_range = self.begin_s <= part.granted_s and part.started_s <= self.end_s
+        return self.names(part) and part.started_s <= self.acknowledged_s and is_in_range
+
+
+class History:
+    def __init__(self, scheduler):
+        self.parts = defaultdict(list)
+        self.removals = []
+        # (instance id, uid, key) -> when a pin that outlasts the run was acknowledged.
+        self.pinned_at_s = {}
+        self.damaged_keys = set()
+        self.num_verified_reads = 0
+        self._scheduler = scheduler
+        self._part_of_content = {}
+        self._data_lost_at_s = {}
+        self._pool_epochs = {}
+        self.begin_run()
+
+    def begin_run(self):
+        """Ray starts, with an empty store."""
+        self._leaders = {}
+        self._newest_state = None
+
+    def new_part(self, instance_id, key, spec, num_bytes):
+        part = Part(instance_id, key, spec, self._scheduler.now_s)
+        content = shake_128(b"%d" % len(self._part_of_content)).digest(num_bytes)
+        self._part_of_content[content] = part
+        self.parts[instance_id, key].append(part)
+        return part, content
+
+    def new_removal(self, instance_id, keys=None, **time_range):
+        self.removals.append(Removal(instance_id, keys, self._scheduler.now_s, **time_range))
+        return self.removals[-1]
+
+    def lose_data(self, pool_id):
+        self._data_lost_at_s[pool_id] = self._scheduler.now_s
+
+    def check_read(self, instance_id, uid, key, spec, content, started_s):
+        part, what = self._part_of_content.get(content), f"a read of {instance_id} {key}.{spec}"
+        if part is None:
+            raise ViolationError(1, f"{what} gave bytes that nobody wrote")
+        if (part.instance_id, part.uid, part.key, part.spec) != (instance_id, uid, key, spec):
+            raise ViolationError(1, f"{what}, registered as {uid}, gave the bytes of {part}")
+        for removal in self.removals:
+            if removal.acknowledged_s < started_s and removal.surely_took(part):
+                raise ViolationError(3, f"{what} gave {part} after {removal}")
+        self.num_verified_reads += 1
+
+    def check_match(self, instance_id, key, epoch, started_s):
+        def is_known(removal):
+            return removal.acknowledged_s + (DEPOSED_ANSWERS_S if epoch < removal.epoch else 0) < started_s
+
+        granted = [part for part in self.parts[instance_id, key] if part.granted_s is not None]
+        if not granted:
+            raise ViolationError(1, f"{instance_id} {key} matched, but was never written")
+        if all(any(is_known(each) and each.surely_took(part) for each in self.removals) for part in granted):
+            raise ViolationError(3, f"{instance_id} {key} matched in epoch {epoch} after its removal")
+
+    def durable_keys(self, instance_id, num_specs, may_evict):
+        """The keys of which every spec must still be readable."""
+        return [
+            key
+            for (owner, key), parts in self.parts.items()
+            if owner == instance_id
+            and key not in self.damaged_keys
+            and len({part.spec for part in parts if self._is_durable(part, may_evict)}) == num_specs
+        ]
+
+    def _is_durable(self, part, may_evict):
+        # A deposed leader does not know of its successor's pins.
+        pinned_at_s = self.pinned_at_s.get((part.instance_id, part.uid, part.key), math.inf) + DEPOSED_ANSWERS_S
+        return (
+            part.is_finished
+            and (not may_evict or pinned_at_s < part.started_s)
+            and part.started_s > self._data_lost_at_s.get(part.pool_id, -math.inf)
+            and not any(removal.may_have_taken(part) for removal in self.removals)
+        )
+
+    def on_send(self, end, message):
+        kind, now_s = type(message), self._scheduler.now_s
+        if kind is m.Adopt:
+            if self._leaders.setdefault(message.epoch, (end.process, now_s))[0] is not end.process:
+                raise ViolationError(4, f"epoch {message.epoch} has two leaders")
+        elif kind is m.Greeting:
+            if message.epoch < self._pool_epochs.get(message.pool_id, 0):
+                raise ViolationError(4, f"{end.process.name} went back to following epoch {message.epoch}")
+            self._pool_epochs[message.pool_id] = message.epoch
+        elif kind is m.Count or kind is m.Located:
+            for epoch, (leader, since_s) in self._leaders.items():
+                if epoch > message.epoch and now_s > since_s + DEPOSED_ANSWERS_S:
+                    raise ViolationError(4, f"{end.process.name} still answers, long after {leader.name} took over")
+
+    def on_put(self, _store, key, value):
+        if not key.startswith("state/"):
+            return
+        state, last = decode_state(value), self._newest_state
+        if last is None or state.number > last.number:
+            self._newest_state = state
+            self._scheduler.log("store", _describe(state))
+            if last and state.epoch <= last.epoch and (state.epoch, state.leader) != (last.epoch, last.leader):
+                raise ViolationError(4, f"{state.leader} changed the state in epoch {state.epoch}, after {last.leader}")
+
+
+def _describe(state):
+    missed = [sorted(removal.pools) for removal in state.missed_removals]
+    return (
+        f"state {state.number}: {state.leader.name} leads in epoch {state.epoch}, members {list(state.members)}, "
+        f"instances {list(state.instances)}, removals missed by {missed}"
+    )

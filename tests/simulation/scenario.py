@@ -1,0 +1,271 @@
+"""One seed: a random cluster under random operations and faults, and then the audit."""
+
+import itertools
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+from pytest import MonkeyPatch
+
+from kvcluster._manager import state
+from kvcluster._wire import messages as m
+from tests.simulation.audit import audit
+from tests.simulation.client import SPECS
+from tests.simulation.fakes import STORE_HOST
+from tests.simulation.world import OUTSIDE, World
+
+_NUM_CHAINS = 4
+_CHAIN_BLOCKS = 4
+
+
+class Outcome(NamedTuple):
+    num_verified_reads: int
+    num_durable_keys: int
+
+
+def run_seed(seed, write_log=None):
+    """Raises `ViolationError`, or whatever a manager or a pool raised."""
+    random = Random(f"settings {seed}")
+    may_evict, may_forget = random.random() < 0.35, random.random() < 0.15
+    settings = {
+        "num_hosts": random.choice([1, 2, 2, 2, 3, 3]),
+        "num_managers": random.choice([1, 2, 2, 2, 2, 3]),
+        "inline_bytes": random.choice([0, 300, 1 << 20]),
+        "memory_bytes": 4096 if may_evict else 1 << 18,
+        "forget_pool_after_s": 1.0 if may_forget else 3600.0,
+    }
+    if may_evict and random.random() < 0.3:
+        settings["groups"] = {"default": {"quota_bytes": 3000}}
+    if write_log:
+        write_log(f"seed {seed}: {settings}")
+    with MonkeyPatch.context() as patch, World(seed, write_log=write_log, **settings) as world:
+        if random.random() < 0.15:
+            patch.setattr(state, "MAX_MISSED_KEYS", 2)
+            patch.setattr(state.State, "with_missed", _noting_overflow(world.history, state.State.with_missed))
+        if may_forget:
+            world.wires.taps.append(partial(_note_discard, world))
+        Scenario(world).run(duration_s=random.uniform(3, 7))
+        num_durable_keys = audit(world, may_evict)
+        return Outcome(world.history.num_verified_reads, num_durable_keys)
+
+
+def _note_discard(world, end, message):
+    if type(message) is m.Scan and message.discard:
+        world.history.lose_data(next(host.pool_id for host in world.hosts if host.name == end.peer.host))
+
+
+def _noting_overflow(history, with_missed):
+    def record(before, removal):
+        after = with_missed(before, removal)
+        for coarser in after.missed_removals:
+            for pool_id in coarser.pools if coarser not in (*before.missed_removals, removal) else ():
+                history.lose_data(pool_id)
+        return after
+
+    return record
+
+
+def _some_of(random, weights):
+    """Each seed leaves out some choices altogether, which makes the others meet more often."""
+    return {choice: weight for choice, weight in weights.items() if random.random() < 0.7} or weights
+
+
+def _pick(random, weights):
+    return random.choices(list(weights), list(weights.values()))[0]
+
+
+class Scenario:
+    def __init__(self, world):
+        self._world, self._random, self._scheduler = world, world.random, world.scheduler
+        self._is_over = False
+        self._busy = {}
+        self._fresh_keys = itertools.count(1000)
+        rare = {
+            self._trim: 0.7,
+            self._remove_instance: 0.7,
+            self._pin: 1.5,
+            self._write_by_uri: 3,
+            self._read_by_uri: 2,
+        }
+        self._operations = {self._put: 8, self._get: 7, self._match: 2, self._remove: 3} | _some_of(self._random, rare)
+        self._faults = _some_of(
+            self._random,
+            {
+                self._crash: 4,
+                self._pause: 4,
+                self._partition: 4,
+                self._cut_off_leader: 2,
+                self._cut_off_store: 1,
+                self._lose_host: 2,
+                self._shake_wires: 3,
+                self._shake_store: 2,
+                self._corrupt: 1,
+                self._stop_in_mid_copy: 2,
+                self._strike_at_message: 4,
+            },
+        )
+
+    def run(self, duration_s):
+        world, random = self._world, self._random
+        for _ in range(random.randint(2, 4)):
+            self._start_client()
+        for _ in range(random.randint(2, 7)):
+            self._after(random.uniform(0.2, duration_s - 1), _pick(random, self._faults))
+        world.run_for(duration_s)
+        self._is_over = True
+        world.heal()
+        world.wait_for(lambda: not any(process.is_alive for process in self._busy))
+
+    def _after(self, delay_s, action):
+        self._scheduler.call_later(delay_s, lambda: self._is_over or action())
+
+    def _a_while_s(self):
+        """Around each of the protocol's time limits."""
+        return self._random.uniform(*self._random.choice([(0, 0.5), (1.2, 2.6), (2, 5)]))
+
+    # Operations.
+
+    def _start_client(self):
+        world, random = self._world, self._random
+        host = random.choice([OUTSIDE, *(host.name for host in world.hosts if not host.reconnect)])
+        managers = [address for address, reactor in world.wires.listeners.items() if "manager" in reactor.process.name]
+        client = world.client(host, random.choice([0.3, 1.0, 3.0, 5.0]), managers if random.random() < 0.3 else None)
+
+        def work():
+            while not self._is_over:
+                _pick(random, self._operations)(client, random.choice(list(SPECS)))
+                client.process.sleep(random.choice([0.01, 0.1, 0.8]) * random.random())
+            del self._busy[client.process]
+
+        self._busy[client.process] = client
+        client.process.spawn(work)
+        client.process.on_exit.append(lambda: self._after(0.2, self._start_client))
+
+    def _chain(self):
+        first = 10 * self._random.randint(1, _NUM_CHAINS)
+        return list(range(first, first + self._random.randint(1, _CHAIN_BLOCKS)))
+
+    def _keys_to_write(self):
+        # No later write can hide the loss of a key that is written only once.
+        is_fresh = self._random.random() < 0.3
+        return [next(self._fresh_keys), next(self._fresh_keys)] if is_fresh else self._chain()
+
+    def _put(self, client, instance_id):
+        only_spec = self._random.choice([None, None, *range(len(SPECS[instance_id]))])
+        client.put(instance_id, self._keys_to_write(), only_spec)
+
+    def _get(self, client, instance_id):
+        client.get(instance_id, self._chain())
+
+    def _match(self, client, instance_id):
+        client.match(instance_id, self._chain())
+
+    def _remove(self, client, instance_id):
+        client.remove(instance_id, self._chain()[-2:])
+
+    def _trim(self, client, _):
+        client.trim("two", self._random.choice([None, self._scheduler.now_s - 2 * self._random.random()]))
+
+    def _remove_instance(self, client, _):
+        client.remove_instance("two")
+        client.open_cache("two")
+
+    def _pin(self, client, instance_id):
+        keys = self._chain()
+        if len(keys) <= 2:
+            client.pin(instance_id, keys)
+        else:
+            client.pin_briefly(instance_id, keys, self._random.choice([0, 0.5]))
+
+    def _write_by_uri(self, client, instance_id):
+        random = self._random
+        write_id, blocks = client.start_write(instance_id, self._keys_to_write()[:2], timeout_s=1.5)
+        is_filled = [random.random() < 0.9 and client.fill(block) for block in blocks]
+        client.process.sleep(random.choice([0, 0.5]) * random.random())
+        if write_id and random.random() < 0.9:
+            success = [each or random.random() < 0.3 for each in is_filled]
+            client.finish_write(instance_id, write_id, blocks, is_filled, success)
+
+    def _read_by_uri(self, client, instance_id):
+        uris = client.locate(instance_id, self._chain())
+        client.process.sleep(0.5 * self._random.random())
+        if uris:
+            client.read_uri(self._random.choice(uris))
+
+    # Faults.
+
+    def _victim(self):
+        world = self._world
+        kinds = [world.leaders()[-1:], *map(world.running, ("manager", "pool", "pool", "client"))]
+        return self._random.choice(self._random.choice([kind for kind in kinds if kind] or [[None]]))
+
+    def _crash(self, process=None):
+        if process := process or self._victim():
+            process.kill()
+            self._after(self._a_while_s() * self._random.random(), self._world.start_missing)
+
+    def _pause(self, process=None):
+        if process := process or self._victim():
+            process.pause()
+            self._after(self._a_while_s(), process.resume)
+
+    def _partition(self):
+        random, hosts = self._random, self._world.host_names
+        random.shuffle(hosts)
+        middle = random.randrange(1, len(hosts))
+        sides = hosts[:middle], hosts[middle : random.choice([middle + 1, None])]
+        self._after(self._a_while_s(), self._world.wires.cut(*sides, both_ways=random.random() < 0.6))
+
+    def _cut_off_leader(self, process=None):
+        for leader in [process] if process else self._world.leaders()[-1:]:
+            self._after(self._random.uniform(1.5, 5), self._world.isolate(leader.host))
+
+    def _cut_off_store(self):
+        self._after(self._a_while_s(), self._world.isolate(STORE_HOST))
+
+    def _lose_host(self):
+        index = self._random.randrange(len(self._world.hosts))
+        self._world.lose_host(index, keep_memory=self._random.random() < 0.7)
+        self._after(self._a_while_s(), self._world.start_missing)
+        self._after(self._a_while_s(), partial(self._world.return_host, index))
+
+    def _shake_wires(self):
+        for name in ("late_chance", "break_chance"):
+            setattr(self._world.wires, name, self._random.choice([0, 0.02, 0.1]))
+            self._after(self._a_while_s(), partial(setattr, self._world.wires, name, 0.0))
+
+    def _shake_store(self):
+        self._world.store.failure_chance = self._random.choice([0.03, 0.2])
+        self._after(self._a_while_s(), partial(setattr, self._world.store, "failure_chance", 0.0))
+
+    def _corrupt(self):
+        for _ in range(3):
+            self._world.corrupt(self._random.randrange(len(self._world.hosts)))
+
+    def _stop_in_mid_copy(self):
+        def stop(client):
+            client.before_copy = None
+            self._after(0, partial(self._random.choice([self._pause, self._pause, self._crash]), client.process))
+            if self._random.random() < 0.3:
+                self._after(self._random.random(), self._crash)
+
+        client = self._random.choice(list(self._busy.values()))
+        client.before_copy = partial(stop, client)
+
+    def _strike_at_message(self):
+        """Faults at random times seldom fall inside an exchange, so this one waits for a certain kind of message."""
+        random, taps = self._random, self._world.wires.taps
+        kinds = [m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close]
+        kinds = random.sample([*kinds, m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance], 2)
+
+        def strike(end, message):
+            if type(message) in kinds and not self._is_over:
+                taps.remove(strike)
+                victim = random.choice([end.process, end.peer.process, None])
+                if end.host != end.peer.host and random.random() < 0.4:
+                    end.delay(self._a_while_s())
+                    self._after(0, partial(end.reset, lose=False))
+                fault = random.choice([self._crash, self._pause, self._cut_off_leader])
+                self._after(0.002 * random.random(), partial(fault, victim))
+
+        taps.append(strike)
