@@ -30,15 +30,16 @@ class Content:
 
     def __init__(self, block_bytes: int) -> None:
         self.block_bytes = block_bytes
-        # Multiplying by an odd number is one to one.
-        self._factors = numbered_keys(0, -(-block_bytes // 8)) | 1
+        # Multiplying by an odd number is one to one. The numbers are far from any that a trace uses as keys.
+        self._factors = numbered_keys(-(1 << 62), -(-block_bytes // 8)) | 1
 
     def of(self, keys: Int64Array) -> Blocks:
         words = scramble(keys)[:, None] * self._factors
         return np.ascontiguousarray(words.view(np.uint8)[:, : self.block_bytes])
 
     def blank(self, num_blocks: int) -> Blocks:
-        return np.zeros((num_blocks, self.block_bytes), np.uint8)
+        # np.zeros would leave the first touch of each page to the read that is being timed.
+        return np.full((num_blocks, self.block_bytes), 0, np.uint8)
 
     def count_wrong(self, keys: Int64Array, blocks: Blocks) -> int:
         return int((self.of(keys) != blocks).any(axis=1).sum())

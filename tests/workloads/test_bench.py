@@ -1,0 +1,98 @@
+import subprocess
+import sys
+
+import pytest
+
+from kvcluster import KVClusterError
+from kvcluster._workloads.bench import peers
+from kvcluster._workloads.bench.network import namespace_command
+from kvcluster._workloads.bench.options import Section
+from kvcluster._workloads.bench.rows import Results, Unavailable, bounded, compared, median_rate, median_time
+from kvcluster._workloads.bench.stores import WorkingSet, warm_blocks
+from kvcluster._workloads.bench.timing import interleave
+
+PARTITION = """
+import os, socket, sys
+from kvcluster._workloads.bench import network
+from kvcluster._workloads.bench.rows import Unavailable
+
+network.bring_up_loopback()
+try:
+    network.check_can_partition()
+except Unavailable as reason:
+    sys.exit(f"unavailable: {reason}")
+listener = socket.create_server(("127.0.0.1", 0))
+client = socket.create_connection(listener.getsockname(), timeout=0.2)
+server = listener.accept()[0]
+with network.cut_off(os.getpid()):
+    server.sendall(b"late")
+    try:
+        print(client.recv(4))
+    except TimeoutError:
+        print("silence")
+client.settimeout(60)
+print(client.recv(4).decode())
+"""
+
+
+def test_a_ratio_is_kvcluster_s_speed_over_the_reference_s():
+    by_time = compared("w", median_time("ours", [1e-6, 2e-6, 9e-6]), median_time("peer", [8e-6]), 3)
+    by_rate = compared("w", median_rate("ours", [2.0], 10**9), median_rate("peer", [1.0], 10**9), 0.7)
+    assert (by_time.ratio, by_time.verdict) == (pytest.approx(4), "met")
+    assert (by_rate.ratio, by_rate.verdict) == (0.5, "missed")
+    assert [bounded("w", by_time.measured, limit).verdict for limit in (1, 3, None)] == ["missed", "met", None]
+
+
+def test_a_missing_peer_is_a_skipped_row_that_keeps_the_table_whole():
+    row = compared("w", median_time("ours", [1e-6]), Unavailable("not | here\nat all"), 3)
+    text = Results(machine="m", versions={}, quick=False, rows=[row]).as_markdown()
+    table = [line for line in text.splitlines() if line.startswith("|")]
+    assert [line.replace(r"\|", "").count("|") for line in table] == [7, 7, 7]
+    assert "skipped: not" in table[2]
+
+
+def test_a_peer_that_is_not_installed_is_unavailable(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Unavailable, match="redis-server is not installed"), peers.redis():
+        pass
+
+
+def test_contenders_take_turns_and_warm_up_is_not_counted():
+    calls = []
+
+    def trial(name):
+        return lambda: calls.append(name) or len(calls)
+
+    durations = interleave({name: trial(name) for name in "ab"}, num_rounds=2, calls_per_round=2)
+    assert "".join(calls) == "aaabbbbbbaaa"
+    assert durations == {"a": [2, 3, 11, 12], "b": [5, 6, 8, 9]}
+
+
+def test_a_store_that_only_pretends_to_read_is_caught():
+    class Pretender:
+        def put(self, keys, blocks):
+            return 0.0
+
+        get = put
+
+    source = warm_blocks(256)
+    working_set = WorkingSet(Pretender(), 2, source, source.copy())
+    working_set.put()
+    with pytest.raises(KVClusterError, match="wrong or incomplete"):
+        working_set.get()
+
+
+def test_a_partition_is_silent_and_heals():
+    if not (prefix := namespace_command()):
+        pytest.skip("this user may not make a network namespace")
+    done = subprocess.run([*prefix, sys.executable, "-c", PARTITION], capture_output=True, text=True)
+    if done.stderr.startswith("unavailable"):
+        pytest.skip(done.stderr)
+    assert done.stdout.split() == ["silence", "late"], done.stderr
+
+
+def test_every_section_is_measured_and_no_write_is_lost(command):
+    rows = command.json("bench", "--quick")["rows"]
+    assert {row["section"] for row in rows if row["measured"]} == set(Section)
+    assert [row["measured"]["value"] for row in rows if "lost" in row["work"]] == [0, 0]
+    command.assert_no_process_is_left()
