@@ -1,7 +1,9 @@
 """A caller's buffers as spans of memory. Bytes are taken in each buffer's logical order, whatever its strides."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,11 +106,13 @@ class Buffers:
             if self._writable and not rows.flags.writeable:
                 raise ValueError("a buffer to fill is read-only")
             layout = _layout(rows.ctypes.data, rows.shape, rows.strides, rows.itemsize)
-        elif rows.device.type == "cpu":
+        elif rows.device.type == "cpu" and not (rows.is_conj() or rows.is_neg()):
             strides = [stride * rows.itemsize for stride in rows.stride()]
             layout = _layout(rows.data_ptr(), rows.shape, strides, rows.itemsize)
         else:
             layout = None
+        if self._writable and _repeats_memory(rows):
+            raise ValueError("a buffer to fill is broadcast, so its elements share memory")
         self._kept.append(rows)
         return layout or self._locate(self._stage(rows[: self._num_blocks], first_block), first_block)
 
@@ -121,7 +125,9 @@ class Buffers:
 
         def write_back(num_filled: int) -> None:
             num_rows = max(0, num_filled - first_block)
-            rows[:num_rows] = staged[:num_rows]
+            # Engines make their tensors in inference mode, and torch changes those only in that mode.
+            with nullcontext() if isinstance(rows, np.ndarray) else sys.modules["torch"].inference_mode():
+                rows[:num_rows] = staged[:num_rows]
 
         if self._writable:
             self._write_backs.append(write_back)
@@ -143,7 +149,20 @@ def _by_spec(given: Any, spec_bytes: dict[str, int]) -> Mapping[str, Any]:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(value, "data_ptr")
+    if isinstance(value, np.ndarray):
+        return True
+    if not hasattr(value, "data_ptr"):
+        return False
+    if str(getattr(value, "layout", None)) != "torch.strided" or value.is_meta or value.is_nested:
+        raise TypeError("a tensor must be dense, and have memory behind it")
+    return True
+
+
+def _repeats_memory(rows: Any) -> bool:
+    strides = rows.strides if isinstance(rows, np.ndarray) else rows.stride()
+    if 0 not in strides or 0 in rows.shape:
+        return False
+    return any(stride == 0 and length > 1 for stride, length in zip(strides, rows.shape, strict=True))
 
 
 def _as_array(buffer: Any) -> Any:

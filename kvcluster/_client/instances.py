@@ -1,7 +1,7 @@
 """An instance's definition, from a caller's arguments and back."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -24,19 +24,22 @@ def define_instance(
     spec_groups = spec_groups or {}
     if not isinstance(specs, Mapping) or not isinstance(spec_groups, Mapping):
         raise TypeError("specs map names to sizes, and spec groups map names to lists of spec names")
-    for name in (group, instance_id, *specs, *spec_groups, *(n for names in spec_groups.values() for n in names)):
-        check_text(name, "a name")
+    sizes = {check_text(name, "a spec name"): size for name, size in specs.items()}
+    members_of = {check_text(name, "a spec group's name"): members for name, members in spec_groups.items()}
     try:
         fields = ModelDeployment.model_validate(model).model_dump()
     except ValidationError as error:
         raise ValueError(f"invalid model_deployment: {describe_invalid(error)}") from None
+    for name, value in fields.items():
+        if not isinstance(value, bool):
+            fields[name] = (check_text if isinstance(value, str) else check_integer)(value, f"model_deployment.{name}")
     return InstanceDefinition(
-        instance_id,
-        group,
+        check_text(instance_id, "instance_id"),
+        check_text(group, "instance_group"),
         check_integer(block_size, "block_size"),
-        sorted((name, check_integer(size, f"the size of spec {name!r}")) for name, size in specs.items()),
+        sorted((name, check_integer(size, f"the size of spec {name!r}")) for name, size in sizes.items()),
         fields,
-        sorted((name, list(members)) for name, members in spec_groups.items()),
+        sorted((name, check_names(members, f"spec group {name!r}")) for name, members in members_of.items()),
         check_integer(default_query_type, "default_query_type"),
     )
 
@@ -58,7 +61,17 @@ def instance_info(definition: InstanceDefinition) -> InstanceInfo:
 def check_text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{what} must be text, got {type(value).__name__}")
-    return value
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} has a lone surrogate, which is not valid Unicode: {value!r:.80}") from None
+    return str.__str__(value)  # Subclasses, such as numpy's strings, cannot be sent.
+
+
+def check_names(names: Iterable[str] | None, what: str) -> list[str]:
+    if isinstance(names, str | bytes):
+        raise TypeError(f"{what} must be a sequence of names, not one text")
+    return [] if names is None else [check_text(name, f"a name in {what}") for name in names]
 
 
 def check_integer(value: Any, what: str) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvcluster._client.finder import Discover, ask_who_leads
 from kvcluster._client.inspection import detail_items, metas_of
-from kvcluster._client.instances import check_integer, check_text, define_instance, instance_info
+from kvcluster._client.instances import check_integer, check_names, check_text, define_instance, instance_info
 from kvcluster._client.locations import Locations
 from kvcluster._client.session import Session
 from kvcluster._contract import masks
@@ -59,6 +59,7 @@ _Reply = TypeVar("_Reply", bound=m.Message)
 _OK = ClientErrorCode.ER_OK
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 _MAX_TRACE_ID_CHARS = 256
+_MAX_TIMEOUT_S = 86400.0
 
 
 class _LastError(threading.local):
@@ -78,7 +79,7 @@ def _with_code(
         def call(stub: "Stub", *arguments: Any, **keywords: Any) -> tuple[ClientErrorCode, _Value]:
             try:
                 value = method(stub, *arguments, **keywords)
-            except (KVClusterError, ValueError, TypeError) as error:
+            except (KVClusterError, ValueError, TypeError, OverflowError) as error:
                 if error.__traceback__ is not None and error.__traceback__.tb_next is None:
                     raise  # The call itself was malformed, such as by a missing argument.
                 stub._last_error.text = str(error)
@@ -121,9 +122,9 @@ class Stub:
         addresses = [addresses] if isinstance(addresses, str) else addresses
         for address in addresses:
             split_address(address)
-        if not 0 < timeout_s <= 86400:
+        if not 0 < timeout_s <= _MAX_TIMEOUT_S:
             raise ValueError(f"timeout_s must be above 0 and at most a day, got {timeout_s}")
-        self.timeout_s = timeout_s
+        self.timeout_s = float(timeout_s)
         self._session = Session(addresses, secret, discover)
         self._discover = discover
         self._instances: dict[str, m.Registration] = {}
@@ -148,7 +149,7 @@ class Stub:
             finder.secret = (
                 finder.secret or secret_from_environment() or (self._discover()[1] if self._discover else "")
             )
-            deadline_s = session.now_s() + connection_timeout / 1000
+            deadline_s = session.now_s() + min(connection_timeout / 1000, _MAX_TIMEOUT_S)
             connection = session.network.connect(address, finder.secret, deadline_s)
             try:
                 finder.hear(address, ask_who_leads(connection, deadline_s))
@@ -225,25 +226,14 @@ class Stub:
         location_spec_names: Sequence[str] | None = None,
     ) -> Sequence[Location]:
         mask, known = masks.pack_mask(block_mask), self._session.pools.current
-        query = m.Query(
-            0,
-            "",
-            0,
-            m.NO_BYTES,
-            0,
-            check_integer(query_type, "query_type"),
-            mask,
-            check_integer(sw_size, "sw_size"),
-            False,
-        )
+        query = _query(query_type, mask, sw_size)
         query.pools_version = known.version
-        if isinstance(location_spec_names, str):
-            raise TypeError("location_spec_names must be a sequence of names")
+        wanted = None if location_spec_names is None else check_names(location_spec_names, "location_spec_names")
         specs: list[int] = []
 
         def choose_specs(instance: m.Registration) -> None:
             names = enumerate(instance.definition.specs)
-            specs[:] = [spec for spec, (name, _) in names if not location_spec_names or name in location_spec_names]
+            specs[:] = [spec for spec, (name, _) in names if not wanted or name in wanted]
             query.specs = specs
 
         instance, all_keys, reply = self._ask(trace_id, instance_id, keys, tokens, query, m.Located, choose_specs)
@@ -263,18 +253,7 @@ class Stub:
         tokens: Integers | None = None,
         sw_size: int = 0,
     ) -> int:
-        query = m.Query(
-            0,
-            "",
-            0,
-            m.NO_BYTES,
-            0,
-            check_integer(query_type, "query_type"),
-            0,
-            check_integer(sw_size, "sw_size"),
-            False,
-        )
-        return self._ask(trace_id, instance_id, keys, tokens, query, m.Count)[2].count
+        return self._ask(trace_id, instance_id, keys, tokens, _query(query_type, 0, sw_size), m.Count)[2].count
 
     @_with_code(lambda: WriteLocation("", [], []))
     def start_write_cache(
@@ -287,7 +266,7 @@ class Stub:
         write_timeout_seconds: float = 30,
     ) -> WriteLocation:
         session = self._session
-        groups = [check_text(name, "a spec group's name") for name in location_spec_group_names or ()]
+        groups = check_names(location_spec_group_names, "location_spec_group_names")
         known = session.pools.current if session.pools.current.version else session.list_pools(self._deadline_s())
         write_id, timeout_s = session.new_write_id(), float(write_timeout_seconds)
         request = m.StartWrite(0, "", 0, m.NO_BYTES, 0, write_id, timeout_s, known.version, known.own_node_id, groups)
@@ -421,5 +400,11 @@ class Stub:
         return self._session.now_s() + self.timeout_s
 
 
+def _query(query_type: QueryType, mask: masks.PackedMask, sw_size: int) -> m.Query:
+    type_number, window = check_integer(query_type, "query_type"), check_integer(sw_size, "sw_size")
+    return m.Query(0, "", 0, m.NO_BYTES, 0, type_number, mask, window, False)
+
+
 def _label(trace_id: object) -> str:
-    return str(trace_id)[:_MAX_TRACE_ID_CHARS]
+    label = str(trace_id)[:_MAX_TRACE_ID_CHARS]
+    return label if label.isascii() else label.encode(errors="replace").decode()

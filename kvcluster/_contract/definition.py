@@ -41,6 +41,8 @@ def check_definition(definition: InstanceDefinition) -> None:
         check_name(name, "a spec name")
         if not 0 < num_bytes <= limits.MAX_SPEC_BYTES:
             raise invalid_argument(f"spec {name!r} must have 1 to {limits.MAX_SPEC_BYTES} bytes, got {num_bytes}")
+    if len(dict(definition.spec_groups)) < len(definition.spec_groups):
+        raise invalid_argument("location_spec_groups names a group twice")
     for name, members in definition.spec_groups:
         check_name(name, "a spec group's name")
         if not members or not specs.keys() >= set(members):

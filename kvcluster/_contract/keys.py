@@ -58,6 +58,8 @@ def block_keys(
 
         return tair_keys(tokens, block_size)
 
+    if not isinstance(extra_keys, Mapping | None):
+        raise TypeError(f"extra_keys maps block positions to bytes, got {type(extra_keys).__name__}")
     suffixes = {}
     for position, extra in (extra_keys or {}).items():
         if operator.index(position) < 0:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kvcluster._contract.limits import MAX_KEYS_PER_CALL
 from kvcluster._contract.types import BlockMask, BoolArray
 
 # An offset, or one byte per position.
@@ -16,6 +17,8 @@ def pack_mask(mask: BlockMask) -> PackedMask:
         # tair-kvcache reads a negative offset as unsigned.
         return int(mask) if 0 <= mask < _HUGE_OFFSET else _HUGE_OFFSET
     vector = np.asarray(mask)
+    if vector.size > MAX_KEYS_PER_CALL:
+        raise ValueError(f"a block mask is limited to {MAX_KEYS_PER_CALL} entries, got {vector.size}")
     if vector.ndim != 1 or vector.dtype.kind not in "biuf" or not ((vector == 0) | (vector == 1)).all():
         raise ValueError(f"a block mask is an int offset or a sequence of bools, got {mask!r:.80}")
     return vector.astype(np.bool_).tobytes()

@@ -26,8 +26,10 @@ class ListedInstance:
         self.spec_bytes = [num_bytes for _, num_bytes in self.definition.specs]
         self.num_specs, self.max_spec_bytes = len(names), max(self.spec_bytes)
         # Row 0 has every spec, and each spec group has a row after that.
-        spec_groups = self.definition.spec_groups
-        self.spec_sets = np.array([[True] * len(names), *(np.isin(names, members) for _, members in spec_groups)])
+        spec_groups, number_of = self.definition.spec_groups, {name: spec for spec, name in enumerate(names)}
+        self.spec_sets = np.zeros((1 + len(spec_groups), len(names)), np.bool_)
+        for row, members in enumerate([names, *(members for _, members in spec_groups)]):
+            self.spec_sets[row, [number_of[name] for name in members]] = True
         self.set_of_spec_group = {name: row for row, (name, _) in enumerate(spec_groups, 1)}
         self._every_spec = list(range(len(names)))
         self._every_spec_number = np.array(self._every_spec, np.int32)
