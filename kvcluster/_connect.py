@@ -6,6 +6,7 @@ from kvcluster._client.stub import Stub
 from kvcluster._contract.config import Config, load_config
 from kvcluster._contract.secret import secret_from_environment
 from kvcluster._ray.discovery import ByName
+from kvcluster._wire.sockets import split_address
 
 
 def connect(
@@ -37,9 +38,7 @@ def _variable(name: str) -> str:
 def _split_addresses(text: str) -> list[str]:
     addresses = text.replace(",", " ").split()
     for address in addresses or [text]:
-        host, _, port = address.rpartition(":")
-        if not host or "/" in host or not (port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
-            raise ValueError(f"{address!r} is not an address; write host:port, as `kvcluster env` prints it")
+        split_address(address)
     return addresses
 
 

@@ -1,14 +1,13 @@
 """The Ray actors that host a manager and a pool. Their arguments hold no secret: they read it from the GCS."""
 
 import contextlib
-import fcntl
 import functools
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import psutil
@@ -31,7 +30,7 @@ _RECONCILE_PERIOD_S = 1.0
 # Listing nodes holds the GIL for a time that grows with their number, so large clusters are listed less often.
 _RECONCILE_PERIOD_PER_NODE_S = 0.02
 _START_GCS_TIMEOUT_S = 30.0
-_COMPILE_WAIT_S = 60.0
+_COMPILE_WAIT_S = 120.0
 _POLL_S = 0.05
 # Ray would restart an actor that is killed in its constructor for ever, and at once.
 _MAX_CRASHES = 3
@@ -96,7 +95,7 @@ class Manager(_Host["ManagerService"]):
     def _start(self, run: Run, node: Node) -> "ManagerService":
         from kvcluster._manager.service import ManagerService
 
-        with _compiling("kvcluster._manager.service"):
+        with _compiling("manager"):
             return ManagerService(run, self._roster.store, node, int(self._name.removeprefix(MANAGER_PREFIX)))
 
     def _discover(self) -> tuple[list[str], str]:
@@ -151,7 +150,7 @@ class Pool(_Host["PoolService"]):
 
         labels = next(other.labels for other in live_nodes() if other.node_id == node.node_id)
         memory_bytes = pool_memory_bytes(labels, run.config)
-        with _compiling("kvcluster._pool.service"):
+        with _compiling("pool"):
             return PoolService(run, self._roster.store, node, memory_bytes)
 
 
@@ -162,21 +161,16 @@ def open_roster(gcs: Gcs, record: RunRecord) -> Roster:
 
 
 @contextlib.contextmanager
-def _compiling(module_name: str) -> Iterator[None]:
-    """Let one process of a machine compile a service's kernels while the others wait to load them from the cache."""
-    spec = find_spec(module_name)
-    assert spec is not None and spec.origin is not None
+def _compiling(role: str) -> Iterator[None]:
+    """Let one process of a machine compile a role's kernels while the others wait to load them from the cache."""
     deadline_s = time.monotonic() + _COMPILE_WAIT_S
-    with open(spec.origin, "rb") as source:
+    # An abstract socket's name is a lock that needs no file and dies with its holder. Nothing listens on it.
+    with socket.socket(socket.AF_UNIX) as lock:
         while time.monotonic() < deadline_s:
-            try:
-                fcntl.flock(source, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(_POLL_S)
-                continue
-            except OSError:
-                pass  # This file system has no locks, which only costs time.
-            break
+            with contextlib.suppress(OSError):
+                lock.bind(f"\0kvcluster-{os.getuid()}-compiling-{role}")
+                break
+            time.sleep(_POLL_S)
         yield
 
 

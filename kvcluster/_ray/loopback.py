@@ -14,6 +14,7 @@ import ray
 import ray._private.node
 from ray._private import ray_constants
 from ray._private.parameter import RayParams
+from ray._private.utils import write_ray_address
 
 HOST = "127.0.0.1"
 # Ray's minimum is 75 MiB. Blocks never pass through the object store.
@@ -63,7 +64,11 @@ def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool)
         include_log_monitor=is_head,
         _system_config=dict(_SYSTEM_CONFIG) if is_head else {},
     )
-    return _Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=is_head)
+    node = _Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=is_head)
+    if is_head:
+        # Without this note in its own folder, Ray sends a job to whichever Ray it first finds on the machine.
+        write_ray_address(node.gcs_address, parameters.temp_dir)
+    return node
 
 
 def join(address: str, token_path: str) -> None:

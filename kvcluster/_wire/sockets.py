@@ -20,7 +20,7 @@ _MAX_SPANS_PER_CALL = 1024
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.strip().rpartition(":")
-    if not host or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+    if not host or "/" in host or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise ValueError(f"{address!r} is not an address; write it as HOST:PORT")
     return host.removeprefix("[").removesuffix("]"), int(port)
 

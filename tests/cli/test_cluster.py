@@ -14,7 +14,7 @@ from tests.ray.support import bare_machine
 
 CLIENT = """
 import sys, numpy, kvcluster
-model = kvcluster.ModelDeployment(model_name="[red]m\\x1b[2J")
+model = kvcluster.ModelDeployment(model_name="[red]m\\x1b[2J", dtype="bf16")
 cache = kvcluster.Cache(kvcluster.connect(), "llama", block_size=4, specs={"kv": 4096}, model=model)
 print(*cache.put([1], numpy.ones((1, 4096), numpy.uint8)), "ray" in sys.modules)
 """

@@ -40,7 +40,7 @@ def is_running(pid):
 
 
 def open_cache(stub, instance_id):
-    model = kvcluster.ModelDeployment(model_name="test")
+    model = kvcluster.ModelDeployment(model_name="test", dtype="bf16")
     return kvcluster.Cache(stub, instance_id, block_size=4, specs={"kv": BLOCK_BYTES}, model=model)
 
 

@@ -93,7 +93,7 @@ def test_the_leaders_handle_has_every_stub_method(cluster):
         called.add(method)
         return ray.get(getattr(leader, method).remote(*args, **kwargs))
 
-    keys, prefix, model = [1, 2, 3], QueryType.QT_PREFIX_MATCH, kvcluster.ModelDeployment(model_name="m")
+    keys, prefix, model = [1, 2, 3], QueryType.QT_PREFIX_MATCH, kvcluster.ModelDeployment(model_name="m", dtype="bf16")
     address = cluster.status().leader.address
     call("remove_all_connections")
     assert call("add_connection", address, 1000) == OK

@@ -14,7 +14,7 @@ def test_importing_kvcluster_loads_neither_ray_nor_torch():
 
 @pytest.mark.parametrize("address", ["", ",", "localhost", ":1", "localhost:0", "localhost:x", "http://localhost:1"])
 def test_a_bad_address_is_refused(address):
-    with pytest.raises(ValueError, match="host:port"):
+    with pytest.raises(ValueError, match="HOST:PORT"):
         kvcluster.connect(address=address, secret="s")
 
 

@@ -14,7 +14,7 @@ from tests.ray.support import bare_machine
 
 WORKER = """
 import numpy as np, kvcluster
-model = kvcluster.ModelDeployment(model_name="m")
+model = kvcluster.ModelDeployment(model_name="m", dtype="bf16")
 cache = kvcluster.Cache(kvcluster.connect(), "job", block_size=4, specs={"kv": 4096}, model=model)
 blocks, out = np.full((2, 4096), 7, np.uint8), np.zeros((2, 4096), np.uint8)
 assert cache.put([1, 2], blocks).num_stored == 2
@@ -93,13 +93,15 @@ def python_without_kvcluster(folder):
 @pytest.mark.parametrize("field", ["working_dir", "py_modules"])
 def test_a_cluster_outlives_the_job_that_started_it(tmp_path, field):
     package, upload = Path(kvcluster.__file__).parent, tmp_path / "upload"
-    shutil.copytree(package, upload / "kvcluster", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(package, upload / "kvcluster", ignore=shutil.ignore_patterns("*.pyc"))
     (upload / "worker.py").write_text(WORKER)
     python = python_without_kvcluster(tmp_path / "venv")
     with bare_machine() as machine:
         # By default Ray keeps an upload for ten minutes, which would hide that nothing else holds on to it.
         variables = {"RAY_RUNTIME_ENV_TEMPORARY_REFERENCE_EXPIRATION_S": "5"}
         variables |= {f"RAY_RUNTIME_ENV_{field.upper()}_CACHE_SIZE_GB": "0"}
+        # Uploading __pycache__ too saves compiling the kernels again.
+        variables |= {"RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES": ""}
         command = [python, "-P", "-c", SCENARIO, Path(__file__).parents[2], field, upload]
         result = subprocess.run(command, env=machine.environment | variables, cwd=machine.home, capture_output=True)
         assert result.returncode == 0, result.stderr.decode()

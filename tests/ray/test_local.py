@@ -59,7 +59,7 @@ def run_traced(machine, tmp_path, *arguments):
 
 
 def test_the_demo_connects_only_to_loopback_and_leaves_nothing(machine, tmp_path):
-    output = run_traced(machine, tmp_path, "-m", "kvcluster", "replay", "--nodes", "2", "--json")
+    output = run_traced(machine, tmp_path, "-m", "kvcluster", "replay", "--nodes", "2", "--requests", "100", "--json")
     assert json.loads(output)["wrong_blocks"] == 0
 
 
