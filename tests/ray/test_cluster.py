@@ -10,10 +10,10 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from kvcluster._client.stub import STUB_METHODS
 
 import kvcluster
 from kvcluster import ClientErrorCode, KVClusterError, QueryType
+from kvcluster._client.stub import STUB_METHODS
 from kvcluster._ray import reconciler
 from kvcluster._ray.actors import open_roster
 from kvcluster._ray.gcs import Gcs
