@@ -10,7 +10,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from kvcluster._contract import limits
 from kvcluster._contract.sizes import parse_size
@@ -31,6 +40,7 @@ def _read_size(value: Any) -> Any:
 
 Size = Annotated[int, BeforeValidator(_read_size), Field(ge=0, le=1 << 50)]
 GroupName = Annotated[str, StringConstraints(min_length=1, max_length=limits.MAX_NAME_CHARS)]
+SinkName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$", max_length=limits.MAX_NAME_CHARS)]
 
 
 class GroupConfig(BaseModel):
@@ -58,7 +68,7 @@ class Config(BaseModel):
     disk_path: str | None = Field(default=None, min_length=1, description="A folder on each node for the disk tier.")
     disk_bytes: Size = Field(default=0, description="The size of each pool's disk tier.")
     node_selector: dict[str, str] = Field(default={}, description="Ray labels that a node needs to get a pool.")
-    policy: PolicyName = Field(default="lru", description="The eviction policy.")
+    policy: PolicyName = Field(default="adaptive", description="The eviction policy.")
     groups: dict[GroupName, GroupConfig] = Field(
         default={}, max_length=limits.MAX_GROUPS - 1, description="Instance groups."
     )
@@ -71,6 +81,14 @@ class Config(BaseModel):
     )
     forget_pool_after_s: float = Field(
         default=3600.0, gt=0, description="How long a lost pool's blocks may still come back."
+    )
+    metrics_port: int = Field(
+        default=9479, ge=0, le=65535, description="The port of /metrics on Ray's head node, or 0 for none."
+    )
+    events_path: str | None = Field(default=None, min_length=1, description="A folder on the head for the event log.")
+    events_bytes: Size = Field(default=1 << 30, ge=1 << 16, description="The most that the event log keeps.")
+    event_sinks: dict[SinkName, dict[str, JsonValue]] = Field(
+        default={}, max_length=16, description="Your own sinks: each `module:Class`, with its keyword arguments."
     )
 
     @model_validator(mode="after")
@@ -109,6 +127,8 @@ def describe_invalid(error: ValidationError) -> str:
         elif problem["type"] == "string_pattern_mismatch" and where == "name":
             rule = "1 to 63 ASCII letters, digits, dots, dashes or underscores, beginning with a letter or digit"
             problems.append(f"name: must be {rule}, got {problem['input']!r:.80}")
+        elif problem["type"] == "string_pattern_mismatch" and where.startswith("event_sinks."):
+            problems.append(f"event_sinks: write a sink as module:Class, got {problem['input']!r:.80}")
         elif problem["type"] == "value_error":
             problems.append(f"{where}: {problem['ctx']['error']}".removeprefix(": "))
         else:

@@ -81,6 +81,9 @@ def _describe(error: Exception, line: Line) -> str:
         return "this is a Git LFS pointer; fetch the trace with `git lfs pull`"
     if line.text == "{" or not line.text.startswith("{"):
         return f"expected one JSON object a line, got {line.text[:40]!r}"
+    if position := re.search(r"\(byte (\d+)\)$", str(error)):
+        excerpt = line.text.encode()[max(0, int(position[1]) - 20) :][:40].decode(errors="replace")
+        return f"{error}, near {excerpt!r}"
     return str(error).replace("Input data was truncated", "the JSON is cut short").replace("`$.", "`")
 
 

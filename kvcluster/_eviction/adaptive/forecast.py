@@ -18,8 +18,8 @@ from kvcluster._eviction.adaptive.state import NUM_BINS, Row
 from kvcluster._eviction.adaptive.waits import BIN_WIDTHS, bin_of
 from kvcluster._native import kernel, subroutine
 
-# Each correction: the traits that make a group, the doubt (as requests that were hit just as expected), and the share
-# of a bin's counts that its neighbour borrows.
+# Each correction: the traits that make a group, the least doubt (as requests that were hit just as expected), and the
+# share of a bin's counts that its neighbour borrows.
 _CORRECTIONS = (
     ([0 * USES], 0.1, 0.7),
     ([0 * USES], 8, 0.3),
@@ -34,6 +34,8 @@ _CORRECTIONS = (
 _GROUPS = np.array([np.unique(traits, axis=1, return_inverse=True)[1].ravel() for traits, _, _ in _CORRECTIONS])
 _DOUBTS = np.array([doubt for _, doubt, _ in _CORRECTIONS], np.float64)
 _BORROWED = np.array([share for _, _, share in _CORRECTIONS])
+_SPLITS = _GROUPS.any(axis=1)
+_MAX_DOUBT = 20.0
 _NUM_CORRECTIONS = len(_CORRECTIONS)
 _MAX_GROUPS = int(_GROUPS.max()) + 1
 
@@ -98,19 +100,33 @@ def _correct(state: Row, correction: int, sums: Records) -> None:
             if time_waited[age_bin, kind] > 0 or hits[age_bin, kind] > 0:
                 sums[0, age_bin, groups[kind]] += hits[age_bin, kind]
                 sums[1, age_bin, groups[kind]] += time_waited[age_bin, kind] * hazard[age_bin, kind]
-    # The blocks of a request are hit together, so they are one piece of evidence, not many.
-    doubt = _DOUBTS[correction] * max(1.0, state.mean_chain_blocks)
     for age_bin in range(num_bins - 2, -1, -1):
         for side in range(2):
             for group in range(_MAX_GROUPS):
                 # With the pass above, this weighs a bin at distance d by borrowed ** d.
                 sums[side, age_bin, group] *= 1 - borrowed * borrowed
                 sums[side, age_bin, group] += borrowed * sums[side, age_bin + 1, group]
+    doubt = _doubt(state, correction, sums)
     for age_bin in range(num_bins):
         for group in range(_MAX_GROUPS):
             sums[0, age_bin, group] = (sums[0, age_bin, group] + doubt) / (sums[1, age_bin, group] + doubt)
         for kind in range(NUM_KINDS):
             hazard[age_bin, kind] *= sums[0, age_bin, groups[kind]]
+
+
+@subroutine
+def _doubt(state: Row, correction: int, sums: Records) -> float:
+    """In blocks. It grows if the groups differ no more than chance would have them, as when only recency matters."""
+    # The blocks of a request are hit together, so they are one piece of evidence, not many.
+    request_blocks = max(1.0, float(state.mean_chain_blocks))
+    total = excess_spread = 0.0
+    for age_bin in range(state.num_fitted_bins if _SPLITS[correction] else 0):
+        for group in range(_MAX_GROUPS):
+            actual, expected = sums[0, age_bin, group] / request_blocks, sums[1, age_bin, group] / request_blocks
+            if expected > 1:
+                total += expected
+                excess_spread += (actual - expected) ** 2 / expected - 1
+    return request_blocks * max(float(_DOUBTS[correction]), min(_MAX_DOUBT, total / max(excess_spread, 1e-9)))
 
 
 @subroutine

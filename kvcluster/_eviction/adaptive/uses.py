@@ -100,7 +100,8 @@ def look_up(blocks: Records, links: Records, states: Records, chain: Int32Array)
 def write(blocks: Records, links: Records, states: Records, history: Records, chain: Int32Array) -> None:
     """The blocks of a chain are all of one queue."""
     state = states[0]
-    queue, num_added = -1, 0
+    # With a literal for the queue, every callee would be compiled twice.
+    queue, num_added = int(np.int64(-1)), 0
     for block in chain:
         if block:
             queue = blocks[block].queue + 0
