@@ -73,14 +73,16 @@ class AsyncCache:
     ) -> Int64Array:
         return self._cache.block_keys(tokens, salt, extra_keys)
 
-    async def match(self, keys: Integers) -> int:
-        return await _on_thread(self._cache.match, keys)
+    async def match(self, keys: Integers, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
+        return await _on_thread(self._cache.match, keys, num_tokens=num_tokens, is_repeat=is_repeat)
 
     async def locate(self, keys: Integers) -> dict[str, int]:
         return await _on_thread(self._cache.locate, keys)
 
-    async def get(self, keys: Integers, out: Any, offset: int = 0) -> int:
-        return await _on_thread(self._cache.get, keys, out, offset)
+    async def get(
+        self, keys: Integers, out: Any, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False
+    ) -> int:
+        return await _on_thread(self._cache.get, keys, out, offset, num_tokens=num_tokens, is_repeat=is_repeat)
 
     async def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
         return await _on_thread(self._cache.put, keys, blocks, offset)
@@ -92,8 +94,8 @@ class AsyncCache:
         return await _on_thread(self._cache.unpin, keys)
 
 
-async def _on_thread(call: Callable[..., _Result], *arguments: Any) -> _Result:
-    job = _threads(os.getpid()).submit(call, *arguments)
+async def _on_thread(call: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
+    job = _threads(os.getpid()).submit(call, *arguments, **keywords)
     result = asyncio.wrap_future(job)
     try:
         return await asyncio.shield(result)

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvcluster._client.buffers import Buffers
 from kvcluster._client.instances import check_integer, check_text, define_instance
+from kvcluster._client.meter import REPEAT, UNMATCHED, Meter
 from kvcluster._client.pools import PoolList
 from kvcluster._client.stub import Stub
 from kvcluster._client.transfers import BAD, MOVED, Outcomes, Traffic, Transfer, compile_kernels
@@ -80,6 +81,7 @@ class Cache:
         self._stub, self._session, self._shared_memory = stub, stub._session, shared_memory
         self._node_id = None if node_id is None else check_text(node_id, "node_id")
         self._spec_bytes = dict(self._definition.specs)
+        self._meter = Meter(self._session, instance_id, self.block_size, self.counters)
         self._instance: m.Registration | None = None
         self._key_hash: KeyHash = "sha256"
         self._retry_at_s: float | None = None
@@ -114,6 +116,7 @@ class Cache:
 
     def close(self) -> None:
         """Let go of mappings and connections now, rather than when the `Stub` is collected. Later calls reopen them."""
+        self._meter.report()
         self._session.pools.abandon()
         self._session.hang_up()
 
@@ -123,17 +126,23 @@ class Cache:
         """A key for each full block. `extra_keys` adds bytes, such as an image's hash, at block positions."""
         return block_keys(as_int64(tokens, "tokens"), self.block_size, self._key_hash, salt, extra_keys)
 
-    def match(self, keys: Integers) -> int:
-        """How many leading blocks are cached with every spec."""
-        all_keys = _checked(keys)
-        if not len(all_keys):
+    def match(self, keys: Integers, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
+        """How many leading blocks are cached with every spec.
+
+        The keywords only make hit rates true: the prompt's length, and whether this request has been counted before.
+        """
+        query = _query(_checked(keys), 0, num_tokens, is_repeat)
+        if not query.keys and not num_tokens:
             return 0
+        started_s = self._session.now_s()
         try:
-            query = m.Query(0, "", 0, blob(all_keys), 0, _PREFIX_MATCH, 0, 0, True)
-            return self._call(query, m.Count, self._deadline_s()).count
+            num_hits = self._call(query, m.Count, started_s + self._timeout_s).count
         except KVClusterError as error:
             self._note_fault(error)
-            return 0
+            self._meter.unanswered(query)
+            num_hits = 0
+        self._meter.matched(query, num_hits, started_s)
+        return num_hits
 
     def locate(self, keys: Integers) -> dict[str, int]:
         """How many of the leading hits each Ray node holds, in whole or in part."""
@@ -141,34 +150,41 @@ class Cache:
         if not len(all_keys):
             return {}
         try:
-            _, pools, rows = self._find(all_keys, 0, specs, self._deadline_s())
+            pools, rows = self._find(_query(all_keys, 0, 0, is_repeat=True), specs, self._deadline_s())
         except KVClusterError as error:
             self._note_fault(error)
             return {}
         counts = {pool.node_id: _num_blocks(rows[rows["pool"] == number]) for number, pool in pools.by_number.items()}
         return {node_id: count for node_id, count in counts.items() if count}
 
-    def get(self, keys: Integers, out: Any, offset: int = 0) -> int:
+    def get(self, keys: Integers, out: Any, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
         """Fill `out` with the run of hits that starts at `keys[offset]`, and return its length.
 
         The buffers behind that run are left as they were, unless a read fails: then their content is undefined.
+        The keywords are as for `match`. A `get` that follows this `Cache`'s `match` is a repeat without being told.
         """
         all_keys, offset, buffers = self._prepare(keys, out, offset, writable=True)
-        if offset == len(all_keys):
+        query = _query(all_keys, offset, num_tokens, is_repeat)
+        if offset == len(all_keys) and not num_tokens:
             return 0
+        if not is_repeat:
+            query.num_matched = self._meter.num_matched(query.keys, buffers.specs)
         deadline_s = self._deadline_s()
         try:
-            uid, pools, rows = self._find(all_keys, offset, buffers.specs, deadline_s)
+            pools, rows = self._find(query, buffers.specs, deadline_s)
         except KVClusterError as error:
             self._note_fault(error)
+            self._meter.unanswered(query)
+            self._meter.got(query, 0, 0, deadline_s - self._timeout_s)
             return 0
-        num_hits = len(rows) // len(buffers.specs)
+        num_hits = num_located = len(rows) // len(buffers.specs)
         if num_hits:
-            transfer = self._transfer(uid, pools, buffers, deadline_s)
+            transfer = self._transfer(query.uid, pools, buffers, deadline_s)
             if (outcomes := transfer.read(rows)) is not None:
                 num_hits = int(np.flatnonzero(outcomes)[0]) // len(buffers.specs)
                 self._report_failed_reads(transfer, rows, outcomes, deadline_s)
             buffers.write_back(num_hits)
+        self._meter.got(query, num_located, num_hits, deadline_s - self._timeout_s)
         return num_hits
 
     def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
@@ -199,7 +215,9 @@ class Cache:
             if not isinstance(error, KVClusterError):
                 raise
             self._note_fault(error)
-        return PutResult(num_stored, num_skipped, num_blocks - num_stored - num_skipped)
+        result = PutResult(num_stored, num_skipped, num_blocks - num_stored - num_skipped)
+        self._meter.put(result, deadline_s - self._timeout_s)
+        return result
 
     def pin(self, keys: Integers, ttl_s: float) -> bool:
         """Keep a prefix from eviction for a time, whether it is cached now or later. False if that was refused."""
@@ -226,13 +244,11 @@ class Cache:
         all_keys = _checked(keys, offset, len(given) if isinstance(given, dict) else 1)
         return all_keys, offset, Buffers(given, self._spec_bytes, offset, len(all_keys) - offset, writable)
 
-    def _find(
-        self, keys: Int64Array, offset: int, specs: list[int], deadline_s: float
-    ) -> tuple[int, PoolList, Records]:
+    def _find(self, query: m.Query, specs: list[int], deadline_s: float) -> tuple[PoolList, Records]:
         known = self._session.pools.current
-        query = m.Query(0, "", 0, blob(keys), 0, _PREFIX_MATCH, offset, 0, True, specs, known.version)
+        query.specs, query.pools_version = specs, known.version
         reply = self._call(query, m.Located, deadline_s)
-        return query.uid, self._session.pools.list_for(known, reply), array(reply.rows, ROW)
+        return self._session.pools.list_for(known, reply), array(reply.rows, ROW)
 
     def _finish(self, write_id: str, transfer: Transfer, rows: Records, deadline_s: float) -> int:
         """Write the rows and end the write. Returns how many blocks failed."""
@@ -304,6 +320,7 @@ class Cache:
 
     def _note_fault(self, problem: object) -> None:
         self.counters.num_faults += 1
+        self._meter.fell_back()
         if self._session.now_s() >= self._log_at_s:
             self._log_at_s = self._session.now_s() + _LOG_INTERVAL_S
             _log.warning("cache %r, fault %d: %s", self.instance_id, self.counters.num_faults, problem)
@@ -317,6 +334,15 @@ def _checked(keys: Integers, offset: int = 0, num_specs: int = 1) -> Int64Array:
     if (len(all_keys) - offset) * num_specs > limits.MAX_PARTS_PER_CALL:
         raise ValueError(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
     return all_keys
+
+
+def _query(keys: Int64Array, offset: int, num_tokens: int, is_repeat: bool) -> m.Query:
+    if type(num_tokens) is not int:
+        num_tokens = check_integer(num_tokens, "num_tokens")
+    if not 0 <= num_tokens <= limits.MAX_PROMPT_TOKENS:
+        raise ValueError(f"num_tokens must be from 0 to {limits.MAX_PROMPT_TOKENS}, got {num_tokens}")
+    num_matched = REPEAT if is_repeat else UNMATCHED
+    return m.Query(0, "", 0, blob(keys), num_tokens, _PREFIX_MATCH, offset, 0, True, None, 0, num_matched)
 
 
 def _num_blocks(rows: Records) -> int:

@@ -81,6 +81,19 @@ class Session:
             self._wait_to_retry(started_s, pause_s, deadline_s, was_answered=reply is not None)
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
 
+    def is_connected(self) -> bool:
+        return self._thread.connection is not None and self._thread.address == self.finder.leader
+
+    def post(self, message: m.Message) -> None:
+        """Send a message that has no reply on this thread's connection, if that takes it at once."""
+        try:
+            if (connection := self._thread.connection) is not None:
+                connection.send(message, self.now_s() + _FIRST_RETRY_S)
+        except BaseException as error:
+            self.hang_up()
+            if not isinstance(error, OSError):
+                raise
+
     def ask_anyone(self, deadline_s: float) -> m.Leadership:
         """A fresh answer from any manager."""
         stale, started_s = self.finder.last_answer, self.now_s()

@@ -25,6 +25,8 @@ _Reply = TypeVar("_Reply", bound=m.Message)
 _INLINE_BYTES = 96 << 10
 # Bytes are hashed in pieces of this size, while they are still in the processor's cache.
 _PIECE_BYTES = 512 << 10
+# A pool that answers in steps is not sent all the remaining rows each time.
+_MAX_ROWS_PER_REPEAT = 1 << 14
 
 # What became of a row. A transfer gives None if all are MOVED.
 MOVED = 0
@@ -38,6 +40,7 @@ Outcomes = NDArray[np.int8] | None
 class Traffic:
     mapped_bytes: int = 0
     streamed_bytes: int = 0
+    num_checksum_failures: int = 0
 
 
 @dataclass(slots=True)
@@ -64,10 +67,10 @@ class Transfer:
         pools = self.pools.by_number
         if len(pools) == 1:
             (pool,) = pools.values()
-            return self._guarded(move, pool, rows)
+            return move(pool, rows)
         shares = split_by_pool(rows)
         jobs: list[Callable[[], Outcomes]] = [
-            functools.partial(self._guarded, move, pools[number], share) for number, share in shares.items()
+            functools.partial(move, pools[number], share) for number, share in shares.items()
         ]
         # Handing a job to another thread takes as long as a small one does.
         is_small = len(jobs) == 1 or (len(jobs) == 2 and _total_bytes(rows) <= _INLINE_BYTES)
@@ -80,22 +83,21 @@ class Transfer:
                 outcomes[rows["pool"] == number] = result
         return outcomes
 
-    def _guarded(
-        self, move: Callable[[m.PoolAddress, Records], Outcomes], pool: m.PoolAddress, rows: Records
-    ) -> Outcomes:
-        try:
-            return move(pool, rows)
-        except OSError as error:
-            self.problem = f"pool {pool.pool_id} at {pool.address}: {error}"
-            return np.full(len(rows), UNREACHED, np.int8)
-
     def _mapping_of(self, pool: m.PoolAddress) -> Mapping | None:
         return self.session.pools.mapping_of(pool) if self.may_map(pool) else None
 
     def _read_from(self, pool: m.PoolAddress, rows: Records) -> Outcomes:
         mapping = self._mapping_of(pool)
         if mapping is None:
-            return self._stream_from(pool, rows)
+            return self._fetch(pool, rows)
+        is_copied = self._copy_from(mapping, rows)
+        if is_copied is None:
+            return None
+        # The part may be on disk, or have moved during the copy. Only the pool can tell.
+        return _spread(self._fetch(pool, rows[~is_copied], mapping), ~is_copied)
+
+    def _copy_from(self, mapping: Mapping, rows: Records) -> BoolArray | None:
+        """Returns which rows were copied intact, or None if all were."""
         mapping.arena.refresh()
         found, checksums, source = find_parts(mapping.arena, rows, STORED)
         present = rows if len(checksums) == len(rows) else rows[found]
@@ -103,32 +105,60 @@ class Transfer:
         self.traffic.mapped_bytes += _total_bytes(present)
         if present is rows and copied.tobytes() == checksums.tobytes():
             return None
-        # The part may be on disk, or have moved during the copy. Only the pool can tell.
         found[found.copy()] = copied == checksums
-        retried = self._guarded(self._stream_from, pool, rows[~found])
-        if retried is None:
+        return found
+
+    def _fetch(self, pool: m.PoolAddress, rows: Records, mapping: Mapping | None = None) -> Outcomes:
+        return self._in_steps(functools.partial(self._fetch_leading, pool, mapping), pool, rows)
+
+    def _in_steps(self, step: Callable[[Records], BoolArray], pool: m.PoolAddress, rows: Records) -> Outcomes:
+        """A pool with a disk takes as many leading rows as its memory allows. `step` tells how those went."""
+        results: list[BoolArray] = []
+        num_done = 0
+        try:
+            while num_done < len(rows):
+                results.append(step(rows[num_done : num_done + _MAX_ROWS_PER_REPEAT] if results else rows))
+                num_done += len(results[-1])
+        except OSError as error:
+            self.problem = f"pool {pool.pool_id} at {pool.address}: {error}"
+        if len(results) == 1 and num_done == len(rows) and 0 not in results[0].tobytes():
             return None
-        outcomes = np.zeros(len(rows), np.int8)
-        outcomes[~found] = retried
-        return outcomes
+        outcomes = np.full(len(rows), UNREACHED, np.int8)
+        if results:
+            outcomes[:num_done] = np.where(np.concatenate(results), MOVED, BAD)
+        return outcomes if outcomes.any() else None
 
-    def _stream_from(self, pool: m.PoolAddress, rows: Records) -> Outcomes:
-        def talk(connection: Connection) -> BoolArray:
-            reply = self._ask(connection, m.Read(self.session.finder.epoch, blob(rows)), m.Reading)
+    def _fetch_leading(self, pool: m.PoolAddress, mapping: Mapping | None, rows: Records) -> BoolArray:
+        def talk(connection: Connection) -> m.Reading:
+            request = m.Read(self.session.finder.epoch, blob(rows), mapping is not None)
+            reply = self._ask(connection, request, m.Reading)
             found, checksums = _per_row(reply.found, rows), array(reply.checksums, np.uint64)
-            present = rows if len(checksums) == len(rows) else rows[found]
-            received = [checksums[:0]]
-            for piece in _pieces(present):
-                spans = self.spans_of(piece)
-                connection.receive_bytes(spans, self.deadline_s)
-                received.append(hash_parts(piece, self.uid, spans))
-            self.traffic.streamed_bytes += _total_bytes(present)
-            found[found.copy()] = np.concatenate(received) == checksums
-            return found
+            if not reply.is_mapped:
+                present = rows if len(checksums) == len(rows) else rows[: len(found)][found]
+                found[found.copy()] = self._receive(connection, present) == checksums
+            return reply
 
-        return _outcomes(self.session.pools.exchange(pool, talk, self.deadline_s))
+        reply = self.session.pools.exchange(pool, talk, self.deadline_s)
+        found = _per_row(reply.found, rows)
+        if mapping is None or not reply.is_mapped:
+            return found
+        is_copied = self._copy_from(mapping, rows[: len(found)][found])
+        # What has left memory again is streamed, since the pool keeps it in place for that.
+        return found if is_copied is None else self._fetch_leading(pool, None, rows[: len(found)])
+
+    def _receive(self, connection: Connection, rows: Records) -> NDArray[np.uint64]:
+        checksums = [np.empty(0, np.uint64)]
+        for piece in _pieces(rows):
+            spans = self.spans_of(piece)
+            connection.receive_bytes(spans, self.deadline_s)
+            checksums.append(hash_parts(piece, self.uid, spans))
+        self.traffic.streamed_bytes += _total_bytes(rows)
+        return np.concatenate(checksums)
 
     def _write_to(self, store: bool, pool: m.PoolAddress, rows: Records) -> Outcomes:
+        return self._in_steps(functools.partial(self._write_leading, store, pool), pool, rows)
+
+    def _write_leading(self, store: bool, pool: m.PoolAddress, rows: Records) -> BoolArray:
         num_bytes = _total_bytes(rows)
         mapping = None if num_bytes <= _INLINE_BYTES else self._mapping_of(pool)
 
@@ -141,17 +171,20 @@ class Transfer:
         def open_and_close(connection: Connection) -> BoolArray:
             epoch = self.session.finder.epoch
             opened = self._ask(connection, m.Open(epoch, blob(rows), mapping.mapping_id if mapping else 0), m.Accepted)
-            accepted = rows[_per_row(opened.rows, rows)] if 0 in opened.rows else rows
+            taken = _per_row(opened.rows, rows)
+            accepted = rows[: len(taken)][taken] if 0 in opened.rows else rows[: len(taken)]
             checksums = self._stream_to(connection, accepted) if mapping is None else self._copy_to(mapping, accepted)
             return _per_row(self._ask(connection, m.Close(epoch, blob(checksums), store), m.Accepted).rows, rows)
 
         talk = put_inline if num_bytes <= _INLINE_BYTES else open_and_close
         accepted = self.session.pools.exchange(pool, talk, self.deadline_s)
+        if len(accepted) < len(rows):
+            num_bytes = _total_bytes(rows[: len(accepted)])
         if mapping is None:
             self.traffic.streamed_bytes += num_bytes
         else:
             self.traffic.mapped_bytes += num_bytes
-        return _outcomes(accepted)
+        return accepted
 
     def _copy_to(self, mapping: Mapping, rows: Records) -> NDArray[np.uint64]:
         mapping.arena.refresh()
@@ -193,13 +226,18 @@ def _total_bytes(rows: Records) -> int:
 
 
 def _per_row(data: m.Blob, rows: Records) -> BoolArray:
-    if len(data) != len(rows):
+    if not 0 < len(data) <= len(rows):
         raise ProtocolError(f"it answered for {len(data)} of {len(rows)} parts")
     return array(data, np.bool_)
 
 
-def _outcomes(succeeded: BoolArray) -> Outcomes:
-    return np.where(succeeded, MOVED, BAD).astype(np.int8) if 0 in succeeded.tobytes() else None
+def _spread(outcomes: Outcomes, is_chosen: BoolArray) -> Outcomes:
+    """The outcomes of the chosen rows, among others that were all moved."""
+    if outcomes is None:
+        return None
+    spread = np.zeros(len(is_chosen), np.int8)
+    spread[is_chosen] = outcomes
+    return spread
 
 
 def _pieces(rows: Records) -> Iterator[Records]:

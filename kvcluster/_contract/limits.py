@@ -1,6 +1,7 @@
 """Bounds on what a caller may ask for. docs/limits.md lists them for users."""
 
 MAX_KEYS_PER_CALL = 1 << 18
+MAX_PROMPT_TOKENS = 1 << 40
 # A part is one spec of one block.
 MAX_PARTS_PER_CALL = 1 << 20
 MAX_FRAME_BYTES = 128 << 20

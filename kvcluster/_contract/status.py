@@ -54,6 +54,51 @@ class InstanceStatus(BaseModel):
     used_bytes: int
 
 
+class EventsStatus(BaseModel):
+    """Every event of the leader's process is in one of the three."""
+
+    num_queued: int = 0
+    num_published: int = 0
+    num_dropped: int = 0
+
+
+class SinkStatus(BaseModel):
+    """Every event that has reached the publisher is in one of the counts."""
+
+    name: str
+    num_queued: int
+    num_delivered: int
+    num_skipped: int
+    num_refused: int
+    num_failed: int
+    num_dropped: int
+
+
+class PublisherStatus(BaseModel):
+    node_id: str
+    address: str
+    pid: int
+    metrics_url: str | None
+    num_events: int
+    num_subscribers: int
+    sinks: list[SinkStatus]
+
+
+class CurvePoint(BaseModel):
+    """The token hit rate that LRU would have had lately. A capacity of None is unlimited."""
+
+    capacity_bytes: int | None
+    hit_rate: float
+
+
+class PublisherNews(BaseModel):
+    """The publisher's part of a `Status`."""
+
+    publisher: PublisherStatus
+    live_curve: list[CurvePoint]
+    warnings: list[str]
+
+
 class Status(BaseModel):
     """The leader's view of the cluster."""
 
@@ -68,3 +113,6 @@ class Status(BaseModel):
     used_bytes: int
     num_open_writes: int
     warnings: list[str]
+    events: EventsStatus = EventsStatus()
+    publisher: PublisherStatus | None = None
+    live_curve: list[CurvePoint] = []

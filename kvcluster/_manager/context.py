@@ -9,6 +9,7 @@ from kvcluster._contract.errors import KVClusterError
 from kvcluster._manager.election import Election
 from kvcluster._manager.index import Index
 from kvcluster._manager.links import Links
+from kvcluster._manager.recorder import Recorder
 from kvcluster._manager.state import encode_state
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._wire.interfaces import Reactor
@@ -23,6 +24,7 @@ class Context:
     election: Election
     index: Index
     links: Links
+    recorder: Recorder
     tasks: Tasks = field(default_factory=Tasks)
     # Until then an earlier leader, cut off together with some pools, may still be answering.
     predecessor_gone_at_s: float = -math.inf

@@ -49,6 +49,7 @@ class Index:
         self.catalog = Catalog(self.table)
         self.next_generation = first_generation
         self.on_freed: Callable[[Records], None] = lambda rows: None
+        self.on_evicting: Callable[[Int32Array], None] = lambda victims: None
         # Pool numbers are below `num_pools`, and their limits add up to `capacity_bytes`.
         self.num_pools = self.capacity_bytes = 0
         self._max_parts = max_parts
@@ -149,6 +150,7 @@ class Index:
         victims = self._policy.evict(queue, num_bytes, num_blocks, now_s)
         if not len(victims):
             return False
+        self.on_evicting(victims)
         rows, _ = removal.drop(self.table, victims, _ANY_GENERATION, _EVERY_PART)
         tree.delete(self._tree, victims)
         self.catalog.num_evicted[queue] += len(victims)

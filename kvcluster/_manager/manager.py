@@ -7,6 +7,7 @@ from random import Random
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.run import Run, Store
 from kvcluster._manager.election import LEASE_S, Election
+from kvcluster._manager.outbox import Outbox
 from kvcluster._manager.term import Term
 from kvcluster._wire import messages as m
 from kvcluster._wire.interfaces import TICK_S, Channel, Reactor
@@ -19,6 +20,7 @@ class Manager:
     def __init__(self, run: Run, me: Announcement, store: Store, reactor: Reactor, random: Random) -> None:
         self.term: Term | None = None
         self._run, self._reactor, self._random = run, reactor, random
+        self._outbox = Outbox(reactor)
         self._election = Election(run, me, 1 + random.getrandbits(62), store, reactor, self._on_state)
         self._ticked_at_s = reactor.now_s()
 
@@ -28,6 +30,12 @@ class Manager:
             channel.send(self._leadership())
         elif type(message) is m.Leadership:
             self._election.on_message(channel, message)
+        elif type(message) is m.Tap or channel is self._outbox.channel:
+            self._outbox.on_message(channel, message)
+        elif type(message) is m.Counts:
+            if term is not None:
+                link = term.links.by_channel.get(channel)
+                term.context.recorder.counted(message, link.announcement.node_id if link else None)
         elif term is None:
             channel.send(self._leadership())
         elif link := term.links.by_channel.get(channel):
@@ -41,6 +49,7 @@ class Manager:
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         self._election.on_close(channel, was_refused)
+        self._outbox.on_close(channel)
         if self.term is not None:
             self.term.on_close(channel)
 
@@ -54,9 +63,10 @@ class Manager:
         self._election.on_tick()
         if self.term is not None:
             self.term.on_tick()
+        self._outbox.on_tick(self._election.epoch, self.term is not None and not self.term.obstacle())
 
     def work(self) -> bool:
-        return self.term is not None and self.term.work()
+        return (self.term is not None and self.term.work()) | self._outbox.work()
 
     def _on_state(self) -> None:
         election, term = self._election, self.term
@@ -70,7 +80,7 @@ class Manager:
         if election.leads:
             _log.info("%s leads in epoch %d", election.me.name, election.epoch)
             gone_at_s = -math.inf if election.state.number == 1 else self._reactor.now_s() + LEASE_S
-            self.term = Term(self._run.config, election, self._reactor, self._random, gone_at_s)
+            self.term = Term(self._run.config, election, self._reactor, self._random, gone_at_s, self._outbox)
 
     def _leadership(self) -> m.Leadership:
         election, state = self._election, self._election.state

@@ -29,6 +29,7 @@ class Removals:
     def remove_keys(self, instance: ListedInstance, keys: Int64Array) -> Task[None]:
         if len(keys):
             self._index.drop_keys(instance, keys)
+            self._context.recorder.removed(instance, keys)
             removal = Removal(instance.uid, self._index.next_generation, np.unique(keys).astype("<i8").tobytes())
             self._in_progress.append(removal)
             yield from self._make_final(removal)
@@ -36,6 +37,7 @@ class Removals:
     def trim(self, instance: ListedInstance, begin_us: int, end_us: int) -> Task[None]:
         removal = Removal(instance.uid, self._index.next_generation, None, begin_us, end_us)
         self._in_progress.append(removal)
+        self._context.recorder.trimmed(instance, begin_us, end_us)
         only = PartFilter(before_generation=removal.before_generation, begin_us=begin_us, end_us=end_us)
         for _ in self._index.sweep(only, instance):
             yield None

@@ -21,7 +21,7 @@ def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes
         for peer in election.peers.values()
     ]
     greeted = [pool_id for pool_id, link in context.links.by_id.items() if link.greeting and not link.is_closed]
-    pools = [_pool(context, pool_id) for pool_id in dict.fromkeys([*election.state.members, *greeted])]
+    pools = [pool_status(context, pool_id) for pool_id in dict.fromkeys([*election.state.members, *greeted])]
     groups = [
         GroupStatus(
             name=group.name,
@@ -66,7 +66,7 @@ def _manager(who: Announcement, role: Literal["leader", "standby", "unreachable"
     return ManagerStatus(name=who.name, role=role, node_id=who.node_id, address=who.address, pid=who.pid, epoch=epoch)
 
 
-def _pool(context: Context, pool_id: str) -> PoolStatus:
+def pool_status(context: Context, pool_id: str) -> PoolStatus:
     link = context.links.by_id.get(pool_id)
     state: Literal["serving", "joining", "absent"] = "absent"
     used_bytes = num_blocks = 0

@@ -16,11 +16,14 @@ from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.election import Election
+from kvcluster._manager.gauges import TermGauges
 from kvcluster._manager.index import Index
 from kvcluster._manager.links import Links
 from kvcluster._manager.lookups import Lookups
 from kvcluster._manager.membership import Membership
+from kvcluster._manager.outbox import Outbox
 from kvcluster._manager.pins import Pins
+from kvcluster._manager.recorder import Recorder
 from kvcluster._manager.registry import Registry
 from kvcluster._manager.removals import Removals
 from kvcluster._manager.replies import Replies
@@ -37,12 +40,21 @@ _RECLAIM_INTERVAL_S = 1.0
 
 class Term:
     def __init__(
-        self, config: Config, election: Election, reactor: Reactor, random: Random, predecessor_gone_at_s: float
+        self,
+        config: Config,
+        election: Election,
+        reactor: Reactor,
+        random: Random,
+        predecessor_gone_at_s: float,
+        outbox: Outbox,
     ) -> None:
         self.epoch = epoch = election.epoch
         index = Index(config.policy, config.max_blocks, first_generation=epoch << GENERATION_EPOCH_SHIFT)
         self.links = Links(index, reactor, epoch, first_version=random.getrandbits(62))
-        self.context = context = Context(config, epoch, reactor, random, election, index, self.links)
+        self._outbox, self._recorder, self._now_s = outbox, Recorder(outbox, index, reactor, epoch), reactor.now_s
+        self.context = context = Context(config, epoch, reactor, random, election, index, self.links, self._recorder)
+        self._recorder.elected(election.me.name)
+        outbox.measure(TermGauges(context))
         context.predecessor_gone_at_s = predecessor_gone_at_s
         self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
         self._replies = Replies(context)
@@ -88,8 +100,10 @@ class Term:
     def on_request(self, channel: Channel, request: m.Message) -> None:
         try:
             if handle := self._handlers.get(type(request)):
+                started_s = self._now_s()
                 if reply := handle(channel, request):
                     channel.send(reply)
+                self._recorder.served(request, reply, started_s)
             elif begin := self._slow_handlers.get(type(request)):
                 self._replies.send_after(getattr(request, "call_id", None), channel, begin(request))
             else:
@@ -107,6 +121,7 @@ class Term:
 
     def on_state(self) -> None:
         self._registry.on_state()
+        self._recorder.on_state()
         self._pins.on_state()
         self._membership.on_state()
 
@@ -129,6 +144,7 @@ class Term:
 
     def end(self) -> None:
         self._tasks.cancel_all()
+        self._outbox.measure(None)
         self._membership.end()
         for channel in [*self.links.by_channel, *self._replies.waiting_channels()]:
             channel.close()
@@ -181,4 +197,5 @@ class Term:
 
     def _report(self, _: Channel, __: m.GetStatus) -> m.StatusReport:
         status = build_status(self.context, self._pins.bytes_by_group(), len(self._writes))
+        self._outbox.describe(status)
         return m.StatusReport(self.epoch, status.model_dump_json())

@@ -80,6 +80,7 @@ class Writes:
         timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
         owner = channel if is_cache else None
         write = _OpenWrite(instance, rows, num_unplaced, now_s + timeout_s, self._links.by_number, owner)
+        self._context.recorder.write_started(instance, request, rows, num_unplaced)
         if len(rows):
             self._links.flush(rows, entries)
             self._open[request.write_id] = write
@@ -150,8 +151,17 @@ class Writes:
         if request.is_stored or not len(written):
             self._index.serve(instance, written)
             self._replies.send(call, channel, self._done)
+            self._context.recorder.write_ended(instance, request.write_id, write.rows, "finished", request)
         else:
-            self._replies.send_after(call, channel, self._commit(write, written))
+            self._replies.send_after(call, channel, self._recorded(self._commit(write, written), write, request))
+
+    def _recorded(self, commit: Task[None], write: _OpenWrite, request: m.FinishWrite) -> Task[None]:
+        try:
+            yield from commit
+        except KVClusterError:
+            self._context.recorder.write_ended(write.instance, request.write_id, write.rows, "failed", request)
+            raise
+        self._context.recorder.write_ended(write.instance, request.write_id, write.rows, "finished", request)
 
     def _commit(self, write: _OpenWrite, rows: Records) -> Task[None]:
         instance = write.instance
@@ -182,6 +192,8 @@ class Writes:
         write = self._open[write_id]
         self._end(write_id)
         self._index.drop_generations(write.instance, write.rows)
+        outcome = "expired" if write.deadline_s <= self._now_s() else "abandoned"
+        self._context.recorder.write_ended(write.instance, write_id, write.rows, outcome)
 
     def _end(self, write_id: str) -> None:
         if self._open.pop(write_id, None) is None:

@@ -107,6 +107,8 @@ class Query(KeysRequest):
     # The specs to locate. None asks only for the count.
     specs: list[int] | None = None
     pools_version: int = 0
+    # If the same request has been looked up before: how many leading blocks it had then.
+    num_matched: int = -1
 
 
 class PoolAddress(msgspec.Struct, frozen=True):
@@ -348,20 +350,25 @@ class Put(Message):
 
 
 class Accepted(Message):
-    """One bool per row."""
+    """One bool per row. A pool with a disk may answer for the leading rows only, and is then asked for the rest."""
 
     rows: Blob
 
 
 class Read(Message):
     rows: Blob
+    can_map: bool = False
 
 
 class Reading(Message):
-    """One bool and one checksum per row. The bytes of the rows that were found follow, outside any frame."""
+    """A bool for each row, or for the leading ones as in `Accepted`, and a checksum for each that was found.
+
+    Their bytes follow, outside any frame; or with `is_mapped` they are now in the arena, for the reader to copy.
+    """
 
     found: Blob
     checksums: Blob
+    is_mapped: bool = False
 
 
 def _with_subclasses(base: type[Message]) -> list[type[Message]]:
