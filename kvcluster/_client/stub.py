@@ -12,6 +12,7 @@ from kvcluster._client.inspection import detail_items, metas_of
 from kvcluster._client.instances import check_integer, check_names, check_text, define_instance, instance_info
 from kvcluster._client.locations import Locations
 from kvcluster._client.session import Session
+from kvcluster._client.subscription import Subscription
 from kvcluster._contract import masks
 from kvcluster._contract.config import KeyHash
 from kvcluster._contract.definition import check_definition, check_name
@@ -340,6 +341,10 @@ class Stub:
         from kvcluster._client.uri_io import read_part
 
         return read_part(self._session, uri, self.timeout_s)
+
+    def subscribe(self, num_recent: int = 0) -> Subscription:
+        """The cluster's events from now on, after up to `num_recent` earlier ones. Raises `KVClusterError`."""
+        return Subscription(self._session, num_recent, self.timeout_s)
 
     @_only_code
     def _trim(self, instance_id: str | None, begin_s: float | None, end_s: float | None) -> None:

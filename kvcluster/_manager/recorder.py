@@ -16,7 +16,7 @@ from kvcluster._wire import telemetry as t
 from kvcluster._wire.interfaces import Reactor
 
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
-_CALLS = {m.Query: "query", m.StartWrite: "start_write", m.FinishWrite: "finish_write"}
+_CALLS: dict[type, str] = {m.Query: "query", m.StartWrite: "start_write", m.FinishWrite: "finish_write"}
 _METERS_PER_TAKE = 64
 
 

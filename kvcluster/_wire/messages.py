@@ -371,6 +371,40 @@ class Reading(Message):
     is_mapped: bool = False
 
 
+# Events and metrics.
+
+
+class Counts(Message):
+    """From a client or a pool to the leader, with no reply. `changes` is what a `Tally` gave."""
+
+    changes: bytes
+    instance_id: str = ""
+    disk_bytes_by_uid: dict[int, int] = {}
+
+
+class Tap(Message):
+    """From the publisher to each manager, again and again: send `Telemetry` on this connection."""
+
+    number: int
+    status_json: str
+
+
+class Telemetry(Message):
+    """An encoded `Batch`, which the publisher confirms with `Done`."""
+
+    batch: bytes
+
+
+class Subscribe(Message):
+    """From a client to the publisher. The first `Events` confirms it, and holds the recent events."""
+
+    num_recent: int
+
+
+class Events(Message):
+    events: bytes
+
+
 def _with_subclasses(base: type[Message]) -> list[type[Message]]:
     return [found for child in base.__subclasses__() for found in (child, *_with_subclasses(child))]
 

@@ -1,0 +1,124 @@
+"""The publisher on real sockets and threads."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry
+
+from kvcluster._contract.config import Config
+from kvcluster._contract.run import Node, Run, Store
+from kvcluster._contract.status import PublisherStatus, SinkStatus
+from kvcluster._metrics.endpoint import Endpoint
+from kvcluster._metrics.totals import Totals
+from kvcluster._wire.reactor import SocketReactor
+from kvcluster.events._feed import Feed
+from kvcluster.events._log import EventLog, prepare_folder
+from kvcluster.events._publisher import Publisher
+from kvcluster.events._sink import Sink, find_sink
+from kvcluster.events._taps import Taps
+
+if TYPE_CHECKING:
+    from kvcluster.events._optimizer import LiveOptimizer
+
+# For the managers' last events, and then again for the sinks.
+STOP_PATIENCE_S = 2.0
+_MAX_CONNECTIONS = 64
+_DEFAULT_PORT = Config().metrics_port
+# Two threads that import numba at once can see it half loaded.
+_importing = threading.Lock()
+
+
+class PublisherService:
+    """Serves from construction until `stop`. Raises `KVClusterError` for a sink or a folder that cannot be used."""
+
+    def __init__(self, run: Run, store: Store, node: Node) -> None:
+        config, self._node = run.config, node
+        self._totals = Totals(config.name)
+        self._optimizer: LiveOptimizer | None = None
+        sinks = self._sinks(config)
+        registry = CollectorRegistry()
+        registry.register(self._totals)
+        with contextlib.ExitStack() as on_failure:
+            self._reactor = reactor = SocketReactor(node.host, run.secret, max_connections=_MAX_CONNECTIONS)
+            on_failure.callback(reactor.stop)
+            self._endpoint = Endpoint(node.host, config.metrics_port, registry) if config.metrics_port else None
+            on_failure.pop_all()
+        # Clusters that share a machine and the default port are common, and only one of them can have it.
+        self._is_port_chosen = config.metrics_port != _DEFAULT_PORT
+        self.address = reactor.address
+        self.feeds = [Feed(name, make_sink) for name, make_sink in sinks.items()]
+        self._publisher = Publisher(self, Taps(store, reactor, config.num_managers), self._totals, reactor)
+        self._is_stopped = False
+        reactor.start(self._publisher)
+
+    def drain(self, timeout_s: float) -> bool:
+        """Wait until all that the connected managers have recorded so far has been offered to the sinks."""
+        drained = threading.Event()
+        self._reactor.call_soon(lambda: self._publisher.drain(drained.set))
+        return drained.wait(timeout_s)
+
+    def stop(self) -> None:
+        """Deliver what is on its way, but never wait long for a manager or a sink. Safe to repeat."""
+        if self._is_stopped:
+            return
+        self._is_stopped = True
+        self.drain(STOP_PATIENCE_S)
+        self._reactor.stop()
+        give_up_at_s = time.monotonic() + STOP_PATIENCE_S
+        for feed in self.feeds:
+            feed.end()
+        if self._endpoint is not None:
+            self._endpoint.close()
+        for feed in self.feeds:
+            feed.join(give_up_at_s - time.monotonic())
+
+    def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]:
+        return [] if self._optimizer is None else self._optimizer.hit_rates(capacities_bytes)
+
+    def describe(self, num_events: int, num_subscribers: int, sinks: list[SinkStatus]) -> PublisherStatus:
+        return PublisherStatus(
+            node_id=self._node.node_id,
+            address=self.address,
+            pid=os.getpid(),
+            metrics_url=None if self._endpoint is None else self._endpoint.url,
+            num_events=num_events,
+            num_subscribers=num_subscribers,
+            sinks=sinks,
+        )
+
+    def check(self) -> list[str]:
+        problems = [feed.problem for feed in self.feeds]
+        if (endpoint := self._endpoint) is not None and endpoint.problem:
+            self._reactor.offload(endpoint.claim_port, lambda _: None, lambda _: None)
+            if self._is_port_chosen:
+                problems.append(f"{endpoint.problem}; until it is free they are at {endpoint.url}")
+        return [problem for problem in problems if problem]
+
+    def _sinks(self, config: Config) -> dict[str, Callable[[], Sink]]:
+        sinks: dict[str, Callable[[], Sink]] = {"optimizer": self._make_optimizer, "misses": self._make_miss_causes}
+        if config.events_path is not None:
+            folder = Path(config.events_path)
+            prepare_folder(folder)
+            sinks["log"] = partial(EventLog, folder, config.events_bytes)
+        return sinks | {name: find_sink(name, options) for name, options in config.event_sinks.items()}
+
+    # These two load numba on their own threads, so the cluster's start does not wait for that.
+
+    def _make_optimizer(self) -> Sink:
+        with _importing:
+            from kvcluster.events._optimizer import LiveOptimizer
+
+        self._optimizer = LiveOptimizer()
+        return self._optimizer
+
+    def _make_miss_causes(self) -> Sink:
+        with _importing:
+            from kvcluster.events._misses import MissCauses
+
+        return MissCauses(self._totals)
