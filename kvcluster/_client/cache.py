@@ -69,8 +69,9 @@ class Cache:
     ) -> None:
         if not isinstance(stub, Stub):
             raise TypeError(f"a Cache needs a Stub, such as kvcluster.connect() returns, got {type(stub).__name__}")
+        instance_id = check_text(instance_id, "instance_id")
         self._definition = define_instance(group, instance_id, block_size, specs, model)
-        self._timeout_s = stub.timeout_s if timeout_s is None else timeout_s
+        self._timeout_s = min(stub.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if timeout_s is None else float(timeout_s)
         try:
             check_definition(self._definition)
         except KVClusterError as error:

@@ -64,7 +64,7 @@ class Registry:
     def set_group(self, name: str, group: Group) -> Task[None]:
         check_name(name, "a group's name")
         if group.key_hash not in get_args(KeyHash) or (group.quota_bytes or 0) < 0:
-            raise invalid_argument(f"invalid settings for group {name!r}: {group}")
+            raise invalid_argument(f"invalid settings for group {name!r}: {group!r:.200}")
 
         def edit(state: State) -> State:
             if name not in state.groups and len(state.groups) >= limits.MAX_GROUPS:
@@ -97,7 +97,9 @@ def _instances_in(state: State, group: str) -> list[str]:
 
 def _check_group(state: State, name: str) -> None:
     if name not in state.groups:
-        raise KVClusterError(f"instance group {name!r} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+        raise KVClusterError(
+            f"instance group {name!r:.600} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
+        )
 
 
 def _with_instance(state: State, instance: Instance) -> State:
