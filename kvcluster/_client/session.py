@@ -19,6 +19,8 @@ _Reply = TypeVar("_Reply", bound=m.Message)
 _SUSPICION_S = 0.25
 _FIRST_RETRY_S = 0.001
 _LONGEST_RETRY_S = 0.02
+# Doing these twice in a row is harmless, but a copy that arrives late would undo a later call.
+_SETTERS = (m.Register, m.Pin, m.SetGroup)
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -64,6 +66,8 @@ class Session:
     def call(self, request: m.Message, reply_type: type[_Reply], deadline_s: float) -> _Reply:
         """Send a request to whoever leads, again and again until the deadline. Raises `KVClusterError`."""
         finder, thread = self.finder, self._thread
+        if isinstance(request, _SETTERS):
+            request.call_id = self.new_call_id()
         pause_s, started_s = _FIRST_RETRY_S, None
         while True:
             address = finder.leader

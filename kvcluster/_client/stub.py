@@ -266,12 +266,12 @@ class Stub:
         location_spec_group_names: Sequence[str] | None = None,
         write_timeout_seconds: float = 30,
     ) -> WriteLocation:
-        session = self._session
+        session, deadline_s = self._session, self._deadline_s()
         groups = check_names(location_spec_group_names, "location_spec_group_names")
-        known = session.pools.current if session.pools.current.version else session.list_pools(self._deadline_s())
+        known = session.pools.current if session.pools.current.version else session.list_pools(deadline_s)
         write_id, timeout_s = session.new_write_id(), float(write_timeout_seconds)
         request = m.StartWrite(0, "", 0, m.NO_BYTES, 0, write_id, timeout_s, known.version, known.own_node_id, groups)
-        instance, all_keys, reply = self._ask(trace_id, instance_id, keys, tokens, request, m.Located)
+        instance, all_keys, reply = self._ask(trace_id, instance_id, keys, tokens, request, m.Located, None, deadline_s)
         is_skipped = np.ones(len(all_keys), np.bool_)
         is_skipped[array(reply.rows, ROW)["position"]] = False
         locations = Locations(
@@ -370,9 +370,10 @@ class Stub:
         request: m.KeysRequest,
         reply_type: type[_Reply],
         adapt: Callable[[m.Registration], None] | None = None,
+        deadline_s: float | None = None,
     ) -> tuple[m.Registration, Int64Array, _Reply]:
         """Fill in a request's instance and keys, and send it. Tokens are hashed here, and never leave the process."""
-        deadline_s = self._deadline_s()
+        deadline_s = deadline_s or self._deadline_s()
         remembered = self._instances.get(instance_id)
         instance = remembered or self._describe(instance_id, deadline_s)
         all_keys, all_tokens = as_int64(keys, "keys"), as_int64(tokens, "tokens")
@@ -393,7 +394,7 @@ class Stub:
         # The instance has been registered anew.
         if isinstance(request, m.Remove):
             request.call_id = self._session.new_call_id()
-        return self._ask(trace_id, instance_id, keys, tokens, request, reply_type, adapt)
+        return self._ask(trace_id, instance_id, keys, tokens, request, reply_type, adapt, deadline_s)
 
     def _describe(self, instance_id: str, deadline_s: float) -> m.Registration:
         self._instances.pop(instance_id, None)

@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvcluster._contract.directory import Announcement, announced_managers, announced_pools, withdraw_pool
+from kvcluster._contract.directory import (
+    Announcement,
+    announce_manager,
+    announced_managers,
+    announced_pools,
+    withdraw_pool,
+)
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Run, Store
 from kvcluster._manager import journal
@@ -35,7 +41,7 @@ class Peer:
     is_awaited: bool = False
     asked_at_s: float = -math.inf
     heard_at_s: float = -math.inf
-    # When the newest question was sent whose answer showed no epoch beyond this manager's.
+    # When the newest question was sent whose answer showed this manager's epoch.
     agreed_at_s: float = -math.inf
     epoch: int = 0
 
@@ -107,7 +113,8 @@ class Election:
         if reply.leader == reply.name and reply.epoch >= self.state.epoch:
             self._leader_seen_at_s, self._is_leader_gone = peer.heard_at_s, False
         self.learn_of_epoch(reply.epoch)
-        if self.leads:
+        # A standby that knows only an earlier epoch may have restarted, and forgotten that it led in a later one.
+        if self.leads and reply.epoch == self.epoch:
             peer.agreed_at_s = peer.asked_at_s
             if len(self.peers) >= self._num_managers - 1:
                 self._extend_lease(min(each.agreed_at_s for each in self.peers.values()))
@@ -172,14 +179,18 @@ class Election:
             self._propose(replace(self.state, epoch=self.epoch + 1, leader=self.me, leader_token=self._token))
 
     def _poll(self, started_s: float) -> None:
-        store, known, known_pools = self._store, self.state, self.known_pools
+        me, store, known, known_pools = self.me, self._store, self.state, self.known_pools
         own_pulse = f"{self.epoch} {started_s}".encode() if self.leads and self.is_useful else None
 
         def read() -> _Poll:
             if own_pulse:
                 store.put(_PULSE_KEY, own_pulse)
             state, pulse = journal.read_newer(store, known), own_pulse or store.get(_PULSE_KEY)
-            return _Poll(state, pulse, announced_managers(store), announced_pools(store, known_pools))
+            managers = announced_managers(store)
+            # A put that failed in an earlier process of this name may have taken effect since this one started.
+            if me not in managers:
+                announce_manager(store, me)
+            return _Poll(state, pulse, managers, announced_pools(store, known_pools))
 
         def done(poll: _Poll) -> None:
             now_s = self._reactor.now_s()

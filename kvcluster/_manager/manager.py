@@ -42,7 +42,8 @@ class Manager:
             term.links.on_message(link, message)
             if type(message) is m.Fenced:
                 self._election.learn_of_epoch(message.epoch)
-        elif term.obstacle(message):
+        elif term.obstacle(message) or 0 < message.epoch < term.epoch:
+            # A request to an earlier term may be a late copy of one that has been done. A live client asks again.
             channel.send(self._leadership())
         else:
             term.on_request(channel, message)

@@ -78,6 +78,8 @@ class Membership:
 
     def _forget_members(self) -> Task[None]:
         self._is_forgetting = True
+        # Removals do not wait for a pool that is no member, so no earlier leader may still be serving from it.
+        yield from self._context.outlast_predecessor()
         overdue = self._overdue_members()
         with contextlib.suppress(KVClusterError):
             yield from self._election.change_state(lambda state: state.without_members(overdue))
@@ -121,6 +123,9 @@ class Membership:
         if link.number is not None:
             yield from self._context.index.close_pool(link.number)
         self._links.forget(link)
+        # Polls pass over serving pools, and the next one may be long in coming if the store is unreachable.
+        if all(pool.name != link.pool_id for pool in self._election.other_pools) and link.greeting is not None:
+            self._election.other_pools = [*self._election.other_pools, link.announcement]
 
     def _join(self, link: Link) -> Task[None]:
         context = self._context

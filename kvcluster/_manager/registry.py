@@ -43,9 +43,13 @@ class Registry:
 
     def register(self, definition: InstanceDefinition) -> Task[None]:
         check_definition(definition)
-        instance = Instance(self._context.random.randrange(1, 1 << 62), definition)
-        if _with_instance(self._election.state, instance) is not self._election.state:
-            yield from self._election.change_state(lambda state: _with_instance(state, instance))
+
+        def edit(state: State) -> State:
+            return _with_instance(state, Instance(self._context.random.randrange(1, 1 << 62), definition))
+
+        # A removal that overtakes the registration counts as having come before it.
+        while edit(self._election.state) is not self._election.state:
+            yield from self._election.change_state(edit)
             yield from self._context.save_state_in_pools()
             yield lambda: definition.instance_id in self._catalog.by_id or not self._num_being_swept
 

@@ -74,6 +74,7 @@ class Leadership(Message):
 
 class Register(Message):
     definition: InstanceDefinition
+    call_id: int | None = None
 
 
 class Describe(Message):
@@ -201,6 +202,7 @@ class Pin(KeysRequest):
     """A time limit of 0 unpins."""
 
     ttl_s: float
+    call_id: int | None = None
 
 
 class ReportBad(Message):
@@ -216,6 +218,7 @@ class SetGroup(Message):
     name: str
     quota_bytes: int | None
     key_hash: str
+    call_id: int | None = None
 
 
 class RemoveGroup(Message):

@@ -46,8 +46,7 @@ def _find_problem(world, auditor):
             return ViolationError(4, f"pool-{index} is not serving")
         if leak := _find_leak(world.directory(index), pools[host.pool_id], host):
             return ViolationError(5, f"pool-{index} {leak}")
-    state = world.roles[world.leader].term.context.election.state
-    if any(removal.pools & pools.keys() for removal in state.missed_removals):
+    if any(removal.pools & pools.keys() for removal in world.state.missed_removals):
         return ViolationError(5, "the record of missed removals names a pool that has returned")
     return None
 

@@ -172,12 +172,13 @@ class Client:
         return [spec.uri for location in locations for spec in location if spec.uri]
 
     @operation
-    def read_uri(self, uri):
+    def read_uri(self, uri, located_s=None):
+        """`located_s` is when the look-up began that gave the URI. A removal since then may not have reached it."""
         with self._deadline() as started_s:
             code, content = self.stub.read_uri(uri)
         if code is OK:
             where, instance_id = PartUri.parse(uri), urlsplit(uri).path.split("/")[1]
-            self._history.check_read(instance_id, where.uid, where.key, where.spec, content, started_s)
+            self._history.check_read(instance_id, where.uid, where.key, where.spec, content, located_s or started_s)
         return code is OK
 
     @operation

@@ -14,7 +14,7 @@ WALL_OFFSET_S = 1.7e9
 _STORE_TIMEOUT_S = 1.0
 
 
-def _gather(spans):
+def gather(spans):
     return bytearray().join([ctypes.string_at(address, length) for address, length in spans.tolist()])
 
 
@@ -40,7 +40,7 @@ class FakeChannel:
     def send_with_bytes(self, message, spans, done=None):
         def stream():
             self._is_sending = False
-            self._end.send(_gather(spans))
+            self._end.send(gather(spans))
             if done is not None:
                 done()
             self._drain()
@@ -173,7 +173,7 @@ class FakeConnection:
         return reply
 
     def send_bytes(self, spans, deadline_s):
-        self._end.send(_gather(spans))
+        self._end.send(gather(spans))
 
     def receive_bytes(self, spans, deadline_s):
         num_bytes = int(spans[:, 1].sum())

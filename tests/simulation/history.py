@@ -53,7 +53,7 @@ class Removal:
 
     def may_have_taken(self, part):
         is_in_range = self.begin_s <= part.granted_s and part.started_s <= self.end_s
-        return self.names(part) and part.started_s <= self.acknowledged_s and is_in_range
+        return self.names(part) and part.started_s < self.acknowledged_s and is_in_range
 
 
 class History:

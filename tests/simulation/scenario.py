@@ -30,8 +30,9 @@ def run_seed(seed, write_log=None):
     settings = {
         "num_hosts": random.choice([1, 2, 2, 2, 3, 3]),
         "num_managers": random.choice([1, 2, 2, 2, 2, 3]),
-        "inline_bytes": random.choice([0, 300, 1 << 20]),
+        "inline_bytes": random.choice([0, 0, 300, 1 << 20]),
         "memory_bytes": 4096 if may_evict else 1 << 18,
+        "policy": random.choice(["lru", "adaptive"]),
         "forget_pool_after_s": 1.0 if may_forget else 3600.0,
     }
     if may_evict and random.random() < 0.3:
@@ -79,7 +80,9 @@ class Scenario:
         self._world, self._random, self._scheduler = world, world.random, world.scheduler
         self._is_over = False
         self._busy = {}
-        self._fresh_keys = itertools.count(1000)
+        # Each is written only once, so no later write can hide that it was lost, or that it came back.
+        self._fresh_keys = {instance_id: [] for instance_id in SPECS}
+        self._unused_keys = itertools.count(1000)
         rare = {
             self._trim: 0.7,
             self._remove_instance: 0.7,
@@ -100,7 +103,7 @@ class Scenario:
                 self._shake_wires: 3,
                 self._shake_store: 2,
                 self._corrupt: 1,
-                self._stop_in_mid_copy: 2,
+                self._stop_in_mid_copy: 4,
                 self._strike_at_message: 4,
             },
         )
@@ -145,14 +148,15 @@ class Scenario:
         first = 10 * self._random.randint(1, _NUM_CHAINS)
         return list(range(first, first + self._random.randint(1, _CHAIN_BLOCKS)))
 
-    def _keys_to_write(self):
-        # No later write can hide the loss of a key that is written only once.
-        is_fresh = self._random.random() < 0.3
-        return [next(self._fresh_keys), next(self._fresh_keys)] if is_fresh else self._chain()
+    def _keys_to_write(self, instance_id):
+        if self._random.random() < 0.6:
+            return self._chain()
+        self._fresh_keys[instance_id] += itertools.islice(self._unused_keys, 2)
+        return self._fresh_keys[instance_id][-2:]
 
     def _put(self, client, instance_id):
         only_spec = self._random.choice([None, None, *range(len(SPECS[instance_id]))])
-        client.put(instance_id, self._keys_to_write(), only_spec)
+        client.put(instance_id, self._keys_to_write(instance_id), only_spec)
 
     def _get(self, client, instance_id):
         client.get(instance_id, self._chain())
@@ -161,7 +165,9 @@ class Scenario:
         client.match(instance_id, self._chain())
 
     def _remove(self, client, instance_id):
-        client.remove(instance_id, self._chain()[-2:])
+        fresh = self._fresh_keys[instance_id]
+        is_fresh = fresh and self._random.random() < 0.5
+        client.remove(instance_id, [self._random.choice(fresh)] if is_fresh else self._chain()[-2:])
 
     def _trim(self, client, _):
         client.trim("two", self._random.choice([None, self._scheduler.now_s - 2 * self._random.random()]))
@@ -179,7 +185,7 @@ class Scenario:
 
     def _write_by_uri(self, client, instance_id):
         random = self._random
-        write_id, blocks = client.start_write(instance_id, self._keys_to_write()[:2], timeout_s=1.5)
+        write_id, blocks = client.start_write(instance_id, self._keys_to_write(instance_id)[:2], timeout_s=1.5)
         is_filled = [random.random() < 0.9 and client.fill(block) for block in blocks]
         client.process.sleep(random.choice([0, 0.5]) * random.random())
         if write_id and random.random() < 0.9:
@@ -187,10 +193,10 @@ class Scenario:
             client.finish_write(instance_id, write_id, blocks, is_filled, success)
 
     def _read_by_uri(self, client, instance_id):
-        uris = client.locate(instance_id, self._chain())
+        located_s, uris = self._scheduler.now_s, client.locate(instance_id, self._chain())
         client.process.sleep(0.5 * self._random.random())
         if uris:
-            client.read_uri(self._random.choice(uris))
+            client.read_uri(self._random.choice(uris), located_s)
 
     # Faults.
 
@@ -243,24 +249,31 @@ class Scenario:
             self._world.corrupt(self._random.randrange(len(self._world.hosts)))
 
     def _stop_in_mid_copy(self):
+        world, random = self._world, self._random
+
         def stop(client):
             client.before_copy = None
-            self._after(0, partial(self._random.choice([self._pause, self._pause, self._crash]), client.process))
-            if self._random.random() < 0.3:
-                self._after(self._random.random(), self._crash)
+            self._after(0, partial(random.choice([self._pause, self._pause, self._crash]), client.process))
+            if random.random() < 0.5:
+                self._after(0.2 * random.random(), self._crash)
 
-        client = self._random.choice(list(self._busy.values()))
-        client.before_copy = partial(stop, client)
+        def watch(end):
+            client = world.roles[end.process]
+            client.before_copy = partial(stop, client)
+
+        if random.random() < 0.3:
+            world.at_next(m.Query, watch)
+        else:
+            world.at_next(m.Open, watch, only_if=lambda request: request.mapping_id)
 
     def _strike_at_message(self):
         """Faults at random times seldom fall inside an exchange, so this one waits for a certain kind of message."""
-        random, taps = self._random, self._world.wires.taps
+        random = self._random
         kinds = [m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close]
-        kinds = random.sample([*kinds, m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance], 2)
+        kinds += [m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance, m.Register, m.Pin]
 
-        def strike(end, message):
-            if type(message) in kinds and not self._is_over:
-                taps.remove(strike)
+        def strike(end):
+            if not self._is_over:
                 victim = random.choice([end.process, end.peer.process, None])
                 if end.host != end.peer.host and random.random() < 0.4:
                     end.delay(self._a_while_s())
@@ -268,4 +281,4 @@ class Scenario:
                 fault = random.choice([self._crash, self._pause, self._cut_off_leader])
                 self._after(0.002 * random.random(), partial(fault, victim))
 
-        taps.append(strike)
+        self._world.at_next(random.choice(kinds), strike)

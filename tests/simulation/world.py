@@ -28,9 +28,9 @@ from kvcluster._pool import service as pool_service
 from kvcluster._storage import arena as arenas
 from kvcluster._storage.lookup import find_parts
 from tests.simulation.client import Client
-from tests.simulation.fakes import STORE_HOST, FakeReactor, FakeStore
+from tests.simulation.fakes import STORE_HOST, FakeReactor, FakeStore, gather
 from tests.simulation.history import History
-from tests.simulation.scheduler import Process, Scheduler
+from tests.simulation.scheduler import Process, Scheduler, ViolationError
 from tests.simulation.wires import Wires
 
 # A host with clients only.
@@ -122,6 +122,11 @@ class World:
         term = self.roles[leaders[0]].term if len(leaders) == 1 else None
         return term is not None and len(term.links.serving()) == len(self.hosts) and not term.obstacle()
 
+    @property
+    def state(self):
+        """The cluster's state, as the newest leader has it."""
+        return self.roles[self.leader].term.context.election.state
+
     def directory(self, index):
         service = self.roles.get(self.processes[f"pool-{index}"])
         return service and service._directory
@@ -208,6 +213,17 @@ class World:
         """Returns a function that ends the partition."""
         return self.wires.cut(hosts, [name for name in self.host_names if name not in hosts], both_ways)
 
+    def at_next(self, kind, action, only_if=lambda _: True):
+        """Call `action` with the sending end, just before the next message of this type leaves."""
+
+        def tap(end, message):
+            if type(message) is kind and not has_fired and only_if(message):
+                has_fired.append(True)
+                action(end)
+
+        has_fired = []
+        self.wires.taps.append(tap)
+
     def lose_host(self, index, keep_memory=True):
         """Its processes end, and nobody is told until it returns."""
         host = self.hosts[index]
@@ -231,9 +247,10 @@ class World:
         if directory := self.directory(index):
             arena = directory.arena
             entries = arena.entries[(arena.entries["state"] == STORED) & (key is None or arena.entries["key"] == key)]
-            rows = np.zeros(min(1, len(entries)), ROW)
-            for field in ("key", "generation", "slot", "num_bytes") if len(entries) else ():
-                rows[field] = entries[field][hash((self.scheduler.now_s, len(entries))) % len(entries)]
+            entries = entries[self.random.randrange(max(1, len(entries))) :][:1]
+            rows = np.zeros(len(entries), ROW)
+            for field in ("key", "generation", "slot", "num_bytes"):
+                rows[field] = entries[field]
             for address, length in find_parts(arena, rows, STORED).spans[:1].tolist():
                 self.scheduler.log(f"pool-{index}", f"*** has a bit of key {rows['key'][0]} flipped")
                 self.history.damaged_keys.add(int(rows["key"][0]))
@@ -263,12 +280,14 @@ class World:
         patch.setattr(logger, "handlers", [_LogHandler(scheduler)])
 
     def _interruptible(self, copy_parts):
-        def copy(*arguments):
-            process = self.scheduler.current
+        def copy(rows, uid, source, target):
+            process, untouched = self.scheduler.current, gather(target)
             if self.roles[process].before_copy:
                 self.roles[process].before_copy()
             process.sleep(0.002 * self.random.random())
-            return copy_parts(*arguments)
+            if gather(target) != untouched:
+                raise ViolationError(2, f"{process.name} is about to overwrite the next owner of its extent")
+            return copy_parts(rows, uid, source, target)
 
         return copy
 

@@ -1,0 +1,114 @@
+"""A quick range of seeds, and proof that the seeds can fail: each safeguard is taken out in turn."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kvcluster._client import transfers
+from kvcluster._manager.election import Election
+from kvcluster._manager.state import State
+from kvcluster._manager.writes import Writes
+from kvcluster._pool.directory import Directory
+from kvcluster._pool.pool import Pool
+from tests.simulation.scenario import run_seed
+from tests.simulation.scheduler import ViolationError
+
+_SEEDS_PER_TEST = 25
+_MAX_SEEDS_TO_FIND_A_FAULT = 1000
+
+
+@pytest.mark.parametrize("first", range(0, 100, _SEEDS_PER_TEST))
+def test_seeds_keep_the_promises(first):
+    outcomes = []
+    for seed in range(first, first + _SEEDS_PER_TEST):
+        try:
+            outcomes.append(run_seed(seed))
+        except Exception as error:
+            error.add_note(f"`scripts/simulate {seed}` replays this")
+            raise
+    assert sum(outcome.num_verified_reads for outcome in outcomes) > 10 * _SEEDS_PER_TEST
+    assert sum(outcome.num_durable_keys for outcome in outcomes) > _SEEDS_PER_TEST
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    script = "from tests.simulation.scenario import run_seed\nfor seed in range(4): run_seed(seed, print)"
+    other = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "12345"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    logs = {seed: [] for seed in range(4)}
+    for seed in reversed(logs):
+        assert run_seed(seed, logs[seed].append) == run_seed(seed)
+    assert other.stdout.splitlines() == [line for log in logs.values() for line in log]
+
+
+def without_fencing(patch):
+    patch.setattr(Pool, "_is_outdated", lambda *_: False)
+
+
+def without_missed_removals(patch):
+    patch.setattr(State, "with_missed", lambda state, _: state)
+
+
+def without_checksums(patch):
+    for name in ("copy_parts", "hash_parts"):
+        real = getattr(transfers, name)
+        patch.setattr(transfers, name, lambda *arguments, real=real: np.zeros_like(real(*arguments)))
+
+
+def without_the_lease(patch):
+    patch.setattr(Election, "has_lease", lambda _: True)
+
+
+def without_the_writers_hold(patch):
+    hold, let_go = Directory.hold, Directory.let_go
+
+    def hold_nothing(directory, *arguments):
+        held = hold(directory, *arguments)
+        directory.arena.extents["holder"][held.chains] = 0
+        return held
+
+    def let_go_of_what_is_left(directory, held, *arguments):
+        held.chains[directory.arena.entries["generation"][held.rows["slot"]] != held.rows["generation"]] = 0
+        return let_go(directory, held, *arguments) if held.chains.all() else let_go(directory, held)
+
+    patch.setattr(Directory, "hold", hold_nothing)
+    patch.setattr(Directory, "let_go", let_go_of_what_is_left)
+
+
+def without_the_writes_timeout(patch):
+    patch.setattr(Writes, "expire", lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("take_out", "promises"),
+    [
+        (without_checksums, {1}),
+        (without_the_writers_hold, {2}),
+        (without_missed_removals, {3}),
+        (without_fencing, {4}),
+        (without_the_lease, {3, 4}),
+        (without_the_writes_timeout, {5}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_seeds_find_a_missing_safeguard(take_out, promises):
+    for seed in range(_MAX_SEEDS_TO_FIND_A_FAULT):
+        with pytest.MonkeyPatch.context() as patch:
+            take_out(patch)
+            try:
+                run_seed(seed)
+                continue
+            except ViolationError as violation:
+                assert violation.promise in promises, violation
+        run_seed(seed)  # With the safeguard, the same seed passes.
+        return
+    pytest.fail("no seed noticed")
