@@ -9,7 +9,7 @@ from kvcluster._contract.records import ENTRY, FILLED, ROW, STORED
 from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._pool import entries
 from kvcluster._storage.arena import Arena
-from kvcluster._storage.extents import new_space
+from kvcluster._storage.extents import Space, new_space
 
 # The holder of parts that the pool itself is filling from a socket. That ends with the pool's process.
 STREAM_HOLDER = -1
@@ -27,8 +27,14 @@ class Hold(NamedTuple):
     chains: Int32Array
 
 
+def slack_bytes_of(space: Space) -> int:
+    totals = space.totals[0]
+    is_fragmented = totals["num_extents"] > _FRAGMENTED_EXTENTS_PER_PART * totals["num_chains"]
+    return int(totals["num_granules"] * totals["granule_bytes"] * _SLACK_WHEN_FRAGMENTED) if is_fragmented else 0
+
+
 class Directory:
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Arena, has_disk: bool = False) -> None:
         self.arena = arena
         self._space = new_space(arena.all_extents, arena.num_granules, arena.granule_bytes)
         self._totals = self._space.totals[0]
@@ -36,12 +42,16 @@ class Directory:
         # Clients that were writing through a mapping when the last owner died may still be at it.
         holders = arena.extents["holder"]
         holders[holders == STREAM_HOLDER] = 0
-        entries.recover(arena.entries, self._space, np.zeros(len(arena.extents), np.bool_))
+        entries.recover(arena.entries, self._space, np.zeros(len(arena.extents), np.bool_), has_disk)
         self._inherited = {
             holder: np.flatnonzero(holders == holder).astype(np.int32)
             for holder in np.unique(holders[holders != 0]).tolist()
         }
         self.release_dead_holders()
+
+    @property
+    def granule_bytes(self) -> int:
+        return self.arena.granule_bytes
 
     @property
     def capacity_bytes(self) -> int:
@@ -57,8 +67,11 @@ class Directory:
 
     @property
     def slack_bytes(self) -> int:
-        is_fragmented = self._totals["num_extents"] > _FRAGMENTED_EXTENTS_PER_PART * self._totals["num_chains"]
-        return int(self.capacity_bytes * _SLACK_WHEN_FRAGMENTED) if is_fragmented else 0
+        return slack_bytes_of(self._space)
+
+    @property
+    def num_chains(self) -> int:
+        return int(self._totals["num_chains"])
 
     def grant(self, granted: Records) -> bool:
         """Allocate space for these entries. One that does not fit stays free, so its write fails.
@@ -71,11 +84,14 @@ class Directory:
             slot = int(granted["slot"][index])
             if slot < 0:
                 return False
-            has_grown = arena.grow(slot + 1) if slot >= len(arena.entries) else arena.grow(0, len(arena.extents) + 1)
-            if not has_grown:
+            if not (arena.grow(slot + 1) if slot >= len(arena.entries) else self.grow_extents()):
                 return False
-            self._totals["max_rows"] = len(arena.extents)
         return True
+
+    def grow_extents(self) -> bool:
+        has_grown = self.arena.grow(0, len(self.arena.extents) + 1)
+        self._totals["max_rows"] = len(self.arena.extents)
+        return has_grown
 
     def free(self, rows: Records) -> None:
         entries.free(self.arena.entries, self._space, rows)

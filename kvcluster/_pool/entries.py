@@ -199,7 +199,7 @@ def _reclaim(space: Space, is_taken: BoolArray, first: int, num_granules: int) -
 
 
 @kernel
-def recover(entries: Records, space: Space, is_taken: BoolArray) -> None:
+def recover(entries: Records, space: Space, is_taken: BoolArray, has_disk: bool) -> None:
     """Rebuild the allocator from a directory whose last owner may have died at any instruction."""
     totals = space.totals[0]
     totals.num_rows = len(is_taken)
@@ -213,7 +213,8 @@ def recover(entries: Records, space: Space, is_taken: BoolArray) -> None:
     for entry in entries:
         num_granules = (entry.num_bytes + totals.granule_bytes - 1) // totals.granule_bytes
         is_stored = entry.state == STORED or entry.state == STORED_EMPTY
-        if not (is_stored and _reclaim(space, is_taken, entry.first_extent + 0, num_granules)):
+        is_on_disk = has_disk and entry.first_extent == 0
+        if not (is_stored and (is_on_disk or _reclaim(space, is_taken, entry.first_extent + 0, num_granules))):
             entry.state, entry.generation, entry.first_extent = FREE, 0, 0
     for extent in range(len(is_taken) - 1, 0, -1):
         if not is_taken[extent]:

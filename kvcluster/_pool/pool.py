@@ -11,6 +11,10 @@ from kvcluster._contract.limits import MAX_PARTS_PER_CALL
 from kvcluster._contract.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, ROW, STORED
 from kvcluster._contract.types import Int32Array, Records
 from kvcluster._pool.directory import STREAM_HOLDER, Directory, Hold
+from kvcluster._pool.meter import Meter
+from kvcluster._pool.saver import STUCK_S
+from kvcluster._pool.tier import DiskTier
+from kvcluster._pool.tiered import TieredDirectory
 from kvcluster._storage.lookup import find_parts
 from kvcluster._wire import messages as m
 from kvcluster._wire.interfaces import Channel, Reactor
@@ -19,14 +23,17 @@ from kvcluster._wire.messages import array, blob
 _SCAN_CHUNK_ENTRIES = 8192
 # A client can arrive before the leader's grant does, since they come on different connections.
 _GRANT_PATIENCE_S = 1.0
+# A writer waits this long for the disk to make room. By then a disk that hangs has been found out.
+_ROOM_PATIENCE_S = STUCK_S + 1.0
 _ANNOUNCE_INTERVAL_S = 10.0
 _log = logging.getLogger(__name__)
 
 
 class _Early(NamedTuple):
+    """A write that waits for its grant, or for memory."""
+
     request: m.Open | m.Put
-    generation: int
-    give_up_at_s: float
+    arrived_at_s: float
 
 
 class Pool:
@@ -42,10 +49,16 @@ class Pool:
         self._newest_generation = 0
         self._holds: dict[Channel, Hold] = {}
         self._early: dict[Channel, _Early] = {}
+        self._is_short_of_memory = False
         # The stored parts when the leader adopted the pool, and then the slots that are still to be sent to it.
         self._stored = (np.empty(0, np.int32), np.empty(0, np.int64))
         self._unsent_slots: Int32Array | None = None
         self._warning = ""
+        self._meter = Meter()
+        self._tier: DiskTier | None = None
+        if isinstance(directory, TieredDirectory):
+            self._tier = DiskTier(directory, reactor, self._report_lost, self._resume_early_writers)
+            self._tier.loader.on_read = self._meter.read_from_disk
         self._orders: dict[type, Callable[[Channel, Any], None]] = {
             m.Change: self._change,
             m.Commit: self._commit,
@@ -75,11 +88,16 @@ class Pool:
         self._early.pop(channel, None)
         if hold := self._holds.pop(channel, None):
             self._directory.let_go(hold)
+        if self._tier is not None:
+            self._tier.loader.on_close(channel)
         if channel is self._leader:
             self._leader = self._unsent_slots = None
 
     def on_tick(self) -> None:
         self._directory.release_dead_holders()
+        self._meter.on_tick(self._leader, self._epoch, self._reactor.now_s())
+        if self._tier is not None:
+            self._tier.on_tick()
         self._resume_early_writers()
         # A leader stops looking for a pool that has been away for long.
         if self._reactor.now_s() > self._announce_at_s:
@@ -96,6 +114,11 @@ class Pool:
         leader.send(m.Entries(self._epoch, blob(self._directory.stored_entries(slots[:_SCAN_CHUNK_ENTRIES])), is_last))
         return not is_last
 
+    def save_to_disk(self) -> None:
+        """Save what is only in memory, as far as it fits. It blocks, and the reactor and its jobs must have ended."""
+        if self._tier is not None:
+            self._tier.saver.save_all()
+
     # The leader's orders.
 
     def _is_outdated(self, epoch: int) -> bool:
@@ -105,6 +128,8 @@ class Pool:
         if self._is_outdated(order.epoch):
             channel.send(m.Fenced(self._epoch))
             return
+        if order.epoch << GENERATION_EPOCH_SHIFT >= 1 << 62:
+            raise ValueError(f"the generations of epoch {order.epoch} and its successors would not fit in 64 bits")
         self._newest_generation = max(self._newest_generation, order.epoch << GENERATION_EPOCH_SHIFT)
         self._arena.header["epoch"] = self._epoch = order.epoch
         if self._leader is not None:
@@ -113,26 +138,28 @@ class Pool:
         self._leader, self._unsent_slots = channel, None
         self._stored = slots, _ = self._directory.fail_open_writes()
         arena, num_slots = self._arena, int(slots[-1]) + 1 if len(slots) else 0
-        sizes = arena.memory_bytes, self._directory.capacity_bytes, arena.granule_bytes
+        sizes = arena.memory_bytes, self._directory.capacity_bytes, self._directory.granule_bytes
         where = str(arena.path.absolute()), arena.token
-        channel.send(m.Greeting(self._epoch, arena.pool_id, *sizes, num_slots, len(slots), *where))
+        saved_state = b"" if self._tier is None else self._tier.saver.newest_state
+        channel.send(m.Greeting(self._epoch, arena.pool_id, *sizes, num_slots, len(slots), *where, saved_state))
         self._report(channel, None)
 
     def _scan(self, leader: Channel, order: m.Scan) -> None:
         slots, generations = self._stored
         self._stored = slots[:0].copy(), generations[:0].copy()
-        if order.discard:
-            rows = np.zeros(len(slots), ROW)
-            rows["slot"], rows["generation"] = slots, generations
-            self._directory.free(rows)
-            slots, generations = self._stored
 
         def send(sorted_slots: Int32Array) -> None:
             if leader is self._leader:
                 self._unsent_slots = sorted_slots
 
-        # Slots are mostly in runs of rising generations, which a stable sort merges quickly.
-        self._reactor.offload(lambda: slots[np.argsort(generations, kind="stable")], send, lambda _: leader.close())
+        if order.discard:
+            rows = np.zeros(len(slots), ROW)
+            rows["slot"], rows["generation"] = slots, generations
+            self._directory.free(rows)
+            self._settle(b"", lambda: send(slots[:0]))
+        else:
+            # Slots are mostly in runs of rising generations, which a stable sort merges quickly.
+            self._reactor.offload(lambda: slots[np.argsort(generations, kind="stable")], send, lambda _: leader.close())
 
     def _change(self, leader: Channel, order: m.Change) -> None:
         if order.freed:
@@ -147,39 +174,71 @@ class Pool:
                 self._warning = f"{self._arena.path.parent} has no room for the directory to grow, so writes may fail"
                 _log.warning(self._warning)
             self._resume_early_writers()
+            self._meter.granted(granted)
 
     def _commit(self, leader: Channel, order: m.Commit) -> None:
         leader.send(m.Committed(self._epoch, order.call_id, blob(self._directory.commit(array(order.rows, ROW)))))
 
     def _sync(self, leader: Channel, order: m.Sync) -> None:
-        leader.send(m.Synced(self._epoch, order.number))
+        reply = m.Synced(self._epoch, order.number)
+        self._settle(order.state, lambda: leader.send(reply))
+
+    def _settle(self, state: bytes, done: Callable[[], None]) -> None:
+        if self._tier is None:
+            done()
+        else:
+            self._tier.saver.settle(state, done)
 
     def _report(self, leader: Channel, _: m.Heartbeat | None) -> None:
         held_bytes = self._directory.held_bytes
-        leader.send(m.Vitals(self._epoch, held_bytes, held_bytes + self._directory.slack_bytes, warning=self._warning))
+        vitals = m.Vitals(self._epoch, held_bytes, held_bytes + self._directory.slack_bytes, warning=self._warning)
+        if self._tier is not None:
+            self._tier.add_to(vitals)
+        leader.send(vitals)
+
+    def _report_lost(self, entries: Records) -> None:
+        if self._leader is not None:
+            self._leader.send(m.Lost(self._epoch, blob(entries)))
 
     # Clients' requests.
 
-    def _fill(self, client: Channel, request: m.Open | m.Put, may_wait: bool = True) -> None:
+    def _fill(self, client: Channel, request: m.Open | m.Put) -> None:
         if client in self._holds or client in self._early:
             raise ValueError("this connection already has a write open")
+        self._meter.asked("write")
+        # Writers get memory in turn, so that small parts cannot starve a large one.
+        if not self._try_to_fill(client, request, 0.0, has_turn=not self._is_short_of_memory):
+            self._early[client] = _Early(request, self._reactor.now_s())
+
+    def _try_to_fill(self, client: Channel, request: m.Open | m.Put, waited_s: float, has_turn: bool) -> bool:
+        """Returns False if the writer must wait."""
         rows = _rows(request.rows)
-        generation = int(rows["generation"][-1])
-        if may_wait and generation > self._newest_generation:
-            self._early[client] = _Early(request, generation, self._reactor.now_s() + _GRANT_PATIENCE_S)
-        elif isinstance(request, m.Put):
+        if int(rows["generation"][-1]) > self._newest_generation and waited_s <= _GRANT_PATIENCE_S:
+            return False
+        count = len(rows)
+        if self._tier is not None:
+            count = self._tier.prepare_to_fill(rows) if has_turn else 0
+            if not count and waited_s <= _ROOM_PATIENCE_S:
+                self._is_short_of_memory = True
+                return False
+        # Without memory, the rows are refused.
+        rows = rows[:count] if count else rows
+        if isinstance(request, m.Put):
             self._put(client, request, rows)
         else:
             self._open(client, request, rows)
+        return True
 
     def _resume_early_writers(self) -> None:
-        for client, early in list(self._early.items()):
-            if early.generation <= self._newest_generation or early.give_up_at_s < self._reactor.now_s():
+        self._is_short_of_memory = False
+        for client, (request, arrived_at_s) in list(self._early.items()):
+            waited_s = self._reactor.now_s() - arrived_at_s
+            try:
+                if self._try_to_fill(client, request, waited_s, has_turn=not self._is_short_of_memory):
+                    del self._early[client]
+            except (ValueError, KVClusterError):
                 del self._early[client]
-                try:
-                    self._fill(client, early.request, may_wait=False)
-                except (ValueError, KVClusterError):
-                    client.close()
+                client.close()
 
     def _open(self, client: Channel, request: m.Open, rows: Records) -> None:
         if not 0 <= request.mapping_id < 1 << 31:
@@ -199,11 +258,16 @@ class Pool:
         client.send(m.Accepted(self._epoch, blob(self._directory.let_go(hold, checksums, request.store))))
 
     def _put(self, client: Channel, request: m.Put, rows: Records) -> None:
-        checksums = array(request.checksums, np.uint64)
-        accepted = self._directory.put(rows, array(request.data, np.uint8), checksums, request.store)
-        client.send(m.Accepted(self._epoch, blob(accepted)))
+        checksums, data = array(request.checksums, np.uint64), array(request.data, np.uint8)
+        if len(rows) * ROW.itemsize < len(request.rows):
+            checksums, data = checksums[: len(rows)], data[: int(rows["num_bytes"].sum())]
+        client.send(m.Accepted(self._epoch, blob(self._directory.put(rows, data, checksums, request.store))))
 
     def _read(self, client: Channel, request: m.Read) -> None:
+        self._meter.asked("read")
+        if self._tier is not None:
+            self._tier.loader.read(client, self._epoch, _rows(request.rows), request.can_map)
+            return
         found, checksums, spans = find_parts(self._arena, _rows(request.rows), STORED)
         client.send_with_bytes(m.Reading(self._epoch, blob(found), blob(checksums)), spans)
 

@@ -1,32 +1,42 @@
-"""A pool on real sockets and real shared memory."""
+"""A pool on real sockets, shared memory and files."""
 
 import contextlib
+import logging
 import os
 from functools import partial
 
 import numpy as np
 
 from kvcluster._contract.directory import Announcement, announce_pool, withdraw_pool
+from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.records import ENTRY, ROW
 from kvcluster._contract.run import Node, Run, Store
 from kvcluster._pool.directory import STREAM_HOLDER, Directory
 from kvcluster._pool.pool import Pool
-from kvcluster._storage.arena import own_arena
+from kvcluster._pool.tiered import TieredDirectory
+from kvcluster._storage.arena import Arena, own_arena
+from kvcluster._storage.disk_folder import DiskFolder, claim_folder, purge_unlocked_folders
 from kvcluster._storage.lookup import compile_lookup
 from kvcluster._wire.reactor import SocketReactor
 
+_log = logging.getLogger(__name__)
+
 
 class PoolService:
-    """Serves from construction until `stop`. Raises `KVClusterError` if it cannot have its arena."""
+    """Serves from construction until `stop`. Raises `KVClusterError` if it cannot have its arena or its disk."""
 
     def __init__(self, run: Run, store: Store, node: Node, memory_bytes: int) -> None:
-        self._store = store
+        self._store, self._config = store, run.config
+        self._folder: DiskFolder | None = None
         with contextlib.ExitStack() as on_failure:
             self._reactor = SocketReactor(node.host, run.secret)
             on_failure.callback(self._reactor.stop)
-            arena = own_arena(run, node.node_id, memory_bytes)
+            if run.config.disk_path is not None:
+                self._folder = claim_folder(run, node.node_id)
+                on_failure.callback(self._folder.close)
+            arena = own_arena(run, node.node_id, memory_bytes, self._folder.pool_id if self._folder else None)
             on_failure.callback(arena.disown)
-            self._directory = Directory(arena)
+            self._directory = self._open_directory(arena)
             _compile_kernels(self._directory)
             arena.prefault()
             self.address = self._reactor.address
@@ -34,21 +44,44 @@ class PoolService:
             announce = partial(
                 announce_pool, store, Announcement(self.pool_id, self.address, node.node_id, os.getpid())
             )
-            self._reactor.start(Pool(self._directory, self._reactor, announce))
+            self._pool = Pool(self._directory, self._reactor, announce)
+            self._reactor.start(self._pool)
             announce()
             on_failure.pop_all()
 
     def stop(self, purge: bool = False) -> None:
-        """Stop for good, and delete the arena."""
-        self._reactor.stop()
-        self._directory.arena.delete()
-        with contextlib.suppress(OSError):
-            withdraw_pool(self._store, self.pool_id)
+        """Stop for good: save memory to disk, or with `purge` delete the disk's data, and delete the arena."""
+        self._reactor.stop(wait_for_jobs=self._folder is not None)
+        try:
+            if not purge:
+                self._pool.save_to_disk()
+        except OSError as error:
+            _log.warning("could not save all of memory to the disk tier: %s", error)
+        finally:
+            self._directory.arena.delete()
+            with contextlib.suppress(OSError):
+                withdraw_pool(self._store, self.pool_id)
+            self._release_folder()
+        if purge:
+            purge_unlocked_folders(self._config)
 
     def abandon(self) -> None:
-        """Stop, and leave the arena for the next pool to adopt."""
-        self._reactor.stop()
+        """Stop, and leave the arena and the disk for the next pool to adopt."""
+        self._reactor.stop(wait_for_jobs=self._folder is not None)
+        self._release_folder()
         self._directory.arena.disown()
+
+    def _release_folder(self) -> None:
+        if self._folder is not None:
+            self._folder.close()
+
+    def _open_directory(self, arena: Arena) -> Directory:
+        if self._folder is None:
+            return Directory(arena)
+        try:
+            return TieredDirectory(arena, self._folder, self._config.disk_bytes)
+        except OSError as error:
+            raise KVClusterError(f"cannot open the disk tier in {self._folder.path}: {error.strerror}") from None
 
 
 def _compile_kernels(directory: Directory) -> None:
@@ -61,3 +94,5 @@ def _compile_kernels(directory: Directory) -> None:
     directory.free(rows)
     directory.stored_entries(directory.fail_open_writes()[0][:0])
     compile_lookup()
+    if isinstance(directory, TieredDirectory):
+        directory.compile_kernels()

@@ -70,14 +70,15 @@ class Arena:
         self.pool_id: str = header["pool_id"].decode()
         self.token = bytes(header["token"])
         self.memory_bytes = int(header["memory_bytes"])
+        self.max_slots = int(header["max_slots"])
         self.granule_bytes = granule_bytes(self.memory_bytes)
         self.num_granules = self.memory_bytes // self.granule_bytes
-        self._entries_at, self._extents_at, file_bytes = _layout(self.memory_bytes, int(header["max_slots"]))
+        self._entries_at, self._extents_at, file_bytes = _layout(self.memory_bytes, self.max_slots)
         memory = mmap.mmap(descriptor, file_bytes)
         self.header = np.frombuffer(memory, _HEADER, 1)
         self.data = np.frombuffer(memory, np.uint8, self.memory_bytes, _PAGE_BYTES)
         self.data_address = self.data.ctypes.data
-        self._all_entries = np.frombuffer(memory, ENTRY, int(header["max_slots"]), self._entries_at)
+        self._all_entries = np.frombuffer(memory, ENTRY, self.max_slots, self._entries_at)
         self.all_extents = np.frombuffer(memory, EXTENT, self.num_granules + 1, self._extents_at)
         self._num_slots, self._num_extent_rows = self.header["num_slots"], self.header["num_extent_rows"]
         self.refresh()

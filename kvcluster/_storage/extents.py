@@ -16,7 +16,8 @@ from kvcluster._contract.types import Records
 from kvcluster._native import subroutine
 
 # In granules. An id is a row number, and 0 ends a chain. A chain's first extent says who may be writing to it.
-EXTENT = np.dtype([("start", "<i4"), ("length", "<i4"), ("next", "<i4"), ("holder", "<i4")])
+# Readers set its `was_read`, by which a pool with a disk tells hot parts from cold ones.
+EXTENT = np.dtype([("start", "<i4"), ("length", "<i4"), ("next", "<i4"), ("holder", "<i4"), ("was_read", "<i4")])
 _TOTALS = np.dtype(
     [
         ("granule_bytes", "i8"),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.records import ENTRY, ROW
+from kvcluster._contract.records import ENTRY, ROW, STORED
 from kvcluster._contract.types import BoolArray, Int64Array, Records
 from kvcluster._native import kernel, prefetch
 from kvcluster._storage.arena import Arena
@@ -76,6 +76,8 @@ def _find_parts(
         if found[index]:
             checksums[num_found] = checksums[index]
             num_found += 1
+            if state == STORED and not extents[first_extents[index]].was_read:
+                extents[first_extents[index]].was_read = 1
         else:
             num_spans = first_span
     return found, checksums[:num_found], spans[:num_spans]

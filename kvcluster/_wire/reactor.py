@@ -59,7 +59,7 @@ class SocketReactor:
         self.handler = handler
         self._thread.start()
 
-    def stop(self) -> None:
+    def stop(self, wait_for_jobs: bool = False) -> None:
         """Close every connection. Once this returns, the handler is not called again and no bytes are moving."""
         if self._is_stopping:
             return
@@ -70,7 +70,7 @@ class SocketReactor:
         for channel in self._channels.values():
             channel.interrupt()
         self.stream_threads.shutdown()
-        self._job_threads.shutdown(wait=False, cancel_futures=True)
+        self._job_threads.shutdown(wait=wait_for_jobs, cancel_futures=True)
         for channel in self._channels.values():
             channel.socket.close()
         for resource in (self._listener, self._wakeup, self._waker, self.epoll):
