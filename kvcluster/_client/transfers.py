@@ -136,6 +136,7 @@ class Transfer:
             if not reply.is_mapped:
                 present = rows if len(checksums) == len(rows) else rows[: len(found)][found]
                 found[found.copy()] = self._receive(connection, present) == checksums
+                self.traffic.num_checksum_failures += len(present) - int(np.count_nonzero(found))
             return reply
 
         reply = self.session.pools.exchange(pool, talk, self.deadline_s)

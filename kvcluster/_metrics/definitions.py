@@ -82,9 +82,9 @@ POOL_REQUESTS = _define("counter", "pool_requests_total", "Clients' requests to 
 POOL_MOVED_BYTES = _define(
     "counter",
     "pool_moved_bytes_total",
-    "Bytes granted to writers, sent to readers over TCP, and read from disk.",
+    "Bytes granted to writers, and read from disk.",
     NODE,
-    flow=("written", "sent", "disk_read"),
+    flow=("written", "disk_read"),
 )
 DISK_HIT_TOKENS = _define("counter", "disk_hit_tokens_total", "The cluster's hit tokens read from disk.", INSTANCE)
 

@@ -24,9 +24,9 @@ def connect(cluster: Cluster) -> Stub:
     return kvcluster.connect(cluster.config.name)
 
 
-def open_cache(stub: Stub, instance_id: str, block_bytes: int, **options: Any) -> Cache:
-    # Workloads bring their own keys, so the tokens per block are only a label.
-    return Cache(stub, instance_id, block_size=16, specs={"kv": block_bytes}, model=_MODEL, **options)
+def open_cache(stub: Stub, instance_id: str, block_bytes: int, block_size: int = 16, **options: Any) -> Cache:
+    # Workloads bring their own keys, so the tokens per block only weigh the hit rate.
+    return Cache(stub, instance_id, block_size, specs={"kv": block_bytes}, model=_MODEL, **options)
 
 
 @contextmanager

@@ -55,13 +55,19 @@ class Load:
     """A set of workers. Each takes the next batch when it is free, so a single one keeps the order of the trace."""
 
     def __init__(
-        self, stub: Stub, instance_id: str, block_bytes: int, node_ids: Sequence[str | None], host_node_id: str | None
+        self,
+        stub: Stub,
+        instance_id: str,
+        block_bytes: int,
+        node_ids: Sequence[str | None],
+        host_node_id: str | None,
+        block_size: int,
     ) -> None:
         """Start a worker for each of `node_ids`, which takes that node's pool for its own."""
         self.tally = Tally()
         self._block_bytes = block_bytes
         self._workers = [
-            start_actor(Worker, stub, instance_id, block_bytes, node_id, host_node_id=host_node_id)
+            start_actor(Worker, stub, instance_id, block_bytes, node_id, block_size, host_node_id=host_node_id)
             for node_id in node_ids
         ]
 

@@ -79,7 +79,7 @@ class Replay:
             instance_id = "replay"
             if self._private is None:
                 instance_id = stack.enter_context(temporary_instance(self._cluster, "replay"))
-            load = stack.enter_context(closing(self._start_workers(instance_id)))
+            load = stack.enter_context(closing(self._start_workers(instance_id, requests[0].block_size)))
             load.wait_until_ready()
             duration_s = self._drive(load, requests)
         status = self._cluster.status()
@@ -91,12 +91,12 @@ class Replay:
             fields["wrong_blocks"] += self._chaos.witness.num_wrong
         return Report(**fields)
 
-    def _start_workers(self, instance_id: str) -> Load:
+    def _start_workers(self, instance_id: str, block_size: int) -> Load:
         # Local nodes share one machine, so all workers can live on the head, where no fault reaches them.
         own_nodes: Sequence[str | None] = self._private.ray.node_ids if self._private else [None]
         node_ids = list(itertools.islice(itertools.cycle(own_nodes), self._options.num_workers))
         host_node_id = self._private.head_node_id if self._private else None
-        return Load(self._stub, instance_id, self._options.block_bytes, node_ids, host_node_id)
+        return Load(self._stub, instance_id, self._options.block_bytes, node_ids, host_node_id, block_size)
 
     def _drive(self, load: Load, requests: Sequence[Request]) -> float:
         options = self._options

@@ -19,8 +19,10 @@ _MAX_BUFFER_BYTES = 64 << 20
 class Worker:
     """Runs as a Ray actor, and takes requests in batches because an actor call costs more than a request."""
 
-    def __init__(self, stub: Stub, instance_id: str, block_bytes: int, node_id: str | None) -> None:
-        self._cache = open_cache(stub, instance_id, block_bytes, node_id=node_id)
+    def __init__(
+        self, stub: Stub, instance_id: str, block_bytes: int, node_id: str | None, block_size: int = 16
+    ) -> None:
+        self._cache = open_cache(stub, instance_id, block_bytes, block_size, node_id=node_id)
         self._content = Content(block_bytes)
         self._blocks_per_call = min(max(1, _MAX_BUFFER_BYTES // block_bytes), limits.MAX_KEYS_PER_CALL)
         self._tally = Tally()
@@ -41,16 +43,16 @@ class Worker:
         self._cache.close()
 
     def _query(self, request: Request) -> int:
-        num_hits = self._load(request.keys) if len(request.keys) else 0
+        num_hits = self._load(request.keys, request.num_tokens)
         self._tally.counts.update(
             requests=1, input_tokens=request.num_tokens, hit_tokens=num_hits * request.block_size, read_blocks=num_hits
         )
         return num_hits
 
-    def _load(self, keys: Int64Array) -> int:
+    def _load(self, keys: Int64Array, num_tokens: int) -> int:
         """Return how many leading blocks could really be read."""
         with _timed(self._tally.timings["match"]):
-            num_matched = self._cache.match(keys)
+            num_matched = self._cache.match(keys, num_tokens=num_tokens)
         for start in range(0, num_matched, self._blocks_per_call):
             end = min(start + self._blocks_per_call, num_matched)
             out = self._content.blank(end - start)
