@@ -1,0 +1,12 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: kvcluster
+    static_configs:
+      # Ray's head node and the cluster's metrics_port. It answers for every manager, pool and client.
+      - targets: ["127.0.0.1:9479"]
