@@ -11,7 +11,6 @@ from kvcluster._cli.printing import print_status
 from kvcluster._cli.progress import progress_bar
 from kvcluster._cli.settings import read_flags, with_setting_flags
 from kvcluster._contract.config import Config, load_config
-from kvcluster._contract.errors import KVClusterError
 
 if TYPE_CHECKING:
     from kvcluster._ray.cluster import Cluster
@@ -48,12 +47,12 @@ def down(
 
         _silence_ray()
         was_running = take_down(config, purge)
-    if purge and not was_running:
-        raise KVClusterError(f"cluster {config.name!r} is not running, so nothing was purged; run `up` first")
     if as_json:
         print(json.dumps({"name": config.name, "was_running": was_running, "purged": purge}))
     else:
         print(f"Cluster {config.name} is down." if was_running else f"Cluster {config.name} was not running.")
+        if purge:
+            print("Its disk tier's data is deleted.")
 
 
 def status(name: _Name = None, config_file: _ConfigFile = None, as_json: _AsJson = False) -> None:

@@ -22,7 +22,7 @@ from kvcluster._ray.placement import is_selected
 from kvcluster._ray.reconciler import Reconciler
 from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, Handle, Roster, describe_failure, live_nodes
 from kvcluster._ray.runs import RunRecord, find_managers, read_run, reread_run
-from kvcluster._ray.teardown import tear_down
+from kvcluster._ray.teardown import clean_up_after, tear_down
 
 # Covers installing a runtime_env, compiling kernels and reserving a large arena.
 _START_TIMEOUT_S = 600.0
@@ -165,21 +165,22 @@ def take_down(config: Config, purge: bool) -> bool:
     if (cluster := _find(config.name)) is not None:
         cluster.down(purge)
         return True
-    if ray.is_initialized():
-        session.stop_ray_if_unused(Gcs.of_this_process(_GCS_TIMEOUT_S))
-    # Its Ray may have been killed, which leaves the arenas behind.
-    from kvcluster._storage.arena import delete_unlocked_arenas
-
-    delete_unlocked_arenas(config)
+    try:
+        if purge and config.disk_path is None:
+            raise KVClusterError(
+                f"cluster {config.name!r} is not running, so nothing was purged; "
+                "give its disk_path with --config, or run `up` first"
+            )
+        # Its Ray may have been killed, which leaves the arenas behind.
+        clean_up_after(_with_absolute_paths(config), purge)
+    finally:
+        if ray.is_initialized():
+            session.stop_ray_if_unused(Gcs.of_this_process(_GCS_TIMEOUT_S))
     return False
 
 
 def bring_up(config: Config, fallback: session.Fallback, show: _Progress = lambda *_: None) -> Cluster:
-    # Actors do not share the caller's working directory.
-    paths = {key: getattr(config, key) for key in config.model_fields_set & {"shm_path", "disk_path"}}
-    config = config.model_copy(
-        update={key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path is not None}
-    )
+    config = _with_absolute_paths(config)
     session.connect(fallback)
     gcs = Gcs.of_this_process(_GCS_TIMEOUT_S)
     proposal = RunRecord(config=config)
@@ -192,6 +193,14 @@ def bring_up(config: Config, fallback: session.Fallback, show: _Progress = lambd
         session.stop_ray_if_unused(gcs)
         raise
     return cluster
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    # Actors do not share the caller's working directory.
+    paths = {key: getattr(config, key) for key in config.model_fields_set & {"shm_path", "disk_path"}}
+    return config.model_copy(
+        update={key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path is not None}
+    )
 
 
 def _claim_name(gcs: Gcs, proposal: RunRecord) -> RunRecord:

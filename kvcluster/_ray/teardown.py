@@ -43,18 +43,33 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(config) if orderly else 0, purge)
     troubles = {actor: trouble for actor, trouble in outcomes.items() if trouble}
     _kill_all(roster, "")
-    _sweep_nodes(config, roster.reports(), troubles, pool_nodes)
+    unswept = _sweep_nodes(config, _leftovers(roster.reports(), troubles, pool_nodes), purge)
 
     roster.store.clear()
     if reread_run(roster.gcs, name, run_id) is not None:
         roster.gcs.delete(name)
-    failed = [actor for actor in pool_nodes if actor in troubles]
-    if failed and orderly and config.disk_path is not None:
-        what = f"delete its data in {config.disk_path}" if purge else "save its memory to disk"
-        problem = f"the pool on node {pool_nodes[failed[0]][:12]} did not {what}: {troubles[failed[0]]}"
-        if purge:
-            raise KVClusterError(f"cluster {name!r} is down, but {problem} ({len(failed)} such pools)")
-        _log.warning("%s (%d such pools)", problem, len(failed))
+    unsaved = [actor for actor in pool_nodes if actor in troubles]
+    if unsaved and orderly and not purge and config.disk_path is not None:
+        _log.warning("%d pools did not save their memory to disk; of one, %s", len(unsaved), troubles[unsaved[0]])
+    _report_unswept(config, unswept, purge)
+
+
+def clean_up_after(config: Config, purge: bool) -> None:
+    """Delete what a cluster that is not running has left on this machine, and with `purge` on Ray's other nodes."""
+    _sweep(config, [], purge)
+    if purge and ray.is_initialized():
+        node_ids = [node.node_id for node in live_nodes() if is_selected(node, config)]
+        _report_unswept(config, _sweep_nodes(config, {node_id: [] for node_id in node_ids}, purge), purge)
+
+
+def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -> None:
+    if not unswept:
+        return
+    node_id, cause = min(unswept.items())
+    problem = f"{len(unswept)} nodes were not cleaned up, such as {node_id[:12]}: {cause}"
+    if purge and config.disk_path is not None:
+        raise KVClusterError(f"cluster {config.name!r} is down, but its data may remain: {problem}")
+    _log.warning("arenas may remain in %s: %s", config.shm_path, problem)
 
 
 def _pool_timeout_s(config: Config) -> float:
@@ -89,16 +104,24 @@ def _kill_all(roster: Roster, prefix: str) -> None:
         time.sleep(_POLL_S)
 
 
-def _sweep_nodes(
-    config: Config, reports: Mapping[str, Report], troubles: Mapping[str, str], pool_nodes: Mapping[str, str]
-) -> None:
-    """Clean up on each live node where an actor did not do so itself."""
+def _leftovers(
+    reports: Mapping[str, Report], troubles: Mapping[str, str], pool_nodes: Mapping[str, str]
+) -> dict[str, list[Report]]:
+    """The nodes where an actor did not clean up after itself, each with the processes that may still be there."""
     leftovers: dict[str, list[Report]] = {pool_nodes[name]: [] for name in troubles if name in pool_nodes}
     for name in troubles.keys() & reports.keys():
         leftovers.setdefault(reports[name].node_id, []).append(reports[name])
+    return leftovers
+
+
+def _sweep_nodes(config: Config, leftovers: Mapping[str, list[Report]], purge: bool) -> dict[str, str]:
+    """Clean up on those of the nodes that are alive. Returns why, for each one where that failed."""
+    failures = {}
     task = ray.remote(_sweep)
     calls = {
-        task.options(num_cpus=0, scheduling_strategy=on_node(node_id)).remote(config, leftovers[node_id]): node_id
+        task.options(num_cpus=0, scheduling_strategy=on_node(node_id)).remote(
+            config, leftovers[node_id], purge
+        ): node_id
         for node_id in leftovers.keys() & {node.node_id for node in live_nodes()}
     }
     deadline_s = time.monotonic() + _SWEEP_TIMEOUT_S
@@ -106,12 +129,14 @@ def _sweep_nodes(
         try:
             ray.get(call, timeout=max(_POLL_S, deadline_s - time.monotonic()))
         except ray.exceptions.RayError as error:
-            _log.warning("node %s may keep an arena in %s: %s", node_id[:12], config.shm_path, describe_error(error))
+            failures[node_id] = describe_error(error)
+    return failures
 
 
-def _sweep(config: Config, reports: list[Report]) -> None:
+def _sweep(config: Config, reports: list[Report], purge: bool) -> None:
     """A hung actor does not hear Ray's order to exit, and keeps its arena locked."""
     from kvcluster._storage.arena import delete_unlocked_arenas
+    from kvcluster._storage.disk_folder import purge_unlocked_folders
 
     deadline_s = time.monotonic() + _KILL_TIMEOUT_S
     for report in reports:
@@ -122,6 +147,8 @@ def _sweep(config: Config, reports: list[Report]) -> None:
                 while _holds_files(process) and time.monotonic() < deadline_s:
                     time.sleep(_POLL_S)
     delete_unlocked_arenas(config)
+    if purge:
+        purge_unlocked_folders(config)
 
 
 def _holds_files(process: psutil.Process) -> bool:

@@ -16,6 +16,7 @@ from kvcluster import ClientErrorCode, KVClusterError, QueryType
 from kvcluster._client.stub import STUB_METHODS
 from kvcluster._ray import reconciler
 from kvcluster._ray.actors import open_roster
+from kvcluster._ray.cluster import take_down
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.local import LocalRay
 from kvcluster._ray.placement import MEMORY_LABEL
@@ -252,13 +253,19 @@ def test_half_started_and_half_stopped_clusters_are_mended(local, shm):
     assert traces("half", shm) == []
 
 
-def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path):
+@pytest.mark.parametrize("state", ["whole", "without its pool", "down"])
+def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path, state):
     settings = {"name": "disk", "shm_path": str(shm), "disk_path": str(tmp_path), "disk_bytes": "16MiB", **ON_ONE_NODE}
     with kvcluster.start(**settings):
         assert open_cache(kvcluster.connect("disk"), "kept").put([1, 2], blocks(2)).num_stored == 2
     with kvcluster.start(**settings) as cluster:
         assert open_cache(kvcluster.connect("disk"), "kept").match([1, 2]) == 2
-        cluster.down(purge=True)
+        if state == "without its pool":
+            for actor in (*cluster.managers, *cluster.pools):
+                ray.kill(actor)
+        elif state == "down":
+            cluster.down()
+        assert take_down(cluster.config, purge=True) == (state != "down")
     assert [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size] == []
 
 
@@ -280,3 +287,13 @@ def test_a_standby_moves_off_the_leaders_node_once_things_have_settled(local, sh
     wait_for(lambda: nodes_after_step(reconciler.SETTLE_S) == [head, worker])
     kvcluster.attach("move").down()
     assert traces("move", shm) == []
+
+
+def test_an_only_manager_returns_elsewhere_when_its_node_dies(local, shm):
+    node_id = local.add_node({"tier": "doomed"})
+    settings = ON_ONE_NODE | {"node_selector": {"tier": "doomed"}}
+    with kvcluster.start(name="lone", shm_path=str(shm), **settings) as cluster:
+        assert cluster.status().leader.node_id == node_id
+        local.kill_node(node_id)
+        wait_for(lambda: cluster.status().leader.node_id != node_id and not cluster.pools)
+        assert len(cluster.managers) == 1
