@@ -58,6 +58,19 @@ def block_keys(
 
         return tair_keys(tokens, block_size)
 
+    return extend_chain(chain_root(block_size, salt), tokens, block_size, extra_keys)[1]
+
+
+def chain_root(block_size: int, salt: str | bytes | None) -> bytes:
+    """The state of a chain before its first block."""
+    salted = _with_length(b"" if salt is None else salt, "salt")
+    return sha256(_DOMAIN + block_size.to_bytes(8, "little") + salted).digest()
+
+
+def extend_chain(
+    state: bytes, tokens: Int64Array, block_size: int, extra_keys: Mapping[int, bytes] | None
+) -> tuple[bytes, Int64Array]:
+    """The state after the full blocks of `tokens`, and their keys. Positions count from the first of these blocks."""
     if not isinstance(extra_keys, Mapping | None):
         raise TypeError(f"extra_keys maps block positions to bytes, got {type(extra_keys).__name__}")
     suffixes = {}
@@ -67,14 +80,12 @@ def block_keys(
         suffixes[operator.index(position)] = _with_length(extra, "an extra key")
     data = tokens.astype("<i8", copy=False).tobytes()
     stride = 8 * block_size
-    digest = sha256(_DOMAIN + block_size.to_bytes(8, "little") + _with_length(b"" if salt is None else salt, "salt"))
-    state = digest.digest()
     states = []
     for position in range(len(tokens) // block_size):
         start = position * stride
         state = sha256(state + data[start : start + stride] + suffixes.get(position, b"")).digest()
         states.append(state)
-    return np.frombuffer(b"".join(states), "<i8")[::4].astype(np.int64)
+    return state, np.frombuffer(b"".join(states), "<i8")[::4].astype(np.int64)
 
 
 def _with_length(value: str | bytes, what: str) -> bytes:
