@@ -142,7 +142,12 @@ class Index:
                 if excess_bytes > 0:
                     candidates.append((self._policy.worth(group.queue, now_s), group.queue, excess_bytes))
             for _, queue, excess_bytes in sorted(candidates):
-                if self._evict(queue, min(num_bytes, excess_bytes), num_blocks, now_s):
+                used_bytes, num_cached = self.table.usage[FIRST_QUEUE_USAGE + queue].item()
+                amounts = min(num_bytes, excess_bytes), num_blocks
+                if num_blocks and excess_bytes < used_bytes:
+                    # Asked for in bytes, the blocks stop at the group's quota.
+                    amounts = min(num_blocks * used_bytes // num_cached, excess_bytes), 0
+                if self._evict(queue, *amounts, now_s):
                     return True
         return self._evict(writer, num_bytes, num_blocks, now_s)
 

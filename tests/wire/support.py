@@ -1,6 +1,7 @@
 import contextlib
 import time
 
+from kvcluster._wire import handshake
 from kvcluster._wire.connection import SocketNetwork
 from kvcluster._wire.reactor import SocketReactor
 
@@ -44,3 +45,16 @@ def dial(address, secret="secret"):
 def ask(connection, request):
     connection.send(request, soon())
     return connection.receive(soon())
+
+
+def shake_hands(sock, secret):
+    sock.sendall(hello := handshake.new_hello())
+    sock.sendall(handshake.proof_for(hello, sock.recv(4096), secret))
+
+
+def read_to_end(sock):
+    data = b""
+    with contextlib.suppress(ConnectionResetError):
+        while chunk := sock.recv(1 << 16):
+            data += chunk
+    return data
