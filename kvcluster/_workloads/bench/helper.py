@@ -21,7 +21,7 @@ def helper(function: Callable[..., None], *arguments: Any) -> Iterator[Connectio
     """Run `function(pipe, *arguments)` in a new interpreter, and yield the other end of the pipe."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=function, args=(theirs, *arguments), daemon=True)
+    process = context.Process(target=_run, args=(function, theirs, *arguments), daemon=True)
     process.start()
     try:
         theirs.close()
@@ -32,13 +32,25 @@ def helper(function: Callable[..., None], *arguments: Any) -> Iterator[Connectio
         ours.close()
 
 
+def _run(function: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+    try:
+        function(pipe, *arguments)
+    except Unavailable as reason:
+        pipe.send(reason)
+    except Exception as error:
+        pipe.send(ChildProcessError(f"a helper process failed: {error}"))
+
+
 def answer(pipe: Connection) -> Any:
     if not pipe.poll(_ANSWER_TIMEOUT_S):
         raise TimeoutError(f"a helper process was silent for {_ANSWER_TIMEOUT_S:g} s")
     try:
-        return pipe.recv()
+        message = pipe.recv()
     except EOFError:
         raise ChildProcessError("a helper process ended without an answer") from None
+    if isinstance(message, Exception):
+        raise message
+    return message
 
 
 def free_port() -> int:

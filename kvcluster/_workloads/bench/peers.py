@@ -19,6 +19,7 @@ from kvcluster._workloads.content import Blocks
 
 _MOONCAKE_BUFFER_BYTES = 16 << 20
 _REDIS_TIMEOUT_S = 60.0
+_REDIS_JOINED_BYTES = 16 << 10
 
 
 class MooncakeStore:
@@ -123,7 +124,9 @@ class RedisStore:
         self._client = client
 
     def put(self, keys: Int64Array, blocks: Blocks) -> float:
-        values = {name: block.data for name, block in zip(_byte_names(keys), blocks, strict=True)}
+        # redis-py sends each view by itself, uncopied, and joins bytes into one message.
+        is_small = blocks.shape[1] <= _REDIS_JOINED_BYTES
+        values = dict(zip(_byte_names(keys), (b.tobytes() if is_small else b.data for b in blocks), strict=True))
         duration_s, is_done = timed(self._client.mset, values)
         require(is_done, "Redis's MSET")
         return duration_s

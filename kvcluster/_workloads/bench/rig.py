@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 import kvcluster
 from kvcluster import Cluster, Config, QueryType, Status
 from kvcluster._contract.sizes import format_size
@@ -32,6 +34,7 @@ T = TypeVar("T")
 
 _SPARE_BYTES = 16 << 20
 _COUNT_BLOCKS = 1 << 16
+_CHAINS_PER_PEER_CALL = 16
 
 
 class IndexedCluster:
@@ -155,9 +158,11 @@ class Rig:
         except Unavailable as reason:
             return reason
         self.announce(f"Indexing {count_text(self.sizes.num_blocks)} blocks in {name}")
-        blocks = warm_blocks(INDEX_BLOCK_BYTES)
-        for number in range(self.sizes.num_blocks // CHAIN_BLOCKS):
-            store_of(peer).put(chain(number), blocks)
+        # Peers know nothing of chains, so larger calls give them the same keys sooner.
+        blocks = np.tile(warm_blocks(INDEX_BLOCK_BYTES), (_CHAINS_PER_PEER_CALL, 1))
+        for first in range(0, self.sizes.num_blocks, len(blocks)):
+            keys = numbered_keys(first, min(len(blocks), self.sizes.num_blocks - first))
+            store_of(peer).put(keys, blocks[: len(keys)])
         return peer
 
     def _check_room(self, status: Status) -> None:

@@ -2,13 +2,12 @@
 
 import logging
 import random
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from kvcluster import Status, Stub
 from kvcluster._contract.status import PoolStatus
@@ -114,22 +113,26 @@ class Chaos:
     def _lose_node(self, step: Step, status: Status) -> str:
         """Local nodes share their folders, so the next node adopts the lost one's data unless that is deleted."""
         pool = _pick(step, [each for each in serving_pools(status) if each.node_id != self._private.head_node_id])
-        data_files = self._data_files(pool) if step.fault == Fault.REPLACE_NODE else []
+        data_paths = self._data_paths(pool) if step.fault == Fault.REPLACE_NODE else []
         self._private.ray.kill_node(pool.node_id)
-        for path in data_files:
-            path.unlink(missing_ok=True)
-        self._emptied_node_ids = [pool.node_id] if data_files else []
+        for path in data_paths:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        self._emptied_node_ids = [pool.node_id] if data_paths else []
         time.sleep(step.stop_s)
         self._private.ray.add_node()
-        return f"node {pool.node_id[:8]} away for {step.stop_s:.1f} s, data {'deleted' if data_files else 'kept'}"
+        return f"node {pool.node_id[:8]} away for {step.stop_s:.1f} s, data {'deleted' if data_paths else 'kept'}"
 
-    def _data_files(self, pool: PoolStatus) -> list[Path]:
+    def _data_paths(self, pool: PoolStatus) -> list[Path]:
+        """The pool's arena, and its disk tier's folder."""
         config = self._private.cluster.config
-        files = list(Path(config.shm_path).glob(f"*{config.name}*{pool.pool_id}*"))
-        if not files:
-            raise FileNotFoundError(f"pool {pool.pool_id} has no arena in {config.shm_path}")
-        opened = (Path(file.path) for file in psutil.Process(pool.pid).open_files())
-        return files + [path for path in opened if config.disk_path and path.is_relative_to(config.disk_path)]
+        folders = [Path(folder) for folder in (config.shm_path, config.disk_path) if folder]
+        paths = [path for folder in folders for path in folder.glob(f"kvcluster-*{config.name}-{pool.pool_id}*")]
+        if len(paths) < len(folders):
+            raise FileNotFoundError(f"the data of pool {pool.pool_id} is not where it should be")
+        return paths
 
 
 def _pick(step: Step, pools: Sequence[PoolStatus]) -> PoolStatus:
