@@ -37,11 +37,15 @@ class Membership:
         self._dial_new_pools()
         self._first_links = list(self._links.by_id.values())
         self._greetings_due_s = self._now_s() + _GREETING_PATIENCE_S
+        self._first_pool_due_s = self._now_s() + context.config.cold_start_wait_s
 
     @property
     def is_restoring(self) -> bool:
-        """Whether an earlier run's registry is about to be taken over."""
-        return bool(self._survivors)
+        """Whether an earlier run's registry is about to be taken over, or may be once the first pool reports."""
+        if self._survivors or self._context.config.disk_path is None:
+            return bool(self._survivors)
+        state = self._election.state
+        return not (state.members or state.instances) and self._now_s() < self._first_pool_due_s
 
     def is_rebuilding(self) -> bool:
         """Whether the pools that answered at the start of the term are still being read."""
@@ -178,6 +182,15 @@ class Membership:
         Any of that run's pools may be the only one that knows of a removal. So their blocks are kept only if all of
         them report. Taking over the state begins a new term, in which the pools join as members or as strangers.
         """
+        if saved.run_id == self._election.state.run_id and saved.epoch > self._context.epoch:
+            # A pool's own fence is in its arena, and is lost with its host's memory.
+            self._links.close(link, "it has followed a newer leader")
+            self._election.learn_of_epoch(saved.epoch)
+            return
+        restoration = self._election.state.restoration
+        if restoration and saved.run_id != self._election.state.run_id and restoration.is_outdated_by(saved):
+            # This pool joined that run after the restored ones had left it, so they may have missed removals.
+            yield from self._election.change_state(State.without_restored_blocks)
         state = self._election.state
         if saved.run_id == state.run_id or saved.run_id in state.merged_runs:
             return
@@ -191,13 +204,22 @@ class Membership:
         def have_all_reported() -> bool:
             return newest().members.keys() <= {survivor.pool_id for survivor in survivors}
 
+        def is_anyone_unheard() -> bool:
+            return any(
+                other.phase is Phase.DIALLING or (other.phase is Phase.GREETED and other not in survivors)
+                for other in self._links.by_id.values()
+            )
+
+        def is_ready() -> bool:
+            return (have_all_reported() and not is_anyone_unheard()) or self._now_s() > give_up_at_s
+
         def merge(state: State) -> State:
             if newest().run_id in state.merged_runs:
                 return state
             return state.merged_with(newest(), keep_blocks=have_all_reported())
 
         try:
-            yield lambda: link.is_closed or have_all_reported() or self._now_s() > give_up_at_s
+            yield lambda: link.is_closed or is_ready()
             if not link.is_closed:
                 yield from self._election.change_state(merge)
         finally:

@@ -66,6 +66,17 @@ class Removal(msgspec.Struct, frozen=True):
         return chosen
 
 
+class Restoration(msgspec.Struct, frozen=True):
+    """The pools whose blocks were kept on the word of an earlier run's state, and which state that was."""
+
+    run_id: str
+    number: int
+    pools: frozenset[str]
+
+    def is_outdated_by(self, other: "State") -> bool:
+        return self.run_id in other.merged_runs or (self.run_id == other.run_id and self.number < other.number)
+
+
 class State(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
     run_id: str
@@ -84,6 +95,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     merged_runs: list[str] = []
     # Instances removed in this run, which an earlier run's state must not bring back.
     removed_ids: list[str] = []
+    restoration: Restoration | None = None
 
     @classmethod
     def first(cls, run: Run) -> Self:
@@ -128,6 +140,12 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
             ],
         )
 
+    def without_restored_blocks(self) -> Self:
+        """The restored pools become strangers, which discard their blocks when they join again."""
+        if self.restoration is None:
+            return self
+        return replace(self.without_members(set(self.restoration.pools)), restoration=None)
+
     def merged_with(self, earlier: "State", keep_blocks: bool) -> Self:
         """Take over an earlier run's state, under an epoch beyond its own. Where the two differ, this run wins."""
         groups = dict(list((self.groups | earlier.groups | self.groups).items())[: limits.MAX_GROUPS])
@@ -149,7 +167,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
         )
         # If both descend from one run, each may have removed blocks without the other's pools ever being told.
         if keep_blocks and {earlier.run_id, *earlier.merged_runs}.isdisjoint(self.merged_runs):
-            merged = replace(merged, members=earlier.members | self.members)
+            restoration = Restoration(earlier.run_id, earlier.number, frozenset(earlier.members))
+            merged = replace(merged, members=earlier.members | self.members, restoration=restoration)
             for removal in earlier.missed_removals:
                 merged = merged.with_missed(removal) if removal.uid in uids else merged
         return merged
