@@ -138,6 +138,8 @@ class Saver:
         if self._job is not None:
             self._finish(self._job, has_failed=True)
         directory.fail_open_writes()
+        # Fill the file from its start, since a smaller `disk_bytes` at the next start cuts off its end.
+        space.space.totals["cursor"] = 0
         entries = directory.arena.entries
         self._run_now(entries[:0], self._wanted_file_bytes())
         stored = entries[entries["state"] == STORED]
