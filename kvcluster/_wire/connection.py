@@ -12,6 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from kvcluster._contract.errors import invalid_argument
+from kvcluster._contract.limits import MAX_FRAME_BYTES
 from kvcluster._wire import handshake
 from kvcluster._wire.frames import LENGTH, check_length, decode_body, encode_frame
 from kvcluster._wire.interfaces import Spans
@@ -45,7 +47,10 @@ class SocketConnection:
         send_all(self._socket, handshake.proof_for(hello, challenge, secret), deadline_s)
 
     def send(self, message: Message, deadline_s: float) -> None:
-        send_all(self._socket, encode_frame(message), deadline_s)
+        frame = encode_frame(message)
+        if len(frame) > MAX_FRAME_BYTES:
+            raise invalid_argument(f"a request of {len(frame)} bytes is over the limit of {MAX_FRAME_BYTES}")
+        send_all(self._socket, frame, deadline_s)
 
     def receive(self, deadline_s: float) -> Message | None:
         if not self._fill(4, deadline_s):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import select
 import socket
 import threading
@@ -21,6 +22,7 @@ from kvcluster._wire.sockets import family_of, join_address, prepare, split_addr
 _Result = TypeVar("_Result")
 _MAX_STREAM_THREADS = 32
 _MAX_JOB_THREADS = 8
+_SPARE_FILES = 2048
 _STOP_TIMEOUT_S = 10.0
 _log = logging.getLogger(__name__)
 
@@ -42,7 +44,9 @@ class SocketReactor:
         # Slow readers must not keep jobs waiting, so they have threads of their own.
         self.stream_threads = ThreadPoolExecutor(_MAX_STREAM_THREADS, "kvcluster-stream")
         self._job_threads = ThreadPoolExecutor(_MAX_JOB_THREADS, "kvcluster-job")
-        self._max_connections = max_connections
+        # Peers must not take every descriptor, or this process could no longer dial or open a file.
+        max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_connections = min(max_connections, max(max_files - _SPARE_FILES, max_files // 2))
         self._listener.setblocking(False)
         self.address = join_address(host, self._listener.getsockname()[1])
         self._wakeup, self._waker = socket.socketpair()
@@ -73,8 +77,8 @@ class SocketReactor:
         self._job_threads.shutdown(wait=wait_for_jobs, cancel_futures=True)
         for channel in self._channels.values():
             channel.socket.close()
-        for resource in (self._listener, self._wakeup, self._waker, self.epoll):
-            resource.close()
+        for opened in (self._listener, self._wakeup, self._waker, self.epoll):
+            opened.close()
 
     def call_soon(self, callback: Callable[[], None]) -> None:
         """Run `callback` on the handler's thread. Any thread may call this."""

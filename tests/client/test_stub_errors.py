@@ -104,7 +104,7 @@ def test_without_a_leader_only_cluster_info_is_answered():
         stub = Stub([address], "secret", timeout_s=20)
         assert ok(stub.get_cluster_info("", "unknown")) == ("me", "", None)
         stub.timeout_s = 0.05
-        wait_until(lambda: stub.get_cache_location_len("", "name", BATCH, [1])[0] == 56)
+        wait_until(lambda: stub.remove_cache("", "name", [1]) is ClientErrorCode.ER_SERVICE_NOT_LEADER)
         assert "standby" in stub.last_error
 
 

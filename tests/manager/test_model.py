@@ -28,6 +28,7 @@ SPEC_BYTES = {"plain": [64], "hybrid": [64, 128], "limited": [64], "wide": [64, 
 GROUP_OF = {"plain": "default", "hybrid": "default", "limited": "one", "wide": "two"}
 SPEC_GROUPS = {"first": [0], "last": [1], "both": [0, 1]}
 LARGEST_BLOCK_BYTES = 192
+MAX_PARTS = 16
 
 INSTANCES = st.sampled_from(list(SPEC_BYTES))
 # Runs, as prompts give, and any keys at all, which make repeats and would-be cycles.
@@ -55,8 +56,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(pool_bytes=st.sampled_from([[768], [512, 640], [256, 448, 320], [4096]]))
     def start(self, pool_bytes):
         groups = {name: GroupConfig(quota_bytes=quota) for name, quota in self.quotas.items()}
-        self.max_parts = 16
-        self.rig = Rig(Config(num_managers=1, policy=self.policy, groups=groups, max_blocks=16), pool_bytes)
+        self.rig = Rig(Config(num_managers=1, policy=self.policy, groups=groups, max_blocks=MAX_PARTS), pool_bytes)
         self.capacity_bytes = sum(pool_bytes)
         for instance in SPEC_BYTES:
             self.register(instance)
@@ -117,7 +117,7 @@ class Machine(RuleBasedStateMachine):
     def check_room_was_made(self, group, new_parts, was_refused, losers):
         model, quota = self.model, self.quotas[group]
         limit_bytes = self.capacity_bytes if quota is None else min(quota, self.capacity_bytes)
-        if sum(part.num_bytes for part in new_parts) > limit_bytes or len(new_parts) > self.max_parts:
+        if sum(part.num_bytes for part in new_parts) > limit_bytes or len(new_parts) > MAX_PARTS:
             return
         if was_refused:
             assert not model.evictable(group), "refused a write though its group had blocks to evict"
@@ -125,7 +125,7 @@ class Machine(RuleBasedStateMachine):
         if (was_refused or (group in losers and quota is not None)) and not is_at_quota:
             for other, share in self.quotas.items():
                 assert other == group or model.used_bytes(other) <= (share or 0) or not model.evictable(other)
-        if losers and not is_at_quota and len(model.parts()) < self.max_parts - 4:
+        if losers and not is_at_quota and len(model.parts()) < MAX_PARTS - 4:
             free_bytes = self.capacity_bytes - sum(part.num_bytes for part in model.parts())
             assert free_bytes < (len(self.rig.pools) + 1) * LARGEST_BLOCK_BYTES, "evicted more than it needed"
 
@@ -274,7 +274,7 @@ class Machine(RuleBasedStateMachine):
         parts = self.model.parts()
         expected = [(self.uids[p.block[0]], p.block[1], p.spec, p.generation, p.num_bytes) for p in parts]
         assert sorted(part for pool in self.rig.pools for part in pool.parts.values()) == sorted(expected)
-        assert len(parts) <= self.max_parts
+        assert len(parts) <= MAX_PARTS
         status, pinned = Status.model_validate_json(self.rig.ask(m.GetStatus(0)).json), pinned_bytes(self.model.pins)
         for pool in status.pools:
             ledger = self.rig.dial(pool.address)

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import resource
 import socket
 
 import pytest
@@ -93,12 +94,22 @@ def test_a_message_for_another_role_is_refused(cluster, address):
         assert "Change" in ask(connection, m.Change(1, b"", b"")).text
 
 
-def test_past_the_connection_limit_comes_a_refusal_until_one_closes():
+def test_a_client_does_not_keep_trying_an_oversized_request(cluster):
+    stub = cluster.connect(timeout_s=86400)
+    code = stub.finish_write_cache("", "name", "x" * MAX_FRAME_BYTES, 0)
+    assert code is ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT
+    assert "over the limit" in stub.last_error
+
+
+@pytest.mark.parametrize(("max_connections", "max_files"), [(2, 65536), (4096, 4)])
+def test_past_the_connection_limit_comes_a_refusal_until_one_closes(monkeypatch, max_connections, max_files):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (max_files, max_files))
+
     def can_connect():
         with contextlib.suppress(OSError), dial(address) as connection:
             return ask(connection, m.Done(3)) == m.Done(3)
 
-    with serving(lambda request: request, max_connections=2) as address, dial(address) as kept:
+    with serving(lambda request: request, max_connections=max_connections) as address, dial(address) as kept:
         with dial(address), pytest.raises(HandshakeRefused, match="limit of connections"):
             dial(address)
         wait_until(can_connect)
