@@ -58,6 +58,10 @@ class Writes:
         write = self._open.get(request.write_id) or self._empty.get(request.write_id)
         if write is None:
             write = self._begin(channel, request, instance, keys)
+        elif any(write.links[pool].is_closed for pool in set(write.rows["pool"].tolist())):
+            # Its rows' pool numbers no longer mean what they did.
+            self._fail(request.write_id)
+            raise KVClusterError("a pool was lost during the write")
         elif write.owner is not None:
             write.owner = channel
         links = self._links

@@ -59,8 +59,12 @@ def _find_leak(directory, listed, host):
         return f"holds {directory.held_bytes} bytes for writers, and the leader counts {listed.held_bytes}"
     if (len(entries), sizes.sum()) != (listed.num_blocks, listed.used_bytes):
         return f"has {len(entries)} parts of {sizes.sum()} bytes, not {listed.num_blocks} of {listed.used_bytes}"
-    if directory.capacity_bytes - directory.free_bytes != sizes[entries["first_extent"] != 0].sum():
+    if arena.memory_bytes - directory.free_bytes != sizes[entries["first_extent"] != 0].sum():
         return f"has {directory.free_bytes} bytes free, which does not fit its directory"
+    if (disk := getattr(directory, "disk_space", None)) and disk.used_bytes != sizes[
+        disk.chain_of_slot[entries["slot"]] != 0
+    ].sum():
+        return f"uses {disk.used_bytes} bytes of its disk, which does not fit its directory"
     if len(arena_files := list((host.folder / "shm").iterdir())) != 1:
         return f"shares its host with {len(arena_files) - 1} other arenas"
     return None

@@ -85,7 +85,7 @@ class FakeReactor:
         self.random = wires.scheduler.random.random
         self._wires, self._scheduler = wires, wires.scheduler
         self._unaccepted = []
-        self._is_work_due = False
+        self._is_work_due, self._num_jobs = False, 0
         wires.listeners[self.address] = self
         process.on_exit.append(self.stop)
 
@@ -95,8 +95,10 @@ class FakeReactor:
         for end in self._unaccepted:
             self.accept(end)
 
-    def stop(self):
+    def stop(self, wait_for_jobs=False):
         self.handler = None
+        while wait_for_jobs and self._num_jobs and self.process.is_alive:
+            self.process.sleep(0.01)
         if self._wires.listeners.get(self.address) is self:
             del self._wires.listeners[self.address]
 
@@ -122,8 +124,10 @@ class FakeReactor:
                 finish = partial(done, job())
             except OSError as error:
                 finish = partial(failed, error.with_traceback(None))
+            self._num_jobs -= 1
             self.call_later(0.0005 * self.random(), finish)
 
+        self._num_jobs += 1
         self.process.spawn(run, 0.0005 * self.random())
 
     def call_later(self, delay_s, callback):
@@ -257,7 +261,7 @@ class FakeStore:
         self._call(partial(self.values.pop, key, None), is_write=True)
 
     def _put(self, key, value):
-        self._on_put(self, key, value)
+        self._on_put(key, value)
         self.values[key] = value
         return True
 

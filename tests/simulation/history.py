@@ -43,13 +43,15 @@ class Removal:
     end_s: float = math.inf
     acknowledged_s: float = math.inf
     epoch: int = 0
+    # False after a restart at which, by the design's known limit, no pool need have heard of it.
+    is_binding: bool = True
 
     def names(self, part):
         return part.instance_id == self.instance_id and (self.keys is None or part.key in self.keys)
 
     def surely_took(self, part):
         is_in_range = self.begin_s < part.started_s and part.granted_s < self.end_s
-        return self.names(part) and part.granted_s < self.started_s and is_in_range
+        return self.is_binding and self.names(part) and part.granted_s < self.started_s and is_in_range
 
     def may_have_taken(self, part):
         is_in_range = self.begin_s <= part.granted_s and part.started_s <= self.end_s
@@ -67,13 +69,12 @@ class History:
         self._scheduler = scheduler
         self._part_of_content = {}
         self._data_lost_at_s = {}
-        self._pool_epochs = {}
+        self._newest_states = {}
         self.begin_run()
 
     def begin_run(self):
         """Ray starts, with an empty store."""
-        self._leaders = {}
-        self._newest_state = None
+        self._leaders, self._pool_epochs = {}, {}
 
     def new_part(self, instance_id, key, spec, num_bytes):
         part = Part(instance_id, key, spec, self._scheduler.now_s)
@@ -88,6 +89,10 @@ class History:
 
     def lose_data(self, pool_id):
         self._data_lost_at_s[pool_id] = self._scheduler.now_s
+
+    def lose_memory(self, pool_id):
+        self.lose_data(pool_id)
+        self._pool_epochs.pop(pool_id, None)
 
     def check_read(self, instance_id, uid, key, spec, content, started_s):
         part, what = self._part_of_content.get(content), f"a read of {instance_id} {key}.{spec}"
@@ -144,12 +149,13 @@ class History:
                 if epoch > message.epoch and now_s > since_s + DEPOSED_ANSWERS_S:
                     raise ViolationError(4, f"{end.process.name} still answers, long after {leader.name} took over")
 
-    def on_put(self, _store, key, value):
+    def on_put(self, key, value):
         if not key.startswith("state/"):
             return
-        state, last = decode_state(value), self._newest_state
+        state = decode_state(value)
+        last = self._newest_states.get(state.run_id)
         if last is None or state.number > last.number:
-            self._newest_state = state
+            self._newest_states[state.run_id] = state
             self._scheduler.log("store", _describe(state))
             if last and state.epoch <= last.epoch and (state.epoch, state.leader) != (last.epoch, last.leader):
                 raise ViolationError(4, f"{state.leader} changed the state in epoch {state.epoch}, after {last.leader}")

@@ -35,6 +35,9 @@ def run_seed(seed, write_log=None):
         "policy": random.choice(["lru", "adaptive"]),
         "forget_pool_after_s": 1.0 if may_forget else 3600.0,
     }
+    if random.random() < 0.3:
+        settings |= {"memory_bytes": 4096, "disk_bytes": 4096 if may_evict else 1 << 18}
+        settings["cold_start_wait_s"] = random.choice([0.5, 3.0])
     if may_evict and random.random() < 0.3:
         settings["groups"] = {"default": {"quota_bytes": 3000}}
     if write_log:
@@ -107,6 +110,8 @@ class Scenario:
                 self._strike_at_message: 4,
             },
         )
+        if world.config.disk_path:
+            self._faults |= {self._restart_ray: 6, self._slow_down_disks: 2}
 
     def run(self, duration_s):
         world, random = self._world, self._random
@@ -234,6 +239,23 @@ class Scenario:
         self._world.lose_host(index, keep_memory=self._random.random() < 0.7)
         self._after(self._a_while_s(), self._world.start_missing)
         self._after(self._a_while_s(), partial(self._world.return_host, index))
+
+    def _restart_ray(self):
+        def restart():
+            self._world.end_ray()
+            if self._random.random() < 0.4 and not self._is_over:
+                self._lose_host()
+            self._scheduler.call_later(0.5 * self._random.random(), self._world.start_missing)
+
+        if self._random.random() < 0.3:
+            self._world.stop_pools()
+            self._scheduler.call_later(0.1, restart)
+        else:
+            restart()
+
+    def _slow_down_disks(self):
+        self._world.disks.slow_chance = self._random.choice([0.1, 1.0])
+        self._after(self._a_while_s(), partial(setattr, self._world.disks, "slow_chance", 0.0))
 
     def _shake_wires(self):
         for name in ("late_chance", "break_chance"):

@@ -286,3 +286,21 @@ def test_a_call_of_several_requests_has_one_deadline(slow):
         started_s = world.scheduler.now_s
         assert client.start_write("one", KEYS) == ("", [])
         assert world.scheduler.now_s - started_s < 1.01
+
+
+@pytest.mark.parametrize("does_return", [False, True])
+def test_a_repeated_start_fails_cleanly_if_its_pool_has_left_meanwhile(does_return):
+    with World(num_hosts=1) as world:
+        client = world.client()
+        client.open_cache("one")
+        lose_reply(world, m.StartWrite)
+        result = client.begin(client.start_write, "one", KEYS)
+        world.wait_for(lambda: world.directory(0).free_bytes < world.directory(0).capacity_bytes)
+        client.process.pause()
+        world.processes["pool-0"].kill()
+        if does_return:
+            world.start_missing()
+        world.run_for(1.0)
+        client.process.resume()
+        assert world.wait_for(result) == [("", [])]
+        assert client.status().num_open_writes == 0

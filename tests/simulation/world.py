@@ -12,6 +12,7 @@ import struct
 import tempfile
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -28,6 +29,7 @@ from kvcluster._pool import service as pool_service
 from kvcluster._storage import arena as arenas
 from kvcluster._storage.lookup import find_parts
 from tests.simulation.client import Client
+from tests.simulation.disks import Disks, saved_state
 from tests.simulation.fakes import STORE_HOST, FakeReactor, FakeStore, gather
 from tests.simulation.history import History
 from tests.simulation.scheduler import Process, Scheduler, ViolationError
@@ -60,6 +62,7 @@ class World:
         self.wires, self.history = Wires(self.scheduler), History(self.scheduler)
         self.wires.taps.append(self.history.on_send)
         self.store = FakeStore(self.wires, self.history.on_put)
+        self.disks = Disks(self.scheduler)
         # The newest process of each name, and the `Manager`, `PoolService` or `Client` in each that has started.
         self.processes, self.roles = {}, {}
         self._numbers = itertools.count(1)
@@ -232,7 +235,8 @@ class World:
             if process.host == host.name:
                 process.kill()
         if not keep_memory:
-            self.history.lose_data(host.pool_id)
+            self.history.lose_memory(host.pool_id)
+            self.disks.cut_power(host.folder / "disk")
             shutil.rmtree(host.folder / "shm", ignore_errors=True)
 
     def return_host(self, index):
@@ -241,6 +245,34 @@ class World:
             host.reconnect()
             host.reconnect, host.node_id = None, f"node-{index}-{next(self._numbers)}"
             self.start_missing()
+
+    def stop_pools(self):
+        """Begin an orderly stop, which saves memory to disk."""
+
+        def stop(process):
+            if service := self.roles.get(process):
+                service.stop()
+            self.scheduler.call_later(0, process.kill)
+
+        for process in self.running("manager"):
+            process.kill()
+        for process in self.running("pool"):
+            process.spawn(partial(stop, process))
+
+    def end_ray(self):
+        """Every manager and pool ends, and the store is lost. What starts next belongs to a new run."""
+        for process in [*self.running("manager"), *self.running("pool")]:
+            process.kill()
+        self.scheduler.log("store", "*** is emptied")
+        self.store, self._run_id = FakeStore(self.wires, self.history.on_put), f"run-{next(self._numbers)}"
+        self.history.begin_run()
+        pool_ids = {host.pool_id for host in self.hosts}
+        states = [saved_state(host.folder / "disk") for host in self.hosts]
+        if any(state and pool_ids - state.members.keys() for state in states):
+            for removal in self.history.removals:
+                removal.is_binding = False
+        for pool_id in pool_ids:
+            self.history.lose_data(pool_id)
 
     def corrupt(self, index, key=None):
         """Flip a bit of a stored part, if there is one in the pool's memory."""
@@ -258,7 +290,7 @@ class World:
 
     def heal(self):
         self.wires.mend_all()
-        self.store.failure_chance = 0.0
+        self.store.failure_chance = self.disks.slow_chance = 0.0
         for process in self.running(""):
             process.resume()
         for index in range(len(self.hosts)):
@@ -275,6 +307,7 @@ class World:
         patch.setattr(transfers, "_INLINE_BYTES", self._inline_bytes)
         patch.setattr(transfers, "copy_parts", self._interruptible(transfers.copy_parts))
         patch.setattr(arenas, "map_arena", self._only_on_own_host(arenas.map_arena))
+        self.disks.patch(patch)
         logger = logging.getLogger("kvcluster")
         patch.setattr(logger, "propagate", False)
         patch.setattr(logger, "handlers", [_LogHandler(scheduler)])
