@@ -34,7 +34,7 @@ _CORRECTIONS = (
 _GROUPS = np.array([np.unique(traits, axis=1, return_inverse=True)[1].ravel() for traits, _, _ in _CORRECTIONS])
 _DOUBTS = np.array([doubt for _, doubt, _ in _CORRECTIONS], np.float64)
 _BORROWED = np.array([share for _, _, share in _CORRECTIONS])
-_SPLITS = _GROUPS.any(axis=1)
+_SPLITS = np.array([groups.any() for groups in _GROUPS])
 _MAX_DOUBT = 20.0
 _NUM_CORRECTIONS = len(_CORRECTIONS)
 _MAX_GROUPS = int(_GROUPS.max()) + 1
