@@ -8,6 +8,8 @@ import typer
 from kvcluster import __version__
 from kvcluster._cli.bench import bench
 from kvcluster._cli.cluster import down, env, status, up
+from kvcluster._cli.dashboards import dashboards
+from kvcluster._cli.events import events
 from kvcluster._cli.optimize import optimize
 from kvcluster._cli.printing import printable
 from kvcluster._cli.replay import replay
@@ -18,7 +20,7 @@ _INTERRUPTED = 130
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (up, down, status, env, replay, optimize, bench):
+for _command in (up, down, status, env, events, dashboards, replay, optimize, bench):
     app.command()(_command)
 
 

@@ -46,8 +46,19 @@ def print_status(status: "Status") -> None:
             for i in status.instances
         ),
     )
+    _print_table(
+        ("AT CAPACITY", "HIT RATE OF LRU"),
+        ((_capacity(p.capacity_bytes, status.capacity_bytes), f"{p.hit_rate:.1%}") for p in status.live_curve),
+    )
+    if (publisher := status.publisher) is not None:
+        events = f"{status.events.num_published} events published, {status.events.num_dropped} dropped"
+        print(f"\nPublisher: pid {publisher.pid}, {events}, metrics {publisher.metrics_url or 'off'}")
     for warning in status.warnings:
         print("warning:", printable(warning))
+
+
+def _capacity(num_bytes: int | None, present_bytes: int) -> str:
+    return "unlimited" if num_bytes is None else format_size(num_bytes) + " (now)" * (num_bytes == present_bytes)
 
 
 def _size(num_bytes: int | None) -> str:

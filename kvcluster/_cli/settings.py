@@ -12,7 +12,14 @@ from kvcluster._contract.sizes import format_size
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _FIELDS = {name: field for name, field in Config.model_fields.items() if name != "version"}
-_METAVARS = {"bytes": "SIZE", "path": "FOLDER", "s": "SECONDS", "selector": "KEY=VALUE,...", "groups": "JSON"}
+_METAVARS = {
+    "bytes": "SIZE",
+    "path": "FOLDER",
+    "s": "SECONDS",
+    "selector": "KEY=VALUE,...",
+    "groups": "JSON",
+    "sinks": "JSON",
+}
 
 
 def with_setting_flags(command: _Command) -> _Command:

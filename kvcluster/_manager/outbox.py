@@ -111,7 +111,7 @@ class Outbox:
             self._announce_gap()
             self._seal()
         # Counts that cannot leave yet keep adding up where they are.
-        if not self._changes:
+        if len(self._changes) < _MAX_QUEUED_CHANGES // 2:
             self._collect_changes()
         self._is_due = bool(self._slices or self._changes or self._round)
 

@@ -49,6 +49,7 @@ class Recorder:
         self._add(t.Elected(self._wall_s(), self._epoch, name))
 
     def on_state(self) -> None:
+        """Call it after each update of the catalog."""
         listed = self._index.catalog.by_uid
         for uid in sorted(self._by_uid.keys() - listed.keys()):
             meter = self._by_uid.pop(uid)

@@ -32,6 +32,7 @@ class Registry:
     def on_state(self) -> None:
         for instance in self._catalog.update(self._election.state):
             self._context.tasks.start(self._sweep_out(instance))
+        self._context.recorder.on_state()
 
     def _sweep_out(self, instance: ListedInstance) -> Task[None]:
         self._num_being_swept += 1

@@ -121,7 +121,6 @@ class Term:
 
     def on_state(self) -> None:
         self._registry.on_state()
-        self._recorder.on_state()
         self._pins.on_state()
         self._membership.on_state()
 

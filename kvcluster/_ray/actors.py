@@ -1,4 +1,4 @@
-"""The Ray actors that host a manager and a pool. Their arguments hold no secret: they read it from the GCS."""
+"""The Ray actors that host each service. Their arguments hold no secret: they read it from the GCS."""
 
 import contextlib
 import functools
@@ -18,13 +18,15 @@ from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Node, Run
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.placement import pool_memory_bytes
+from kvcluster._ray.publisher import lower_priority_after
 from kvcluster._ray.reconciler import Reconciler
-from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, Report, Roster, describe_error, live_nodes
+from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, Report, Roster, describe_error, live_nodes
 from kvcluster._ray.runs import RunRecord, find_managers, reread_run
 
 if TYPE_CHECKING:
     from kvcluster._manager.service import ManagerService
     from kvcluster._pool.service import PoolService
+    from kvcluster.events._service import PublisherService
 
 _RECONCILE_PERIOD_S = 1.0
 # Listing nodes holds the GIL for a time that grows with their number, so large clusters are listed less often.
@@ -35,7 +37,7 @@ _POLL_S = 0.05
 # Ray would restart an actor that is killed in its constructor for ever, and at once.
 _MAX_CRASHES = 3
 
-_Service = TypeVar("_Service", "ManagerService", "PoolService")
+_Service = TypeVar("_Service", "ManagerService", "PoolService", "PublisherService")
 _log = logging.getLogger(__name__)
 
 
@@ -154,10 +156,26 @@ class Pool(_Host["PoolService"]):
             return PoolService(run, self._roster.store, node, memory_bytes)
 
 
+class Publisher(_Host["PublisherService"]):
+    """Hands the managers' events to sinks, and serves the metrics. Nothing else depends on it."""
+
+    def stop(self) -> None:
+        """Deliver what is on its way, within a few seconds. Safe to repeat."""
+        self._service.stop()
+
+    def _start(self, run: Run, node: Node) -> "PublisherService":
+        from kvcluster.events._service import PublisherService
+
+        service = PublisherService(run, self._roster.store, node)
+        lower_priority_after(service.wait_for_sinks)
+        return service
+
+
 def open_roster(gcs: Gcs, record: RunRecord) -> Roster:
     """A roster that can create actors."""
     # Wrapped here and not by a decorator, so that the classes are pickled by name and not by value.
-    return Roster(gcs, record, {MANAGER_PREFIX: ray.remote(Manager), POOL_PREFIX: ray.remote(Pool)})
+    classes = {MANAGER_PREFIX: ray.remote(Manager), POOL_PREFIX: ray.remote(Pool), PUBLISHER: ray.remote(Publisher)}
+    return Roster(gcs, record, classes)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from kvcluster._ray.discovery import ByName, not_running
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.placement import is_selected
 from kvcluster._ray.reconciler import Reconciler
-from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, Handle, Roster, describe_failure, live_nodes
+from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, Handle, Roster, describe_failure, live_nodes
 from kvcluster._ray.runs import RunRecord, find_managers, read_run, reread_run
 from kvcluster._ray.teardown import clean_up_after, tear_down
 
@@ -76,6 +76,12 @@ class Cluster:
     @property
     def pools(self) -> list[Handle]:
         return list(self._roster().handles(POOL_PREFIX).values())
+
+    @property
+    def publisher(self) -> Handle:
+        if (handle := self._roster().handle(PUBLISHER)) is None:
+            raise KVClusterError("the publisher is not running; the leader will start another")
+        return handle
 
     def status(self) -> Status:
         """The leader's view, with a warning for each actor that could not start."""
@@ -197,7 +203,7 @@ def bring_up(config: Config, fallback: session.Fallback, show: _Progress = lambd
 
 def _with_absolute_paths(config: Config) -> Config:
     # Actors do not share the caller's working directory.
-    paths = {key: getattr(config, key) for key in config.model_fields_set & {"shm_path", "disk_path"}}
+    paths = {key: getattr(config, key) for key in config.model_fields_set & {"shm_path", "disk_path", "events_path"}}
     return config.model_copy(
         update={key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path is not None}
     )
@@ -266,5 +272,7 @@ def _not_serving(cluster: Cluster, node_ids: set[str]) -> str:
         status = cluster._admin.status()
     except KVClusterError as error:
         return f"a leader ({error})"
+    if cluster._is_owner and status.publisher is None:
+        return "the publisher"
     missing = node_ids - {pool.node_id for pool in status.pools if pool.state == "serving"}
     return f"the pool on node {min(missing)[:12]} to serve" if missing else ""

@@ -7,7 +7,16 @@ from typing import Any
 import ray
 
 from kvcluster._ray.placement import RayNode, is_selected, place_manager
-from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, Report, Roster, describe_error, describe_failure
+from kvcluster._ray.publisher import place_publisher
+from kvcluster._ray.roster import (
+    MANAGER_PREFIX,
+    POOL_PREFIX,
+    PUBLISHER,
+    Report,
+    Roster,
+    describe_error,
+    describe_failure,
+)
 
 RETRY_AFTER_S = 20.0
 # A standby moves to a better node only once nodes and managers have stayed as they are for this long.
@@ -32,7 +41,8 @@ class Reconciler:
 
     def wanted(self, nodes: Sequence[RayNode]) -> list[str]:
         managers = [f"{MANAGER_PREFIX}{index}" for index in range(self._config.num_managers)]
-        return managers + [POOL_PREFIX + node.node_id for node in nodes if is_selected(node, self._config)]
+        pools = [POOL_PREFIX + node.node_id for node in nodes if is_selected(node, self._config)]
+        return [*managers, *pools, PUBLISHER]
 
     def step(self, nodes: Sequence[RayNode], now_s: float, leader: str | None = None) -> None:
         """Create what is missing. With `leader`, the caller's own name, also remove and move what is misplaced."""
@@ -44,7 +54,7 @@ class Reconciler:
                 if name.startswith(MANAGER_PREFIX):
                     node_id = manager_nodes[name] = self._place(name, nodes, manager_nodes)
                 else:
-                    node_id = name.removeprefix(POOL_PREFIX)
+                    node_id = place_publisher(nodes) if name == PUBLISHER else name.removeprefix(POOL_PREFIX)
                 self._watch(name, node_id, self._roster.create(name, node_id))
         if leader is not None:
             for failure in failures:

@@ -17,6 +17,7 @@ Handle: TypeAlias = Any
 
 MANAGER_PREFIX = "manager-"
 POOL_PREFIX = "pool-"
+PUBLISHER = "publisher"
 _REPORT_PREFIX = "ray/reports/"
 _HEAD_RESOURCE = "node:__internal_head__"
 _MAX_ERROR_CHARS = 500
@@ -57,7 +58,7 @@ def describe_error(error: BaseException) -> str:
 
 
 class Roster:
-    """Actors go by `manager-<index>` and `pool-<node id>`, in a Ray namespace that is the run's own."""
+    """Actors go by `manager-<index>`, `pool-<node id>` and `publisher`, in a Ray namespace that is the run's own."""
 
     def __init__(self, gcs: Gcs, record: RunRecord, classes: Mapping[str, Any] | None = None) -> None:
         self.gcs = gcs
@@ -84,7 +85,7 @@ class Roster:
     def create(self, name: str, node_id: str) -> Handle:
         """Start an actor, unless it exists. It inherits the caller's runtime_env, and keeps that from being deleted."""
         is_manager = name.startswith(MANAGER_PREFIX)
-        actor_class = self._classes[MANAGER_PREFIX if is_manager else POOL_PREFIX]
+        actor_class = next(each for prefix, each in self._classes.items() if name.startswith(prefix))
         return actor_class.options(
             name=name,
             namespace=self._namespace,
@@ -125,5 +126,5 @@ class Roster:
 
 
 def describe_failure(name: str, report: Report) -> str:
-    role = "a manager" if name.startswith(MANAGER_PREFIX) else "the pool"
+    role = "a manager" if name.startswith(MANAGER_PREFIX) else "the publisher" if name == PUBLISHER else "the pool"
     return f"{role} on node {report.node_id[:12]} could not start: {report.error}"

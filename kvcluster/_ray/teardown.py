@@ -12,10 +12,20 @@ import ray
 from kvcluster._contract.config import Config
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._ray.placement import is_selected
-from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, Report, Roster, describe_error, live_nodes, on_node
+from kvcluster._ray.roster import (
+    MANAGER_PREFIX,
+    POOL_PREFIX,
+    PUBLISHER,
+    Report,
+    Roster,
+    describe_error,
+    live_nodes,
+    on_node,
+)
 from kvcluster._ray.runs import reread_run
 
 _MANAGER_TIMEOUT_S = 5.0
+_PUBLISHER_TIMEOUT_S = 8.0
 _POOL_TIMEOUT_S = 15.0
 _SWEEP_TIMEOUT_S = 60.0
 _KILL_TIMEOUT_S = 30.0
@@ -36,8 +46,10 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     purge = purge or record.state == "purging"
     roster.gcs.put(name, record.model_copy(update={"state": "purging" if purge else "stopping"}).encode())
 
-    # Managers go first, so that none takes the pools' leaving for a fault, or replaces them.
-    outcomes = _stop(roster, MANAGER_PREFIX, _MANAGER_TIMEOUT_S if orderly else 0)
+    # The publisher fetches the managers' last events as it stops.
+    outcomes = _stop(roster, PUBLISHER, _PUBLISHER_TIMEOUT_S if orderly else 0)
+    # Managers go before pools, so that none takes the pools' leaving for a fault, or replaces them.
+    outcomes |= _stop(roster, MANAGER_PREFIX, _MANAGER_TIMEOUT_S if orderly else 0)
     pool_nodes = {POOL_PREFIX + node.node_id: node.node_id for node in live_nodes() if is_selected(node, config)}
     outcomes |= dict.fromkeys(pool_nodes, "it was not running")
     outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(config) if orderly else 0, purge)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # For the managers' last events, and then again for the sinks.
 STOP_PATIENCE_S = 2.0
+_OPEN_PATIENCE_S = 60.0
 _MAX_CONNECTIONS = 64
 _DEFAULT_PORT = Config().metrics_port
 # Two threads that import numba at once can see it half loaded.
@@ -56,6 +57,12 @@ class PublisherService:
         self._publisher = Publisher(self, Taps(store, reactor, config.num_managers), self._totals, reactor)
         self._is_stopped = False
         reactor.start(self._publisher)
+
+    def wait_for_sinks(self) -> None:
+        """Until all have been made, or for a minute."""
+        give_up_at_s = time.monotonic() + _OPEN_PATIENCE_S
+        for feed in self.feeds:
+            feed.is_open.wait(max(0.0, give_up_at_s - time.monotonic()))
 
     def drain(self, timeout_s: float) -> bool:
         """Wait until all that the connected managers have recorded so far has been offered to the sinks."""

@@ -75,3 +75,13 @@ def test_every_event_is_published_in_order_or_counted_in_a_gap(seed):
     num_in_gaps = sum(record.num_events for record in received if isinstance(record, Gap))
     assert numbers == sorted(set(numbers)) and len(numbers) + num_in_gaps == num_added
     assert counts(outbox).model_dump() == {"num_queued": 0, "num_published": len(numbers), "num_dropped": num_in_gaps}
+
+
+def test_clients_counts_do_not_hold_back_the_leaders_own():
+    outbox, channel = Outbox(SimpleNamespace(now_s=lambda: 0.0)), Channel()
+    outbox.measure(SimpleNamespace(take_changes=lambda: b"own", gauges=lambda: iter(())))
+    outbox.on_message(channel, m.Tap(0, 0, ""))
+    outbox.forward("model", b"client")
+    outbox.on_tick(1, True)
+    assert outbox.work()
+    assert channel.unread[0].changes == [("model", b"client"), ("", b"own")]
