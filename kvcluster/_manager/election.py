@@ -91,9 +91,10 @@ class Election:
 
     def excuse_silence(self, stall_s: float) -> None:
         """This process did not run for a while, so what it has not heard is not the others' fault."""
-        self._leader_seen_at_s += stall_s
+        now_s = self._reactor.now_s()
+        self._leader_seen_at_s = min(now_s, self._leader_seen_at_s + stall_s)
         for peer in self.peers.values():
-            peer.heard_at_s += stall_s
+            peer.heard_at_s = min(now_s, peer.heard_at_s + stall_s)
 
     def on_tick(self) -> None:
         now_s = self._reactor.now_s()
@@ -133,14 +134,14 @@ class Election:
                 self._ping(peer)
 
     def change_state(self, edit: Callable[[State], State]) -> Task[None]:
-        """Apply `edit` to the state, durably. It may run more than once, and may raise to refuse the change."""
+        """Apply `edit` to the state, durably. It may run more than once, and may raise to refuse the change.
+
+        The state is written even if `edit` leaves it as it is, since only that shows that it is still the newest.
+        """
         while True:
             if self._is_proposing:
                 yield lambda: not self._is_proposing
-            edited = edit(self.state)
-            if edited == self.state:
-                return
-            outcome = self._propose(edited)
+            outcome = self._propose(edit(self.state))
             yield outcome.__len__
             if isinstance(outcome[0], OSError):
                 raise KVClusterError(f"cannot record the change, because Ray's GCS is unreachable: {outcome[0]}")

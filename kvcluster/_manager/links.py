@@ -143,7 +143,7 @@ class Links:
 
     def excuse_silence(self, stall_s: float) -> None:
         for link in self.by_id.values():
-            link.heard_at_s += stall_s
+            link.heard_at_s = min(self._reactor.now_s(), link.heard_at_s + stall_s)
 
     def flush(self, rows: Records | None = None, entries: Records | None = None) -> None:
         """Send each pool the parts that have been freed, and then its share of these new ones."""

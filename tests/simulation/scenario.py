@@ -136,18 +136,28 @@ class Scenario:
     def _start_client(self):
         world, random = self._world, self._random
         host = random.choice([OUTSIDE, *(host.name for host in world.hosts if not host.reconnect)])
-        managers = [address for address, reactor in world.wires.listeners.items() if "manager" in reactor.process.name]
-        client = world.client(host, random.choice([0.3, 1.0, 3.0, 5.0]), managers if random.random() < 0.3 else None)
+        addresses = self._manager_addresses() if random.random() < 0.3 else None
+        client = world.client(host, random.choice([0.3, 1.0, 3.0, 5.0]), addresses)
+        self._keep_busy(client, (random.choice([0.01, 0.1, 0.8]) * random.random() for _ in itertools.count()))
+        client.process.on_exit.append(lambda: self._after(0.2, self._start_client))
 
+    def _start_hurried_client(self, host):
+        if not any(each.reconnect for each in self._world.hosts if each.name == host):
+            self._keep_busy(self._world.client(host, 5.0, self._manager_addresses()), [0.001] * 8)
+
+    def _keep_busy(self, client, pauses_s):
         def work():
-            while not self._is_over:
-                _pick(random, self._operations)(client, random.choice(list(SPECS)))
-                client.process.sleep(random.choice([0.01, 0.1, 0.8]) * random.random())
+            for pause_s in itertools.takewhile(lambda _: not self._is_over, pauses_s):
+                _pick(self._random, self._operations)(client, self._random.choice(list(SPECS)))
+                client.process.sleep(pause_s)
             del self._busy[client.process]
 
         self._busy[client.process] = client
         client.process.spawn(work)
-        client.process.on_exit.append(lambda: self._after(0.2, self._start_client))
+
+    def _manager_addresses(self):
+        listeners = self._world.wires.listeners
+        return [address for address, reactor in listeners.items() if reactor.process.name.startswith("manager")]
 
     def _chain(self):
         first = 10 * self._random.randint(1, _NUM_CHAINS)
@@ -230,6 +240,12 @@ class Scenario:
     def _cut_off_leader(self, process=None):
         for leader in [process] if process else self._world.leaders()[-1:]:
             self._after(self._random.uniform(1.5, 5), self._world.isolate(leader.host))
+            self._world.at_next(m.Adopt, partial(self._rush_both_sides, leader), only_if=lambda order: order.epoch > 1)
+
+    def _rush_both_sides(self, old_leader, new_leaders_end):
+        """Two leaders answer for only half a second, which the other clients would mostly sleep through."""
+        for host in (old_leader.host, new_leaders_end.host):
+            self._after(0.4 * self._random.random(), partial(self._start_hurried_client, host))
 
     def _cut_off_store(self):
         self._after(self._a_while_s(), self._world.isolate(STORE_HOST))

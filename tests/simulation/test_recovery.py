@@ -91,6 +91,17 @@ def test_a_stalled_standby_does_not_blame_the_leader(who, seed):
         assert (world.state.epoch, adoptions) == (1, [])
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_stall_excuses_no_silence_that_comes_after_it(seed):
+    with World(seed, num_hosts=1, num_managers=1) as world:
+        leader, client = world.leader, world.client()
+        world.at_next(m.Vitals, lambda end: (leader.pause(), end.process.pause()))
+        world.run_for(30.0)
+        leader.resume()
+        world.run_for(3.0)
+        assert client.status().pools[0].state == "absent"
+
+
 def test_recovery_does_not_wait_for_a_silent_pool():
     with World() as world:
         client = put_on(world, "host-0")
@@ -229,6 +240,20 @@ def test_a_restarted_standby_does_not_renew_the_lease_of_the_leader_that_it_depo
         for _ in range(10):
             world.run_for(0.5)
             assert insider.get("one", KEYS) == 0
+
+
+def test_a_deposed_leader_does_not_acknowledge_a_change_that_its_own_state_already_has():
+    with World(forget_pool_after_s=0.5) as world:
+        old, outsider = world.leader, world.client(other_host(world))
+        insider = put_on(world, old.host)
+        assert insider.remove_instance("one")
+        # With no pool to wait for, the successor serves well within the old leader's lease.
+        world.processes[f"pool-{index_of(old.host)}"].kill()
+        world.run_for(2.0)
+        world.isolate(old.host)
+        await_new_leader(world, old)
+        assert outsider.put("one", KEYS).num_stored == 3
+        assert not insider.remove_instance("one")
 
 
 def test_a_pool_is_not_forgotten_while_the_old_leader_may_still_serve_from_it():

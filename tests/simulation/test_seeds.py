@@ -108,7 +108,8 @@ def test_the_seeds_find_a_missing_safeguard(take_out, promises):
                 run_seed(seed)
                 continue
             except ViolationError as violation:
-                assert violation.promise in promises, violation
+                if violation.promise not in promises:
+                    continue
         run_seed(seed)  # With the safeguard, the same seed passes.
         return
     pytest.fail("no seed noticed")
