@@ -1,6 +1,5 @@
 """Reads from a pool with a disk. Each gets the leading parts that are ready, while the next ones are loaded."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -65,6 +64,9 @@ class _Load:
             is_intact |= hash_parts(rows, uid, self.spans) == parts["checksum"]
         return is_intact
 
+    def drop_buffer(self) -> None:
+        self.buffer = np.empty(0, np.uint8)
+
     def _read_around_errors(self, file: File, stretches: Int64Array) -> None:
         """A bad sector costs only the part that it is in."""
         stretch_ends = stretches[:, 1].cumsum()
@@ -94,6 +96,7 @@ class Loader:
         self._read_ahead_bytes = min(_MAX_READ_AHEAD_BYTES, self._arena.memory_bytes // 4)
         self._is_loading: BoolArray = reserve(self._arena.max_slots, np.bool_)
         self._loading_bytes = self._num_running = 0
+        self.on_read: Callable[[Records], None] = lambda entries: None
         self._queue: deque[_Load] = deque()
         self._waiting: dict[Channel, _Request] = {}
         self._buffered: dict[Channel, _Request] = {}
@@ -117,9 +120,8 @@ class Loader:
             self._end_copy(client)
 
     def _end_copy(self, client: Channel) -> None:
-        chains, _ = self._copying.pop(client, (None, math.inf))
-        if chains is not None:
-            self._residents.num_readers[chains] -= 1
+        if client in self._copying:
+            self._residents.num_readers[self._copying.pop(client)[0]] -= 1
 
     def _serve(self, client: Channel, request: _Request) -> None:
         rows = request.rows
@@ -229,5 +231,4 @@ class Loader:
         found = is_intact[:count] & (sizes == request.rows["num_bytes"][:count])
         spans = np.column_stack((load.buffer.ctypes.data + sizes.cumsum() - sizes, sizes))[found]
         reply = m.Reading(request.epoch, blob(found), blob(parts["checksum"][:count][found]))
-        # The callback keeps the buffer alive while it is sent.
-        client.send_with_bytes(reply, spans, lambda: load.buffer.resize(0, refcheck=False))
+        client.send_with_bytes(reply, spans, load.drop_buffer)

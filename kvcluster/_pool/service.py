@@ -34,6 +34,7 @@ class PoolService:
             if run.config.disk_path is not None:
                 self._folder = claim_folder(run, node.node_id)
                 on_failure.callback(self._folder.close)
+                on_failure.callback(self._folder.delete_if_unused)
             arena = own_arena(run, node.node_id, memory_bytes, self._folder.pool_id if self._folder else None)
             on_failure.callback(arena.disown)
             self._directory = self._open_directory(arena)
@@ -46,12 +47,13 @@ class PoolService:
             )
             self._pool = Pool(self._directory, self._reactor, announce)
             self._reactor.start(self._pool)
+            on_failure.callback(self._stop_serving)
             announce()
             on_failure.pop_all()
 
     def stop(self, purge: bool = False) -> None:
         """Stop for good: save memory to disk, or with `purge` delete the disk's data, and delete the arena."""
-        self._reactor.stop(wait_for_jobs=self._folder is not None)
+        self._stop_serving()
         try:
             if not purge:
                 self._pool.save_to_disk()
@@ -67,9 +69,13 @@ class PoolService:
 
     def abandon(self) -> None:
         """Stop, and leave the arena and the disk for the next pool to adopt."""
-        self._reactor.stop(wait_for_jobs=self._folder is not None)
+        self._stop_serving()
         self._release_folder()
         self._directory.arena.disown()
+
+    def _stop_serving(self) -> None:
+        # A job that went on could write to files, or to memory, that the next pool has taken over.
+        self._reactor.stop(wait_for_jobs=self._folder is not None)
 
     def _release_folder(self) -> None:
         if self._folder is not None:

@@ -5,6 +5,7 @@ it is. A live pool holds a lock on it, which the kernel releases.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -52,7 +53,9 @@ class DiskFolder:
         try:
             with (self.path / "state").open("rb") as file:
                 content = file.read(min(os.fstat(file.fileno()).st_size, _MAX_STATE_FILE_BYTES))
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
             return b""
         for start in (0, len(content) // 2):
             num_bytes = int.from_bytes(content[start : start + 8], "little")
@@ -70,6 +73,12 @@ class DiskFolder:
             os.fsync(file)
         (self.path / "state.new").replace(self.path / "state")
         os.fsync(self._lock)
+
+    def delete_if_unused(self) -> None:
+        """A pool that could not start must not keep other clusters out of `disk_path`."""
+        with contextlib.suppress(OSError), _taking_turns(self.path.parent):
+            if not self.table.size() and not (self.path / "state").exists():
+                _delete(self.path)
 
     def close(self) -> None:
         self._opened.close()
@@ -102,10 +111,14 @@ def purge_unlocked_folders(config: Config) -> None:
     with _taking_turns(Path(config.disk_path)):
         for found in _folders_in(Path(config.disk_path)):
             if found.version == FORMAT_VERSION and found.cluster_name == config.name and not _is_locked(found.path):
-                for name in _FILE_NAMES:
-                    (found.path / name).unlink(missing_ok=True)
-                if not any(found.path.iterdir()):
-                    found.path.rmdir()
+                _delete(found.path)
+
+
+def _delete(path: Path) -> None:
+    for name in _FILE_NAMES:
+        (path / name).unlink(missing_ok=True)
+    if not any(path.iterdir()):
+        path.rmdir()
 
 
 def _choose(root: Path, run: Run, node_id: str) -> tuple[Path, str]:

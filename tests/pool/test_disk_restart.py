@@ -212,3 +212,9 @@ def test_a_second_cluster_cannot_open_the_folder(tmp_path):
         assert num_readable(cluster.cache(), KEYS) == len(KEYS)
     with pytest.raises(KVClusterError, match="holds the disk tier of cluster 'disk-"):
         LocalCluster(**settings(tmp_path, name="other"))
+
+
+def test_a_pool_that_cannot_start_leaves_no_folder(tmp_path):
+    with pytest.raises(KVClusterError, match="lower memory_bytes"):
+        LocalCluster(**settings(tmp_path, memory_bytes=1 << 42))
+    assert not list(tmp_path.iterdir())

@@ -81,6 +81,13 @@ def test_a_full_pool_holds_more_than_its_disk_and_keeps_turning_over(tmp_path):
         assert data_file(cluster).stat().st_size <= 2 << 20
 
 
+@pytest.mark.parametrize("disk_bytes", [1, 5000, 300_000])
+def test_a_disk_may_be_smaller_than_memory(tmp_path, disk_bytes):
+    with LocalCluster(**settings(tmp_path, disk_bytes=disk_bytes)) as cluster:
+        cache = cluster.cache()
+        assert [num_readable(cache, keys) for keys in fill(cache, 24)[-8:]] == [ONE_CHAIN] * 8
+
+
 def test_hot_blocks_come_back_to_memory_and_stay_there(cluster, monkeypatch):
     cache = cluster.cache()
     hot = fill(cache, 24)[0]
