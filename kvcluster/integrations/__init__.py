@@ -1,0 +1,1 @@
+"""Adapters for inference engines. Each module needs its engine installed."""

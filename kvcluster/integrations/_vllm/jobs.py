@@ -1,0 +1,51 @@
+"""What the scheduler and the workers tell each other in each step.
+
+A block is what has a key. A page is one of vLLM's blocks, in one cache group. They cover the same tokens, unless
+the groups' sizes differ: then a block is several pages of some groups.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvcluster._contract.types import Int64Array
+from kvcluster.integrations._vllm.identity import Identity
+
+# In place of a page that has left its sliding window.
+NO_PAGE = -1
+
+
+class Job(NamedTuple):
+    """Move the blocks of `keys[start:]`. For each cache group, `pages` has a row of page numbers per block."""
+
+    number: int
+    request_id: str
+    keys: Int64Array
+    start: int
+    pages: list[Int64Array]
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.keys) - self.start
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether leading blocks are of use without the rest. They are not if their window was never loaded."""
+        return len(self.pages) == 1 and NO_PAGE not in self.pages[0]
+
+
+class Outcome(NamedTuple):
+    """One rank's result, in blocks. The rest of a save was there already."""
+
+    job_number: int
+    num_moved: int
+    num_failed: int
+
+
+@dataclass
+class Step:
+    loads: list[Job]
+    saves: list[Job]
+    # Sent once, in the first step.
+    identity: Identity | None
+    # The model does not run in this step, so the engine is only waiting for transfers.
+    is_idle: bool

@@ -1,0 +1,39 @@
+"""What `kv_connector_extra_config` may hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kvcluster._client.stub import Stub
+from kvcluster._connect import connect
+from kvcluster._contract.config import DEFAULT_GROUP, GroupName, Size, describe_invalid
+from kvcluster._contract.limits import MAX_WRITE_TIMEOUT_S
+
+
+class Settings(BaseModel):
+    """docs/vllm.md explains these. There is no secret among them, since vLLM logs its configuration."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    cluster: str | None = None
+    address: str | None = None
+    group: GroupName = DEFAULT_GROUP
+    lookup_timeout_s: float = Field(default=0.1, gt=0, le=60)
+    transfer_timeout_s: float = Field(default=5.0, gt=0, le=MAX_WRITE_TIMEOUT_S)
+    staging_bytes: Size = Field(default=96 << 20, gt=0)
+    weights_version: str = ""
+    weights_version_file: str | None = None
+
+    def connect(self) -> Stub:
+        return connect(self.cluster, address=self.address, timeout_s=self.transfer_timeout_s)
+
+
+def read_settings(extra_config: Mapping[str, Any]) -> Settings:
+    if unknown := sorted(extra_config.keys() - Settings.model_fields.keys()):
+        known = ", ".join(Settings.model_fields)
+        raise ValueError(f"kv_connector_extra_config has the unknown setting {unknown[0]!r}; kvcluster knows {known}")
+    try:
+        return Settings.model_validate(extra_config)
+    except ValidationError as error:
+        raise ValueError(f"invalid kv_connector_extra_config: {describe_invalid(error)}") from None

@@ -1,0 +1,166 @@
+"""A worker's half against a real cluster. The staged route is the one that devices take, here on the CPU."""
+
+import itertools
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.client.test_cache_faults import damage
+from tests.harness import LocalCluster, wait_until
+from tests.integrations.vllm.fakes import make_config
+
+torch = pytest.importorskip("torch", reason="needs the torch extra")
+
+from kvcluster.integrations._vllm.identity import identify  # noqa: E402
+from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Step  # noqa: E402
+from kvcluster.integrations._vllm.mover import Loaded, Mover  # noqa: E402
+from kvcluster.integrations._vllm.pages import Pages  # noqa: E402
+from kvcluster.integrations._vllm.settings import Settings  # noqa: E402
+
+LAYER_BYTES = 2 * 4 * 64 * 2
+both_routes = pytest.mark.parametrize("is_staged", [False, True])
+names = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster() as cluster, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVCLUSTER_SECRET", cluster.run.secret)
+        yield cluster
+
+
+def make_layers(order="LBHNC", num_pages=8, dtype=torch.bfloat16, is_one_allocation=True):
+    """Three layers of random bytes, [pages, heads, tokens, content], with their axes in memory in this order."""
+    sizes = {"L": 3, "B": num_pages, "H": 2, "N": 4, "C": 128}
+    with torch.inference_mode():
+        memory = torch.randint(1, 256, [sizes[axis] for axis in order], dtype=torch.uint8).view(dtype)
+        layers = memory.permute([order.index(axis) for axis in "LBHNC"])
+        return {f"layer{index}": layer if is_one_allocation else layer.clone() for index, layer in enumerate(layers)}
+
+
+def content(layers, pages):
+    return torch.stack([layer.view(torch.uint8)[pages] for layer in layers.values()])
+
+
+class Worker:
+    def __init__(self, cluster, name, layers, is_staged, pages_per_block=1, **settings):
+        settings = Settings(**{"address": cluster.addresses[0], "transfer_timeout_s": 60} | settings)
+        pages = Pages(layers, dict.fromkeys(layers, LAYER_BYTES))
+        self.mover = Mover(settings, [pages], {"test": name}, is_staged)
+        self.identity = identify(make_config(), "default", 4, [pages_per_block], {(0, 0): self.mover.rank})
+        self.mover.begin_step(Step([], [], self.identity, False))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.mover.close()
+
+    def submit(self, is_load, pages, start=0):
+        jobs = [
+            Job(0, "request", np.arange(1, 1 + start + len(pages)), start, [np.array(pages).reshape(len(pages), -1)])
+        ]
+        self.mover.begin_step(Step(jobs if is_load else [], [] if is_load else jobs, None, False))
+        self.mover.end_step(is_idle=False)
+
+    def result(self):
+        wait_until(lambda: self.mover._ended)
+        loaded, (outcome,) = self.mover.collect(), self.mover.take_outcomes()
+        return outcome[1:], loaded
+
+    def save(self, pages, start=0):
+        self.submit(False, pages, start)
+        return self.result()[0]
+
+    def load(self, pages, start=0):
+        self.submit(True, pages, start)
+        return self.result()
+
+
+@both_routes
+@pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
+def test_pages_arrive_whole_in_every_layout_and_touch_nothing_else(cluster, order, is_staged):
+    name, source = next(names), make_layers(order, dtype=torch.float8_e4m3fn)
+    target = make_layers(order, 11, torch.float8_e4m3fn, is_one_allocation=False)
+    expected = content(target, list(range(11)))
+    expected[:, [9, 2, 4]] = content(source, [1, 7, 3])
+    # The other route reads, and one block is a whole batch.
+    with (
+        Worker(cluster, name, source, is_staged) as saver,
+        Worker(cluster, name, target, not is_staged, staging_bytes=1) as loader,
+    ):
+        assert saver.save([5, 1, 7, 3]) == (4, 0)
+        assert saver.save([5, 1, 7, 3]) == (0, 0)
+        assert loader.load([9, 2, 4], start=1) == ((3, 0), Loaded({"request"}))
+    assert torch.equal(content(target, list(range(11))), expected)
+
+
+def test_layers_in_one_allocation_are_one_view_and_layouts_are_told_apart():
+    pages = [Pages(layers, dict.fromkeys(layers, LAYER_BYTES)) for layers in (make_layers(), make_layers("LBNHC"))]
+    assert [list(stack.shape) for stack in pages[0].stacks] == [[8, 3, LAYER_BYTES // 8]]
+    assert pages[0].layout != pages[1].layout
+
+
+def test_a_page_may_be_several_of_a_kernels_rows_but_not_part_of_one():
+    layers = make_layers()
+    (stack,) = Pages(layers, dict.fromkeys(layers, 2 * LAYER_BYTES)).stacks
+    assert torch.equal(stack[1].view(torch.uint8), content(layers, [2, 3]).flatten(1))
+    with pytest.raises(ValueError, match=r"layer0.*is not blocks of 512 bytes"):
+        Pages(layers, dict.fromkeys(layers, LAYER_BYTES // 2))
+    with pytest.raises(ValueError, match="state is not a tensor"):
+        Pages({"state": list(layers.values())}, {"state": LAYER_BYTES})
+
+
+@both_routes
+def test_pages_outside_the_window_are_neither_needed_nor_written(cluster, is_staged):
+    layers = make_layers(num_pages=10)
+    expected = content(layers, list(range(10)))
+    expected[:, [7, 8, 9]] = expected[:, [2, 3, 4]]
+    with Worker(cluster, next(names), layers, is_staged, pages_per_block=2) as worker:
+        worker.save([[1, 2], [3, 4]], start=1)
+        assert worker.load([[NO_PAGE, NO_PAGE], [NO_PAGE, 7], [8, 9]])[0] == (3, 0)
+        assert torch.equal(content(layers, list(range(10))), expected)
+        # Without the end of the window, the blocks before it are of no use.
+        assert worker.load([[NO_PAGE, 7], [8, 9], [5, 6]], start=1) == ((0, 3), Loaded({"request"}, {"request"}))
+
+
+@both_routes
+def test_a_load_reports_its_pages_from_the_first_bad_one_and_leaves_no_bad_bytes(cluster, is_staged):
+    layers = make_layers()
+    with Worker(cluster, next(names), layers, is_staged) as worker:
+        worker.save([1, 2, 3])
+        damage(cluster, content(layers, 2).numpy().ravel())
+        before = content(layers, [5, 6])
+        assert worker.load([4, 5, 6]) == ((1, 2), Loaded({"request"}, set(), {5, 6}))
+    assert torch.equal(content(layers, [5, 6]), before if is_staged else torch.zeros_like(before))
+
+
+def test_a_step_does_not_wait_for_transfers_and_a_job_that_raises_is_reported(cluster):
+    may_go_on = threading.Event()
+
+    def hang_and_fail(*_):
+        may_go_on.wait()
+        raise RuntimeError("out of memory")
+
+    with Worker(cluster, next(names), make_layers(), False) as worker:
+        with mock.patch.object(worker.mover, "_open", hang_and_fail):
+            worker.submit(True, [1, 2])
+            worker.mover.end_step(is_idle=True)
+            assert worker.mover.collect() == Loaded()
+            may_go_on.set()
+            assert worker.result() == ((0, 2), Loaded({"request"}, set(), {1, 2}))
+        assert worker.save([1]) == (1, 0)
+
+
+def test_a_job_that_has_waited_too_long_is_not_begun(cluster):
+    with Worker(cluster, next(names), make_layers(), False, transfer_timeout_s=1e-9) as worker:
+        assert worker.save([1, 2]) == (0, 2)
+        assert worker.mover._cache is None
+
+
+def test_a_load_with_no_keys_fails_its_request(cluster):
+    with Worker(cluster, next(names), make_layers(), False) as worker:
+        worker.mover.begin_step(Step([Job(0, "request", np.empty(0, np.int64), 0, [])], [], None, False))
+        assert worker.result() == ((0, 0), Loaded({"request"}, {"request"}))

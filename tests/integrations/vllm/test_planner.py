@@ -1,0 +1,146 @@
+"""The scheduler's half, on a fake clock, with a cluster that answers when the test lets it."""
+
+import contextlib
+import threading
+from types import SimpleNamespace as Fields
+
+import pytest
+
+from kvcluster.integrations._vllm.adapters import Adapters
+from kvcluster.integrations._vllm.geometry import Geometry
+from kvcluster.integrations._vllm.jobs import Outcome
+from kvcluster.integrations._vllm.ledger import Ledger
+from kvcluster.integrations._vllm.lookups import Lookups
+from kvcluster.integrations._vllm.planner import Planner, Role
+from kvcluster.integrations._vllm.settings import Settings
+from tests.harness import wait_until
+from tests.integrations.vllm.fakes import FullAttentionManager, make_request
+
+
+class SlowCache(contextlib.nullcontext):
+    def __init__(self):
+        super().__init__()
+        self.counters, self.num_hits, self.asked, self.may_answer = Fields(num_faults=0), 0, [], threading.Event()
+        self.may_answer.set()
+
+    def match(self, keys, num_tokens, is_repeat):
+        self.may_answer.wait()
+        if num_tokens:
+            self.asked.append((keys.tolist(), is_repeat))
+        return min(self.num_hits, len(keys))
+
+
+class Scheduler:
+    """Blocks have 4 tokens, and there are two ranks."""
+
+    def __init__(self, role):
+        self.now_s, self.cache, self.manager = 0.0, SlowCache(), FullAttentionManager(4, 12)
+        geometry, self.lookups = Geometry(self.manager), Lookups(self.cache)
+        self.ledger = Ledger(geometry, num_ranks=2)
+        self.planner = Planner(Settings(), role, geometry, self.ledger, self.lookups, Adapters([]), lambda: self.now_s)
+        wait_until(lambda: self.lookups.is_up)
+
+    def look_up(self, request, num_local_tokens=0):
+        wait_until(lambda: self.planner.num_loadable_tokens(request, num_local_tokens) is not None)
+        return self.planner.num_loadable_tokens(request, num_local_tokens)
+
+    def compute(self, request, num_tokens):
+        """The first block and the pages of each save that this step starts."""
+        self.planner.plan_step({request.request_id: num_tokens})
+        request.num_computed_tokens += num_tokens
+        return [(job.start, job.pages[0].ravel().tolist()) for job in self.ledger.take_jobs()[1]]
+
+    @property
+    def held(self):
+        return [page.block_id for page in self.manager.blocks if page.ref_cnt]
+
+
+@pytest.fixture
+def scheduler(request):
+    scheduler = Scheduler(getattr(request, "param", Role()))
+    yield scheduler
+    scheduler.cache.may_answer.set()
+    scheduler.planner.close()
+
+
+def test_polls_count_once_and_an_old_answer_is_renewed(scheduler):
+    scheduler.cache.num_hits, request = 2, make_request(range(20))
+    assert [scheduler.look_up(request, 4) for _ in range(3)] == [4] * 3
+    scheduler.cache.num_hits, scheduler.now_s = 9, 10.0
+    assert scheduler.look_up(request, 4) == 12
+    assert [is_repeat for _, is_repeat in scheduler.cache.asked] == [False, True]
+    assert +scheduler.ledger.counts == {"lookups": 1}
+
+
+def test_a_full_hit_in_vllm_refreshes_the_prefix_without_waiting(scheduler):
+    scheduler.cache.may_answer.clear()
+    assert scheduler.planner.num_loadable_tokens(make_request(range(9)), 8) == 0
+    scheduler.cache.may_answer.set()
+    ((keys, _),) = wait_until(lambda: scheduler.cache.asked)
+    assert len(keys) == 2
+
+
+def test_only_the_first_request_waits_for_a_cluster_that_hangs(scheduler):
+    scheduler.cache.num_hits, (first, second, third) = 1, (make_request(range(9), name) for name in "abc")
+    scheduler.cache.may_answer.clear()
+    assert scheduler.planner.num_loadable_tokens(first, 0) is None
+    scheduler.now_s += 0.2
+    assert [scheduler.planner.num_loadable_tokens(request, 0) for request in (first, second)] == [0, 0]
+    assert scheduler.compute(second, 4) == [] and scheduler.ledger.counts["unanswered_lookups"] == 2
+
+    scheduler.cache.may_answer.set()
+    wait_until(lambda: scheduler.lookups.is_up)
+    assert scheduler.look_up(third) == 4
+    assert scheduler.compute(second, 5) == [(0, [1, 2])]
+
+
+@pytest.mark.parametrize("scheduler", [Role(drops_last_block=True)], indirect=True)
+def test_a_draft_model_computes_the_last_block_of_a_hit_again(scheduler):
+    scheduler.cache.num_hits = 3
+    assert scheduler.look_up(make_request(range(20))) == 8
+
+
+def test_a_failed_load_is_not_tried_again_until_the_next_run(scheduler):
+    scheduler.cache.num_hits, request = 2, make_request(range(9))
+    scheduler.planner.plan_load(request, scheduler.look_up(request))
+    assert scheduler.look_up(request) == 0
+    assert scheduler.compute(request, 9) == [(0, [1, 2])]
+    request.num_preemptions, request.num_computed_tokens = 1, 0
+    assert scheduler.look_up(request) == 8
+
+
+def test_a_request_that_ends_during_its_load_saves_nothing(scheduler):
+    scheduler.cache.num_hits, request = 2, make_request(range(9))
+    scheduler.planner.plan_load(request, scheduler.look_up(request))
+    request.num_computed_tokens = 8
+    scheduler.planner.finish(request)
+    assert scheduler.held == []
+
+
+def test_guessed_tokens_are_not_saved(scheduler):
+    request = make_request(range(7))
+    scheduler.look_up(request)
+    assert scheduler.compute(request, 7 + 5) == [(0, [1])]
+
+
+def test_saves_hold_half_of_the_pages_at_most_until_every_rank_is_done(scheduler):
+    request = make_request(range(40))
+    scheduler.look_up(request)
+    assert scheduler.compute(request, 32) == [(0, [1, 2, 3, 4, 5, 6])]
+    scheduler.ledger.record([Outcome(0, 6, 0)])
+    assert scheduler.compute(request, 4) == [] and len(scheduler.held) == 6
+    scheduler.ledger.record([Outcome(0, 4, 2)])
+    assert scheduler.compute(request, 4) == [(6, [7, 8, 9, 10])]
+    assert scheduler.held == [7, 8, 9, 10]
+    assert +scheduler.ledger.counts == {"lookups": 1, "saved_tokens": 16, "unsaved_tokens": 8}
+
+
+def test_after_a_reset_running_requests_save_nothing_and_new_ones_have_new_keys(scheduler):
+    old, new = make_request(range(9), "old"), make_request(range(9), "new")
+    scheduler.look_up(old)
+    scheduler.manager.touch(scheduler.manager.blocks[1:2])
+    assert not scheduler.planner.reset()
+    assert scheduler.compute(old, 9) == []
+    scheduler.look_up(new)
+    (old_keys, _), (new_keys, _) = scheduler.cache.asked
+    assert not set(old_keys) & set(new_keys)
