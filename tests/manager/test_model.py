@@ -99,13 +99,20 @@ class Machine(RuleBasedStateMachine):
         write_id, node, owner = str(next(self.ids)), str(keys[0] % 4), Client() if "specs" in options else None
         request = m.StartWrite(*self.about(instance, keys), write_id, ttl_s, 0, node, **{"spec_groups": []} | options)
         reply = self.rig.ask(request, owner)
-        losers = self.explain_evictions(GROUP_OF[instance], new_parts)
+        group, quota = GROUP_OF[instance], self.quotas[GROUP_OF[instance]]
+        is_over_quota = quota is not None and model.used_bytes(group) > quota
+        is_within_limits = len(model.parts()) <= MAX_PARTS and not is_over_quota
+        losers = self.explain_evictions(group, new_parts)
+        if losers and is_within_limits:
+            # Each pool may be left with a gap, and the last victim may have held each spec twice.
+            free_bytes = self.capacity_bytes - sum(part.num_bytes for part in model.parts())
+            assert free_bytes < (len(self.rig.pools) + 2) * LARGEST_BLOCK_BYTES, "evicted more than it needed"
         rows = np.frombuffer(b"" if type(reply) is m.Failure else reply.rows, ROW)
         placed, unplaced = new_parts[: len(rows)], new_parts[len(rows) :]
         assert rows[["position", "spec"]].tolist() == [(part.position, part.spec) for part in placed]
         assert {part.position for part in placed}.isdisjoint(part.position for part in unplaced)
         assert (type(reply) is m.Failure) == bool(unplaced and owner is None)
-        self.check_room_was_made(GROUP_OF[instance], new_parts, bool(unplaced), losers)
+        self.check_room_was_made(group, new_parts, bool(unplaced), losers, is_over_quota)
         model.drop(unplaced)
         for part, generation in zip(placed, rows["generation"].tolist(), strict=True):
             part.generation = generation
@@ -114,20 +121,16 @@ class Machine(RuleBasedStateMachine):
             if finish:
                 self.finish(-1, [True] * 9)
 
-    def check_room_was_made(self, group, new_parts, was_refused, losers):
+    def check_room_was_made(self, group, new_parts, was_refused, losers, was_over_quota):
         model, quota = self.model, self.quotas[group]
         limit_bytes = self.capacity_bytes if quota is None else min(quota, self.capacity_bytes)
         if sum(part.num_bytes for part in new_parts) > limit_bytes or len(new_parts) > MAX_PARTS:
             return
         if was_refused:
             assert not model.evictable(group), "refused a write though its group had blocks to evict"
-        is_at_quota = quota is not None and model.used_bytes(group) + LARGEST_BLOCK_BYTES > quota
-        if (was_refused or (group in losers and quota is not None)) and not is_at_quota:
+        if (was_refused or (group in losers and quota is not None)) and not was_over_quota:
             for other, share in self.quotas.items():
                 assert other == group or model.used_bytes(other) <= (share or 0) or not model.evictable(other)
-        if losers and not is_at_quota and len(model.parts()) < MAX_PARTS - 4:
-            free_bytes = self.capacity_bytes - sum(part.num_bytes for part in model.parts())
-            assert free_bytes < (len(self.rig.pools) + 1) * LARGEST_BLOCK_BYTES, "evicted more than it needed"
 
     @rule(instance=INSTANCES, keys=KEYS, ttl_s=LIFETIMES_S, finish=st.integers(0, 3))
     def write_as_a_stub(self, instance, keys, ttl_s, finish):
@@ -203,6 +206,21 @@ class Machine(RuleBasedStateMachine):
             assert ledgers[pool].parts[slot] == (self.uids[instance], key, spec, generation, num_bytes)
             assert any(p.is_serving and p.generation == generation for p in self.model.parts((instance, key)))
         self.model.touch([(instance, keys[at]) for at in used])
+
+    @precondition(lambda self: self.model.blocks)
+    @rule(which=st.integers(0, 15), kind=st.integers(1, 3), num_new=st.integers(0, 5), is_pinned=st.booleans())
+    def reuse_a_prompt_and_write_another(self, which, kind, num_new, is_pinned):
+        """Random keys seldom hit, and a look-up shows only in the evictions after it."""
+        name, keys = list(self.model.blocks)[which % len(self.model.blocks)], []
+        instance = name[0]
+        while name in self.model.blocks and len(keys) < 9:
+            keys.insert(0, name[1])
+            name = self.model.blocks[name].parent
+        self.query(instance, keys, kind, [False] * 9, 2, False)
+        if is_pinned:
+            self.pin(instance, keys[:1], 1.5)
+        for _ in range(num_new):
+            self.write_as_a_stub(instance, [-next(self.ids)], 1000.0, True)
 
     @rule(instance=INSTANCES, keys=KEYS, keep=FLAGS)
     def remove(self, instance, keys, keep):

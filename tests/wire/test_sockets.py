@@ -94,9 +94,10 @@ def test_a_message_for_another_role_is_refused(cluster, address):
         assert "Change" in ask(connection, m.Change(1, b"", b"")).text
 
 
-def test_a_client_does_not_keep_trying_an_oversized_request(cluster):
+def test_a_client_does_not_keep_trying_an_oversized_request(cluster, monkeypatch):
+    monkeypatch.setattr("kvcluster._wire.connection.MAX_FRAME_BYTES", 1000)
     stub = cluster.connect(timeout_s=86400)
-    code = stub.finish_write_cache("", "name", "x" * MAX_FRAME_BYTES, 0)
+    code = stub.finish_write_cache("", "name", "x" * 1000, 0)
     assert code is ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT
     assert "over the limit" in stub.last_error
 
