@@ -20,11 +20,12 @@ from kvcluster._wire import messages as m
 from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.messages import blob
 
-_MAX_LOAD_BYTES = 4 << 20
+# Each load costs about half a millisecond of Python, so smaller ones would hold back a fast disk.
+_MAX_LOAD_BYTES = 8 << 20
 _MAX_LOAD_PARTS = 4096
 _MAX_READ_AHEAD_BYTES = 64 << 20
 # The reactor's other threads stay free for the saver and the leader's orders.
-_MAX_RUNNING_LOADS = 4
+_MAX_RUNNING_LOADS = 3
 _MAX_QUEUED_LOADS = 256
 # How long parts stay in memory for a reader that copies them through its mapping.
 _MAPPED_COPY_S = 0.1
