@@ -16,6 +16,7 @@ from tests.simulation.world import OUTSIDE, World
 
 _NUM_CHAINS = 4
 _CHAIN_BLOCKS = 4
+_TINY_BYTES = 4096
 
 
 class Outcome(NamedTuple):
@@ -31,12 +32,12 @@ def run_seed(seed, write_log=None):
         "num_hosts": random.choice([1, 2, 2, 2, 3, 3]),
         "num_managers": random.choice([1, 2, 2, 2, 2, 3]),
         "inline_bytes": random.choice([0, 0, 300, 1 << 20]),
-        "memory_bytes": 4096 if may_evict else 1 << 18,
+        "memory_bytes": _TINY_BYTES if may_evict else 1 << 18,
         "policy": random.choice(["lru", "adaptive"]),
         "forget_pool_after_s": 1.0 if may_forget else 3600.0,
     }
     if random.random() < 0.3:
-        settings |= {"memory_bytes": 4096, "disk_bytes": 4096 if may_evict else 1 << 18}
+        settings |= {"memory_bytes": _TINY_BYTES, "disk_bytes": _TINY_BYTES if may_evict else 1 << 18}
         settings["cold_start_wait_s"] = random.choice([0.5, 3.0])
     if may_evict and random.random() < 0.3:
         settings["groups"] = {"default": {"quota_bytes": 3000}}
@@ -110,6 +111,8 @@ class Scenario:
                 self._strike_at_message: 4,
             },
         )
+        if world.config.memory_bytes <= _TINY_BYTES:
+            self._faults[self._stop_in_mid_copy] = 6
         if world.config.disk_path:
             self._faults |= {self._restart_ray: 6, self._slow_down_disks: 2}
 
@@ -141,14 +144,14 @@ class Scenario:
         self._keep_busy(client, (random.choice([0.01, 0.1, 0.8]) * random.random() for _ in itertools.count()))
         client.process.on_exit.append(lambda: self._after(0.2, self._start_client))
 
-    def _start_hurried_client(self, host):
+    def _start_hurried_client(self, host, operations=None):
         if not any(each.reconnect for each in self._world.hosts if each.name == host):
-            self._keep_busy(self._world.client(host, 5.0, self._manager_addresses()), [0.001] * 8)
+            self._keep_busy(self._world.client(host, 5.0, self._manager_addresses()), [0.001] * 8, operations)
 
-    def _keep_busy(self, client, pauses_s):
+    def _keep_busy(self, client, pauses_s, operations=None):
         def work():
             for pause_s in itertools.takewhile(lambda _: not self._is_over, pauses_s):
-                _pick(self._random, self._operations)(client, self._random.choice(list(SPECS)))
+                _pick(self._random, operations or self._operations)(client, self._random.choice(list(SPECS)))
                 client.process.sleep(pause_s)
             del self._busy[client.process]
 
@@ -225,6 +228,10 @@ class Scenario:
             process.kill()
             self._after(self._a_while_s() * self._random.random(), self._world.start_missing)
 
+    def _crash_leader(self):
+        for leader in self._world.leaders()[-1:]:
+            self._crash(leader)
+
     def _pause(self, process=None):
         if process := process or self._victim():
             process.pause()
@@ -292,8 +299,11 @@ class Scenario:
         def stop(client):
             client.before_copy = None
             self._after(0, partial(random.choice([self._pause, self._pause, self._crash]), client.process))
-            if random.random() < 0.5:
-                self._after(0.2 * random.random(), self._crash)
+            # The write is cancelled, unless it is left to expire.
+            cancel = random.choice([self._crash, self._crash_leader, self._crash_leader, lambda: None])
+            self._after(0.2 * random.random(), cancel)
+            # Others want the memory meanwhile.
+            self._after(1.5 * random.random(), partial(self._start_hurried_client, client.process.host, {self._put: 1}))
 
         def watch(end):
             client = world.roles[end.process]
