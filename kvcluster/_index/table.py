@@ -15,16 +15,17 @@ PART = np.dtype(
     [
         ("generation", "i8"),
         ("created_us", "i8"),
-        ("previous_key", "i8"),
         ("next", "i4"),
         ("slot", "i4"),
         ("spec", "u2"),
         ("pool", "i2"),
         ("is_serving", "?"),
-        ("has_previous", "?"),
+        ("previous", "u1"),
     ],
     align=True,
 )
+# PART.previous: where the key is that the same call allocated before this one. It is nearly always the parent's.
+_NO_PREVIOUS, _PREVIOUS_IS_PARENT, _PREVIOUS_IS_LISTED = range(3)
 POOL_SPACE = np.dtype(
     [
         # What may be placed there: 0 unless the pool is serving.
@@ -54,6 +55,8 @@ _TOTALS = np.dtype(
 class Table(NamedTuple):
     tree: Tree
     parts: Records
+    # By part, and written only for _PREVIOUS_IS_LISTED, so that it usually takes no memory.
+    previous_keys: Int64Array
     free_slots: Records
     pools: Records
     # Usage by instance, and after those by queue.
@@ -75,6 +78,7 @@ def new_table(max_parts: int) -> Table:
     table = Table(
         tree=new_tree(2 * max_rows + limits.MAX_PINNED_KEYS),
         parts=reserve(max_rows + 1, PART),
+        previous_keys=reserve(max_rows + 1, np.int64),
         free_slots=reserve(max_rows + 1, _FREE_SLOT),
         pools=np.zeros(limits.MAX_POOLS, POOL_SPACE),
         usage=np.zeros(FIRST_QUEUE_USAGE + limits.MAX_GROUPS, _USAGE),
@@ -125,12 +129,31 @@ def add_part(table: Table, block: int, spec: int, entry: np.record) -> int:
         totals.num_part_rows += 1
     totals.num_parts += 1
     new = table.parts[part]
-    new.generation, new.created_us, new.previous_key = entry["generation"], entry["created_us"], entry["previous_key"]
-    new.spec, new.pool, new.is_serving, new.has_previous = spec, NO_POOL, False, entry["flags"] & HAS_PREVIOUS != 0
+    new.generation, new.created_us = entry["generation"], entry["created_us"]
+    new.spec, new.pool, new.is_serving, new.previous = spec, NO_POOL, False, _NO_PREVIOUS
     new.next = row.first_part
     row.first_part = part
     charge(table, block, part_bytes(table, row.instance + 0, spec))
     return part
+
+
+@subroutine
+def set_previous_key(table: Table, block: int, part: int, entry: np.record) -> None:
+    """Call it after `attach`: from then on a live block's parent does not change."""
+    parent = table.tree.blocks[block].parent
+    if not entry["flags"] & HAS_PREVIOUS:
+        return
+    if parent and table.tree.blocks[parent].key == entry["previous_key"]:
+        table.parts[part].previous = _PREVIOUS_IS_PARENT
+    else:
+        table.parts[part].previous, table.previous_keys[part] = _PREVIOUS_IS_LISTED, entry["previous_key"]
+
+
+def previous_key(table: Table, block: int, part: int) -> int | None:
+    previous, blocks = table.parts["previous"][part], table.tree.blocks
+    if previous == _NO_PREVIOUS:
+        return None
+    return int(blocks["key"][blocks["parent"][block]] if previous == _PREVIOUS_IS_PARENT else table.previous_keys[part])
 
 
 @subroutine

@@ -46,7 +46,7 @@ _TOTALS = np.dtype(
         ("climbed_to", "i8"),
     ]
 )
-_BUCKETS_PER_BLOCK = 2
+_BUCKETS_PER_BLOCK = 1.5
 _PREFETCH_BATCH = 64
 
 
@@ -59,7 +59,9 @@ class Tree(NamedTuple):
 def new_tree(max_blocks: int) -> Tree:
     """A tree for up to `max_blocks` blocks, ghosts included. The caller keeps to that bound."""
     tree = Tree(
-        reserve(max_blocks + 1, BLOCK), reserve(_BUCKETS_PER_BLOCK * max_blocks + 1, np.int32), np.zeros(1, _TOTALS)
+        reserve(max_blocks + 1, BLOCK),
+        reserve(int(_BUCKETS_PER_BLOCK * max_blocks) + 1, np.int32),
+        np.zeros(1, _TOTALS),
     )
     tree.totals["num_rows"] = tree.totals["num_buckets"] = 1
     return tree
@@ -68,7 +70,7 @@ def new_tree(max_blocks: int) -> Tree:
 def expect_blocks(tree: Tree, num_blocks: int) -> None:
     """Size an empty tree's buckets at once, which spares a bulk load the splitting."""
     if tree.totals["num_blocks"][0] == 0:
-        num_buckets = max(1, min(len(tree.buckets), _BUCKETS_PER_BLOCK * num_blocks))
+        num_buckets = max(1, min(len(tree.buckets), int(_BUCKETS_PER_BLOCK * num_blocks)))
         tree.totals["num_buckets"] = num_buckets
         tree.totals["bucket_mask"] = (1 << (num_buckets - 1).bit_length()) - 1
 

@@ -14,6 +14,7 @@ from kvcluster._index.table import (
     recount_serving_specs,
     return_slot,
     round_up,
+    set_previous_key,
     take_slot,
 )
 from kvcluster._index.tree import attach, bucket_of, find, find_all, find_or_add
@@ -61,7 +62,7 @@ def begin(
     rows, entries, part_ids = np.empty(max_parts, ROW), np.empty(max_parts, ENTRY), np.empty(max_parts, np.int32)
     num_parts = 0
     for position in range(len(keys)):
-        key, spec_set = keys[position], set_of_key[position]
+        key, spec_set, first_part = keys[position], set_of_key[position], num_parts
         block = chain[position] + 0 if chain[position] else find(tree, instance, key)
         is_live = tree.blocks[block].num_bytes > 0
         if spec_set != NO_SPEC_SET and spec_set != UNWRITABLE and not (is_live and skip_rule == NEEDS_ANY_LOCATION):
@@ -75,7 +76,6 @@ def begin(
                     part = table.parts[part].next
             elif _one_location_has(table, block, specs, num_specs):
                 num_specs = 0
-            first_part = num_parts
             for spec in range(len(specs) if num_specs else 0):
                 if specs[spec] and table.marks[spec] != mark:
                     block = block if block else find_or_add(tree, instance, queue, key)
@@ -98,6 +98,8 @@ def begin(
         if position and chain[position] and not tree.blocks[block].parent:
             parent = chain[position - 1] + 0
             attach(tree, block, parent if parent else find_or_add(tree, instance, queue, keys[position - 1]))
+        for index in range(first_part, num_parts):
+            set_previous_key(table, block, part_ids[index] + 0, entries[index])
     return chain, rows[:num_parts], entries[:num_parts], part_ids[:num_parts]
 
 
@@ -198,6 +200,7 @@ def load(table: Table, entries: Records, instances: Int32Array, queues: Int32Arr
             if tree.blocks[previous].key != entry.parent_key or tree.blocks[previous].instance != instance:
                 previous = find_or_add(tree, instance, queue, entry.parent_key)
             attach(tree, block, previous)
+        set_previous_key(table, block, part, entry)
     return new_blocks[:num_new]
 
 

@@ -6,6 +6,7 @@ from kvcluster._contract import limits, masks
 from kvcluster._contract.errors import KVClusterError, invalid_argument
 from kvcluster._contract.types import Int64Array, QueryType
 from kvcluster._index.queries import locate
+from kvcluster._index.table import previous_key
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.tasks import Task
@@ -66,9 +67,10 @@ class Lookups:
         locations: dict[int, m.InspectedLocation] = {}
         part = int(table.tree.blocks["first_part"][block])
         while part:
-            generation, created_us, previous, part, slot, spec, pool, serves, has_previous = table.parts[part].item()
+            generation, created_us, following, slot, spec, pool, serves, _ = table.parts[part].item()
             if generation not in locations:
-                pool_id, previous_key = self._links.by_number[pool].pool_id, previous if has_previous else None
-                locations[generation] = m.InspectedLocation(generation, serves, created_us, previous_key, pool_id, [])
+                pool_id, previous = self._links.by_number[pool].pool_id, previous_key(table, block, part)
+                locations[generation] = m.InspectedLocation(generation, serves, created_us, previous, pool_id, [])
             locations[generation].parts.append((spec, slot))
+            part = following
         return [locations[generation] for generation in sorted(locations)]

@@ -54,21 +54,25 @@ class Writes:
     def __len__(self) -> int:
         return len(self._open)
 
-    def start(self, channel: Channel, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> m.Located:
+    def start(self, channel: Channel, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> None:
         write = self._open.get(request.write_id) or self._empty.get(request.write_id)
         if write is None:
-            write = self._begin(channel, request, instance, keys)
-        elif any(write.links[pool].is_closed for pool in set(write.rows["pool"].tolist())):
+            self._begin(channel, request, instance, keys)
+            return
+        if any(write.links[pool].is_closed for pool in set(write.rows["pool"].tolist())):
             # Its rows' pool numbers no longer mean what they did.
             self._fail(request.write_id)
             raise KVClusterError("a pool was lost during the write")
-        elif write.owner is not None:
+        if write.owner is not None:
             write.owner = channel
+        self._reply(channel, request, write.rows, write.num_unplaced)
+
+    def _reply(self, channel: Channel, request: m.StartWrite, rows: Records, num_unplaced: int) -> None:
         links = self._links
         pools = None if request.pools_version == links.version else links.addresses
-        return m.Located(self._context.epoch, 0, blob(write.rows), links.version, pools, m.NO_BYTES, write.num_unplaced)
+        channel.send(m.Located(self._context.epoch, 0, blob(rows), links.version, pools, m.NO_BYTES, num_unplaced))
 
-    def _begin(self, channel: Channel, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> _OpenWrite:
+    def _begin(self, channel: Channel, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> None:
         if request.write_id in self._ended:
             raise KVClusterError(f"write {request.write_id!r} was cancelled before it could start")
         if len(self._open) >= limits.MAX_OPEN_WRITES:
@@ -81,12 +85,15 @@ class Writes:
         rows, entries, num_unplaced = self._index.allocate(instance, wanted, self._context.reactor.wall_s(), now_s)
         if num_unplaced and not is_cache:
             raise self._no_room(instance)
+        # The client prepares its bytes meanwhile, and a pool waits for a grant that is behind its writer.
+        self._reply(channel, request, rows, num_unplaced)
+        if len(rows):
+            self._links.flush(rows, entries)
         timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
         owner = channel if is_cache else None
         write = _OpenWrite(instance, rows, num_unplaced, now_s + timeout_s, self._links.by_number, owner)
         self._context.recorder.write_started(instance, request, rows, num_unplaced)
         if len(rows):
-            self._links.flush(rows, entries)
             self._open[request.write_id] = write
             self._next_deadline_s = min(self._next_deadline_s, write.deadline_s)
         else:
@@ -95,7 +102,6 @@ class Writes:
                 self._empty[request.write_id] = write
                 if len(self._empty) > limits.MAX_OPEN_WRITES:
                     self._empty.popitem(last=False)
-        return write
 
     def _plan(self, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> WriteRequest:
         spec_sets, set_of_key = instance.spec_sets, np.zeros(len(keys), np.int32)
@@ -153,8 +159,9 @@ class Writes:
         if len(failed):
             self._index.drop_generations(instance, failed)
         if request.is_stored or not len(written):
-            self._index.serve(instance, written)
+            # No other request is handled in between, so the reply can go first.
             self._replies.send(call, channel, self._done)
+            self._index.serve(instance, written)
             self._context.recorder.write_ended(instance, request.write_id, write.rows, "finished", request)
         else:
             self._replies.send_after(call, channel, self._recorded(self._commit(write, written), write, request))
