@@ -37,5 +37,5 @@ class Context:
         """Disk tiers outlive the store, so they keep the state that gives their blocks meaning."""
         if self.config.disk_path is not None:
             witnesses = yield from self.links.sync(encode_state(self.election.state))
-            if must_succeed and not witnesses and self.election.state.members:
+            if must_succeed and not witnesses:
                 raise KVClusterError("no pool could save the removal, so a restart of Ray might undo it; try again")

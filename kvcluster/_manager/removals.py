@@ -50,7 +50,8 @@ class Removals:
         # longer in the index, and would come back with the next leader if its pool had not heard of that.
         try:
             confirmed = yield from self._context.links.sync()
-            if self._election.state.members.keys() - confirmed:
+            # Without any member, the disks of an earlier run may yet be all that the next start finds.
+            if not confirmed or self._election.state.members.keys() - confirmed:
                 yield from self._election.change_state(lambda state: self._with_record(state, removal, confirmed))
                 yield from self._context.save_state_in_pools(must_succeed=True)
                 yield from self._context.outlast_predecessor()

@@ -101,3 +101,21 @@ def test_a_deposed_leader_frees_nothing_in_a_pool_that_has_lost_its_memory():
         world.run_for(4.0)
         audit(world)
         assert world.client().get("one", KEYS) == 3
+
+
+@pytest.mark.parametrize("how", ["remove", "trim", "remove_instance"])
+def test_a_removal_that_no_disk_has_witnessed_is_not_acknowledged(how):
+    with World(**DISK) as world:
+        client = world.client()
+        put_on(world, "host-1")
+        world.run_for(1.0)
+        world.end_ray()
+        world.lose_host(1)
+        world.start_missing()
+        # The leader has given up on host 1, and host 0 has not yet discarded its blocks. Another restart keeps both.
+        world.wait_for(lambda: world.leaders() and world.state.merged_runs)
+        world.processes["pool-0"].kill()
+        assert not (client.remove("one", KEYS) if how == "remove" else getattr(client, how)("one"))
+        world.end_ray()
+        audit(world)
+        assert client.get("one", KEYS) == 3
