@@ -15,8 +15,6 @@ from kvcluster._contract.config import load_config
 if TYPE_CHECKING:
     from kvcluster._client.subscription import Subscription
 
-_TIMEOUT_S = 10.0
-
 
 def events(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new events.")] = False,
@@ -33,7 +31,7 @@ def events(
 
     if name is not None or config_file is not None:
         name = load_config(config_file, **read_flags({"name": name})).name
-    with connect(name, timeout_s=_TIMEOUT_S).subscribe(recent) as subscription:
+    with connect(name).subscribe(recent) as subscription:
         try:
             _print(subscription, follow)
         except BrokenPipeError:

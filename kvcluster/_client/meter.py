@@ -22,7 +22,7 @@ _COMPARED_BYTES = 8 * 1024
 
 
 class Meter:
-    """Counts leave behind a call, on its connection, at most once a second. Nothing waits for an answer."""
+    """Counts leave behind a call, on its connection, about once a second. Nothing waits for an answer."""
 
     def __init__(self, session: Session, instance_id: str, block_size: int, traffic: Traffic) -> None:
         self._session, self._instance_id, self._block_size = session, instance_id, block_size
@@ -31,7 +31,7 @@ class Meter:
             tally.timer(metric.CLIENT_SECONDS, call) for call in ("match", "get", "put")
         )
         self._traffic, self._reported = traffic, Traffic()
-        self._report_at_s = 0.0
+        self._report_at_s = self._hurry_at_s = 0.0
         # The keys and the result of each `match` whose hits have not been asked for yet.
         self._matches: deque[tuple[m.Blob, int]] = deque(maxlen=_MAX_MATCHES)
 
@@ -85,6 +85,9 @@ class Meter:
 
     def fell_back(self) -> None:
         self._add(metric.CLIENT_FALLBACKS)
+        # The call with the fault may be the last for a long time.
+        if (now_s := self._session.now_s()) >= self._hurry_at_s:
+            self._report_at_s, self._hurry_at_s = now_s, now_s + _REPORT_INTERVAL_S
 
     def report(self) -> None:
         """Send the counts, unless this thread has no connection to a serving leader."""

@@ -40,7 +40,7 @@ class Taps:
     @property
     def are_drained(self) -> bool:
         """Whether all that the managers had recorded before the last `tell` with `drain` has arrived."""
-        return all(tap.answered_number == self._message.number for tap in self._live())
+        return all(tap.answered_number == self._message.number for tap in self.by_channel.values())
 
     def tell(self, status_json: str, drain: bool = False) -> None:
         self._message = m.Tap(0, self._message.number + drain, status_json)

@@ -69,6 +69,7 @@ class PublishedCluster(LocalCluster):
     def start_publisher(self):
         self.publisher = PublisherService(self.run, self.store, Node("node-0", "127.0.0.1"))
         wait_until(lambda: (found := self.status().publisher) and found.address == self.publisher.address)
+        assert self.publisher.drain(60)
 
     def scrape(self):
         return fetch(f"http://127.0.0.1:{self.config.metrics_port}/metrics")

@@ -58,7 +58,6 @@ def test_events_wait_for_a_publisher_and_then_are_dropped_and_counted():
 def test_a_subscriber_that_does_not_read_is_told_what_it_missed():
     with PublishedCluster() as cluster:
         cache = cluster.cache()
-        assert cluster.publisher.drain(60)
         with cluster.stub.subscribe() as subscription:
             for _ in range(4):
                 for _ in range(20):

@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 
 from kvcluster import QueryType
+from kvcluster._cli.printing import print_status
 from kvcluster._contract.config import GroupConfig
+from kvcluster._contract.sizes import format_size
+from kvcluster._contract.status import CurvePoint
 from kvcluster._workloads.replay.chat import generate_chats
 from tests.events.support import BLOCK_BYTES, PublishedCluster, get, put, total
 from tests.harness import blocks_for, wait_until
 
 CAPACITY_BLOCKS = 64
+HALF_AT_BEST = CurvePoint(capacity_bytes=None, hit_rate=0.5)
 
 
 @pytest.fixture
@@ -81,12 +85,12 @@ def test_clients_pools_and_the_leader_reach_one_scrape(cluster):
 
 
 def test_damaged_bytes_are_a_checksum_failure_and_a_failed_load(cluster):
-    with cluster.cache() as cache:
-        put(cache, [1, 2, 3])
-        with open(cluster.pools[0]._directory.arena.path, "r+b") as arena:
-            arena.seek(arena.read().index(blocks_for([2], BLOCK_BYTES).tobytes()))
-            arena.write(b"damaged!")
-        assert get(cache, [1, 2, 3]) == 1
+    cache = cluster.cache()
+    put(cache, [1, 2, 3])
+    with open(cluster.pools[0]._directory.arena.path, "r+b") as arena:
+        arena.seek(arena.read().index(blocks_for([2], BLOCK_BYTES).tobytes()))
+        arena.write(b"damaged!")
+    assert get(cache, [1, 2, 3]) == 1
     cluster.wait_for_metric(1, "checksum_failures_total")
     cluster.wait_for_metric(1, "client_fallbacks_total")
     cluster.wait_for_metric(8, "miss_tokens_total", cause="failed_load")
@@ -148,3 +152,13 @@ def test_the_metrics_the_live_curve_and_the_log_agree_with_the_engine(tmp_path):
     assert curve[capacity_blocks * BLOCK_BYTES] == pytest.approx(hit_rate, abs=0.02)
     assert curve[4 * capacity_blocks * BLOCK_BYTES] == pytest.approx(larger_hit_rate, abs=0.02)
     assert curve[None] == max(curve.values())
+
+
+def test_status_prints_the_curve_and_the_metrics_address(cluster, capsys):
+    cache = cluster.cache()
+    for _ in range(2):
+        cache.match(np.arange(2 * CAPACITY_BLOCKS))
+    print_status(wait_until(lambda: (status := cluster.status()).live_curve[-1:] == [HALF_AT_BEST] and status))
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {f"{format_size(CAPACITY_BLOCKS * BLOCK_BYTES)} (now) 25.0%", "unlimited 50.0%"} <= set(lines)
+    assert lines[-1].endswith(f"0 dropped, metrics http://127.0.0.1:{cluster.config.metrics_port}/metrics")
