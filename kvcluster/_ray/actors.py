@@ -167,7 +167,7 @@ class Publisher(_Host["PublisherService"]):
         from kvcluster.events._service import PublisherService
 
         service = PublisherService(run, self._roster.store, node)
-        lower_priority_after(service.wait_for_sinks)
+        lower_priority_after(service.wait_until_at_work)
         return service
 
 

@@ -62,7 +62,7 @@ class Feed:
         self._counts: Counter[str] = Counter()
         self._gaps = Gaps()
         self._is_ending = False
-        self.is_open = threading.Event()
+        self.is_open = False
         self._problem, self._problem_at_s = "", -math.inf
         self._thread = threading.Thread(target=self._run, name=f"kvcluster-sink-{name}", daemon=True)
         self._thread.start()
@@ -121,7 +121,7 @@ class Feed:
                 self._note(error)
             else:
                 self._problem_at_s = -math.inf
-                self.is_open.set()
+                self.is_open = True
                 return sink
             with self._changed:
                 if self._changed.wait_for(lambda: self._is_ending, _RETRY_AFTER_S):

@@ -16,6 +16,7 @@ from kvcluster._contract.run import Node, Run, Store
 from kvcluster._contract.status import PublisherStatus, SinkStatus
 from kvcluster._metrics.endpoint import Endpoint
 from kvcluster._metrics.totals import Totals
+from kvcluster._wire.interfaces import TICK_S
 from kvcluster._wire.reactor import SocketReactor
 from kvcluster.events._feed import Feed
 from kvcluster.events._log import EventLog, prepare_folder
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 # For the managers' last events, and then again for the sinks.
 STOP_PATIENCE_S = 2.0
-_OPEN_PATIENCE_S = 60.0
+_START_PATIENCE_S = 120.0
 _MAX_CONNECTIONS = 64
 _DEFAULT_PORT = Config().metrics_port
 # Two threads that import numba at once can see it half loaded.
@@ -54,15 +55,18 @@ class PublisherService:
         self._is_port_chosen = config.metrics_port != _DEFAULT_PORT
         self.address = reactor.address
         self.feeds = [Feed(name, make_sink) for name, make_sink in sinks.items()]
-        self._publisher = Publisher(self, Taps(store, reactor, config.num_managers), self._totals, reactor)
+        self._taps = Taps(store, reactor, config.num_managers)
+        self._publisher = Publisher(self, self._taps, self._totals, reactor)
         self._is_stopped = False
         reactor.start(self._publisher)
 
-    def wait_for_sinks(self) -> None:
-        """Until all have been made, or for a minute."""
-        give_up_at_s = time.monotonic() + _OPEN_PATIENCE_S
-        for feed in self.feeds:
-            feed.is_open.wait(max(0.0, give_up_at_s - time.monotonic()))
+    def wait_until_at_work(self) -> None:
+        """Until every sink has been made and a leader has reported, or for two minutes."""
+        give_up_at_s = time.monotonic() + _START_PATIENCE_S
+        while time.monotonic() < give_up_at_s:
+            if self._taps.has_met_a_leader and all(feed.is_open for feed in self.feeds):
+                return
+            time.sleep(TICK_S)
 
     def drain(self, timeout_s: float) -> bool:
         """Wait until all that the connected managers have recorded so far has been offered to the sinks."""

@@ -36,6 +36,7 @@ class Taps:
         self._search_at_s = 0.0
         self._message = m.Tap(0, 0, "")
         self._epoch = 0
+        self.has_met_a_leader = False
 
     @property
     def are_drained(self) -> bool:
@@ -55,6 +56,7 @@ class Taps:
             tap.gauges, tap.next_gauges = [], []
         tap.heard_at_s, tap.epoch, tap.is_serving = self._reactor.now_s(), epoch, batch.is_serving
         tap.answered_number, self._epoch = batch.tap_number, max(self._epoch, epoch)
+        self.has_met_a_leader |= batch.is_serving
         tap.next_gauges += batch.gauges
         if batch.ends_round:
             tap.gauges, tap.next_gauges = tap.next_gauges, []
