@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from random import Random
 
 from kvcluster._contract.directory import Announcement
@@ -19,6 +20,9 @@ _log = logging.getLogger(__name__)
 class Manager:
     def __init__(self, run: Run, me: Announcement, store: Store, reactor: Reactor, random: Random) -> None:
         self.term: Term | None = None
+        # Called on the tick after a term has ended, when nothing that runs refers to it.
+        self.after_term: Callable[[], object] = lambda: None
+        self._has_term_ended = False
         self._run, self._reactor, self._random = run, reactor, random
         self._outbox = Outbox(reactor)
         self._election = Election(run, me, 1 + random.getrandbits(62), store, reactor, self._on_state)
@@ -61,6 +65,11 @@ class Manager:
             self._election.excuse_silence(gap_s - TICK_S)
             if self.term is not None:
                 self.term.links.excuse_silence(gap_s - TICK_S)
+        if self._has_term_ended:
+            self._has_term_ended = False
+            self.after_term()
+        if self.term is not None and self.term.is_out_of_generations:
+            self._election.learn_of_epoch(self.term.epoch + 1)
         self._election.on_tick()
         if self.term is not None:
             self.term.on_tick()
@@ -76,7 +85,7 @@ class Manager:
             return
         if term is not None:
             term.end()
-            self.term = None
+            self.term, self._has_term_ended = None, True
             _log.warning("%s no longer leads in epoch %d", election.me.name, term.epoch)
         if election.leads:
             _log.info("%s leads in epoch %d", election.me.name, election.epoch)

@@ -38,6 +38,8 @@ class ManagerService:
             self._reactor.stop()
             raise
         self._manager = Manager(run, me, store, self._reactor, SystemRandom())
+        # A term's parts refer to each other, and a standby allocates too little for Python to collect its index.
+        self._manager.after_term = gc.collect
         self._reactor.start(self._manager)
 
     @property
@@ -62,7 +64,8 @@ def _compile_kernels(config: Config) -> None:
     """Take a tiny index through every operation. Compiling on first use would stall heartbeats for seconds."""
     index = Index(config.policy, max_parts=16, first_generation=1)
     definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
-    index.catalog.update(State(run_id="", groups={"": Group()}, instances={"": Instance(1, definition)}))
+    groups = {"": Group(), "other": Group()}  # Only with several does eviction ask what each one's victim is worth.
+    index.catalog.update(State(run_id="", groups=groups, instances={"": Instance(1, definition)}))
     instance, nothing = index.catalog.named(""), np.zeros(0, np.bool_)
     index.open_pool(0, 64, 1, 0)
     list(index.offer_slots(0, np.ones(1, np.bool_)))

@@ -36,6 +36,8 @@ from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.messages import array
 
 _RECLAIM_INTERVAL_S = 1.0
+# Far more than the writes between two ticks can take.
+_SPARE_GENERATIONS = 1 << 36
 
 
 class Term:
@@ -86,6 +88,11 @@ class Term:
             m.RemoveInstance: lambda request: self._registry.remove_instance(request.instance_id),
         }
         self.on_state()
+
+    @property
+    def is_out_of_generations(self) -> bool:
+        """Generations that ran into the next epoch's would be repeated there, and would escape its removals."""
+        return (self._index.next_generation + _SPARE_GENERATIONS) >> GENERATION_EPOCH_SHIFT > self.epoch
 
     def obstacle(self, request: m.Message | None = None) -> str:
         """Why the request must wait, if it must."""
