@@ -20,9 +20,17 @@ _MAX_SPANS_PER_CALL = 1024
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.strip().rpartition(":")
-    if not host or "/" in host or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+    if not _is_host(host) or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise ValueError(f"{address!r} is not an address; write it as HOST:PORT")
     return host.removeprefix("[").removesuffix("]"), int(port)
+
+
+def _is_host(host: str) -> bool:
+    try:
+        host.encode("idna")  # As connecting does, where an empty or overlong label would not be an `OSError`.
+    except UnicodeError:
+        return False
+    return bool(host) and "/" not in host and "\0" not in host
 
 
 def join_address(host: str, port: int) -> str:

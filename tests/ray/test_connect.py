@@ -18,6 +18,12 @@ def test_a_bad_address_is_refused(address):
         kvcluster.connect(address=address, secret="s")
 
 
+@pytest.mark.parametrize("host", ["head..svc", ".", "a" * 64, "a\0b", "\udc80"])
+def test_a_host_that_cannot_be_looked_up_is_refused(host):
+    with pytest.raises(ValueError, match="HOST:PORT"):
+        kvcluster.connect(address=f"{host}:1", secret="s")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
