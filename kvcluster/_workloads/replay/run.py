@@ -13,6 +13,7 @@ import kvcluster
 from kvcluster import Cluster, KVClusterError, Status
 from kvcluster._contract import limits
 from kvcluster._optimizer.traces import Request, read_trace
+from kvcluster._ray.loopback import show_ray_messages
 from kvcluster._workloads.processes import interruptible
 from kvcluster._workloads.replay.chaos import Chaos, plan
 from kvcluster._workloads.replay.chat import generate_chats
@@ -40,6 +41,7 @@ def run_replay(options: ReplayOptions, on_progress: OnProgress) -> Report:
             private = stack.enter_context(private_cluster(options))
             cluster = private.cluster
         else:
+            show_ray_messages(False)
             cluster = kvcluster.attach(options.cluster)
             stack.enter_context(interruptible())
         stack.callback(on_progress, "Cleaning up", None)
