@@ -3,7 +3,7 @@
 import os
 
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import Config, load_config
+from kvcluster._contract.config import cluster_name
 from kvcluster._contract.secret import secret_from_environment
 from kvcluster._ray.discovery import ByName
 from kvcluster._wire.sockets import split_address
@@ -26,9 +26,7 @@ def connect(
         return Stub(_split_addresses(address), _find_secret(secret), timeout_s=timeout_s)
     if secret is not None:
         raise ValueError("a secret goes with an address; a cluster that is found by name supplies its own")
-    if name is None:
-        name = _variable("KVCLUSTER_NAME") or "default"
-    return Stub(discover=ByName(load_config(Config(), name=name).name), timeout_s=timeout_s)
+    return Stub(discover=ByName(cluster_name(name)), timeout_s=timeout_s)
 
 
 def _variable(name: str) -> str:

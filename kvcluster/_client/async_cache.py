@@ -12,6 +12,7 @@ from kvcluster._client.cache import Cache, Counters
 from kvcluster._client.stub import Stub
 from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.types import Int64Array, Integers, ModelDeployment, PutResult
+from kvcluster._wire.connection import submit
 
 _Result = TypeVar("_Result")
 _MAX_THREADS = 16
@@ -23,7 +24,7 @@ def _threads(_pid: int) -> ThreadPoolExecutor:
 
 
 class AsyncCache:
-    """Runs a `Cache`'s calls on threads, up to 16 at a time in a process.
+    """Runs a `Cache`'s calls on threads, up to 16 at a time in a process. One that waits too long is a miss.
 
     A cancelled call raises `CancelledError` only once it has let go of the caller's buffers, which is within the
     timeout. The constructor blocks, as `Cache`'s does.
@@ -74,34 +75,40 @@ class AsyncCache:
         return self._cache.block_keys(tokens, salt, extra_keys)
 
     async def match(self, keys: Integers, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
-        return await _on_thread(self._cache.match, keys, num_tokens=num_tokens, is_repeat=is_repeat)
+        call = functools.partial(self._cache.match, keys, num_tokens=num_tokens, is_repeat=is_repeat)
+        return await self._on_thread(call, int)
 
     async def locate(self, keys: Integers) -> dict[str, int]:
-        return await _on_thread(self._cache.locate, keys)
+        return await self._on_thread(functools.partial(self._cache.locate, keys), dict)
 
     async def get(
         self, keys: Integers, out: Any, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False
     ) -> int:
-        return await _on_thread(self._cache.get, keys, out, offset, num_tokens=num_tokens, is_repeat=is_repeat)
+        call = functools.partial(self._cache.get, keys, out, offset, num_tokens=num_tokens, is_repeat=is_repeat)
+        return await self._on_thread(call, int)
 
     async def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
-        return await _on_thread(self._cache.put, keys, blocks, offset)
+        call = functools.partial(self._cache.put, keys, blocks, offset)
+        return await self._on_thread(call, lambda: PutResult(0, 0, len(keys) - offset))
 
     async def pin(self, keys: Integers, ttl_s: float) -> bool:
-        return await _on_thread(self._cache.pin, keys, ttl_s)
+        return await self._on_thread(functools.partial(self._cache.pin, keys, ttl_s), bool)
 
     async def unpin(self, keys: Integers) -> bool:
-        return await _on_thread(self._cache.unpin, keys)
+        return await self._on_thread(functools.partial(self._cache.unpin, keys), bool)
 
-
-async def _on_thread(call: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
-    job = _threads(os.getpid()).submit(call, *arguments, **keywords)
-    result = asyncio.wrap_future(job)
-    try:
-        return await asyncio.shield(result)
-    except asyncio.CancelledError:
-        job.cancel()
-        while not job.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([result])
-        raise
+    async def _on_thread(self, call: Callable[[], _Result], miss: Callable[[], _Result]) -> _Result:
+        job = submit(_threads(os.getpid()), call)
+        result = asyncio.wrap_future(job)
+        try:
+            await asyncio.wait([result], timeout=self._cache._timeout_s)
+            if job.cancel():
+                self._cache._note_fault("no thread was free for the call")
+                return miss()
+            return await asyncio.shield(result)
+        except asyncio.CancelledError:
+            job.cancel()
+            while not job.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([result])
+            raise

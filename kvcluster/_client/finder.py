@@ -54,8 +54,11 @@ class LeaderFinder:
             for name in jobs.keys() & self._running:
                 del jobs[name]
             self._running.update(jobs)
-        for job in jobs.values():
-            self._network.spawn(job)
+        for name, job in jobs.items():
+            if not self._network.spawn(job):
+                with self._lock:
+                    self._running.discard(name)
+                    self.last_problem = "this process cannot start a thread"
 
     def is_refused_since(self, since_s: float) -> bool:
         """Whether every manager has turned this client away, which waiting will not change."""

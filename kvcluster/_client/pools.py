@@ -93,8 +93,10 @@ class Pools:
                 return None
             mapping = self._mappings[pool.pool_id] = Mapping(arena)
         tender = _MappingTender(weakref.ref(self), weakref.ref(mapping), pool, self._network, self._finder.secret)
-        self._network.spawn(tender.run)
-        return mapping
+        if self._network.spawn(tender.run):
+            return mapping
+        self.unmap(pool.pool_id, mapping)
+        return None
 
     def unmap(self, pool_id: str, mapping: Mapping | None) -> None:
         with self._lock:

@@ -115,6 +115,13 @@ def load_config(source: Config | str | os.PathLike[str] | None = None, /, **sett
         raise ValueError(f"invalid configuration: {describe_invalid(error)}") from None
 
 
+def cluster_name(name: str | None) -> str:
+    """The given name, or else `KVCLUSTER_NAME` or the default. Raises `ValueError` if no cluster can have it."""
+    if name is None:
+        name = os.environ.get(f"{ENV_PREFIX}NAME", "").strip() or Config().name
+    return load_config(Config(), name=name).name
+
+
 def describe_invalid(error: ValidationError) -> str:
     """Put pydantic's report on one line."""
     problems = []

@@ -83,10 +83,14 @@ class Manager(_Host["ManagerService"]):
 
     def __init__(self, cluster_name: str, run_id: str, name: str) -> None:
         super().__init__(cluster_name, run_id, name)
-        self._stub = Stub([self._service.address], self._roster.record.secret, discover=self._discover)
+        self.remove_all_connections()
         self._stopping = threading.Event()
         self._reconciling = threading.Thread(target=self._reconcile, name="reconcile", daemon=True)
         self._reconciling.start()
+
+    def remove_all_connections(self) -> None:
+        """Every job shares this actor, so it drops its connections but keeps its way to the cluster."""
+        self._stub = Stub([self._service.address], self._roster.record.secret, discover=self._discover)
 
     def stop(self) -> None:
         """Once it returns, this manager creates no more actors and writes nothing to the GCS."""
@@ -130,7 +134,8 @@ def _forward(method_name: str) -> Callable[..., Any]:
 
 
 for _method_name in STUB_METHODS:
-    setattr(Manager, _method_name, _forward(_method_name))
+    if not hasattr(Manager, _method_name):
+        setattr(Manager, _method_name, _forward(_method_name))
 
 
 class Pool(_Host["PoolService"]):

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from kvcluster._client.admin import Admin
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import Config, GroupConfig, KeyHash, describe_invalid, load_config
+from kvcluster._contract.config import Config, GroupConfig, KeyHash, cluster_name, describe_invalid, load_config
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import Status
 from kvcluster._ray import session
@@ -152,8 +152,9 @@ def start(config: Config | str | os.PathLike[str] | None = None, /, **settings: 
     return bring_up(load_config(config, **settings), "private")
 
 
-def attach(name: str = "default") -> Cluster:
-    """Return the running cluster of that name. Raises `KVClusterError` if there is none."""
+def attach(name: str | None = None) -> Cluster:
+    """Return the running cluster of that name, or else of `KVCLUSTER_NAME` or "default". Raises if there is none."""
+    name = cluster_name(name)
     if (cluster := _find(name)) is None:
         raise not_running(name)
     return cluster

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from kvcluster._contract.errors import invalid_argument
@@ -136,11 +136,15 @@ class SocketNetwork:
             raise
         return connection
 
-    def spawn(self, job: Callable[[], None]) -> None:
-        threading.Thread(target=job, name="kvcluster-client", daemon=True).start()
+    def spawn(self, job: Callable[[], None]) -> bool:
+        try:
+            threading.Thread(target=job, name="kvcluster-client", daemon=True).start()
+        except RuntimeError:
+            return False
+        return True
 
     def run_together(self, jobs: list[Callable[[], _Result]]) -> list[_Result]:
-        futures = [self._helpers.submit(job) for job in jobs[1:]]
+        futures = [submit(self._helpers, job) for job in jobs[1:]]
         try:
             first = jobs[0]()
             # A job that no helper has begun is quicker done here.
@@ -149,6 +153,25 @@ class SocketNetwork:
             for future in futures:
                 if not future.cancel():
                     future.exception()
+
+
+def submit(executor: Executor, job: Callable[[], _Result]) -> Future[_Result]:
+    """Without a thread to be had, as after the main thread has ended, the future is cancelled from the start."""
+    # An executor that fails to start a thread has already queued the job, so the job hangs on a future of its own.
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+    try:
+        executor.submit(run)
+    except RuntimeError:
+        future.cancel()
+    return future
 
 
 def _close_inherited_connections() -> None:

@@ -90,8 +90,8 @@ class Network(Protocol):
 
     def connect(self, address: str, secret: str, deadline_s: float) -> Connection: ...
 
-    def spawn(self, job: Callable[[], None]) -> None:
-        """Run a job in the background, without keeping the process alive."""
+    def spawn(self, job: Callable[[], None]) -> bool:
+        """Run a job in the background, without keeping the process alive. False if no thread can be had."""
 
     def run_together(self, jobs: list[Callable[[], _Result]]) -> list[_Result]:
         """Run jobs side by side, and return only when all have ended."""

@@ -1,15 +1,20 @@
 """Clients in other processes: pickled, forked, killed and stopped."""
 
+import asyncio
 import contextlib
 import os
 import pickle
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from kvcluster import AsyncCache
+from kvcluster._client import async_cache
 from tests.client.support import OK, assert_gets, start_python
-from tests.harness import LocalCluster, blocks_for, wait_until
+from tests.harness import MODEL, LocalCluster, blocks_for, wait_until
 
 BLOCK_BYTES = 1 << 17
 
@@ -106,3 +111,32 @@ def test_a_stopped_writers_space_waits_for_it_but_its_keys_do_not(event):
         assert_gets(cache, keys[:6], BLOCK_BYTES)
         assert fill(cluster, cache, keys, held_blocks=0) == (2, 6, 0)
         assert_gets(cache, keys, BLOCK_BYTES)
+
+
+def test_without_threads_to_be_had_a_cache_carries_on_or_misses(monkeypatch):
+    with LocalCluster(num_pools=2, memory_bytes=1 << 20) as cluster:
+        cache, keys = cluster.cache(shared_memory=False), np.arange(400)
+        waiting = AsyncCache(cluster.stub, "instance", 4, {"kv": 4096}, MODEL)
+        submit = ThreadPoolExecutor.submit
+
+        def refuse_clients(executor, *arguments):
+            if executor._thread_name_prefix in ("kvcluster-transfer", "kvcluster-async"):
+                raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+            return submit(executor, *arguments)
+
+        monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse_clients)
+        assert cache.put(keys, blocks_for(keys, 4096)).num_stored == len(keys)
+        assert len(cache.locate(keys)) == 2
+        assert asyncio.run(waiting.put(keys, blocks_for(keys, 4096))) == (0, 0, len(keys))
+        assert waiting.counters.num_faults == 1
+
+
+def test_an_async_call_that_gets_no_thread_in_time_is_a_miss(cluster, name):
+    cache, release = AsyncCache(cluster.stub, name, 4, {"kv": 64}, MODEL, timeout_s=0.05), threading.Event()
+    for _ in range(async_cache._MAX_THREADS):
+        async_cache._threads(os.getpid()).submit(release.wait)
+    try:
+        assert asyncio.run(cache.match([1])) == 0
+        assert cache.counters.num_faults == 1
+    finally:
+        release.set()

@@ -97,6 +97,7 @@ def test_the_leaders_handle_has_every_stub_method(cluster):
     keys, prefix, model = [1, 2, 3], QueryType.QT_PREFIX_MATCH, kvcluster.ModelDeployment(model_name="m", dtype="bf16")
     address = cluster.status().leader.address
     call("remove_all_connections")
+    assert call("get_cluster_info")[0] == OK, "one job has cut off the others"
     assert call("add_connection", address, 1000) == OK
     assert call("register_instance", "", "default", "handle", 4, {"kv": 4096}, model, {})[0] == OK
     assert call("get_instance_info", "", instance_id="handle")[1].block_size == 4

@@ -94,6 +94,7 @@ class Process:
             self._threads.pop(getcurrent(), None)
 
         self.scheduler.call_later(delay_s, start, self)
+        return True
 
     def block(self, until_s=None):
         """Stop the calling thread until its waker runs, or the time has come."""
