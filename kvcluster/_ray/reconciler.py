@@ -132,7 +132,7 @@ class Reconciler:
         """Nodes often join after `up`, and Ray restarts a manager anywhere. The next step recreates it."""
         node_ids = {node.node_id for node in nodes}
         self._nodes_unfit_for_managers &= node_ids
-        if self._starting or self._layout != (node_ids, manager_nodes):
+        if self._starting.keys() - {PUBLISHER} or self._layout != (node_ids, manager_nodes):
             self._layout, self._layout_since_s = (node_ids, manager_nodes), now_s
         if now_s - self._layout_since_s < SETTLE_S:
             return

@@ -282,7 +282,7 @@ def test_a_standby_moves_off_the_leaders_node_once_things_have_settled(local, sh
 
     def nodes_after_step(now_s):
         mover.step(live_nodes(), now_s, leader="manager-0")
-        return [report.node_id for report in roster.reports().values()]
+        return [report.node_id for report in roster.reports("manager-").values()]
 
     assert nodes_after_step(0) == nodes_after_step(reconciler.SETTLE_S - 1) == [head, head]
     wait_for(lambda: nodes_after_step(reconciler.SETTLE_S) == [head, worker])
