@@ -162,11 +162,13 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         specs = [layer_specs(group) for group in self._kv_cache_config.kv_cache_groups]
         groups = [Pages(kv_caches, {name: s.unpadded_page_size_bytes for name, s in one.items()}) for one in specs]
         layers = config.compilation_config.static_forward_context
+        back_ends = {name: layers[name].get_attn_backend().__name__ for name in kv_caches if name in layers}
         traits = {
             "vllm": vllm.__version__,
             "weights": identify_weights(config, self._settings),
-            "specs": [{name: repr(spec) for name, spec in one.items()} for one in specs],
-            "back_ends": {name: layers[name].get_attn_backend().__name__ for name in kv_caches if name in layers},
+            "specs": specs,
+            "windows": [str(getattr(group, "manager_config", "")) for group in self._kv_cache_config.kv_cache_groups],
+            "back_ends": back_ends,
             "hardware": _hardware(next(iter(kv_caches.values())).device),
         }
         self._mover = Mover(self._settings, groups, traits)

@@ -9,6 +9,8 @@ from typing import BinaryIO
 import xxhash
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
+# A `download_dir` has only the weights.
+_SNAPSHOT_MARKERS = ("config.json", "adapter_config.json", "model.safetensors", "model.safetensors.index.json")
 # Up to this size in all, every byte counts. Larger checkpoints are sampled.
 _MAX_WHOLE_BYTES = 2 << 30
 _READ_BYTES = 4 << 20
@@ -25,9 +27,11 @@ def find_files(name: str, revision: str | None = None, download_dir: str | None 
         return [path]
     folder = path if path.is_dir() or path.is_absolute() else _snapshot(name, revision, download_dir)
     files = sorted(file for file in folder.iterdir() if _is_relevant(file))
-    if not any(file.suffix in _WEIGHT_SUFFIXES for file in files):
+    weights = [file for file in files if file.suffix in _WEIGHT_SUFFIXES]
+    if not weights:
         raise FileNotFoundError(f"{folder} holds no weights")
-    return files
+    # Which other files of a commit have been downloaded differs from node to node.
+    return weights if hub_commit(files) else files
 
 
 def _is_relevant(file: Path) -> bool:
@@ -39,7 +43,7 @@ def _snapshot(name: str, revision: str | None, download_dir: str | None) -> Path
 
     # vLLM pins a branch to a commit before it loads.
     revision = getattr(revision, "resolved", revision)
-    for marker in ("config.json", "params.json", "adapter_config.json"):
+    for marker in _SNAPSHOT_MARKERS:
         try:
             found = try_to_load_from_cache(name, marker, download_dir, revision)
         except ValueError:
@@ -67,7 +71,7 @@ def hub_commit(files: list[Path]) -> str:
 
 def fingerprint(files: list[Path], max_whole_bytes: int = _MAX_WHOLE_BYTES) -> str:
     sizes = [file.stat().st_size for file in files]
-    digest = xxhash.xxh3_128()
+    digest = xxhash.xxh3_128(hub_commit(files).encode())
     for path, size in zip(files, sizes, strict=True):
         digest.update(json.dumps([path.name, size]).encode())
         is_whole = sum(sizes) <= max_whole_bytes or path.suffix not in _WEIGHT_SUFFIXES

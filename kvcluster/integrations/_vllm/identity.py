@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -98,17 +99,17 @@ def _weights_of(model: Any, config: Any, settings: Settings) -> str:
     name = model.model_weights or model.model
     try:
         files = fingerprints.find_files(name, model.revision, config.load_config.download_dir)
-        commit, fingerprint = fingerprints.hub_commit(files), fingerprints.fingerprint(files)
+        fingerprint = fingerprints.fingerprint(files)
         changed_ns = fingerprints.last_change_ns(files)
     except OSError as error:
         if settings.weights_version:
             return str(name)
         raise unsupported(f"its weights cannot be fingerprinted ({error}); name them with weights_version") from None
     # vLLM's `instance_id` is the time at which the engine began to start.
-    if not commit and config.instance_id.isdigit() and changed_ns > int(config.instance_id):
+    if not fingerprints.hub_commit(files) and config.instance_id.isdigit() and changed_ns > int(config.instance_id):
         _log.warning("%s changed while the engine was starting, so this engine shares no blocks with others", name)
         return secrets.token_hex(16)
-    return commit + fingerprint
+    return fingerprint
 
 
 def _engine_traits(config: Any) -> dict[str, Any]:
@@ -134,5 +135,11 @@ def _without_local_fields(value: Any) -> Any:
 
 
 def _canonical(value: Any) -> str:
-    # A set's order depends on PYTHONHASHSEED.
-    return json.dumps(value, sort_keys=True, default=lambda v: sorted(map(str, v)) if isinstance(v, set) else str(v))
+    return json.dumps(value, sort_keys=True, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    """An object's content, without what differs between processes: a set's order, and addresses."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(_canonical, value))
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))

@@ -56,6 +56,19 @@ def test_each_tensor_of_large_weights_counts(tmp_path, name):
     assert len(found) == len(changes)
 
 
+def test_a_downloaded_model_is_found_by_name_and_its_commit_counts(tmp_path):
+    pytest.importorskip("huggingface_hub", reason="comes with vLLM")
+    snapshots, commits = tmp_path / "models--makers--model" / "snapshots", ["a" * 40, "b" * 40]
+    snapshots.mkdir(parents=True)
+    for commit in commits:
+        write_weights(snapshots / commit)
+    first, second = (fingerprint(find_files("makers/model", commit, str(tmp_path))) for commit in commits)
+    (snapshots / commits[0] / "tokenizer_config.json").write_text("{}")
+    assert second != first == fingerprint(find_files(str(snapshots / commits[0])))
+    with pytest.raises(FileNotFoundError, match="neither a local path nor"):
+        find_files("s3://bucket/model")
+
+
 def test_weights_that_cannot_be_read_need_a_version(tmp_path):
     config = make_config(str(tmp_path))
     with pytest.raises(ValueError, match=r"holds no weights.*weights_version"):
@@ -140,7 +153,10 @@ def test_requests_whose_keys_would_miss_something_are_not_cached():
 
 
 def everything_hashed():
-    return [instance_id(names={"a", "b", "c", "d"}), keys_of("u", "a", cache_salt="s", mm_features=[image("i", 1)])]
+    return [
+        instance_id(names={"a", "b", "c", "d"}, thing=object()),
+        keys_of("u", "a", cache_salt="s", mm_features=[image("i", 1)]),
+    ]
 
 
 def test_nothing_depends_on_the_hash_seed():

@@ -1,0 +1,193 @@
+"""Real vLLM engines on the CPU, each in a process of its own, and tiny random models for them."""
+
+import contextlib
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import random
+import traceback
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 512
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+ARGUMENTS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 512,
+    "max_num_seqs": 4,
+    "block_size": 32,
+    "kv_cache_memory_bytes": 64 << 20,
+    "gpu_memory_utilization": 0.05,
+}
+_TIMEOUT_S = 280
+_MODULES = {"LlamaForCausalLM": "llama", "Gemma2ForCausalLM": "gemma2", "DeepseekV2ForCausalLM": "deepseek_v2"}
+
+
+def require_vllm():
+    if importlib.util.find_spec("vllm") is None:
+        assert not os.environ.get("REQUIRE_VLLM"), "vLLM is not installed"
+        pytest.skip("needs vLLM: run scripts/test-vllm", allow_module_level=True)
+
+
+def transfer_config(cluster, **settings):
+    """The deadlines are so long that a busy machine causes no miss."""
+    settings = {"address": ",".join(cluster.addresses), "lookup_timeout_s": 60, "transfer_timeout_s": 60} | settings
+    return {
+        "kv_connector": "KVClusterConnector",
+        "kv_connector_module_path": "kvcluster.integrations.vllm",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": settings,
+    }
+
+
+def prompt(seed, num_tokens):
+    return random.Random(seed).choices(range(3, VOCABULARY), k=num_tokens)
+
+
+def tiny_config(kind="llama", **changes):
+    import transformers
+
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    # Weights this large make every token depend on its prefix.
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2}
+    return transformers.AutoConfig.for_model(kind, **sizes | {"max_position_embeddings": 1024} | changes)
+
+
+def write_tiny_model(folder, seed=0, kind="llama", **changes):
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **changes)).save_pretrained(folder)
+    return str(folder)
+
+
+class Output(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    # The connector's counters, for this request alone.
+    counts: Counter
+
+    def equals(self, other):
+        return self.tokens == other.tokens and self.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+
+
+class Engine:
+    """Engines are forked from one process that has imported vLLM, since that is most of a start."""
+
+    def __init__(self, cluster, model, **arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.integrations.vllm.preload"])
+        arguments = ARGUMENTS | {"model": model, "kv_transfer_config": transfer_config(cluster)} | arguments
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, cluster.run.secret, arguments))
+        self._process.start()
+        theirs.close()
+        try:
+            self._receive()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def generate(self, tokens, num_tokens=8, before_load=None, keep_own_cache=False, **options):
+        """`before_load` runs in this process, after the engine has looked up its blocks and before it loads them."""
+        self._pipe.send((tokens, num_tokens, before_load is not None, keep_own_cache, options))
+        if before_load is not None:
+            assert self._receive() == "about to load"
+            before_load()
+            self._pipe.send("go on")
+        return self._receive()
+
+    def close(self):
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _receive(self):
+        assert self._pipe.poll(_TIMEOUT_S), "the engine does not answer"
+        if isinstance(message := self._pipe.recv(), Exception):
+            raise message
+        return message
+
+
+def _serve(pipe, secret, arguments):
+    os.environ["KVCLUSTER_SECRET"] = secret
+    try:
+        driver = _Driver(pipe, arguments)
+        pipe.send("ready")
+        with contextlib.suppress(EOFError):
+            while True:
+                pipe.send(driver.generate(*pipe.recv()))
+    except Exception:
+        pipe.send(RuntimeError(traceback.format_exc()))
+
+
+class _Driver:
+    def __init__(self, pipe, arguments):
+        import vllm
+        from vllm.config import KVTransferConfig
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        # Left to itself, vLLM starts another interpreter to inspect each architecture.
+        for name, module in _MODULES.items():
+            model_class = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
+            vllm.ModelRegistry.register_model(name, model_class)
+        arguments["kv_transfer_config"] = KVTransferConfig(**arguments["kv_transfer_config"])
+        self._pipe, self._llm = pipe, vllm.LLM(skip_tokenizer_init=True, **arguments)
+        self._core = self._llm.llm_engine.engine_core.engine_core
+        self._counts, self._pauses = Counter(), False
+        scheduler, worker = self._core.scheduler.connector, get_kv_transfer_group()
+        self._take_stats, scheduler.get_kv_connector_stats = scheduler.get_kv_connector_stats, self._count
+        self._start_load, worker.start_load_kv = worker.start_load_kv, self._pause_and_load
+        self._worker = worker
+
+    def generate(self, tokens, num_tokens, pauses, keep_own_cache, options):
+        import vllm
+        from vllm.lora.request import LoRARequest
+
+        self._counts, self._pauses = Counter(), pauses
+        assert keep_own_cache or self._llm.reset_prefix_cache()
+        lora = LoRARequest(*options.pop("lora")) if "lora" in options else None
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True, logprobs=0)
+        (result,) = self._llm.generate(
+            {"prompt_token_ids": tokens, **options}, sampling, lora_request=lora, use_tqdm=False
+        )
+        # An engine in the caller's process steps only when told to.
+        while self._core.scheduler.has_requests():
+            self._core.step()
+        (output,) = result.outputs
+        logprobs = [chances[token].logprob for token, chances in zip(output.token_ids, output.logprobs, strict=True)]
+        return Output(list(output.token_ids), logprobs, self._counts)
+
+    def _count(self):
+        if stats := self._take_stats():
+            self._counts.update(stats.data)
+        return stats
+
+    def _pause_and_load(self, *arguments, **keywords):
+        if self._pauses and self._worker._get_connector_metadata().step.loads:
+            self._pauses = False
+            self._pipe.send("about to load")
+            self._pipe.recv()
+        self._start_load(*arguments, **keywords)

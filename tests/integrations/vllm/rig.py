@@ -1,0 +1,229 @@
+"""vLLM's real scheduler, cache specs and tensors around a model that only checks its pages.
+
+A full page holds bytes that follow from the tokens up to its end, the layer and the rank. Before each step, the
+model compares every page that attention would read. This runs on vLLM 0.32 and 0.35, whose internals differ.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+import pickle
+import time
+from collections import Counter, deque
+from typing import NamedTuple
+
+import torch
+from vllm import SamplingParams
+from vllm import config as configs
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.engine import core
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from kvcluster.integrations._vllm.geometry import layer_specs
+from tests.integrations.vllm.engines import transfer_config
+
+BLOCK_SIZE = 16
+HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
+
+
+class Layer(NamedTuple):
+    kind: str = "gqa"
+    window: int | None = None
+    head_size: int = 32
+
+    def describe(self):
+        if self.kind == "mamba":
+            spec = specs.MambaSpec(block_size=BLOCK_SIZE, shapes=((64,),), dtypes=(torch.float32,))
+            return managers.MambaManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec
+        fields = {"block_size": BLOCK_SIZE, "num_kv_heads": 2, "head_size": self.head_size, "dtype": torch.bfloat16}
+        if self.kind == "fp8":
+            fields |= {"dtype": torch.float8_e4m3fn, "kv_quant_mode": specs.KVQuantMode.FP8_PER_TENSOR}
+        if self.kind == "mla":
+            spec = specs.MLAAttentionSpec(**fields | {"num_kv_heads": 1, "head_size": 576})
+        elif HAS_LAYER_CONFIGS:
+            spec = specs.AttentionSpec(**fields)
+        elif self.window:
+            spec = specs.SlidingWindowSpec(**fields, sliding_window=self.window)
+        else:
+            spec = specs.FullAttentionSpec(**fields)
+        if not HAS_LAYER_CONFIGS:
+            return spec
+        if self.window:
+            return managers.SlidingWindowManager.layer_config(spec, sliding_window=self.window)
+        return managers.FullAttentionManager.layer_config(spec)
+
+
+TWO_LAYERS = (Layer(), Layer())
+
+
+def make_config(model, transfer, num_ranks, num_pages, layout, is_async):
+    config = configs.VllmConfig(
+        model_config=configs.ModelConfig(model, dtype="bfloat16", max_model_len=256, skip_tokenizer_init=True),
+        scheduler_config=configs.SchedulerConfig(
+            max_model_len=256,
+            is_encoder_decoder=False,
+            max_num_seqs=4,
+            max_num_batched_tokens=56,
+            async_scheduling=False,
+        ),
+        cache_config=configs.CacheConfig(block_size=BLOCK_SIZE, num_gpu_blocks_override=num_pages),
+        kv_transfer_config=configs.KVTransferConfig(**transfer),
+        device_config=configs.DeviceConfig("cpu"),
+    )
+    # Set afterwards, since vLLM would look for devices, or turn them off on a CPU.
+    config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = num_ranks
+    config.scheduler_config.async_scheduling = is_async
+    config.scheduler_config.disable_hybrid_kv_cache_manager = False
+    config.cache_config.kv_cache_layout = layout
+    config.cache_config.num_gpu_blocks = num_pages
+    return config
+
+
+def plan_caches(config, layers, num_ranks):
+    described = [{f"model.layers.{index}.attn": layer.describe() for index, layer in enumerate(layers)}] * num_ranks
+    if HAS_LAYER_CONFIGS:
+        groups = core.get_global_kv_cache_groups(config, described)
+        return core.get_kv_cache_configs(config, described, [1 << 30] * num_ranks, groups)
+    managers.register_all_kvcache_specs(config)
+    return core.get_kv_cache_configs(config, described, [1 << 30] * num_ranks)
+
+
+def allocate(cache_config, layout):
+    by_layer = {name: spec for group in cache_config.kv_cache_groups for name, spec in layer_specs(group).items()}
+    memory, views = torch.zeros(cache_config.kv_cache_tensors[0].size, dtype=torch.int8), {}
+    for tensor in cache_config.kv_cache_tensors:
+        spec, num_pages = by_layer[tensor.layers[0]], cache_config.num_blocks
+        layers = specs.create_kv_cache_views(memory, spec, num_pages, KVCacheLayout[layout], tensor)
+        views.update(zip(tensor.layers, layers, strict=True))
+    return views
+
+
+class Rig:
+    def __init__(
+        self, cluster, model, layers=TWO_LAYERS, num_ranks=1, num_pages=96, layout="LBNHC", is_async=False, **extra
+    ):
+        transfer = transfer_config(cluster, **extra.pop("settings", {})) | extra
+        config = make_config(model, transfer, num_ranks, num_pages, layout, is_async)
+        cache_configs = plan_caches(config, layers, num_ranks)
+        self.workers, self.tensors = [], [allocate(cache_config, layout) for cache_config in cache_configs]
+        for cache_config, tensors in zip(cache_configs, self.tensors, strict=True):
+            self.workers.append(KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config))
+            self.workers[-1].register_kv_caches(tensors)
+        self._layers, self._groups = layers, [layer_specs(group) for group in cache_configs[0].kv_cache_groups]
+        cache_config = kv_cache_utils.generate_scheduler_kv_cache_config(cache_configs)
+        self.block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            config, cache_config, StructuredOutputManager(config), self.block_size, hash_size
+        )
+        self.connector = self.scheduler.connector
+        self.connector.set_xfer_handshake_metadata_pp_aware(
+            {(0, rank): _sent(worker.get_handshake_metadata()) for rank, worker in enumerate(self.workers)}
+        )
+        kv_cache_utils.init_none_hash(sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256)
+        self._aggregator, self._numbers = KVOutputAggregator(num_ranks), itertools.count()
+        self._in_flight, self._depth, self._tokens = deque(), int(is_async), {}
+        self.counts, self.weights, self.before_load = Counter(), 0, None
+        self._take_stats, self.connector.get_kv_connector_stats = self.connector.get_kv_connector_stats, self._count
+
+    def close(self):
+        for connector in (self.connector, *self.workers):
+            connector.shutdown()
+
+    def add(self, tokens, num_tokens=2, **options):
+        sampling = SamplingParams(max_tokens=num_tokens, ignore_eos=True)
+        request = Request(str(next(self._numbers)), list(tokens), sampling, None, block_hasher=self._hasher, **options)
+        self._tokens[request.request_id] = list(tokens)
+        self.scheduler.add_request(request)
+        return request
+
+    def run(self, tokens, num_tokens=2, keep_own_cache=False, **options):
+        """The counters of one request, with the tokens that the model had to compute."""
+        assert keep_own_cache or self.scheduler.reset_prefix_cache()
+        self.counts = Counter()
+        request = self.add(tokens, num_tokens, **options)
+        self.drain()
+        assert request.num_output_tokens == num_tokens
+        return self.counts
+
+    def drain(self):
+        deadline_s = time.monotonic() + 120
+        while self.scheduler.has_requests() or self._in_flight:
+            assert time.monotonic() < deadline_s, "the engine is stuck"
+            self.step()
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+
+    def step(self):
+        if has_work := self.scheduler.has_requests():
+            plan = self.scheduler.schedule()
+            self._in_flight.append((plan, self._execute(plan)))
+        if len(self._in_flight) > (self._depth if has_work else 0):
+            self.scheduler.update_from_output(*self._in_flight.popleft())
+
+    def _count(self):
+        if stats := self._take_stats():
+            self.counts.update(stats.data)
+        return stats
+
+    def _execute(self, plan):
+        if self.before_load and plan.kv_connector_metadata.step.loads:
+            before_load, self.before_load = self.before_load, None
+            before_load()
+        sampled = [self._forward(request_id, count) for request_id, count in plan.num_scheduled_tokens.items()]
+        fields = {"req_ids": list(plan.num_scheduled_tokens), "sampled_token_ids": sampled}
+        if "req_id_to_index" in {field.name for field in dataclasses.fields(ModelRunnerOutput)}:
+            fields["req_id_to_index"] = {request_id: index for index, request_id in enumerate(fields["req_ids"])}
+        outputs = [ModelRunnerOutput(**fields, kv_connector_output=_drive(worker, plan)) for worker in self.workers]
+        return self._aggregator.aggregate(outputs)
+
+    def _forward(self, request_id, num_tokens):
+        tokens, stop = self._tokens[request_id], self.scheduler.requests[request_id].num_computed_tokens
+        start, tables = stop - num_tokens, self.scheduler.kv_cache_manager.get_block_ids(request_id)
+        self.counts["computed_tokens"] += num_tokens
+        for table, group in zip(tables, self._groups, strict=True):
+            for (name, spec), (rank, tensors) in itertools.product(group.items(), enumerate(self.tensors)):
+                size, window = spec.block_size, self._layers[int(name.split(".")[2])].window
+                for index in range(max(0, start - window + 1) // size if window else 0, -(-stop // size)):
+                    page, end = tensors[name].view(torch.uint8)[table[index]], (index + 1) * size
+                    seed = repr((self.weights, name, rank, tokens[: min(end, stop)])).encode()
+                    content = torch.frombuffer(
+                        bytearray(hashlib.shake_128(seed).digest(page.numel())), dtype=page.dtype
+                    )
+                    if end <= start:
+                        assert torch.equal(page, content.view(page.shape)), f"wrong KV in page {index} of {name}"
+                    else:
+                        page.copy_(content.view(page.shape))
+        if stop < len(tokens):
+            return []
+        tokens.append(3 + sum(tokens) % 500)
+        return tokens[-1:]
+
+
+def _sent(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+def _drive(worker, plan):
+    """The calls of a model runner, in its order."""
+    worker.bind_connector_metadata(_sent(plan.kv_connector_metadata))
+    worker.start_load_kv(None)
+    worker.wait_for_save()
+    results = worker.get_transfer_results(plan.finished_req_ids)
+    output = KVConnectorOutput(
+        finished_recving=results.finished_recving,
+        failed_recving=results.failed_recving,
+        invalid_block_ids=worker.get_block_ids_with_load_errors(),
+        kv_connector_worker_meta=_sent(worker.build_connector_worker_meta()),
+    )
+    worker.clear_connector_metadata()
+    return output

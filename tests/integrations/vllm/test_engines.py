@@ -1,0 +1,186 @@
+"""Real engines. Each is cleared of its own prefix cache before a request, so every hit is kvcluster's."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.harness import LocalCluster, wait_until
+from tests.integrations.vllm.engines import SMOL, Engine, prompt, require_vllm, write_tiny_model
+
+require_vllm()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster(memory_bytes=64 << 20) as cluster:
+        yield cluster
+
+
+def check_round_trip(engine, tokens, num_loaded):
+    cold, warm = engine.generate(tokens), engine.generate(tokens)
+    assert (cold.counts["loaded_tokens"], warm.counts["loaded_tokens"]) == (0, num_loaded)
+    assert warm.equals(cold)
+    # The comparison would notice other KV.
+    assert not engine.generate(prompt("other", num_loaded) + tokens[num_loaded:]).equals(cold)
+    return cold
+
+
+def test_a_second_and_a_restarted_engine_continue_the_first_ones_prefix(cluster):
+    from transformers import AutoTokenizer
+
+    text = " ".join(f"Room {number} of the museum shows {number * 7} old maps." for number in range(1, 13))
+    tokens = AutoTokenizer.from_pretrained(SMOL, local_files_only=True).encode(text + " Room 3 of the museum shows")
+    assert 128 < len(tokens) < 232
+    with Engine(cluster, SMOL, block_size=128) as first:
+        cold = first.generate(tokens, 24)
+        assert cold.counts == {"lookups": 1, "saved_tokens": 128}
+        with Engine(cluster, SMOL, block_size=128) as second:
+            shared = second.generate(tokens, 24)
+    with Engine(cluster, SMOL, block_size=128) as restarted:
+        again = restarted.generate(tokens, 24)
+    for output in (shared, again):
+        assert output.counts == {"lookups": 1, "loaded_tokens": 128}
+        assert output.equals(cold)
+
+
+def write_adapter(folder, seed):
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(seed)
+    folder.mkdir(exist_ok=True)
+    name = "base_model.model.model.layers.0.self_attn.v_proj"
+    weights = {f"{name}.lora_A.weight": torch.randn(8, 128) / 3, f"{name}.lora_B.weight": torch.randn(64, 8) / 3}
+    save_file(weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}))
+    return str(folder)
+
+
+def test_another_salt_dtype_adapter_or_set_of_weights_misses(cluster, tmp_path):
+    model, tokens = write_tiny_model(tmp_path / "model"), prompt(1, 100)
+    with Engine(cluster, model) as engine:
+        cold = check_round_trip(engine, tokens, 96)
+        assert engine.generate(tokens, cache_salt="a").counts["loaded_tokens"] == 0
+        assert engine.generate(tokens, cache_salt="b").counts["loaded_tokens"] == 0
+        assert engine.generate(tokens, cache_salt="a").counts["loaded_tokens"] == 96
+
+    with Engine(cluster, model, dtype="bfloat16", enable_lora=True, max_lora_rank=8) as engine:
+        assert engine.generate(tokens).counts["loaded_tokens"] == 0
+        path = write_adapter(tmp_path / "adapter", 0)
+        assert [engine.generate(tokens, lora=("a", 1, path)).counts["loaded_tokens"] for _ in range(2)] == [0, 96]
+        write_adapter(tmp_path / "adapter", 1)
+        assert engine.generate(tokens, lora=("a", 1, path)).counts == {"uncacheable_requests": 1}
+        assert [engine.generate(tokens, lora=("a", 2, path)).counts["loaded_tokens"] for _ in range(2)] == [0, 96]
+
+    with Engine(cluster, write_tiny_model(model, seed=1)) as engine:
+        swapped = engine.generate(tokens)
+        assert swapped.counts["loaded_tokens"] == 0
+        assert not swapped.equals(cold)
+
+
+@pytest.fixture(scope="module")
+def frail():
+    """A cluster for the tests that break it."""
+    with LocalCluster(num_managers=2) as frail:
+        yield frail
+
+
+@pytest.fixture(scope="module")
+def engine(frail, tmp_path_factory):
+    with Engine(frail, write_tiny_model(tmp_path_factory.mktemp("model")), max_num_batched_tokens=48) as engine:
+        yield engine
+
+
+def test_chunks_of_a_prefill_and_decoded_blocks_serve_the_next_turn(engine):
+    tokens = prompt("turn", 100)
+    answer = engine.generate(tokens, 40)
+    assert answer.counts["saved_tokens"] == 128
+    tokens += answer.tokens + prompt("next", 10)
+    following = engine.generate(tokens)
+    assert following.counts["loaded_tokens"] == 128
+    assert following.equals(engine.generate(tokens, cache_salt="cold"))
+
+
+def test_a_load_continues_a_hit_in_the_engines_own_cache(engine):
+    tokens = prompt("own", 140)
+    cold = engine.generate(tokens)
+    engine.generate(tokens[:70])
+    warm = engine.generate(tokens, keep_own_cache=True)
+    assert warm.counts["loaded_tokens"] == 64
+    assert warm.equals(cold)
+
+
+def test_a_block_is_corrupted_between_look_up_and_load(engine, frail):
+    (arena,) = Path(frail.config.shm_path).glob(f"*{frail.config.name}*")
+    tokens = prompt("corrupt", 100)
+    engine.generate(tokens[:33], 1)
+    before = arena.read_bytes()
+    cold = engine.generate(tokens)
+
+    def corrupt_the_later_blocks():
+        with arena.open("r+b") as file:
+            after = file.read()
+            for start in range(0, len(before), 4096):
+                if before[start : start + 4096] == bytes(4096) and after[start : start + 4096].count(0) < 512:
+                    file.seek(start)
+                    file.write(b"\xff" * 4096)
+
+    hurt = engine.generate(tokens, before_load=corrupt_the_later_blocks)
+    assert hurt.counts == {"lookups": 1, "loaded_tokens": 32, "failed_load_tokens": 64, "saved_tokens": 64}
+    mended = engine.generate(tokens)
+    assert mended.counts["loaded_tokens"] == 96
+    assert hurt.equals(cold) and mended.equals(cold)
+
+
+def test_the_leader_dies_between_look_up_and_load(engine, frail):
+    tokens = prompt("leader", 100)
+    cold = engine.generate(tokens)
+    assert engine.generate(tokens, before_load=frail.crash_leader).equals(cold)
+    wait_until(lambda: engine.generate(tokens).counts["loaded_tokens"] == 96)
+
+
+def test_the_pool_dies_between_look_up_and_load(engine, frail):
+    tokens = prompt("pool", 100)
+    cold = engine.generate(tokens)
+
+    def lose_the_pool():
+        frail.crash_pool(0)
+        # Until the leader notices, a reader on this machine still gets the right bytes from the arena.
+        wait_until(lambda: all(pool.state != "serving" for pool in frail.status().pools))
+
+    hurt = engine.generate(tokens, before_load=lose_the_pool)
+    assert hurt.counts["failed_load_tokens"] == 96
+    assert hurt.equals(cold)
+    frail.start_pool(0)
+    frail.wait_for_pools()
+    wait_until(lambda: engine.generate(tokens).counts["loaded_tokens"] == 96)
+
+
+def test_sliding_window_layers_beside_full_ones(cluster, tmp_path):
+    model = write_tiny_model(tmp_path, kind="gemma2", sliding_window=48, initializer_range=0.02)
+    with Engine(cluster, model, dtype="float32", max_num_batched_tokens=64) as engine:
+        check_round_trip(engine, prompt("window", 200), 192)
+    (instance,) = [instance for instance in cluster.status().instances if "gemma2" in instance.instance_id]
+    assert len(cluster.stub.get_instance_info("", instance.instance_id)[1].location_spec_infos) == 2
+
+
+def test_latent_attention(cluster, tmp_path):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "q_lora_rank": None}
+    model = write_tiny_model(tmp_path, kind="deepseek_v2", num_key_value_heads=4, first_k_dense_replace=2, **sizes)
+    tokens = prompt("latent", 96)
+    with Engine(cluster, model, attention_backend="CPU_MLA") as engine:
+        cold = engine.generate(tokens)
+        # This back end's prefill and decoding disagree even with no cache, so only decoding is compared.
+        warm = engine.generate(tokens + cold.tokens[:1], 7)
+    assert warm.counts["loaded_tokens"] == 96
+    assert warm.equals(cold._replace(tokens=cold.tokens[1:], logprobs=cold.logprobs[1:]))
+
+
+def test_fp8(cluster, tmp_path):
+    import torch
+
+    if not torch.cpu._is_avx512_supported():
+        pytest.skip("vLLM's FP8 cache needs a processor with AVX-512")
+    with Engine(cluster, write_tiny_model(tmp_path), kv_cache_dtype="fp8") as engine:
+        check_round_trip(engine, prompt("fp8", 100), 96)

@@ -1,0 +1,212 @@
+"""vLLM's scheduler drives the connector. The rig's model fails a test as soon as it would read wrong KV."""
+
+import logging
+import random
+from unittest import mock
+
+import pytest
+
+from kvcluster._contract.keys import as_int64, block_keys
+from tests.harness import LocalCluster, wait_until
+from tests.integrations.vllm.engines import prompt, require_vllm, tiny_config
+
+require_vllm()
+
+from vllm.v1.request import RequestStatus  # noqa: E402
+
+from tests.integrations.vllm.rig import Layer, Rig  # noqa: E402
+
+CACHES = {
+    "gqa": [Layer()] * 2,
+    "mla": [Layer("mla")] * 2,
+    "fp8": [Layer("fp8")] * 2,
+    "window": [Layer(window=40)] * 2,
+    "hybrid": [Layer(window=40), Layer()] * 2,
+    "unequal groups": [Layer(window=40, head_size=64), Layer()],
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    # Left to itself, vLLM starts another interpreter to inspect the architecture.
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+    folder = tmp_path_factory.mktemp("model")
+    tiny_config(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    (folder / "model.bin").write_bytes(b"never loaded")
+    return str(folder)
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    with LocalCluster(memory_bytes=32 << 20, groups={"team": {}}) as cluster:
+        monkeypatch.setenv("KVCLUSTER_SECRET", cluster.run.secret)
+        yield cluster
+
+
+@pytest.fixture
+def start(cluster, model):
+    rigs = []
+
+    def start(**options):
+        rigs.append(Rig(cluster, model, **options))
+        return rigs[-1]
+
+    yield start
+    for rig in rigs:
+        rig.close()
+
+
+def remove_block(cluster, rig, tokens, position):
+    (instance,) = cluster.status().instances
+    key = block_keys(as_int64(tokens, "tokens"), rig.block_size)[position]
+    assert not cluster.stub.remove_cache("", instance.instance_id, [key])
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_two_ranks_share_each_kind_of_cache_with_an_engine_of_another_size(start, cache):
+    first, second = (start(layers=CACHES[cache], num_ranks=2, num_pages=size) for size in (96, 120))
+    tokens = prompt(cache, 130)
+    assert first.run(tokens) == {"lookups": 1, "computed_tokens": 131, "saved_tokens": 128}
+    assert second.run(tokens) == {"lookups": 1, "computed_tokens": 3, "loaded_tokens": 128}
+    assert second.run(tokens[:70] + prompt("fork", 30))["loaded_tokens"] == 64
+    assert second.run(tokens, keep_own_cache=True)["computed_tokens"] == 3
+    # One token is always left to compute.
+    assert second.run(tokens[:128])["loaded_tokens"] == 128 - second.block_size
+
+
+def test_engines_that_differ_share_nothing(start):
+    tokens = prompt(0, 40)
+    variants = [
+        {},
+        {"layout": "LBHNC"},
+        {"num_ranks": 2},
+        {"layers": CACHES["window"]},
+        {"layers": [Layer("fp8", head_size=64)] * 2},
+        {"settings": {"group": "team"}},
+        {"settings": {"weights_version": "2"}},
+    ]
+    assert [start(**variant).run(tokens)["saved_tokens"] for variant in variants] == [32] * len(variants)
+
+
+def test_a_block_without_one_ranks_part_is_a_miss(start):
+    rig, tokens = start(num_ranks=2), prompt(0, 40)
+    with mock.patch.object(rig.workers[1]._mover, "_open", side_effect=OSError("this rank is cut off")):
+        assert rig.run(tokens)["unsaved_tokens"] == 32
+    assert rig.run(tokens) == {"lookups": 1, "computed_tokens": 41, "saved_tokens": 32}
+    assert rig.run(tokens)["loaded_tokens"] == 32
+
+
+@pytest.mark.parametrize(("cache", "num_kept"), [("gqa", 80), ("window", 0), ("hybrid", 0)])
+def test_a_block_that_goes_between_look_up_and_load_is_computed_and_saved_again(start, cluster, cache, num_kept):
+    rig, tokens = start(layers=CACHES[cache], num_ranks=2), prompt(0, 100)
+    rig.run(tokens)
+    rig.before_load = lambda: remove_block(cluster, rig, tokens, 5)
+    counts = rig.run(tokens)
+    assert (counts["computed_tokens"], counts["failed_load_tokens"]) == (101 - num_kept, 96 - num_kept)
+    assert (counts["lookups"], counts["saved_tokens"]) == (1, 16)
+    assert rig.run(tokens)["loaded_tokens"] == 96
+
+
+def test_the_policy_that_fails_requests_is_reported_and_saves_nothing_of_them(start, cluster, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    rig, tokens = start(kv_load_failure_policy="fail"), prompt(0, 100)
+    assert "REQUESTS WILL FAIL" in caplog.text
+    rig.run(tokens)
+    assert rig.scheduler.reset_prefix_cache()
+    rig.before_load = lambda: remove_block(cluster, rig, tokens, 2)
+    request = rig.add(tokens)
+    rig.drain()
+    assert request.status is RequestStatus.FINISHED_ERROR
+    assert rig.run(tokens)["loaded_tokens"] == 32
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_block_that_the_last_step_fills_is_saved(start, is_async):
+    rig, tokens = start(is_async=is_async), prompt(0, 40)
+    request = rig.add(tokens, 25)
+    rig.drain()
+    assert rig.run([*request.all_token_ids, 7])["loaded_tokens"] == 64
+
+
+def test_a_hit_in_vllms_own_cache_mends_what_kvcluster_has_lost(start, cluster):
+    rig, tokens = start(), prompt(0, 100)
+    rig.run(tokens)
+    remove_block(cluster, rig, tokens, 1)
+    wait_until(lambda: rig.run(tokens, keep_own_cache=True)["saved_tokens"] == 16)
+    assert rig.run(tokens)["loaded_tokens"] == 96
+
+
+@pytest.mark.parametrize(("cache", "is_async"), [("gqa", False), ("gqa", True), ("hybrid", True), ("window", False)])
+def test_a_crowd_with_preemptions_aborts_and_lost_blocks(start, cluster, cache, is_async):
+    chance, num_pages = random.Random(f"{cache} {is_async}"), {"gqa": 20, "hybrid": 30, "window": 14}[cache]
+    rig = start(layers=CACHES[cache], num_ranks=2, num_pages=num_pages, is_async=is_async)
+    stems = [prompt(seed, 100) for seed in range(3)]
+    for stem in stems:
+        rig.run(stem)
+    assert rig.scheduler.reset_prefix_cache()
+    rig.counts.clear()
+    requests = [
+        rig.add(chance.choice(stems)[: chance.randrange(20, 100)] + prompt(n + 9, 5), chance.randrange(20, 60))
+        for n in range(24)
+    ]
+    aborted = {request.request_id: request for request in requests[2::4]}
+    for step in range(100_000):
+        if not rig.scheduler.has_requests():
+            break
+        rig.step()
+        for request in list(aborted.values()):
+            if request.status is RequestStatus.WAITING_FOR_REMOTE_KVS or request.num_output_tokens > 10:
+                rig.scheduler.finish_requests(
+                    aborted.pop(request.request_id).request_id, RequestStatus.FINISHED_ABORTED
+                )
+        if step % 100 == 99:
+            rig.before_load = lambda: remove_block(cluster, rig, chance.choice(stems), chance.randrange(6))
+    rig.drain()
+    assert sum(request.status is RequestStatus.FINISHED_LENGTH_CAPPED for request in requests) == 18
+    assert any(request.num_preemptions for request in requests)
+    assert rig.counts["lookups"] == 24 and rig.counts["loaded_tokens"] + rig.counts["failed_load_tokens"]
+    for request in requests[::3]:
+        rig.run(list(request.all_token_ids))
+
+
+def test_a_cluster_that_is_down_at_the_start_is_picked_up(start, cluster):
+    settings = {"address": cluster.addresses[0], "transfer_timeout_s": 1}
+    cluster.crash_leader()
+    rig, tokens = start(settings=settings), prompt(0, 40)
+    assert rig.run(tokens) == {"lookups": 1, "unanswered_lookups": 1, "computed_tokens": 41, "unsaved_tokens": 32}
+    cluster.start_manager(0)
+    assert cluster.addresses == [settings["address"]]
+    wait_until(lambda: rig.run(tokens)["loaded_tokens"] == 32)
+
+
+def test_updated_weights_share_only_with_the_same_version(start, tmp_path):
+    file, tokens = tmp_path / "version", prompt(0, 40)
+    rigs = [start(settings={"weights_version_file": str(file)}) for _ in range(2)] + [start()]
+    assert [rig.run(tokens)["loaded_tokens"] for rig in rigs] == [0, 32, 32]
+    for rig in rigs:
+        assert rig.scheduler.reset_prefix_cache(reset_connector=True)
+        rig.weights = 1
+    file.write_text("step 100\n")
+    assert [rig.run(tokens)["loaded_tokens"] for rig in rigs * 2] == [0, 32, 0, 32, 32, 32]
+
+
+def test_a_producer_only_saves_and_a_consumer_only_loads(start):
+    producer, consumer, tokens = start(kv_role="kv_producer"), start(kv_role="kv_consumer"), prompt(0, 40)
+    assert [rig.run(tokens)["computed_tokens"] for rig in (consumer, producer, producer, consumer)] == [41, 41, 41, 9]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"layers": [Layer("mamba")]}, "keeps a MambaSpec"),
+        ({"layers": [Layer(window=8, head_size=128), Layer()]}, "sliding window is shorter"),
+        ({"settings": {"group": "nobody"}}, "'nobody' does not exist"),
+        ({"settings": {"grup": "team"}}, "unknown setting 'grup'"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(start, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        start(**options)

@@ -1,0 +1,87 @@
+"""vLLM's API server with two tensor ranks, in spawned processes, set up by its command line alone."""
+
+import json
+import os
+import socket
+import sys
+import urllib.request
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness import LocalCluster, wait_until
+from tests.integrations.vllm.engines import (
+    ARGUMENTS,
+    ENVIRONMENT,
+    prompt,
+    require_vllm,
+    transfer_config,
+    write_tiny_model,
+)
+
+require_vllm()
+
+
+class Server:
+    def __init__(self, cluster, model):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._url, self._opener = (
+            f"http://127.0.0.1:{port}",
+            urllib.request.build_opener(urllib.request.ProxyHandler({})),
+        )
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
+        command += [f"--{name}={value}" for name, value in ARGUMENTS.items() if value is not True]
+        command += [f"--port={port}", "--enforce-eager", "--skip-tokenizer-init", "--no-enable-prefix-caching"]
+        transfer = json.dumps(transfer_config(cluster, transfer_timeout_s=5))
+        command += ["--tensor-parallel-size=2", "--kv-transfer-config", transfer]
+        environment = os.environ | ENVIRONMENT | {"KVCLUSTER_SECRET": cluster.run.secret}
+        self._process = psutil.Popen(command, env=environment)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        family = [] if self._process.poll() is not None else [self._process, *self._process.children(recursive=True)]
+        for process in family[:1]:
+            process.terminate()
+        for process in psutil.wait_procs(family, timeout=30)[1]:
+            process.kill()
+
+    def is_ready(self):
+        assert self._process.poll() is None, "the server has ended"
+        try:
+            return self._opener.open(f"{self._url}/health", timeout=60).status == 200
+        except OSError:
+            return False
+
+    def complete(self, tokens):
+        body = {"prompt": tokens, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        request = urllib.request.Request(
+            f"{self._url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        return json.load(self._opener.open(request, timeout=120))["choices"][0]["token_ids"]
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self._opener.open(f"{self._url}/metrics", timeout=60).read().decode())
+        (value,) = (s.value for family in families for s in family.samples if s.name == f"vllm:{name}_total")
+        return value
+
+
+def test_two_ranks_share_and_count_through_an_outage(tmp_path):
+    tokens = prompt("server", 100)
+    with LocalCluster() as cluster, Server(cluster, write_tiny_model(tmp_path)) as server:
+        wait_until(server.is_ready, timeout_s=280)
+        cold = server.complete(tokens)
+        wait_until(lambda: server.metric("kvcluster_saved_tokens") == 96)
+        assert server.complete(tokens) == cold
+        wait_until(lambda: server.metric("kvcluster_loaded_tokens") == 96)
+        assert server.metric("external_prefix_cache_hits") == 96
+        (instance,) = cluster.status().instances
+        _, info = cluster.stub.get_instance_info("", instance.instance_id)
+        assert list(info.location_spec_infos) == ["pp0.tp0.g0", "pp0.tp1.g0"]
+
+        cluster.crash_leader()
+        assert server.complete(tokens) == cold
+        wait_until(lambda: server.metric("kvcluster_unanswered_lookups") == 1)
+        assert server.metric("kvcluster_lookups") == 3
