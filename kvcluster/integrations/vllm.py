@@ -101,7 +101,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         identity = identify(config, settings.group, geometry.block_size, geometry.pages_per_block, ranks)
         transfer = config.kv_transfer_config
         role = Role(transfer.is_kv_consumer, transfer.is_kv_producer, config.speculative_config is not None)
-        lookups = Lookups(identity.open(settings.connect()))
+        lookups = Lookups(identity.open(settings.connect(), moves_blocks=False))
         adapters = Adapters([getattr(config.lora_config, name, None) for name in _LORA_SETTINGS])
         self._planner = Planner(settings, role, geometry, self._ledger, lookups, adapters)
         self._unsent_identity = identity

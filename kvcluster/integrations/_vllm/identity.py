@@ -49,8 +49,11 @@ class Identity:
     # For each rank's token, the spec of each cache group that it has layers of.
     specs_by_token: dict[str, dict[int, str]]
 
-    def open(self, stub: Stub) -> "kvcluster.Cache":
-        return kvcluster.Cache(stub, self.instance_id, self.block_size, self.specs, self.model, self.group)
+    def open(self, stub: Stub, moves_blocks: bool = True) -> "kvcluster.Cache":
+        """A cache that only looks blocks up need not map the pools' memory."""
+        return kvcluster.Cache(
+            stub, self.instance_id, self.block_size, self.specs, self.model, self.group, shared_memory=moves_blocks
+        )
 
 
 def identify(
