@@ -1,44 +1,73 @@
-"""Polling for a moment before sleeping.
+"""Polling for a moment before sleeping, for as long as that pays.
 
 Waking a sleeping thread costs 30 to 60 µs on a virtual machine, more than a whole look-up. So a thread that expects a
-message keeps looking for it briefly, and offers its core to others between looks.
+message keeps looking for it briefly, and offers its core to others between looks. But on a busy core each offer is
+taken for a whole time slice, whereas a sleeper is woken at once.
 """
 
 import ctypes
+from collections.abc import Callable
 from time import monotonic
 
 _POLL_S = 200e-6
-# On a busy core each offer is taken for a whole time slice, whereas a sleeper is woken at once. After a few long
-# pauses close together, polling therefore stops for a while.
-_LONG_PAUSE_S = 1e-3
-_MAX_LOST_S = 10e-3
-_FORGIVEN_SHARE = 0.1
-_REST_S = 0.25
+_SAVED_PER_WAIT_S = 40e-6
+# A longer pause is not a peer's turn at the same request.
+_LONG_PAUSE_S = 500e-6
+_MAX_CREDIT_S = 20e-3
+_SHORTEST_REST_S, _LONGEST_REST_S = 0.01, 2.0
 
 # Unlike os.sched_yield before Python 3.13, this lets go of the GIL.
 _yield_core = ctypes.CDLL(None).sched_yield
 
 
-class Polling:
+class Balance:
+    """What polling has saved, less what it has lost. Each time that runs out, polling rests twice as long."""
+
     def __init__(self) -> None:
-        self._until_s = self._rest_until_s = self._lost_s = self._last_loss_at_s = 0.0
+        self.credit_s = _MAX_CREDIT_S
+        self.rest_until_s = 0.0
+        self._rest_s = _SHORTEST_REST_S
+
+    def gain(self) -> None:
+        if self.credit_s < _MAX_CREDIT_S:
+            self.credit_s += _SAVED_PER_WAIT_S
+        else:
+            self._rest_s = _SHORTEST_REST_S
+
+    def lose(self, pause_s: float, now_s: float) -> None:
+        self.credit_s -= min(pause_s, _MAX_CREDIT_S / 4)
+        if self.credit_s < 0:
+            self.credit_s, self.rest_until_s = 0.0, now_s + self._rest_s
+            self._rest_s = min(2 * self._rest_s, _LONGEST_REST_S)
+
+
+# Cores are busy for a whole process or not at all, so its threads learn from each other. Races only blur the sums.
+_PROCESS_BALANCE = Balance()
+
+
+class Polling:
+    def __init__(
+        self,
+        balance: Balance = _PROCESS_BALANCE,
+        clock: Callable[[], float] = monotonic,
+        yield_core: Callable[[], object] = _yield_core,
+    ) -> None:
+        self._balance, self._clock, self._yield_core = balance, clock, yield_core
+        self._until_s = 0.0
 
     def begin(self) -> None:
-        now_s = monotonic()
-        if now_s > self._rest_until_s:
+        now_s = self._clock()
+        if now_s > self._balance.rest_until_s:
             self._until_s = now_s + _POLL_S
+            self._balance.gain()
 
     def pause(self) -> bool:
         """Pause briefly and return True, or return False if it is time to sleep."""
-        before_s = monotonic()
+        before_s = self._clock()
         if before_s > self._until_s:
             return False
-        _yield_core()
-        pause_s = monotonic() - before_s
-        if pause_s > _LONG_PAUSE_S:
-            forgiven_s = _FORGIVEN_SHARE * (before_s - self._last_loss_at_s)
-            self._lost_s = max(0.0, self._lost_s - forgiven_s) + pause_s
-            self._last_loss_at_s = before_s + pause_s
-            if self._lost_s > _MAX_LOST_S:
-                self._rest_until_s = self._last_loss_at_s + _REST_S
+        self._yield_core()
+        now_s = self._clock()
+        if now_s - before_s > _LONG_PAUSE_S:
+            self._balance.lose(now_s - before_s, now_s)
         return True
