@@ -64,6 +64,10 @@ class Geometry:
             tables.append(np.array(numbers, np.int64).reshape(-1, width))
         return tables
 
+    def has_gap(self, request_id: str) -> bool:
+        """Whether any of the request's pages has left its window."""
+        return any(page.is_null for pages in self._manager.get_blocks(request_id).blocks for page in pages)
+
     def hold(self, tables: list[Int64Array]) -> list[Any]:
         """Keep pages as they are, whatever becomes of their request."""
         held = [self._pool.blocks[number] for number in np.hstack(tables).ravel().tolist()]

@@ -22,6 +22,8 @@ class Job(NamedTuple):
     keys: Int64Array
     start: int
     pages: list[Int64Array]
+    # Pages in front of `start` have left their window, so the request cannot go on from just any of these blocks.
+    follows_gap: bool = False
 
     @property
     def num_blocks(self) -> int:
@@ -30,7 +32,7 @@ class Job(NamedTuple):
     @property
     def may_end_early(self) -> bool:
         """Whether leading blocks are of use without the rest. They are not if their window was never loaded."""
-        return len(self.pages) == 1 and NO_PAGE not in self.pages[0]
+        return len(self.pages) == 1 and not self.follows_gap and NO_PAGE not in self.pages[0]
 
 
 class Outcome(NamedTuple):

@@ -55,7 +55,8 @@ class Ledger:
         return max(0, int(_MAX_HELD_SHARE * geometry.num_pages) - self._num_held) // sum(geometry.pages_per_block)
 
     def add_load(self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array]) -> None:
-        self._loads.append(job := Job(next(self._numbers), request_id, keys, start, pages))
+        follows_gap = start > 0 and self._geometry.has_gap(request_id)
+        self._loads.append(job := Job(next(self._numbers), request_id, keys, start, pages, follows_gap))
         self._open[job.number] = _Open(job.num_blocks, None)
 
     def add_save(self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array]) -> None:

@@ -109,6 +109,17 @@ def test_a_failed_load_is_not_tried_again_until_the_next_run(scheduler):
     assert scheduler.look_up(request) == 8
 
 
+@pytest.mark.parametrize("num_outside_window", range(5))
+def test_part_of_a_load_is_kept_only_if_no_page_has_left_its_window(scheduler, num_outside_window):
+    scheduler.cache.num_hits, request = 5, make_request(range(21))
+    # vLLM keeps the window of the load's end. That may hold all of the load, but not all of its own hit.
+    for page in scheduler.manager.blocks[1 : 1 + num_outside_window]:
+        page.is_null = True
+    scheduler.planner.plan_load(request, scheduler.look_up(request, 12))
+    (job,), _ = scheduler.ledger.take_jobs()
+    assert (job.start, job.may_end_early) == (3, num_outside_window == 0)
+
+
 def test_a_request_that_ends_during_its_load_saves_nothing(scheduler):
     scheduler.cache.num_hits, request = 2, make_request(range(9))
     scheduler.planner.plan_load(request, scheduler.look_up(request))
