@@ -91,6 +91,8 @@ class Staged:
         return self._module is not torch.cpu
 
     def _on_stream(self) -> AbstractContextManager[Any]:
+        # A new thread is on GPU 0. Going back there would cost every rank a CUDA context in that GPU's memory.
+        self._module.set_device(self._device)
         context: AbstractContextManager[Any] = self._module.stream(self._stream)
         return context
 
@@ -113,4 +115,5 @@ def make_fence(device: Any) -> Any:
 def _stream_module(device: Any) -> Any:
     """A device without streams does its work in order, and gets the CPU's, which do nothing."""
     module = getattr(torch, device.type, None)
-    return module if all(hasattr(module, name) for name in ("Stream", "Event", "stream")) else torch.cpu
+    has_streams = all(hasattr(module, name) for name in ("Stream", "Event", "stream", "set_device"))
+    return module if has_streams else torch.cpu

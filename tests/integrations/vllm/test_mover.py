@@ -154,6 +154,17 @@ def test_a_step_does_not_wait_for_transfers_and_a_job_that_raises_is_reported(cl
         assert worker.save([1]) == (1, 0)
 
 
+def test_a_thread_selects_its_ranks_device_before_it_enters_a_stream(cluster):
+    calls = mock.MagicMock()
+    with (
+        mock.patch.multiple(torch.cpu, set_device=calls.set_device, stream=calls.stream),
+        Worker(cluster, next(names), make_layers(), True) as worker,
+    ):
+        assert worker.save([1]) == worker.load([2])[0] == (1, 0)
+    assert [name for name, *_ in calls.method_calls] == ["set_device", "stream"] * 2
+    calls.set_device.assert_called_with(torch.device("cpu"))
+
+
 def test_a_job_that_has_waited_too_long_is_not_begun(cluster):
     with Worker(cluster, next(names), make_layers(), False, transfer_timeout_s=1e-9) as worker:
         assert worker.save([1, 2]) == (0, 2)
