@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from stat import S_ISDIR
 from typing import BinaryIO
 
 import xxhash
@@ -54,8 +55,11 @@ def _snapshot(name: str, revision: str | None, download_dir: str | None) -> Path
 
 
 def last_change_ns(files: list[Path]) -> int:
-    """The change time, since copying tools restore the modification time."""
-    return max(file.stat().st_ctime_ns for file in files)
+    """When a file, or a link or folder on the way to it, was last replaced. Copying tools restore other times."""
+    steps = {step for file in files for path in (file.absolute(), file.resolve()) for step in (path, *path.parents)}
+    stats = [step.lstat() for step in steps]
+    # A folder's two times are equal after an entry was added, which is harmless, and differ after it was renamed.
+    return max(s.st_ctime_ns for s in stats if not S_ISDIR(s.st_mode) or s.st_ctime_ns != s.st_mtime_ns)
 
 
 def stamp(files: list[Path]) -> list[tuple[str, int, int, int]]:

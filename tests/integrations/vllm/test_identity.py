@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import time
 from types import SimpleNamespace as Fields
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 
 from kvcluster._contract.keys import block_keys
 from kvcluster.integrations._vllm.adapters import Adapters
-from kvcluster.integrations._vllm.fingerprints import find_files, fingerprint
+from kvcluster.integrations._vllm.fingerprints import find_files, fingerprint, last_change_ns
 from kvcluster.integrations._vllm.identity import Rank, identify, identify_weights
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.settings import Settings, read_settings
@@ -38,6 +39,23 @@ def write_weights(folder, changed_byte=None, name="model.safetensors"):
 
 def instance_id(config=None, group="default", block_size=16, **traits):
     return identify(config or make_config(), group, block_size, [1], {(0, 0): Rank([64], traits)}).instance_id
+
+
+@pytest.mark.parametrize("swap", ["link", "folder", "nothing"])
+def test_a_swap_of_a_link_or_a_folder_counts_as_a_change_of_the_weights(tmp_path, swap):
+    write_weights(tmp_path / "old")
+    write_weights(tmp_path / "new", changed_byte=5)
+    (tmp_path / "model").symlink_to("old")
+    before_ns = last_change_ns(find_files(str(tmp_path / "model")))
+    time.sleep(0.05)  # File times advance in ticks.
+    (tmp_path / "old" / "notes.txt").touch()
+    if swap == "link":
+        (tmp_path / "model").unlink()
+        (tmp_path / "model").symlink_to("new")
+    elif swap == "folder":
+        (tmp_path / "old").rename(tmp_path / "older")
+        (tmp_path / "new").rename(tmp_path / "old")
+    assert (last_change_ns(find_files(str(tmp_path / "model"))) > before_ns) == (swap != "nothing")
 
 
 def test_every_byte_of_small_weights_counts_and_their_place_does_not(tmp_path):
