@@ -162,7 +162,7 @@ def test_a_pool_returns_with_its_blocks_but_not_those_removed_meanwhile(cluster,
         assert stub.remove_cache("", "faults", keys_of(removed)) == OK
         assert get(cache, elsewhere) == NUM_BLOCKS
         if fault is stopped:
-            assert node_id not in serving(cluster)
+            wait_for(lambda: node_id not in serving(cluster))
             assert get(cache, kept) == 0
     wait_for(lambda: get(cache, kept) == NUM_BLOCKS)
     assert get(cache, removed) == 0
