@@ -1,6 +1,11 @@
 import os
+import signal
 
 import pytest
+
+# A run in the background inherits an ignored SIGINT, and would pass that on to the processes that tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
