@@ -19,6 +19,7 @@ from kvcluster._wire import handshake
 from kvcluster._wire.frames import FrameParser, ProtocolError, encode_frame
 from kvcluster._wire.interfaces import Handler, Spans
 from kvcluster._wire.messages import Failure, Heartbeat, Leadership, Message, Vitals, WhoLeads
+from kvcluster._wire.polling import Polling, is_peer_on_this_core
 from kvcluster._wire.sockets import send_all, transfer
 
 _MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
@@ -106,36 +107,40 @@ class SocketChannel:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
-    def on_event(self, event: int) -> bool:
-        """Return whether the peer is likely to send more soon."""
+    def on_event(self, event: int, polling: Polling) -> None:
+        """Begins polling if the peer is likely to send more soon."""
         if self._is_streaming:
-            return False
+            return
         try:
             if event & select.EPOLLOUT:
                 self._on_writable()
             if event == select.EPOLLOUT or self._is_closed:
-                return False
+                return
             buffer = self._loop.receive_buffer
             num_received = self.socket.recv_into(buffer)
             if not num_received:
                 self.close()
-                return False
+                return
+            shares_core = is_peer_on_this_core(self.socket)
             data = self._shake_hands(buffer[:num_received]) if self._awaited else buffer[:num_received]
             messages = self._parser.feed(data)
         except BlockingIOError:
-            return False
+            return
         except OSError as error:
             if isinstance(error, ProtocolError):
                 _log.warning("closing a connection: %s", error)
                 self.send(Failure(0, ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, str(error)))
             self.close(was_refused=isinstance(error, ConnectionRefusedError))
-            return False
+            return
         for message in messages:
             if self._is_streaming or self._is_closed:
                 self.close()
                 break
             self._loop.handler.on_message(self, message)
-        return not messages or type(messages[-1]) not in _PERIODIC
+        if shares_core:
+            polling.end()
+        elif not messages or type(messages[-1]) not in _PERIODIC:
+            polling.begin()
 
     def _watch(self, events: int) -> None:
         if not events:

@@ -18,7 +18,7 @@ from kvcluster._wire import handshake
 from kvcluster._wire.frames import LENGTH, check_length, decode_body, encode_frame
 from kvcluster._wire.interfaces import Spans
 from kvcluster._wire.messages import Message
-from kvcluster._wire.polling import Polling
+from kvcluster._wire.polling import Polling, is_peer_on_this_core
 from kvcluster._wire.sockets import prepare, send_all, split_address, transfer, wait_for
 
 _Result = TypeVar("_Result")
@@ -34,7 +34,7 @@ class SocketConnection:
         self._poller.register(sock, select.POLLIN)
         self._usual_buffer = self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._num_buffered = 0
-        self._polling = Polling()
+        self._polling, self._is_worth_polling = Polling(), True
         _open_connections.add(self)
 
     def shake_hands(self, secret: str, deadline_s: float) -> None:
@@ -93,7 +93,10 @@ class SocketConnection:
             self._buffer = larger
         is_readable, polling = self._poller.poll, self._polling
         while self._num_buffered < num_bytes:
-            polling.begin()
+            if self._is_worth_polling:
+                polling.begin()
+            else:
+                polling.end()
             while not is_readable(0):
                 if not polling.pause() and not wait_for(self._socket, select.POLLIN, deadline_s):
                     return False
@@ -104,6 +107,7 @@ class SocketConnection:
             if not num_received:
                 raise ConnectionResetError("the peer closed the connection")
             self._num_buffered += num_received
+            self._is_worth_polling = not is_peer_on_this_core(self._socket)
         return True
 
     def _consume(self, num_bytes: int) -> None:

@@ -6,6 +6,7 @@ taken for a whole time slice, whereas a sleeper is woken at once.
 """
 
 import ctypes
+import socket
 from collections.abc import Callable
 from time import monotonic
 
@@ -18,6 +19,18 @@ _SHORTEST_REST_S, _LONGEST_REST_S = 0.01, 2.0
 
 # Unlike os.sched_yield before Python 3.13, this lets go of the GIL.
 _yield_core = ctypes.CDLL(None).sched_yield
+_current_core = ctypes.PyDLL(None).sched_getcpu
+
+
+def is_peer_on_this_core(sock: socket.socket) -> bool:
+    """Whether the last packet was handled on this core, which over loopback is the sender's.
+
+    Polling would then only keep the peer waiting: Linux passes an offered core on only within a session or a cgroup.
+    """
+    try:
+        return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_INCOMING_CPU) == _current_core())
+    except OSError:
+        return False  # Sandboxed kernels may lack the option.
 
 
 class Balance:
@@ -60,6 +73,9 @@ class Polling:
         if now_s > self._balance.rest_until_s:
             self._until_s = now_s + _POLL_S
             self._balance.gain()
+
+    def end(self) -> None:
+        self._until_s = 0.0
 
     def pause(self) -> bool:
         """Pause briefly and return True, or return False if it is time to sleep."""

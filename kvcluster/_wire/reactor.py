@@ -136,19 +136,16 @@ class SocketReactor:
                 self._tick(now_s)
                 has_work = True
             events = poll(0 if has_work or polling.pause() else tick_at_s - now_s, 256)
-            was_asked = False
             for descriptor, event in events:
                 channel = channels.get(descriptor)
                 if channel is not None:
-                    was_asked |= channel.on_event(event)
+                    channel.on_event(event, polling)
                 elif descriptor == self._wakeup.fileno():
                     self._run_callbacks()
                 elif descriptor == self._listener.fileno():
                     self._accept()
             if events or has_work:
                 has_work = handler.work()
-            if was_asked:
-                polling.begin()
 
     def _tick(self, now_s: float) -> None:
         if not self._is_accepting:

@@ -1,4 +1,9 @@
-from kvcluster._wire.polling import Balance, Polling
+import os
+import socket
+
+import pytest
+
+from kvcluster._wire.polling import Balance, Polling, is_peer_on_this_core
 
 
 class Core:
@@ -31,3 +36,21 @@ def test_a_rare_long_pause_does_not_stop_polling():
     core = Core(num_connections=1)
     for _ in range(50):
         assert core.num_polled(1, pause_s=3e-3, gap_s=0) + core.num_polled(200, pause_s=1e-6, gap_s=0) == 201
+
+
+def test_a_sender_on_the_same_core_is_noticed():
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        pytest.skip("needs two cores")
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as sender:
+        receiver = listener.accept()[0]
+        try:
+            os.sched_setaffinity(0, cores[:1])
+            sender.sendall(b"x")
+            assert receiver.recv(1) == b"x"
+            assert is_peer_on_this_core(receiver)
+            os.sched_setaffinity(0, cores[1:2])
+            assert not is_peer_on_this_core(receiver)
+        finally:
+            os.sched_setaffinity(0, cores)
+            receiver.close()
