@@ -1,0 +1,75 @@
+"""The one description of a model's KV cache that the tree, the transfer and the slots share."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from kvcluster.worker._arrays import dtype_name, numpy_dtype
+
+
+def check_count(value: Any, name: str, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r:.80}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RnnShape:
+    """The recurrent state of a hybrid model, with whole-model values. `d_conv` is the kernel's width."""
+
+    num_layers: int
+    n_heads: int
+    head_dim: int
+    d_state: int
+    d_conv: int
+    n_groups: int
+    sections: Literal["xbc", "qkv"] = "xbc"
+    conv_dtype: str = "bfloat16"
+    ssm_dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        for name in ("num_layers", "n_heads", "head_dim", "d_state", "d_conv", "n_groups"):
+            check_count(getattr(self, name), name)
+        if self.sections not in ("xbc", "qkv"):
+            raise ValueError(f"sections must be 'xbc' or 'qkv', got {self.sections!r:.80}")
+        for name in ("conv_dtype", "ssm_dtype"):
+            object.__setattr__(self, name, dtype_name(getattr(self, name)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVShape:
+    """A model's KV cache. `num_layers` counts attention layers, and `dtype` may be a name or a numpy or torch dtype.
+
+    A block is a C-order array `[layer, kv_factor, head, token, head_dim]`. MLA has one latent head and no separate V.
+    """
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: str = "bfloat16"
+    block_size: int = 64
+    attention: Literal["default", "mla"] = "default"
+    rnn: RnnShape | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("num_layers", "num_kv_heads", "head_dim", "block_size"):
+            check_count(getattr(self, name), name)
+        if self.attention not in ("default", "mla"):
+            raise ValueError(f"attention must be 'default' or 'mla', got {self.attention!r:.80}")
+        if self.attention == "mla" and self.num_kv_heads != 1:
+            raise ValueError(f"MLA has one latent head, but num_kv_heads is {self.num_kv_heads}")
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+
+    @property
+    def kv_factor(self) -> int:
+        return 1 if self.attention == "mla" else 2
+
+    @property
+    def block_shape(self) -> tuple[int, int, int, int, int]:
+        return self.num_layers, self.kv_factor, self.num_kv_heads, self.block_size, self.head_dim
+
+    @property
+    def block_bytes(self) -> int:
+        return int(np.prod(self.block_shape)) * numpy_dtype(self.dtype).itemsize
