@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from kvcluster._contract.status import EventsStatus, PublisherNews, Status
 from kvcluster._metrics.tally import Sample
 from kvcluster._wire import messages as m
+from kvcluster._wire.codec import encoder
 from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.telemetry import AnyRecord, Batch, Gap
 
@@ -133,7 +134,7 @@ class Outbox:
             self._answered_tap = self._tap_number
         batch = Batch(piece.records, changes, gauges, ends_round, self._is_serving, self._answered_tap)
         self._unconfirmed.append(piece._replace(records=[]))
-        channel.send(m.Telemetry(self._epoch, m.encoder.encode(batch)))
+        channel.send(m.Telemetry(self._epoch, encoder.encode(batch)))
         return True
 
     def describe(self, status: Status) -> None:

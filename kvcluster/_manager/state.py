@@ -12,6 +12,7 @@ from kvcluster._contract.definition import InstanceDefinition
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.run import Run
 from kvcluster._contract.types import BoolArray, Records
+from kvcluster._manager.files.settings import FileSettings
 
 FORMAT_VERSION = 1
 END_OF_TIME_US = (1 << 63) - 1
@@ -96,6 +97,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     # Instances removed in this run, which an earlier run's state must not bring back.
     removed_ids: list[str] = []
     restoration: Restoration | None = None
+    files: FileSettings = FileSettings()
 
     @classmethod
     def first(cls, run: Run) -> Self:

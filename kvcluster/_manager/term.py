@@ -15,7 +15,10 @@ from kvcluster._contract.types import Int64Array
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
+from kvcluster._manager.drains import Drains
 from kvcluster._manager.election import Election
+from kvcluster._manager.feature import Feature
+from kvcluster._manager.files.feature import SharedFiles
 from kvcluster._manager.gauges import TermGauges
 from kvcluster._manager.index import Index
 from kvcluster._manager.links import Links
@@ -87,6 +90,10 @@ class Term:
             m.RemoveGroup: lambda request: self._registry.remove_group(request.name),
             m.RemoveInstance: lambda request: self._registry.remove_instance(request.instance_id),
         }
+        self._features: list[Feature] = [Drains(context), SharedFiles(context, self._replies)]
+        for feature in self._features:
+            self._handlers.update(feature.handlers())
+            self._slow_handlers.update(feature.slow_handlers())
         self.on_state()
 
     @property
@@ -130,6 +137,8 @@ class Term:
         self._registry.on_state()
         self._pins.on_state()
         self._membership.on_state()
+        for feature in self._features:
+            feature.on_state()
 
     def on_tick(self) -> None:
         self.links.on_tick()
@@ -137,6 +146,8 @@ class Term:
         self._removals.on_tick()
         self._pins.on_tick()
         self._writes.expire()
+        for feature in self._features:
+            feature.on_tick()
         # A group can be over its quota after a pool has returned or a pin has ended.
         now_s = self.context.reactor.now_s()
         if now_s >= self._reclaim_at_s and not self._is_reclaiming:
@@ -152,6 +163,8 @@ class Term:
         self._tasks.cancel_all()
         self._outbox.measure(None)
         self._membership.end()
+        for feature in self._features:
+            feature.end()
         for channel in [*self.links.by_channel, *self._replies.waiting_channels()]:
             channel.close()
 

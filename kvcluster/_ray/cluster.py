@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import ray
-from pydantic import ValidationError
 
 from kvcluster._client.admin import Admin
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import Config, GroupConfig, KeyHash, cluster_name, describe_invalid, load_config
+from kvcluster._contract.config import Config, cluster_name, load_config
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import Status
 from kvcluster._ray import session
 from kvcluster._ray.actors import open_roster
+from kvcluster._ray.administration import Administration
 from kvcluster._ray.discovery import ByName, not_running
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.placement import is_selected
@@ -33,7 +33,7 @@ _POLL_S = 0.1
 _Progress = Callable[[str, float], None]
 
 
-class Cluster:
+class Cluster(Administration):
     """A running cluster, from `start` or `attach`. Leaving a `with` block stops it only if `start` started it."""
 
     def __init__(self, record: RunRecord, is_owner: bool = False) -> None:
@@ -100,21 +100,6 @@ class Cluster:
         if not addresses:
             raise KVClusterError(f"cluster {self.config.name!r} has no manager running; run `kvcluster up`")
         return {"KVCLUSTER_ADDRESS": ",".join(addresses), "KVCLUSTER_SECRET": secret}
-
-    def set_group(self, name: str, quota_bytes: int | str | None = None, key_hash: KeyHash = "sha256") -> None:
-        """Create an instance group, or replace its settings."""
-        try:
-            group = GroupConfig.model_validate({"quota_bytes": quota_bytes, "key_hash": key_hash})
-        except ValidationError as error:
-            raise ValueError(f"invalid group: {describe_invalid(error)}") from None
-        self._running_admin().set_group(name, group)
-
-    def remove_group(self, name: str) -> None:
-        self._running_admin().remove_group(name)
-
-    def remove_instance(self, instance_id: str) -> None:
-        """Remove an instance and all of its blocks."""
-        self._running_admin().remove_instance(instance_id)
 
     def down(self, purge: bool = False) -> None:
         """Stop the cluster, and the Ray that was started for it. `purge` deletes the disk tier's data."""

@@ -5,7 +5,8 @@ import struct
 import msgspec
 
 from kvcluster._contract.limits import MAX_FRAME_BYTES
-from kvcluster._wire.messages import Message, decoder, encoder
+from kvcluster._wire.codec import decoder, encoder
+from kvcluster._wire.messages import Message
 
 LENGTH = struct.Struct("<I")
 

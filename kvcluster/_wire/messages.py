@@ -406,15 +406,3 @@ class Subscribe(Message):
 
 class Events(Message):
     events: bytes
-
-
-def _with_subclasses(base: type[Message]) -> list[type[Message]]:
-    return [found for child in base.__subclasses__() for found in (child, *_with_subclasses(child))]
-
-
-_ANY_MESSAGE: Any = Done
-for _message_type in _with_subclasses(Message):
-    _ANY_MESSAGE |= _message_type
-
-encoder = msgspec.msgpack.Encoder()
-decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(_ANY_MESSAGE)

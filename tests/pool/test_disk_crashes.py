@@ -17,6 +17,7 @@ from kvcluster._pool.tiered import TieredDirectory, rows_of
 from kvcluster._storage.arena import own_arena
 from kvcluster._storage.checksum import hash_parts
 from kvcluster._storage.disk_table import RECORD, read_records, write_records
+from kvcluster._wire import codec
 from kvcluster._wire import messages as m
 from tests.harness import blocks_for
 
@@ -93,7 +94,7 @@ class FakeChannel:
         self.messages, self.data = [], b""
 
     def send(self, message):
-        self.messages.append(m.decoder.decode(m.encoder.encode(message)))
+        self.messages.append(codec.decoder.decode(codec.encoder.encode(message)))
 
     def send_with_bytes(self, message, spans, done):
         self.send(message)
@@ -145,7 +146,7 @@ class Rig:
         return {int(entry["generation"]): entry for entry in np.frombuffer(self.leader.messages[-1].entries, ENTRY)}
 
     def tell(self, message, channel=None):
-        self.pool.on_message(channel or self.leader, m.decoder.decode(m.encoder.encode(message)))
+        self.pool.on_message(channel or self.leader, codec.decoder.decode(codec.encoder.encode(message)))
         self.listen()
 
     def listen(self):

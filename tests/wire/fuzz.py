@@ -18,6 +18,7 @@ from msgspec import inspect as types
 from kvcluster import GroupConfig
 from kvcluster._contract.definition import InstanceDefinition
 from kvcluster._contract.records import ENTRY, ROW
+from kvcluster._wire import codec
 from kvcluster._wire import messages as m
 from kvcluster._wire.frames import LENGTH, FrameParser, ProtocolError, encode_frame
 from kvcluster._wire.sockets import split_address
@@ -26,7 +27,7 @@ from tests.harness import LocalCluster, blocks_for, wait_until
 from tests.wire.support import ask, dial, read_to_end, shake_hands
 
 SPARE_MEMORY_BYTES = 1 << 30
-MESSAGES = {info.cls: info for info in types.type_info(m.decoder.type).types}
+MESSAGES = {info.cls: info for info in types.type_info(codec.decoder.type).types}
 TO_MANAGER = [m.Query, m.StartWrite, m.FinishWrite, m.Inspect, m.Remove, m.Trim, m.Pin, m.ReportBad, m.Register]
 TO_POOL = [m.Open, m.Close, m.Put, m.Read]
 ORDERS = [m.Change, m.Change, m.Commit, m.Scan, m.Sync, m.Heartbeat]

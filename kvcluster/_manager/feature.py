@@ -1,0 +1,30 @@
+"""A part of a term that brings its own requests."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kvcluster._manager.tasks import Task
+from kvcluster._wire.interfaces import Channel
+from kvcluster._wire.messages import Message
+
+# Returns the reply, or None if it sends that itself.
+Handlers = Mapping[type, Callable[[Channel, Any], Message | None]]
+# The task's result is the reply. A request with a `call_id` takes effect once.
+SlowHandlers = Mapping[type, Callable[[Any], Task[Message | None]]]
+
+
+class Feature:
+    def handlers(self) -> Handlers:
+        return {}
+
+    def slow_handlers(self) -> SlowHandlers:
+        return {}
+
+    def on_state(self) -> None:
+        """The cluster's state has changed, or the term has begun."""
+
+    def on_tick(self) -> None:
+        pass
+
+    def end(self) -> None:
+        """The term is over."""

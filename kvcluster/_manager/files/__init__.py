@@ -1,0 +1,1 @@
+"""Blocks that the gateway's clients keep in shared files."""

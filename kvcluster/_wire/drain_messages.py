@@ -1,0 +1,1 @@
+"""The messages that move a pool's blocks to other pools."""

@@ -1,0 +1,1 @@
+"""The messages between the gateway and the leader, about blocks in shared files."""
