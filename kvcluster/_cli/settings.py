@@ -15,6 +15,9 @@ _FIELDS = {name: field for name, field in Config.model_fields.items() if name !=
 _METAVARS = {
     "bytes": "SIZE",
     "path": "FOLDER",
+    "file": "FILE",
+    "host": "ADDRESS",
+    "port": "PORT",
     "s": "SECONDS",
     "selector": "KEY=VALUE,...",
     "groups": "JSON",
@@ -34,7 +37,7 @@ def with_setting_flags(command: _Command) -> _Command:
     return command
 
 
-def read_flags(flags: Mapping[str, str | None]) -> dict[str, Any]:
+def read_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given. `Config` converts and checks all but the tables."""
     return {
         name: _read_table(name, text) if isinstance(_FIELDS[name].default, dict) else text
@@ -49,6 +52,12 @@ def _flag(name: str) -> str:
 
 def _annotation(name: str) -> Any:
     default = _FIELDS[name].default
+    if isinstance(default, bool):
+        switch = f"{_flag(name)}/{_flag(f'no_{name}')}"
+        description = _FIELDS[name].description
+        return Annotated[
+            bool | None, typer.Option(switch, help=description, show_default=False, rich_help_panel="Settings")
+        ]
     metavar = _METAVARS.get(name.rpartition("_")[2], "N" if isinstance(default, int) else "TEXT")
     shown = default and (format_size(default) if metavar == "SIZE" else str(default))
     description = f"{_FIELDS[name].description} Default: {shown}." if shown else _FIELDS[name].description

@@ -39,6 +39,7 @@ def _read_size(value: Any) -> Any:
 
 
 Size = Annotated[int, BeforeValidator(_read_size), Field(ge=0, le=1 << 50)]
+Port = Annotated[int, Field(ge=0, le=65535)]
 GroupName = Annotated[str, StringConstraints(min_length=1, max_length=limits.MAX_NAME_CHARS)]
 SinkName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$", max_length=limits.MAX_NAME_CHARS)]
 
@@ -82,13 +83,31 @@ class Config(BaseModel):
     forget_pool_after_s: float = Field(
         default=3600.0, gt=0, description="How long a lost pool's blocks may still come back."
     )
-    metrics_port: int = Field(
-        default=9479, ge=0, le=65535, description="The port of /metrics on Ray's head node, or 0 for none."
+    forget_instance_after_s: float = Field(
+        default=86400.0, gt=0, description="How long an instance may stay empty and idle before it is removed."
     )
+    secret_file: str | None = Field(
+        default=None, min_length=1, description="A file with the admin secret, in place of a random one per run."
+    )
+    manager_port: Port = Field(
+        default=0, description="The first manager's port, which the others count up from, or 0 for any."
+    )
+    pool_port: Port = Field(default=0, description="The port of every pool, or 0 for any.")
+    publisher_port: Port = Field(default=0, description="The publisher's port on Ray's head node, or 0 for any.")
+    metrics_port: Port = Field(default=9479, description="The port of /metrics on Ray's head node, or 0 for none.")
     events_path: str | None = Field(default=None, min_length=1, description="A folder on the head for the event log.")
     events_bytes: Size = Field(default=1 << 30, ge=1 << 16, description="The most that the event log keeps.")
     event_sinks: dict[SinkName, dict[str, JsonValue]] = Field(
         default={}, max_length=16, description="Your own sinks: each `module:Class`, with its keyword arguments."
+    )
+    gateway: bool = Field(default=False, description="Serve tair-kvcache's gRPC and HTTP APIs on Ray's head node.")
+    gateway_host: str = Field(default="127.0.0.1", min_length=1, description="The address that the gateway listens on.")
+    rpc_port: Port = Field(default=6381, description="The gateway's gRPC port, or 0 for any.")
+    http_port: Port = Field(default=6382, description="The gateway's HTTP port, or 0 for any.")
+    admin_rpc_port: Port = Field(default=6491, description="The gateway's gRPC port for administration, or 0 for any.")
+    admin_http_port: Port = Field(default=6492, description="The gateway's HTTP port for administration, or 0 for any.")
+    shared_files_path: str | None = Field(
+        default=None, min_length=1, description="A folder that all clients share, as the storage `nfs_01`."
     )
 
     @model_validator(mode="after")
@@ -96,6 +115,28 @@ class Config(BaseModel):
         if (self.disk_path is None) != (self.disk_bytes == 0):
             raise ValueError("disk_path and disk_bytes go together: set both or neither")
         return self
+
+    @model_validator(mode="after")
+    def _check_ports(self) -> Self:
+        """Any two of the actors may share the head node."""
+        ports = {name: getattr(self, name) for name in ("pool_port", "publisher_port", "metrics_port")}
+        if self.gateway:
+            ports |= {name: getattr(self, name) for name in ("rpc_port", "http_port", "admin_http_port")}
+            # One gRPC server can hold both services.
+            if self.admin_rpc_port != self.rpc_port:
+                ports["admin_rpc_port"] = self.admin_rpc_port
+        for index in range(self.num_managers):
+            ports[f"manager_port + {index}" if index else "manager_port"] = self.port_of_manager(index)
+        users: dict[int, str] = {}
+        for name, port in ports.items():
+            if port > 65535:
+                raise ValueError(f"{name} is {port}, which is no port: each of the managers needs its own")
+            if port and users.setdefault(port, name) != name:
+                raise ValueError(f"{users[port]} and {name} are both {port}")
+        return self
+
+    def port_of_manager(self, index: int) -> int:
+        return self.manager_port and self.manager_port + index
 
 
 def load_config(source: Config | str | os.PathLike[str] | None = None, /, **settings: Any) -> Config:

@@ -189,7 +189,7 @@ def bring_up(config: Config, fallback: session.Fallback, show: _Progress = lambd
 
 def _with_absolute_paths(config: Config) -> Config:
     # Actors do not share the caller's working directory.
-    paths = {key: getattr(config, key) for key in config.model_fields_set & {"shm_path", "disk_path", "events_path"}}
+    paths = {key: getattr(config, key) for key in config.model_fields_set if key.endswith(("_path", "_file"))}
     return config.model_copy(
         update={key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path is not None}
     )
