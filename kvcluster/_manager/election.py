@@ -22,12 +22,15 @@ from kvcluster._manager import journal
 from kvcluster._manager.state import State
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
+from kvcluster._wire.admin_messages import Campaign
 from kvcluster._wire.interfaces import Channel, Reactor
 
 # A leader answers only this long after it last confirmed that it has no successor.
 LEASE_S = 2.0
 # A leader that is neither heard nor seen in the store for this long is replaced.
 LEADER_SILENCE_S = 1.5
+# A standby that the leader has invited to take over tries for this long.
+INVITATION_S = 2.0
 _PING_INTERVAL_S = 0.1
 _POLL_INTERVAL_S = 0.2
 _PULSE_KEY = "pulse"
@@ -74,6 +77,7 @@ class Election:
         self._token, self._store, self._reactor, self._on_state = token, store, reactor, on_state
         self._lease_end_s = self._poll_at_s = -math.inf
         self._leader_seen_at_s = reactor.now_s()
+        self._invited_until_s = self._stay_out_until_s = -math.inf
         self._pulse: bytes | None = None
         self._is_leader_gone = self._has_polled = self._is_polling = self._is_proposing = False
 
@@ -86,8 +90,25 @@ class Election:
 
     def learn_of_epoch(self, epoch: int) -> None:
         if epoch > self.epoch:
-            self.epoch, self._poll_at_s = epoch, -math.inf
+            self.epoch, self._poll_at_s, self._invited_until_s = epoch, -math.inf, -math.inf
             self._on_state()
+
+    def ready_standbys(self) -> list[Peer]:
+        """Those that have just answered in this epoch, by name."""
+        since_s = self._reactor.now_s() - 5 * _PING_INTERVAL_S
+        peers = [peer for _, peer in sorted(self.peers.items())]
+        return [peer for peer in peers if peer.heard_at_s > since_s and peer.epoch == self.epoch]
+
+    def invite(self, standby: Peer, stay_out_s: float) -> None:
+        """Have a standby campaign against this leader, which will not campaign itself for `stay_out_s`."""
+        self._stay_out_until_s = self._reactor.now_s() + stay_out_s
+        if standby.channel is not None:
+            standby.channel.send(Campaign(self.epoch))
+
+    def on_invitation(self, invitation: Campaign) -> None:
+        if invitation.epoch == self.epoch:
+            self._invited_until_s = self._reactor.now_s() + INVITATION_S
+            self._campaign_if_leaderless()
 
     def excuse_silence(self, stall_s: float) -> None:
         """This process did not run for a while, so what it has not heard is not the others' fault."""
@@ -162,6 +183,10 @@ class Election:
             self._is_proposing = False
             outcome.append(newest == proposed)
             self._observe(newest, started_s)
+            if self._reactor.now_s() < self._invited_until_s:
+                # It lost to a change that it had not yet polled, and the leader holds back writes meanwhile.
+                self._has_polled = True
+                self._campaign_if_leaderless()
 
         def failed(error: OSError) -> None:
             self._is_proposing = False
@@ -174,8 +199,10 @@ class Election:
     def _campaign_if_leaderless(self) -> None:
         if self.leads or self._is_proposing or not self._has_polled:
             return
-        is_silent = self._reactor.now_s() - self._leader_seen_at_s > LEADER_SILENCE_S
-        if self.state.leader is None or self._is_leader_gone or is_silent:
+        now_s = self._reactor.now_s()
+        is_silent = now_s - self._leader_seen_at_s > LEADER_SILENCE_S
+        is_vacant = self.state.leader is None or self._is_leader_gone or is_silent
+        if now_s < self._invited_until_s or (is_vacant and now_s >= self._stay_out_until_s):
             self._has_polled = False  # Try again only once the store has answered.
             self._propose(replace(self.state, epoch=self.epoch + 1, leader=self.me, leader_token=self._token))
 
@@ -215,6 +242,8 @@ class Election:
         """Take in a state that was the newest at some time since `read_at_s`."""
         is_news = state.number > self.state.number
         if is_news:
+            if state.epoch > self.epoch or state.leader_token == self._token:
+                self._invited_until_s = -math.inf
             if state.epoch != self.state.epoch:
                 self._leader_seen_at_s, self._is_leader_gone = self._reactor.now_s(), False
             self.state, self.epoch = state, max(self.epoch, state.epoch)

@@ -11,6 +11,7 @@ from kvcluster._manager.election import LEASE_S, Election
 from kvcluster._manager.outbox import Outbox
 from kvcluster._manager.term import Term
 from kvcluster._wire import messages as m
+from kvcluster._wire.admin_messages import Campaign
 from kvcluster._wire.interfaces import TICK_S, Channel, Reactor
 
 _STALL_S = 4 * TICK_S
@@ -41,6 +42,9 @@ class Manager:
                 link = term.links.by_channel.get(channel)
                 term.context.recorder.counted(message, link.announcement.node_id if link else None)
         elif term is None:
+            if type(message) is Campaign:
+                self._election.on_invitation(message)
+                return
             channel.send(self._leadership())
         elif link := term.links.by_channel.get(channel):
             term.links.on_message(link, message)

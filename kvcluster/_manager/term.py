@@ -20,6 +20,7 @@ from kvcluster._manager.election import Election
 from kvcluster._manager.feature import Feature
 from kvcluster._manager.files.feature import SharedFiles
 from kvcluster._manager.gauges import TermGauges
+from kvcluster._manager.handover import HandingOver
 from kvcluster._manager.index import Index
 from kvcluster._manager.links import Links
 from kvcluster._manager.lookups import Lookups
@@ -66,6 +67,7 @@ class Term:
         self._registry, self._pins, self._removals = Registry(context), Pins(context), Removals(context)
         self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
         self._membership = Membership(context, self._removals)
+        self._handing_over = HandingOver(context, self._writes.__len__)
         self._is_rebuilt = self._is_reclaiming = False
         self._reclaim_at_s = 0.0
         self._storage_configs = json.dumps(
@@ -90,7 +92,7 @@ class Term:
             m.RemoveGroup: lambda request: self._registry.remove_group(request.name),
             m.RemoveInstance: lambda request: self._registry.remove_instance(request.instance_id),
         }
-        self._features: list[Feature] = [Drains(context), SharedFiles(context, self._replies)]
+        self._features: list[Feature] = [self._handing_over, Drains(context), SharedFiles(context, self._replies)]
         for feature in self._features:
             self._handlers.update(feature.handlers())
             self._slow_handlers.update(feature.slow_handlers())
@@ -109,6 +111,8 @@ class Term:
             self._is_rebuilt = True
         if self._membership.is_restoring and not isinstance(request, m.GetStatus):
             return "the leader is waiting for the disk tiers of the cluster's last run"
+        if self._handing_over.holds_back_writes and type(request) is m.StartWrite:
+            return "the leader is handing over to a standby"
         return "" if self.context.election.has_lease() else "the leader cannot confirm that it still leads"
 
     def on_request(self, channel: Channel, request: m.Message) -> None:

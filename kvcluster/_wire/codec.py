@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 # A message is known to the decoder by being defined.
-from kvcluster._wire import drain_messages, file_messages  # noqa: F401
+from kvcluster._wire import admin_messages, drain_messages, file_messages  # noqa: F401
 from kvcluster._wire.messages import Done, Message
 
 

@@ -1,0 +1,62 @@
+import threading
+
+import numpy as np
+import pytest
+
+from kvcluster import KVClusterError
+from kvcluster._client.admin import Admin
+from tests.harness import LocalCluster, blocks_for, wait_until
+
+
+def test_a_standby_takes_over_and_busy_clients_lose_nothing():
+    with LocalCluster(num_managers=3, memory_bytes=16 << 20) as cluster:
+        cache, is_done, results = cluster.cache(block_bytes=64), threading.Event(), []
+
+        def write():
+            while not is_done.wait(0.002):
+                keys = np.arange(2) + 2 * len(results)
+                results.append(cache.put(keys, blocks_for(keys, 64)))
+
+        writer = threading.Thread(target=write)
+        writer.start()
+        try:
+            for _ in range(3):
+                before, num_written = cluster.status().leader, len(results)
+                after = cluster.admin.hand_over()
+                assert after.name != before.name and after.epoch == before.epoch + 1
+                wait_until(lambda: len(results) > num_written + 2)  # noqa: B023
+        finally:
+            is_done.set()
+            writer.join()
+        assert sum(result.num_failed for result in results) == 0
+        assert cluster.status().instances[0].num_blocks == 2 * len(results)
+
+
+def test_the_successor_can_be_named_and_a_standby_has_nothing_to_hand_over():
+    with LocalCluster(num_managers=3) as cluster:
+        first = cluster.status().leader
+        last = wait_until(lambda: [each.name for each in cluster.status().managers if each.role == "standby"][1:])[0]
+        assert cluster.admin.hand_over(away_from=last) == cluster.admin.hand_over(to=first.name) == first
+        cluster.cache().match([1])  # A change of the state that the successor has not polled yet.
+        assert cluster.admin.hand_over(to=last).name == last
+
+
+def test_the_old_leader_stays_out_for_as_long_as_asked():
+    with LocalCluster(num_managers=2) as cluster:
+        wait_until(lambda: len(cluster.status().managers) == 2)
+        cluster.admin.hand_over(stay_out_s=600)
+        cluster.crash_leader()
+        with pytest.raises(KVClusterError, match="no leader"):
+            Admin(cluster.connect(timeout_s=0.5)).status()
+
+
+def test_without_a_standby_the_leader_stays():
+    with LocalCluster() as cluster:
+        leader = cluster.status().leader
+        with pytest.raises(KVClusterError, match="no standby can take over"):
+            cluster.admin.hand_over()
+        with pytest.raises(KVClusterError, match="'nobody' is not a standby"):
+            cluster.admin.hand_over("nobody")
+        with pytest.raises(KVClusterError, match="stay_out_s must be"):
+            cluster.admin.hand_over(stay_out_s=float("nan"))
+        assert cluster.status().leader == leader
