@@ -17,9 +17,13 @@ _ANSWER_TIMEOUT_S = 120.0
 
 
 @contextmanager
-def helper(function: Callable[..., None], *arguments: Any) -> Iterator[Connection]:
-    """Run `function(pipe, *arguments)` in a new interpreter, and yield the other end of the pipe."""
-    context = multiprocessing.get_context("spawn")
+def helper(function: Callable[..., None], *arguments: Any, forked: bool = False) -> Iterator[Connection]:
+    """Run `function(pipe, *arguments)` in a new interpreter, and yield the other end of the pipe.
+
+    `forked` ones are copies of an interpreter that has only imported the function, so dozens start at once.
+    """
+    context = multiprocessing.get_context("forkserver") if forked else multiprocessing.get_context("spawn")
+    context.set_forkserver_preload([function.__module__])
     ours, theirs = context.Pipe()
     process = context.Process(target=_run, args=(function, theirs, *arguments), daemon=True)
     process.start()

@@ -12,6 +12,7 @@ class Section(StrEnum):
     SMALL = "small"
     LOCAL = "local"
     TCP = "tcp"
+    LOAD = "load"
     SCALE = "scale"
     FAILOVER = "failover"
     DISK = "disk"
@@ -29,10 +30,11 @@ class Sizes:
     num_failovers: int
     num_failovers_at_scale: int
     disk_block_bytes: int
+    client_counts: tuple[int, ...]
 
 
-FULL_SIZES = Sizes(1_000_000, 10_000_000, 12, 256 << 20, 1, 5, 3, 1 << 20)
-QUICK_SIZES = Sizes(6_400, 64_000, 2, 64 << 20, 4, 1, 1, 64 << 10)
+FULL_SIZES = Sizes(1_000_000, 10_000_000, 12, 256 << 20, 1, 5, 3, 1 << 20, (1, 8, 64))
+QUICK_SIZES = Sizes(6_400, 64_000, 2, 64 << 20, 4, 1, 1, 64 << 10, (2,))
 
 
 @dataclass(frozen=True)

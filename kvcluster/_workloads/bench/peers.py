@@ -3,8 +3,9 @@
 import importlib.util
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from kvcluster._contract.types import Int64Array
 from kvcluster._workloads.bench.helper import LOOPBACK, answer, free_port, helper, server
 from kvcluster._workloads.bench.rows import Unavailable
+from kvcluster._workloads.bench.stores import OpenLookups, PreparedLookup
 from kvcluster._workloads.bench.timing import require, timed
 from kvcluster._workloads.content import Blocks
 
@@ -25,9 +27,10 @@ _REDIS_JOINED_BYTES = 16 << 10
 class MooncakeStore:
     """Zero-copy batch calls on registered buffers, with all writes going to one segment."""
 
-    def __init__(self, client: Any, segment: str, registered: dict[int, Blocks]) -> None:
+    def __init__(self, client: Any, port: int, segment: str, registered: dict[int, Blocks]) -> None:
         from mooncake.store import ReplicateConfig
 
+        self.open_lookups: OpenLookups = partial(_open_mooncake_lookups, port)
         self._client = client
         self._placement = ReplicateConfig()
         self._placement.preferred_segment = segment
@@ -93,8 +96,8 @@ def mooncake(segment_bytes: int, *, allow_open_ports: bool) -> Iterator[tuple[Mo
         holder = stack.enter_context(helper(_hold_segment, port, segment_bytes))
         client = stack.enter_context(closing(_mooncake_client(port, segment_bytes)))
         registered: dict[int, Blocks] = {}
-        local = MooncakeStore(client, client.get_hostname(), registered)
-        remote = MooncakeStore(client, answer(holder), registered)
+        local = MooncakeStore(client, port, client.get_hostname(), registered)
+        remote = MooncakeStore(client, port, answer(holder), registered)
         require(local.endpoint_of_writes() != remote.endpoint_of_writes(), "Mooncake's choice of segment")
         yield local, remote
 
@@ -113,6 +116,11 @@ def _mooncake_client(port: int, segment_bytes: int) -> Any:
     return client
 
 
+def _open_mooncake_lookups(port: int) -> Callable[[Int64Array], PreparedLookup]:
+    client = _mooncake_client(port, segment_bytes=0)
+    return lambda keys: partial(lambda names: client.batch_is_exist(names).count(1), _names(keys))
+
+
 def _hold_segment(pipe: Connection, port: int, segment_bytes: int) -> None:
     client = _mooncake_client(port, segment_bytes)
     pipe.send(client.get_hostname())
@@ -120,7 +128,8 @@ def _hold_segment(pipe: Connection, port: int, segment_bytes: int) -> None:
 
 
 class RedisStore:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, port: int) -> None:
+        self.open_lookups: OpenLookups = partial(_open_redis_lookups, port)
         self._client = client
 
     def put(self, keys: Int64Array, blocks: Blocks) -> float:
@@ -162,16 +171,22 @@ def redis() -> Iterator[RedisStore]:
         raise Unavailable("redis-server is not installed")
     if not (importlib.util.find_spec("redis") and importlib.util.find_spec("hiredis")):
         raise Unavailable("the Python packages redis and hiredis are not both installed")
-    from redis import Redis
-
     port = free_port()
     command = [program, "--bind", LOOPBACK, "--port", str(port), "--save", "", "--appendonly", "no"]
-    with (
-        server("Redis", command, port),
-        # A single connection spares each call the trip to the connection pool.
-        closing(Redis(LOOPBACK, port, single_connection_client=True, socket_timeout=_REDIS_TIMEOUT_S)) as client,
-    ):
-        yield RedisStore(client)
+    with server("Redis", command, port), closing(_redis_client(port)) as client:
+        yield RedisStore(client, port)
+
+
+def _redis_client(port: int) -> Any:
+    from redis import Redis
+
+    # A single connection spares each call the trip to the connection pool.
+    return Redis(LOOPBACK, port, single_connection_client=True, socket_timeout=_REDIS_TIMEOUT_S)
+
+
+def _open_redis_lookups(port: int) -> Callable[[Int64Array], PreparedLookup]:
+    client = _redis_client(port)
+    return lambda keys: partial(client.exists, *_byte_names(keys))
 
 
 def _names(keys: Int64Array) -> list[str]:

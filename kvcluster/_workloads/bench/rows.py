@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 Verdict = Literal["met", "missed", "skipped", "failed"]
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6}
-_RATE = "GB/s"
+_RATE, RATE_OF_CALLS = "GB/s", "calls/s"
 
 
 class Unavailable(Exception):
@@ -72,8 +72,8 @@ def compared(work: str, measured: Figure, reference: Figure | Unavailable, at_le
         row.verdict, row.note = "skipped", str(reference)
         return row
     assert measured.unit == reference.unit
-    row.reference = reference
-    row.ratio = measured.value / reference.value if measured.unit == _RATE else reference.value / measured.value
+    row.reference, is_rate = reference, measured.unit in (_RATE, RATE_OF_CALLS)
+    row.ratio = measured.value / reference.value if is_rate else reference.value / measured.value
     if at_least is not None:
         row.verdict = "met" if row.ratio >= at_least else "missed"
     return row

@@ -12,6 +12,7 @@ import kvcluster
 from kvcluster import KVClusterError
 from kvcluster._workloads.bench.disk import measure_disk
 from kvcluster._workloads.bench.failover import measure_failover
+from kvcluster._workloads.bench.load import measure_load
 from kvcluster._workloads.bench.lookups import measure_lookups
 from kvcluster._workloads.bench.network import bring_up_loopback
 from kvcluster._workloads.bench.options import Section
@@ -26,6 +27,7 @@ _WITH_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
     Section.SMALL: measure_small_puts,
     Section.LOCAL: measure_same_node,
     Section.TCP: measure_tcp,
+    Section.LOAD: measure_load,
 }
 _WITHOUT_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
     Section.SCALE: measure_scale,

@@ -22,6 +22,11 @@ _STAMP_BYTES = 8
 # Above the numbers of the indexed chains.
 _FIRST_DATA_CHAIN = 1 << 32
 
+# Looks up one chain, whose keys are already in the store's own form, and returns the number of hits.
+PreparedLookup = Callable[[], int]
+# Can be pickled. In another process it connects, and returns the function that prepares a look-up there.
+OpenLookups = Callable[[], Callable[[Int64Array], PreparedLookup]]
+
 
 def chain(number: int) -> Int64Array:
     return numbered_keys(number * CHAIN_BLOCKS, CHAIN_BLOCKS)
