@@ -1,1 +1,110 @@
-"""The messages between the gateway and the leader, about blocks in shared files."""
+"""The messages between the gateway and the leader, about blocks in shared files.
+
+Instances are the same as for pools, so `Register`, `Describe`, `RemoveInstance` and `RemoveGroup` serve both.
+"""
+
+import msgspec
+import numpy as np
+
+from kvcluster._contract.definition import InstanceDefinition
+from kvcluster._contract.shared_files import GroupPolicy, Storage
+from kvcluster._wire import messages as m
+from kvcluster._wire.messages import Blob, Message
+
+# Where one spec of a block is. `position` is the block's place in the request, and `storage` a place in `storages`.
+# `_storage/shared_paths.py` makes a URI of it.
+PLACE = np.dtype(
+    [
+        ("file_key", "<u8"),
+        ("file_tag", "<u8"),
+        ("position", "<i4"),
+        ("blkid", "<u2"),
+        ("spec", "<u2"),
+        ("storage", "<u2"),
+    ],
+    align=True,
+)
+
+
+class InFiles(Message):
+    """A request that means what it does for pools, but about the blocks in shared files.
+
+    The reply is `Placed` where pools give `Located`, `InspectedFiles` for `Inspect`, and otherwise the same.
+    """
+
+    request: m.Query | m.StartWrite | m.FinishWrite | m.Inspect | m.Remove | m.Trim
+    # For `StartWrite`: a block is skipped only if it has this many locations.
+    min_replicas: int = 1
+
+
+class Placed(Message):
+    """`places` are sorted by position and then by spec. `storages` is None if the `pools_version` sent is current."""
+
+    count: int
+    places: Blob
+    storages_version: int
+    storages: list[Storage] | None
+    # For a query but a prefix match: a bool for each position.
+    hits: Blob = m.NO_BYTES
+
+
+class InspectedFiles(Message):
+    """`blocks` is as in `Inspected`, but the second number of a part is its index in `places`."""
+
+    blocks: list[tuple[int, list[m.InspectedLocation]]]
+    places: Blob
+    storages: list[Storage]
+
+
+class AddStorage(Message):
+    storage: Storage
+    call_id: int
+
+
+class ListStorages(Message):
+    """All storages, or a group's candidates."""
+
+    group: str | None = None
+
+
+class StorageStatus(msgspec.Struct, frozen=True):
+    storage: Storage
+    # Why it cannot be used at the moment, if it cannot.
+    problem: str
+
+
+class StorageList(Message):
+    storages: list[StorageStatus]
+
+
+class CreateFileGroup(Message):
+    name: str
+    policy: GroupPolicy
+    key_hash: str
+    call_id: int
+
+
+class UpdateFileGroup(Message):
+    name: str
+    policy: GroupPolicy
+    current_version: int
+    call_id: int
+
+
+class GetFileGroup(Message):
+    name: str
+
+
+class FileGroup(Message):
+    """`used_bytes` includes blocks that are being written or deleted."""
+
+    policy: GroupPolicy
+    used_bytes: int
+
+
+class ListGroupInstances(Message):
+    group: str
+
+
+class GroupInstances(Message):
+    definitions: list[InstanceDefinition]
