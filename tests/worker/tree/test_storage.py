@@ -1,0 +1,141 @@
+"""The tree with a real cluster as its storage tier."""
+
+import secrets
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kvcluster import Cache
+from kvcluster._contract.keys import block_keys
+from kvcluster.worker._tree import OutOfBlocksError, PrefixTree, TreeStorage, storage
+from tests.harness import LocalCluster
+from tests.worker.tree.engine import AUX, SHAPE, serve, tokens_of
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def where(cluster):
+    return TreeStorage(cluster.stub, secrets.token_hex(4))
+
+
+def make_tree(where, device=6, **options):
+    return PrefixTree(SHAPE, device, 6, where, **{"timeout_s": 60} | options)
+
+
+def store(where, letters, **options):
+    with make_tree(where, **options) as tree:
+        serve(tree, tokens_of(letters), aux=[spec.name for spec in options.get("aux", ())])
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_one_request_hits_in_all_three_tiers(where, shared_memory, monkeypatch):
+    monkeypatch.setattr(storage, "_BYTES_PER_CALL", 2500)
+    where, options = replace(where, shared_memory=shared_memory), {"aux": [AUX], "num_ranks": 2}
+    tree = make_tree(where, **options)
+    serve(tree, tokens_of("AB"), aux=["routing"])
+    assert tree.flush() and tree.evict(1) == 1
+    store(where, "ABCDE", **options)
+    assert serve(tree, tokens_of("ABCDEF"), aux=["routing"]) == (4, 4, 12)
+    assert serve(tree, tokens_of("ABCDEF"), aux=["routing"]) == (24, 0, 0)
+    assert tree.stats().storage_hit_token_ratio == 12 / 56
+    tree.close()
+
+
+def test_torch_pools_by_layer_share_blocks_with_numpy_pools(where):
+    torch = pytest.importorskip("torch")
+    layers = [torch.zeros(2, 6, 4, 2, 8, dtype=torch.bfloat16).permute(1, 0, 3, 2, 4) for _ in range(2)]
+    store(where, "AB")
+    with make_tree(where, layers) as tree:
+        assert serve(tree, tokens_of("ABC")) == (0, 0, 8)
+    with make_tree(where) as tree:
+        assert serve(tree, tokens_of("ABC")) == (0, 0, 12)
+
+
+def test_parts_are_specs_and_other_shapes_are_refused(cluster, where):
+    store(where, "A", aux=[AUX], num_ranks=2)
+    _, info = cluster.stub.get_instance_info("", where.instance_id)
+    assert info.location_spec_infos == {"0_kv": 512, "1_kv": 512, "0_routing": 96, "1_routing": 96}
+    cache = Cache(cluster.stub, where.instance_id, 4, info.location_spec_infos, info.model_deployment)
+    assert cache.match(cache.block_keys(tokens_of("A"))) == 1
+    with pytest.raises(ValueError, match=where.instance_id):
+        PrefixTree(replace(SHAPE, num_kv_heads=4, head_dim=4), 2, 0, where, aux=[AUX], num_ranks=2)
+
+
+def test_a_block_hits_only_once_every_rank_has_stored_it(where):
+    store(where, "ABC", num_ranks=2, ranks=[0])
+    store(where, "AB", num_ranks=2, ranks=[1])
+    with make_tree(where, num_ranks=2) as tree:
+        assert serve(tree, tokens_of("ABC")) == (0, 0, 8)
+
+
+def test_ranks_with_a_tree_each_agree_on_the_shortest_run():
+    trees = [PrefixTree(SHAPE, 4, 4, num_ranks=2, ranks=[rank]) for rank in range(2)]
+    serve(trees[0], tokens_of("ABC"))
+    serve(trees[1], tokens_of("A"))
+    offers, barrier = [], threading.Barrier(2)
+
+    def least(num_tokens):
+        offers.append(num_tokens)
+        barrier.wait(30)
+        return min(offers)
+
+    with ThreadPoolExecutor(2) as threads:
+        hits = list(threads.map(lambda tree: serve(tree, tokens_of("ABC"), agree=least), trees))
+    assert sorted(offers) == [4, 12] and hits == [(4, 0, 0)] * 2
+    with pytest.raises(OutOfBlocksError):
+        trees[0].acquire(tokens_of("ABC"), agree=offers.append)
+    assert offers[2:] == [0]
+
+
+def test_only_an_unbroken_run_behind_the_local_hits_counts(cluster, where):
+    tree = make_tree(where)
+    serve(tree, tokens_of("AB"))
+    assert tree.flush()
+    store(where, "ABCDE")
+    keys = block_keys(np.array(tokens_of("ABCDE")), 4)
+    assert not cluster.stub.remove_cache("", where.instance_id, keys[[0, 3]], None, 0)
+    assert serve(tree, tokens_of("ABCDE")) == (8, 0, 4)
+    tree.close()
+    with make_tree(where) as tree:
+        assert serve(tree, tokens_of("ABCDE")) == (0, 0, 20)
+
+
+def test_blocks_are_held_until_their_write_ends_and_a_request_waits_for_them(where, monkeypatch):
+    gate, put = threading.Event(), Cache.put
+    monkeypatch.setattr(Cache, "put", lambda *arguments: gate.wait(60) and put(*arguments))
+    with make_tree(where, device=2) as tree, ThreadPoolExecutor(1) as thread:
+        serve(tree, tokens_of("AB"))
+        assert tree.num_available_blocks == tree.evict(2) == 0
+        waiting = thread.submit(serve, tree, tokens_of("XY"))
+        gate.set()
+        assert waiting.result() == (0, 0, 0)
+    with make_tree(where) as tree:
+        assert serve(tree, tokens_of("AB")) == (0, 0, 8)
+
+
+def test_queued_writes_give_way_to_a_request(where, monkeypatch):
+    gate, put = threading.Event(), Cache.put
+    monkeypatch.setattr(Cache, "put", lambda *arguments: gate.wait(60) and put(*arguments))
+    with PrefixTree(SHAPE, 3, 0, where, timeout_s=60) as tree:
+        serve(tree, tokens_of("A"))
+        serve(tree, tokens_of("BC"))
+        tree._timeout_s = 0.1
+        assert serve(tree, tokens_of("XY")) == (0, 0, 0)
+        tree._timeout_s = 60
+        gate.set()
+
+
+def test_an_outage_costs_only_the_storage_hits():
+    with LocalCluster() as cluster:
+        where = TreeStorage(cluster.connect(timeout_s=0.3), "instance")
+        tree = make_tree(where, device=2)
+    assert [serve(tree, tokens_of(letters)) for letters in ("AB", "XY", "AB")] == [(0, 0, 0), (0, 0, 0), (0, 8, 0)]
+    assert tree.flush() and tree.num_available_blocks == 2
