@@ -26,7 +26,13 @@ def print_status(status: "Status") -> None:
         ("POOL", "STATE", "NODE", "ADDRESS", "PID", "MEMORY", "DISK", "BLOCKS"),
         (
             (
-                *(p.pool_id[:_ID_CHARS], p.state, p.node_id[:_ID_CHARS], p.address, p.pid),
+                *(
+                    p.pool_id[:_ID_CHARS],
+                    "draining" if p.is_draining else p.state,
+                    p.node_id[:_ID_CHARS],
+                    p.address,
+                    p.pid,
+                ),
                 *(_share(p.used_bytes, p.capacity_bytes), _share(p.disk_used_bytes, p.disk_bytes), p.num_blocks),
             )
             for p in status.pools

@@ -31,6 +31,10 @@ def announce_pool(store: Store, pool: Announcement) -> None:
     store.put(_POOLS + pool.name, msgspec.json.encode(pool))
 
 
+def withdraw_manager(store: Store, name: str) -> None:
+    store.delete(_MANAGERS + name)
+
+
 def withdraw_pool(store: Store, pool_id: str) -> None:
     store.delete(_POOLS + pool_id)
 

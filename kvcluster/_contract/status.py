@@ -33,6 +33,7 @@ class PoolStatus(BaseModel):
     disk_used_bytes: int
     # Each spec of a block counts.
     num_blocks: int
+    is_draining: bool = False
 
 
 class GroupStatus(BaseModel):

@@ -22,6 +22,9 @@ class ListedGroup:
 class ListedInstance:
     def __init__(self, instance: Instance, number: int, group: ListedGroup) -> None:
         self.uid, self.definition, self.number, self.group = instance.uid, instance.definition, number, group
+        self.own_id = instance.own_id or self.definition.instance_id
+        # Set by any call about the instance, and cleared by `Expiry`.
+        self.is_used = True
         names = [name for name, _ in self.definition.specs]
         self.spec_bytes = [num_bytes for _, num_bytes in self.definition.specs]
         self.num_specs, self.max_spec_bytes = len(names), max(self.spec_bytes)
@@ -53,6 +56,8 @@ class Catalog:
         self.groups: dict[str, ListedGroup] = {}
         self.by_id: dict[str, ListedInstance] = {}
         self.by_uid: dict[int, ListedInstance] = {}
+        # By group, and the id by which the group's secret knows it.
+        self.by_own_id: dict[tuple[str, str], ListedInstance] = {}
         self.queue_of_instance = np.zeros(limits.MAX_INSTANCES + 1, np.int32)
         self.num_evicted = [0] * limits.MAX_GROUPS
         self._spec_bytes = table.spec_bytes
@@ -85,6 +90,7 @@ class Catalog:
                 self.queue_of_instance[listed.number] = listed.group.queue
                 sizes = self._spec_bytes[listed.number * limits.MAX_SPECS :][: limits.MAX_SPECS]
                 sizes[: listed.num_specs], sizes[listed.num_specs :] = listed.spec_bytes, 0
+        self.by_own_id = {(each.group.name, each.own_id): each for each in self.by_uid.values()}
         self._sort_uids()
         return gone
 

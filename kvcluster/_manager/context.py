@@ -1,6 +1,7 @@
 """What the parts of a leader's term share."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
@@ -28,10 +29,19 @@ class Context:
     tasks: Tasks = field(default_factory=Tasks)
     # Until then an earlier leader, cut off together with some pools, may still be answering.
     predecessor_gone_at_s: float = -math.inf
+    # Each is told whether it must succeed.
+    state_keepers: list[Callable[[bool], Task[None]]] = field(default_factory=list)
+    is_restoring: Callable[[], bool] = lambda: False
 
     def outlast_predecessor(self) -> Task[None]:
         if self.reactor.now_s() < self.predecessor_gone_at_s:
             yield lambda: self.reactor.now_s() >= self.predecessor_gone_at_s
+
+    def save_registry(self, must_succeed: bool = False) -> Task[None]:
+        """Have everything that outlives the store keep the state."""
+        yield from self.save_state_in_pools(must_succeed)
+        for keep in self.state_keepers:
+            yield from keep(must_succeed)
 
     def save_state_in_pools(self, must_succeed: bool = False) -> Task[None]:
         """Disk tiers outlive the store, so they keep the state that gives their blocks meaning."""

@@ -228,6 +228,9 @@ class Election:
             self._is_polling, self._has_polled, self.store_error, self.other_pools = False, True, "", poll.pools
             for manager in poll.managers:
                 self._meet(manager)
+            # A manager is withdrawn only once it is dead.
+            for name in sorted(self.peers.keys() - {manager.name for manager in poll.managers}):
+                self._hang_up(self.peers.pop(name))
             self._observe(poll.state, started_s)
 
         def failed(error: OSError) -> None:

@@ -1,9 +1,10 @@
 """A part of a term that brings its own requests."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from kvcluster._manager.tasks import Task
+from kvcluster._metrics.tally import Sample
 from kvcluster._wire.interfaces import Channel
 from kvcluster._wire.messages import Message
 
@@ -19,6 +20,17 @@ class Feature:
 
     def slow_handlers(self) -> SlowHandlers:
         return {}
+
+    def obstacle(self) -> str:
+        """Why requests must wait at the start of the term, if they must."""
+        return ""
+
+    def gauges(self) -> Iterator[Sample]:
+        return iter(())
+
+    def keeps_alive(self, uid: int) -> bool:
+        """Whether the instance has blocks here, or may have, which keeps it from expiring."""
+        return False
 
     def on_state(self) -> None:
         """The cluster's state has changed, or the term has begun."""

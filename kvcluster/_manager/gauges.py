@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 
 from kvcluster._manager.context import Context
+from kvcluster._manager.feature import Feature
 from kvcluster._manager.report import pool_status
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Sample
 
 
 class TermGauges:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, features: list[Feature]) -> None:
+        self._context, self._features = context, features
         self.take_changes = context.recorder.take_changes
 
     def gauges(self) -> Iterator[Sample]:
         yield from self._context.recorder.usage()
+        for feature in self._features:
+            yield from feature.gauges()
         for pool_id in list(self._context.election.state.members):
             if pool_id in self._context.election.state.members:
                 yield from self._pool(pool_id)

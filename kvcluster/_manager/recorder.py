@@ -104,6 +104,11 @@ class Recorder:
         record = t.WriteEnded(self._wall_s(), self._epoch, source, trace_id, write_id, rows.tobytes(), success, outcome)
         self._add(record, rows.nbytes + len(trace_id))
 
+    def evicted(self, instance: ListedInstance, keys: Int64Array) -> None:
+        source = self._source_of(instance)
+        self._tally.add(metric.EVICTED_BLOCKS, source.instance_id, "", len(keys))
+        self._add(t.Evicted(self._wall_s(), self._epoch, source, keys.tobytes()), keys.nbytes)
+
     def removed(self, instance: ListedInstance, keys: Int64Array) -> None:
         self._add(t.Removed(self._wall_s(), self._epoch, self._source_of(instance), keys.tobytes()), keys.nbytes)
 
@@ -153,9 +158,7 @@ class Recorder:
         numbers = set(owners.tolist())
         for number in sorted(numbers):
             if meter := self._by_number.get(number):
-                own = keys if len(numbers) == 1 else keys[owners == number]
-                self._tally.add(metric.EVICTED_BLOCKS, meter.source.instance_id, "", len(own))
-                self._add(t.Evicted(self._wall_s(), self._epoch, meter.source, own.tobytes()), own.nbytes)
+                self.evicted(meter.instance, keys if len(numbers) == 1 else keys[owners == number])
 
 
 def _source(instance: ListedInstance) -> t.Source:

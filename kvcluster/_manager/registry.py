@@ -51,7 +51,7 @@ class Registry:
         # A removal that overtakes the registration counts as having come before it.
         while edit(self._election.state) is not self._election.state:
             yield from self._election.change_state(edit)
-            yield from self._context.save_state_in_pools()
+            yield from self._context.save_registry()
             yield lambda: definition.instance_id in self._catalog.by_id or not self._num_being_swept
 
     def remove_instance(self, instance_id: str) -> Task[None]:
@@ -62,30 +62,19 @@ class Registry:
         yield from self._election.change_state(lambda state: state.without_instance(instance_id))
         yield lambda: not self._num_being_swept
         confirmed = yield from self._context.links.sync()
-        yield from self._context.save_state_in_pools(must_succeed=True)
+        yield from self._context.save_registry(must_succeed=True)
         if self._election.state.members.keys() - confirmed:
             yield from self._context.outlast_predecessor()
 
     def set_group(self, name: str, group: Group) -> Task[None]:
-        check_name(name, "a group's name")
-        if group.key_hash not in get_args(KeyHash) or (group.quota_bytes or 0) < 0:
-            raise invalid_argument(f"invalid settings for group {name!r}: {group!r:.200}")
-
-        def edit(state: State) -> State:
-            if name not in state.groups and len(state.groups) >= limits.MAX_GROUPS:
-                raise KVClusterError(f"the cluster is at its limit of {limits.MAX_GROUPS} groups")
-            if _instances_in(state, name) and state.groups[name].key_hash != group.key_hash:
-                raise invalid_argument(f"group {name!r} has instances, so its key_hash cannot change")
-            return replace(state, groups=state.groups | {name: group})
-
-        yield from self._election.change_state(edit)
+        yield from self._election.change_state(lambda state: with_group(state, name, group))
         yield from self._context.index.reclaim(self._context.reactor.now_s())
-        yield from self._context.save_state_in_pools()
+        yield from self._context.save_registry()
 
     def remove_group(self, name: str) -> Task[None]:
         if name == DEFAULT_GROUP:
             raise invalid_argument(f"the group {DEFAULT_GROUP!r} cannot be removed")
-        _check_group(self._election.state, name)
+        check_group(self._election.state, name)
 
         def edit(state: State) -> State:
             if instances := _instances_in(state, name):
@@ -93,14 +82,25 @@ class Registry:
             return replace(state, groups={other: group for other, group in state.groups.items() if other != name})
 
         yield from self._election.change_state(edit)
-        yield from self._context.save_state_in_pools()
+        yield from self._context.save_registry()
+
+
+def with_group(state: State, name: str, group: Group) -> State:
+    check_name(name, "a group's name")
+    if group.key_hash not in get_args(KeyHash) or (group.quota_bytes or 0) < 0:
+        raise invalid_argument(f"invalid settings for group {name!r}: {group!r:.200}")
+    if name not in state.groups and len(state.groups) >= limits.MAX_GROUPS:
+        raise KVClusterError(f"the cluster is at its limit of {limits.MAX_GROUPS} groups")
+    if _instances_in(state, name) and state.groups[name].key_hash != group.key_hash:
+        raise invalid_argument(f"group {name!r} has instances, so its key_hash cannot change")
+    return replace(state, groups=state.groups | {name: group})
 
 
 def _instances_in(state: State, group: str) -> list[str]:
     return [name for name, instance in state.instances.items() if instance.definition.group == group]
 
 
-def _check_group(state: State, name: str) -> None:
+def check_group(state: State, name: str) -> None:
     if name not in state.groups:
         raise KVClusterError(
             f"instance group {name!r:.600} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
@@ -121,7 +121,7 @@ def _with_instance(state: State, instance: Instance) -> State:
                 ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY,
             )
         return state
-    _check_group(state, new.group)
+    check_group(state, new.group)
     if len(state.instances) >= limits.MAX_INSTANCES:
         raise KVClusterError(f"the cluster is at its limit of {limits.MAX_INSTANCES} instances")
     return replace(state, instances=state.instances | {new.instance_id: instance})

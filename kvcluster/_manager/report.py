@@ -53,7 +53,7 @@ def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes
         pools=pools,
         groups=groups,
         instances=instances,
-        capacity_bytes=sum(pool.capacity_bytes for pool in pools if pool.state == "serving"),
+        capacity_bytes=sum(pool.capacity_bytes for pool in pools if pool.state == "serving" and not pool.is_draining),
         used_bytes=sum(pool.used_bytes for pool in pools),
         num_open_writes=num_open_writes,
         warnings=[],
@@ -92,6 +92,7 @@ def pool_status(context: Context, pool_id: str) -> PoolStatus:
         disk_bytes=vitals.disk_bytes,
         disk_used_bytes=vitals.disk_used_bytes,
         num_blocks=num_blocks,
+        is_draining=who.node_id in context.election.state.drains,
     )
 
 

@@ -29,6 +29,8 @@ class Group(msgspec.Struct, frozen=True):
 class Instance(msgspec.Struct, frozen=True):
     uid: int
     definition: InstanceDefinition
+    # The id that a group's secret has registered it under. The definition then has the listed id.
+    own_id: str = ""
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -43,6 +45,14 @@ class Member(msgspec.Struct, frozen=True):
     """A pool that was empty when it became a member, and has been told of every removal since, or will be."""
 
     node_id: str
+
+
+class Drain(msgspec.Struct, frozen=True):
+    """Nothing is placed on the node, and its blocks are moved until `until_s`, which is wall-clock time."""
+
+    until_s: float
+    # The node's pool, once that holds nothing. It need not be waited for when it leaves.
+    emptied_pool: str = ""
 
 
 class Removal(msgspec.Struct, frozen=True):
@@ -98,6 +108,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     removed_ids: list[str] = []
     restoration: Restoration | None = None
     files: FileSettings = FileSettings()
+    # By node id.
+    drains: dict[str, Drain] = {}
 
     @classmethod
     def first(cls, run: Run) -> Self:

@@ -60,13 +60,13 @@ class Term:
         self._outbox, self._recorder, self._now_s = outbox, Recorder(outbox, index, reactor, epoch), reactor.now_s
         self.context = context = Context(config, epoch, reactor, random, election, index, self.links, self._recorder)
         self._recorder.elected(election.me.name)
-        outbox.measure(TermGauges(context))
         context.predecessor_gone_at_s = predecessor_gone_at_s
         self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
         self._replies = Replies(context)
         self._registry, self._pins, self._removals = Registry(context), Pins(context), Removals(context)
         self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
         self._membership = Membership(context, self._removals)
+        context.is_restoring = lambda: self._membership.is_restoring
         self._handing_over = HandingOver(context, self._writes.__len__)
         self._is_rebuilt = self._is_reclaiming = False
         self._reclaim_at_s = 0.0
@@ -96,6 +96,7 @@ class Term:
         for feature in self._features:
             self._handlers.update(feature.handlers())
             self._slow_handlers.update(feature.slow_handlers())
+        outbox.measure(TermGauges(context, self._features))
         self.on_state()
 
     @property
@@ -108,6 +109,9 @@ class Term:
         if not self._is_rebuilt:
             if self._membership.is_rebuilding():
                 return "the leader is reading the pools' directories"
+            for feature in self._features:
+                if reason := feature.obstacle():
+                    return reason
             self._is_rebuilt = True
         if self._membership.is_restoring and not isinstance(request, m.GetStatus):
             return "the leader is waiting for the disk tiers of the cluster's last run"
@@ -176,6 +180,7 @@ class Term:
         instance = self._catalog.by_uid.get(request.uid)
         if instance is None:
             raise KVClusterError("the instance has been removed", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+        instance.is_used = True
         keys = array(request.keys, np.int64)
         if len(keys) > limits.MAX_KEYS_PER_CALL:
             raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")

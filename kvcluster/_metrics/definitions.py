@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 PREFIX = "kvcluster_"
 CLUSTER_LABEL = "cluster_name"
-INSTANCE, GROUP, NODE, MANAGER, SINK = "instance_id", "group", "node_id", "manager", "sink"
+INSTANCE, GROUP, NODE, MANAGER, SINK, STORAGE = "instance_id", "group", "node_id", "manager", "sink", "storage"
 # As `kvcluster status` prints it.
 NODE_ID_CHARS = 12
 
@@ -66,6 +66,8 @@ INSTANCE_USED_BYTES = _define("gauge", "instance_used_bytes", "Bytes that an ins
 INSTANCE_BLOCKS = _define("gauge", "instance_blocks", "Blocks that an instance holds.", INSTANCE)
 GROUP_USED_BYTES = _define("gauge", "group_used_bytes", "Bytes that a group holds.", GROUP)
 GROUP_LIMIT_BYTES = _define("gauge", "group_limit_bytes", "A group's quota, or without one the capacity.", GROUP)
+GROUP_FILE_BYTES = _define("gauge", "group_file_bytes", "Bytes that a group's blocks take in shared files.", GROUP)
+STORAGE_AVAILABLE = _define("gauge", "storage_available", "1 while a shared-file storage can be used.", STORAGE)
 CAPACITY_BYTES = _define("gauge", "capacity_bytes", "The capacity of the serving pools.")
 POOL_STATE = _define("gauge", "pool_state", "1 for a pool's state.", NODE, state=("serving", "joining", "absent"))
 POOL_BYTES = _define(

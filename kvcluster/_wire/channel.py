@@ -15,9 +15,10 @@ from typing import Protocol
 
 from kvcluster._contract.errors import ClientErrorCode
 from kvcluster._contract.limits import MAX_FRAME_BYTES
+from kvcluster._contract.teams import ADMIN_CLAIM
 from kvcluster._wire import handshake
 from kvcluster._wire.frames import FrameParser, ProtocolError, encode_frame
-from kvcluster._wire.interfaces import Handler, Spans
+from kvcluster._wire.interfaces import GroupHandler, Handler, Spans
 from kvcluster._wire.messages import Failure, Heartbeat, Leadership, Message, Vitals, WhoLeads
 from kvcluster._wire.polling import Polling, is_peer_on_this_core
 from kvcluster._wire.sockets import send_all, transfer
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 class _Loop(Protocol):
     secret: str
     handler: Handler
+    group_handler: GroupHandler | None
     epoll: select.epoll
     receive_buffer: memoryview
 
@@ -58,12 +60,14 @@ class SocketChannel:
         self._awaited: tuple[int, Callable[[bytes], None]] | None = (handshake.HELLO.size, self._on_hello)
         self._early_bytes = b""
         self._hello = self._expected_proof = b""
+        # None if the peer has the admin secret.
+        self._claim: bytes | None = None
         self._watched_events = select.EPOLLIN
         loop.epoll.register(sock, select.EPOLLIN)
 
     def greet(self, connect_error: int) -> None:
         """Take the client's side of the handshake, once the connection is made."""
-        self._hello = handshake.new_hello()
+        self._hello = handshake.new_hello(self._loop.secret)
         self._awaited = (handshake.CHALLENGE.size, self._on_challenge)
         if connect_error in (0, errno.EINPROGRESS):
             self._watch(select.EPOLLIN | select.EPOLLOUT)
@@ -86,7 +90,7 @@ class SocketChannel:
             _log.warning("closing a connection whose peer has stopped reading")
             self.close()
 
-    def send_with_bytes(self, message: Message, spans: Spans, done: Callable[[], None] | None = None) -> None:
+    def send_with_bytes(self, message: Message | None, spans: Spans, done: Callable[[], None] | None = None) -> None:
         self._stream(message, spans, sending=True, done=done)
 
     def send_and_receive_bytes(self, message: Message, spans: Spans) -> None:
@@ -136,7 +140,12 @@ class SocketChannel:
             if self._is_streaming or self._is_closed:
                 self.close()
                 break
-            self._loop.handler.on_message(self, message)
+            if self._claim is None:
+                self._loop.handler.on_message(self, message)
+            elif self._loop.group_handler is not None:
+                self._loop.group_handler.on_group_message(self, self._claim, message)
+            else:
+                self.close()
         if shares_core:
             polling.end()
         elif not messages or type(messages[-1]) not in _PERIODIC:
@@ -201,7 +210,8 @@ class SocketChannel:
         self._send_some(challenge)
         if proof is None:
             raise ProtocolError("the client speaks no protocol version of ours")
-        self._expected_proof = proof
+        claim = handshake.claim_in(hello)
+        self._expected_proof, self._claim = proof, None if claim == ADMIN_CLAIM else claim
         self._awaited = (handshake.PROOF_BYTES, self._on_proof)
 
     def _on_proof(self, proof: bytes) -> None:
@@ -213,7 +223,7 @@ class SocketChannel:
         self._send_some(handshake.proof_for(self._hello, challenge, self._loop.secret))
         self._awaited = None
 
-    def _stream(self, message: Message, spans: Spans, sending: bool, done: Callable[[], None] | None) -> None:
+    def _stream(self, message: Message | None, spans: Spans, sending: bool, done: Callable[[], None] | None) -> None:
         def run() -> None:
             succeeded = False
             try:
@@ -235,10 +245,12 @@ class SocketChannel:
                 self.close()
 
         if self._is_closed or self._backlog:
-            # A backlog means that the client did not wait for the previous reply.
+            # A backlog means that the client did not wait for the previous reply. What it has sent since must not
+            # be handled as if the bytes had moved.
+            self.close()
             self._loop.call_soon(lambda: finish(False))
             return
-        frame = encode_frame(message)
+        frame = b"" if message is None else encode_frame(message)
         self._is_streaming = True
         self._watch(0)
         self._loop.stream_threads.submit(run)

@@ -38,7 +38,7 @@ class SocketConnection:
         _open_connections.add(self)
 
     def shake_hands(self, secret: str, deadline_s: float) -> None:
-        hello = handshake.new_hello()
+        hello = handshake.new_hello(secret)
         send_all(self._socket, hello, deadline_s)
         if not self._fill(handshake.CHALLENGE.size, deadline_s):
             raise TimeoutError("timed out while connecting")

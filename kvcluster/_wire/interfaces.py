@@ -1,7 +1,7 @@
 """The I/O that managers, pools and clients are given. Sockets implement it, and so does the simulation."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from kvcluster._contract.types import Int64Array
 from kvcluster._wire.messages import Message
@@ -21,8 +21,8 @@ class Channel(Protocol):
 
     def send(self, message: Message) -> None: ...
 
-    def send_with_bytes(self, message: Message, spans: Spans, done: Callable[[], None] | None = None) -> None:
-        """Send a message and then raw bytes. `done` runs once the memory is no longer read, whatever the outcome."""
+    def send_with_bytes(self, message: Message | None, spans: Spans, done: Callable[[], None] | None = None) -> None:
+        """Send any message and then raw bytes. `done` runs once the memory is no longer read, whatever the outcome."""
 
     def send_and_receive_bytes(self, message: Message, spans: Spans) -> None:
         """Send a message, and store the raw bytes that answer it. No event of the channel comes until that ends."""
@@ -46,6 +46,14 @@ class Handler(Protocol):
         """Do one slice of background work, under a millisecond. Return whether more is ready."""
 
 
+@runtime_checkable
+class GroupHandler(Protocol):
+    """A `Handler` that also serves groups' secrets. `on_message` only ever hears from peers with the admin secret."""
+
+    def on_group_message(self, channel: Channel, claim: bytes, message: Message) -> None:
+        """The peer has a secret that was made for this claim. Whether that still counts is the handler's to say."""
+
+
 TICK_S = 0.05
 
 
@@ -64,6 +72,11 @@ class Reactor(Protocol):
         self, job: Callable[[], _Result], done: Callable[[_Result], None], failed: Callable[[OSError], None]
     ) -> None:
         """Run a blocking job on another thread, and then `done` or `failed` on the handler's."""
+
+    def offload_apart(
+        self, job: Callable[[], _Result], done: Callable[[_Result], None], failed: Callable[[OSError], None]
+    ) -> None:
+        """Like `offload`, for a job that may hang for good, and must not take a thread from the others."""
 
 
 class Connection(Protocol):

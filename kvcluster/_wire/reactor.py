@@ -15,7 +15,7 @@ from typing import TypeVar
 from kvcluster._contract.limits import MAX_CONNECTIONS
 from kvcluster._wire import handshake
 from kvcluster._wire.channel import SocketChannel
-from kvcluster._wire.interfaces import TICK_S, Handler
+from kvcluster._wire.interfaces import TICK_S, GroupHandler, Handler
 from kvcluster._wire.polling import Polling
 from kvcluster._wire.sockets import family_of, join_address, prepare, split_address
 
@@ -61,6 +61,7 @@ class SocketReactor:
 
     def start(self, handler: Handler) -> None:
         self.handler = handler
+        self.group_handler = handler if isinstance(handler, GroupHandler) else None
         self._thread.start()
 
     def stop(self, wait_for_jobs: bool = False) -> None:
@@ -100,18 +101,25 @@ class SocketReactor:
     def offload(
         self, job: Callable[[], _Result], done: Callable[[_Result], None], failed: Callable[[OSError], None]
     ) -> None:
-        def run() -> None:
-            try:
-                result = job()
-            except Exception as error:
-                if not isinstance(error, OSError):
-                    _log.exception("a background job failed")
-                cause = error if isinstance(error, OSError) else OSError(repr(error))
-                self.call_soon(lambda: failed(cause))
-            else:
-                self.call_soon(lambda: done(result))
+        self._job_threads.submit(self._run_job, job, done, failed)
 
-        self._job_threads.submit(run)
+    def offload_apart(
+        self, job: Callable[[], _Result], done: Callable[[_Result], None], failed: Callable[[OSError], None]
+    ) -> None:
+        threading.Thread(target=self._run_job, args=(job, done, failed), name="kvcluster-apart", daemon=True).start()
+
+    def _run_job(
+        self, job: Callable[[], _Result], done: Callable[[_Result], None], failed: Callable[[OSError], None]
+    ) -> None:
+        try:
+            result = job()
+        except Exception as error:
+            if not isinstance(error, OSError):
+                _log.exception("a background job failed")
+            cause = error if isinstance(error, OSError) else OSError(repr(error))
+            self.call_soon(lambda: failed(cause))
+        else:
+            self.call_soon(lambda: done(result))
 
     def forget(self, channel: SocketChannel) -> None:
         del self._channels[channel.socket.fileno()]

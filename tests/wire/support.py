@@ -48,7 +48,7 @@ def ask(connection, request):
 
 
 def shake_hands(sock, secret):
-    sock.sendall(hello := handshake.new_hello())
+    sock.sendall(hello := handshake.new_hello(secret))
     sock.sendall(handshake.proof_for(hello, sock.recv(4096), secret))
 
 

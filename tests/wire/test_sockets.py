@@ -47,7 +47,7 @@ def test_a_wrong_secret_is_refused_without_waiting_for_the_deadline(cluster, add
 
 @pytest.mark.parametrize("proof", ["zeros", "the server's own", "an earlier connection's"])
 def test_a_request_behind_a_false_proof_is_not_served(cluster, address, sock, proof):
-    hello = handshake.new_hello()
+    hello = handshake.new_hello(cluster.run.secret)
     with socket.create_connection(split_address(address), 20) as earlier:
         earlier.sendall(hello)
         recorded = handshake.proof_for(hello, earlier.recv(4096), cluster.run.secret)
@@ -66,7 +66,7 @@ def test_a_stranger_is_sent_nothing(sock):
 
 @pytest.mark.parametrize(("versions", "is_welcome"), [((1, 9), True), ((8, 9), False)])
 def test_a_version_is_agreed_or_the_mismatch_is_named(cluster, sock, versions, is_welcome):
-    hello = handshake.HELLO.pack(b"kvcl", *versions, bytes(16))
+    hello = handshake.HELLO.pack(b"kvcl", *versions, bytes(16), bytes(16))
     sock.sendall(hello)
     with contextlib.nullcontext() if is_welcome else pytest.raises(HandshakeRefused, match="protocol version 1"):
         assert handshake.proof_for(hello, sock.recv(4096), cluster.run.secret)
