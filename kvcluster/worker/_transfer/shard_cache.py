@@ -1,0 +1,111 @@
+"""One rank's handle on prefixes that deployments of any layout share."""
+
+from collections.abc import Mapping
+from dataclasses import astuple
+from typing import Any, Self
+
+from kvcluster._client.cache import Counters
+from kvcluster._client.stub import Stub
+from kvcluster._contract.keys import as_int64, check_num_keys
+from kvcluster._contract.types import Int64Array, Integers, PutResult
+from kvcluster.worker._shape import check_count
+from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible, check_layout
+from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore
+from kvcluster.worker._transfer.view import ShardMemory, ShardView
+
+
+class ShardCache:
+    """Stores and loads one rank's shard of a model's blocks. docs/transfer.md is the guide.
+
+    As with `Cache`, whose `options` it takes, any fault of the cluster is a miss or a failed put. `stored_by` is the
+    layout whose stages decide the specs, which matters only where a spec has several layers.
+    """
+
+    def __init__(
+        self,
+        stub: Stub,
+        instance_id: str,
+        layout: ParallelLayout,
+        rank: int,
+        *,
+        stored_by: ParallelLayout | None = None,
+        layers_per_spec: int = 1,
+        staging_bytes: int = STAGING_BYTES,
+        **options: Any,
+    ) -> None:
+        check_layout(layout, "layout")
+        self.layout, self.shard = layout, layout.shard(rank)
+        # Without the state that belongs to them, a hybrid model's blocks are no prefix.
+        if problems := check_compatible(ParallelLayout(layout.shape) if stored_by is None else stored_by, layout):
+            raise ValueError(f"stored_by describes another model: {problems[0]}")
+        try:
+            self._store = ShardStore(stub, instance_id, stored_by or layout, layers_per_spec, staging_bytes, options)
+        except ValueError as error:
+            if "location_spec_infos" not in str(error):
+                raise
+            raise ValueError(f"{error}; its clients must agree on the shape, layers_per_spec and stored_by") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the staging buffer, mappings and connections. Later calls reopen them."""
+        self._store.close()
+
+    @property
+    def counters(self) -> Counters:
+        """A copy of the totals so far, for KV and RNN state together."""
+        caches = (cache for cache in (self._store.kv, self._store.state) if cache is not None)
+        return Counters(*map(sum, zip(*(astuple(cache.counters) for cache in caches), strict=True)))
+
+    def block_keys(
+        self, tokens: Integers, salt: str | bytes | None = None, extra_keys: Mapping[int, bytes] | None = None
+    ) -> Int64Array:
+        return self._store.kv.block_keys(tokens, salt, extra_keys)
+
+    def match(self, keys: Integers, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
+        """How many leading blocks all ranks have stored. A hybrid model's end where RNN state was stored too."""
+        all_keys = _checked(keys)
+        num_hits = self._store.kv.match(all_keys, num_tokens=num_tokens, is_repeat=is_repeat)
+        return self._store.last_state(all_keys[:num_hits]) if self._store.state and num_hits else num_hits
+
+    def put(self, keys: Integers, view: ShardView) -> PutResult:
+        """Store this rank's share of the blocks. RNN state must be that at the end of the last one."""
+        check_can_send(self.layout)
+        if not self._store.can_store(self.layout):
+            raise ValueError("this layout cannot store: its stages cut through specs, which follow those of stored_by")
+        all_keys = _checked(keys)
+        memory = ShardMemory(view, self.shard, len(all_keys), to_fill=False, has_state=True)
+        result = self._store.put_kv(all_keys, self.shard, memory)
+        if result.num_failed or not len(all_keys) or self._store.put_state(all_keys[-1:], self.shard, memory):
+            return result
+        # The state is part of the last block.
+        if result.num_stored:
+            return PutResult(result.num_stored - 1, result.num_skipped, 1)
+        return PutResult(0, result.num_skipped - 1, 1)
+
+    def get(self, keys: Integers, view: ShardView, start: int = 0) -> int:
+        """Load this rank's share of the blocks from `start` on. The view begins at the request's first block.
+
+        Returns the length of the prefix that this rank now has, so the least result of all ranks is ready. A hybrid
+        model's rank gets all of `keys` with the RNN state at their end, or returns 0.
+        """
+        all_keys, shard = _checked(keys), self.shard
+        check_count(start, "start", minimum=0)
+        if start > len(all_keys):
+            raise ValueError(f"start must be at most the number of keys ({len(all_keys)}), got {start}")
+        memory = ShardMemory(view, shard, shard.num_blocks(len(all_keys)), to_fill=True, has_state=True)
+        num_ready = self._store.get_kv(all_keys, shard, memory, start)
+        if self._store.state is None:
+            return num_ready
+        is_complete = 0 < num_ready == len(all_keys) and self._store.get_state(all_keys[-1:], shard, memory)
+        return num_ready if is_complete else 0
+
+
+def _checked(keys: Integers) -> Int64Array:
+    all_keys = as_int64(keys, "keys")
+    check_num_keys(len(all_keys))
+    return all_keys
