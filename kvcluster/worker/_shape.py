@@ -15,6 +15,12 @@ def check_count(value: Any, name: str, minimum: int = 1) -> None:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
 
 
+def _store_count(shape: object, name: str) -> None:
+    """A numpy integer would overflow in products, and could not be sent or saved as a number."""
+    check_count(getattr(shape, name), name)
+    object.__setattr__(shape, name, int(getattr(shape, name)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class RnnShape:
     """The recurrent state of a hybrid model, with whole-model values. `d_conv` is the kernel's width."""
@@ -31,7 +37,7 @@ class RnnShape:
 
     def __post_init__(self) -> None:
         for name in ("num_layers", "n_heads", "head_dim", "d_state", "d_conv", "n_groups"):
-            check_count(getattr(self, name), name)
+            _store_count(self, name)
         if self.sections not in ("xbc", "qkv"):
             raise ValueError(f"sections must be 'xbc' or 'qkv', got {self.sections!r:.80}")
         for name in ("conv_dtype", "ssm_dtype"):
@@ -55,11 +61,13 @@ class KVShape:
 
     def __post_init__(self) -> None:
         for name in ("num_layers", "num_kv_heads", "head_dim", "block_size"):
-            check_count(getattr(self, name), name)
+            _store_count(self, name)
         if self.attention not in ("default", "mla"):
             raise ValueError(f"attention must be 'default' or 'mla', got {self.attention!r:.80}")
         if self.attention == "mla" and self.num_kv_heads != 1:
             raise ValueError(f"MLA has one latent head, but num_kv_heads is {self.num_kv_heads}")
+        if not isinstance(self.rnn, RnnShape | None):
+            raise TypeError(f"rnn must be an RnnShape or None, got {self.rnn!r:.80}")
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
 
     @property
