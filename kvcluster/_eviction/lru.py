@@ -8,6 +8,7 @@ list, and returns to the cold end when its last child or hold has gone. So every
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcluster._contract.limits import MAX_GROUPS
 from kvcluster._contract.types import Int32Array, Records
@@ -47,6 +48,9 @@ class LruPolicy:
     def evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> Int32Array:
         num_victims = _evict(self._blocks, self._links, queue, num_bytes, num_blocks, self._victims)
         return self._victims[:num_victims].copy()
+
+    def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
+        return self._links["used_at"][blocks].astype(np.float64)
 
     def worth(self, queue: int, now_s: float) -> float:
         coldest = self._links["warmer"][-1 - queue]

@@ -2,6 +2,9 @@
 
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvcluster._contract.types import Int32Array
 
 
@@ -33,6 +36,9 @@ class Policy(Protocol):
 
         One call may stop early to bound its time. It returns nothing only if nothing in the queue can go.
         """
+
+    def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
+        """How much each of these live blocks deserves to stay. Only the order matters."""
 
     def worth(self, queue: int, now_s: float) -> float:
         """How much the queue's next victim deserves to stay. Only the order among queues matters."""

@@ -6,7 +6,16 @@ import numpy as np
 
 from kvcluster._contract.records import NO_POOL, ROW
 from kvcluster._contract.types import Int32Array, Int64Array, Records
-from kvcluster._index.table import Table, charge, part_bytes, recount_serving_specs, return_slot, round_up, take_slot
+from kvcluster._index.table import (
+    Table,
+    charge,
+    part_bytes,
+    recount_serving_specs,
+    return_slot,
+    round_up,
+    set_spare,
+    take_slot,
+)
 from kvcluster._index.tree import Tree, find_or_add, free_if_unused
 from kvcluster._native import kernel, prefetch
 
@@ -39,7 +48,8 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
         while part:
             max_rows += 1
             part = table.parts[part].next
-    rows, emptied = np.empty(min(max_rows, totals.num_parts), ROW), np.empty(len(blocks), np.int32)
+    max_rows = min(max_rows, totals.num_parts + totals.num_spare_parts)
+    rows, emptied = np.empty(max_rows, ROW), np.empty(len(blocks), np.int32)
     num_rows = num_emptied = 0
     for index in range(len(blocks)):
         block = blocks[index] + 0
@@ -66,6 +76,8 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                     owner.first_part = following
                 if not listed.is_serving:
                     owner.num_holds -= 1
+                if listed.is_spare:
+                    set_spare(table, block, part, np.bool_(False))
                 charge(table, block, -num_bytes)
                 if listed.pool != NO_POOL:
                     space = table.pools[listed.pool]

@@ -21,11 +21,13 @@ PART = np.dtype(
         ("pool", "i2"),
         ("is_serving", "?"),
         ("previous", "u1"),
+        # While a part moves it is listed twice, and one of the two counts towards neither a quota nor `max_parts`.
+        ("is_spare", "?"),
     ],
     align=True,
 )
 # PART.previous: where the key is that the same call allocated before this one. It is nearly always the parent's.
-_NO_PREVIOUS, _PREVIOUS_IS_PARENT, _PREVIOUS_IS_LISTED = range(3)
+_NO_PREVIOUS, _PREVIOUS_IS_PARENT, PREVIOUS_IS_LISTED = range(3)
 POOL_SPACE = np.dtype(
     [
         # What may be placed there: 0 unless the pool is serving.
@@ -33,6 +35,9 @@ POOL_SPACE = np.dtype(
         ("used_bytes", "i8"),
         ("granule_bytes", "i8"),
         ("num_parts", "i8"),
+        # The share of those two that is spare.
+        ("spare_bytes", "i8"),
+        ("num_spare_parts", "i8"),
         # Directory slots below `num_slots` have been used; the free ones among them form a list.
         ("num_slots", "i8"),
         ("first_free_slot", "i8"),
@@ -42,7 +47,9 @@ _FREE_SLOT = np.dtype([("slot", "i4"), ("next", "i4")])
 _USAGE = np.dtype([("used_bytes", "i8"), ("num_blocks", "i8")])
 _TOTALS = np.dtype(
     [
+        # Without the spare ones.
         ("num_parts", "i8"),
+        ("num_spare_parts", "i8"),
         ("num_part_rows", "i8"),
         ("first_free_part", "i8"),
         ("num_slot_rows", "i8"),
@@ -55,7 +62,7 @@ _TOTALS = np.dtype(
 class Table(NamedTuple):
     tree: Tree
     parts: Records
-    # By part, and written only for _PREVIOUS_IS_LISTED, so that it usually takes no memory.
+    # By part, and written only for PREVIOUS_IS_LISTED, so that it usually takes no memory.
     previous_keys: Int64Array
     free_slots: Records
     pools: Records
@@ -69,12 +76,13 @@ class Table(NamedTuple):
 
 
 FIRST_QUEUE_USAGE = limits.MAX_INSTANCES + 1
+MAX_SPARE_PARTS = 1 << 20
 _MAX_SPECS = limits.MAX_SPECS
 
 
 def new_table(max_parts: int) -> Table:
     # One write may overshoot `max_parts` until it has evicted. Each live block may have a ghost for its parent.
-    max_rows = max_parts + limits.MAX_PARTS_PER_CALL
+    max_rows = max_parts + limits.MAX_PARTS_PER_CALL + 2 * MAX_SPARE_PARTS
     table = Table(
         tree=new_tree(2 * max_rows + limits.MAX_PINNED_KEYS),
         parts=reserve(max_rows + 1, PART),
@@ -131,7 +139,7 @@ def add_part(table: Table, block: int, spec: int, entry: np.record) -> int:
     new = table.parts[part]
     new.generation, new.created_us = entry["generation"], entry["created_us"]
     new.spec, new.pool, new.is_serving, new.previous = spec, NO_POOL, False, _NO_PREVIOUS
-    new.next = row.first_part
+    new.next, new.is_spare = row.first_part, False
     row.first_part = part
     charge(table, block, part_bytes(table, row.instance + 0, spec))
     return part
@@ -146,7 +154,7 @@ def set_previous_key(table: Table, block: int, part: int, entry: np.record) -> N
     if parent and table.tree.blocks[parent].key == entry["previous_key"]:
         table.parts[part].previous = _PREVIOUS_IS_PARENT
     else:
-        table.parts[part].previous, table.previous_keys[part] = _PREVIOUS_IS_LISTED, entry["previous_key"]
+        table.parts[part].previous, table.previous_keys[part] = PREVIOUS_IS_LISTED, entry["previous_key"]
 
 
 def previous_key(table: Table, block: int, part: int) -> int | None:
@@ -162,6 +170,20 @@ def put_in_pool(table: Table, part: int, pool: int, slot: int, num_bytes: int) -
     space = table.pools[pool]
     space.used_bytes += round_up(num_bytes, space.granule_bytes)
     space.num_parts += 1
+
+
+@subroutine
+def set_spare(table: Table, block: int, part: int, is_spare: np.bool_) -> None:
+    """The part must have been placed."""
+    listed, owner = table.parts[part], table.tree.blocks[block]
+    change = int(is_spare) - int(listed.is_spare)
+    listed.is_spare = is_spare
+    num_bytes, space = part_bytes(table, owner.instance + 0, listed.spec + 0), table.pools[listed.pool]
+    table.usage[FIRST_QUEUE_USAGE + np.int64(owner.queue)].used_bytes -= change * num_bytes
+    space.spare_bytes += change * round_up(num_bytes, space.granule_bytes)
+    space.num_spare_parts += change
+    table.totals[0].num_spare_parts += change
+    table.totals[0].num_parts -= change
 
 
 @subroutine

@@ -4,7 +4,8 @@ import numpy as np
 
 from kvcluster._contract.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, NO_POOL, ROW
 from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._contract.writes import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NO_SPEC_SET, UNWRITABLE
+from kvcluster._contract.writes import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NEVER_SKIPPED, NO_SPEC_SET, UNWRITABLE
+from kvcluster._index.moves import LOCATION, supersede_twin
 from kvcluster._index.table import (
     Table,
     add_part,
@@ -74,7 +75,7 @@ def begin(
                 while part:
                     table.marks[table.parts[part].spec] = mark
                     part = table.parts[part].next
-            elif _one_location_has(table, block, specs, num_specs):
+            elif skip_rule != NEVER_SKIPPED and _one_location_has(table, block, specs, num_specs):
                 num_specs = 0
             for spec in range(len(specs) if num_specs else 0):
                 if specs[spec] and table.marks[spec] != mark:
@@ -175,11 +176,16 @@ def serve(table: Table, instance: int, rows: Records) -> Int32Array:
 
 
 @kernel
-def load(table: Table, entries: Records, instances: Int32Array, queues: Int32Array, pool: int) -> Int32Array:
-    """List a pool's stored parts, where entry i is of `instances[i]`. Returns the blocks that came to life."""
+def load(
+    table: Table, entries: Records, instances: Int32Array, queues: Int32Array, pool: int
+) -> tuple[Int32Array, Records]:
+    """List a pool's stored parts, where entry i is of `instances[i]`.
+
+    Returns the blocks that came to life, and the locations that an interrupted move has left behind, now spare.
+    """
     tree = table.tree
-    new_blocks = np.empty(len(entries), np.int32)
-    num_new = block = 0
+    new_blocks, older = np.empty(len(entries), np.int32), np.empty(len(entries), LOCATION)
+    num_new = num_older = block = 0
     for index in range(len(entries)):
         far = min(index + 2 * _PREFETCH_DISTANCE, len(entries) - 1)
         near = min(index + _PREFETCH_DISTANCE, len(entries) - 1)
@@ -201,7 +207,11 @@ def load(table: Table, entries: Records, instances: Int32Array, queues: Int32Arr
                 previous = find_or_add(tree, instance, queue, entry.parent_key)
             attach(tree, block, previous)
         set_previous_key(table, block, part, entry)
-    return new_blocks[:num_new]
+        generation = supersede_twin(table, block) if table.parts[part].next else 0
+        if generation:
+            older[num_older].block, older[num_older].generation = block, generation
+            num_older += 1
+    return new_blocks[:num_new], older[:num_older]
 
 
 @kernel

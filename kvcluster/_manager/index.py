@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcluster._contract.config import PolicyName
 from kvcluster._contract.records import ENTRY, NO_POOL
 from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._eviction import new_policy
-from kvcluster._index import queries, removal, tree, writes
+from kvcluster._index import moves, queries, removal, tree, writes
 from kvcluster._index.removal import PartFilter
 from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
 from kvcluster._manager.catalog import Catalog, ListedInstance
@@ -52,6 +53,10 @@ class Index:
         self.on_evicting: Callable[[Int32Array], None] = lambda victims: None
         # Pool numbers are below `num_pools`, and their limits add up to `capacity_bytes`.
         self.num_pools = self.capacity_bytes = 0
+        # A part that moves gets a new generation, and so could escape a sweep that is under way.
+        self.num_sweeps = 0
+        # Locations that have been superseded by a copy, found while loading: a `moves.LOCATION` each.
+        self.found_twice: list[Records] = []
         self._max_parts = max_parts
         self._tree = self.table.tree
         self._policy = new_policy(policy, self._tree.blocks)
@@ -96,18 +101,34 @@ class Index:
         )
         self._policy.on_write(chain, now_s)
         num_rows = self._fit_limits(instance, rows, takes_any_prefix, now_s) if len(rows) else 0
-        num_placed = 0
+        num_placed = num_rounds = 0
         while num_placed < num_rows:
             num_placed, missing_bytes = writes.place(
                 self.table, rows[:num_rows], entries, part_ids, num_placed, preferred_pool, self.num_pools
             )
-            if not missing_bytes or not self._evict_for(queue, missing_bytes, 0, now_s):
+            if not missing_bytes or not self.make_room(queue, missing_bytes, num_rounds, now_s):
                 break
+            num_rounds += 1
         if num_placed == len(rows):
             return Allocation(rows, entries)
         num_kept = num_placed if takes_any_prefix else 0
         self.drop_generations(instance, rows[num_kept:])
         return Allocation(rows[:num_kept], entries[:num_kept], len(np.unique(rows["position"][num_kept:])))
+
+    def make_room(self, queue: int, missing_bytes: int, num_earlier_rounds: int, now_s: float) -> bool:
+        """Evict for blocks of this queue that fit in no pool. Returns whether anything could go.
+
+        Victims in a pool that is being drained make no room, and a long run of them would take a round each. So later
+        rounds take more, but only while the cache holds more than the other pools can.
+        """
+        if num_earlier_rounds:
+            surplus_bytes = int(self._used_bytes[FIRST_QUEUE_USAGE:].sum()) - self.capacity_bytes
+            missing_bytes = max(missing_bytes, min(surplus_bytes, missing_bytes << min(num_earlier_rounds, 40)))
+        return self._evict_for(queue, missing_bytes, 0, now_s)
+
+    def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
+        """Higher for the blocks that deserve more to stay, and highest for pinned ones."""
+        return np.where(self._tree.blocks["num_holds"][blocks] > 0, np.inf, self._policy.heat(blocks))
 
     def _fit_limits(self, instance: ListedInstance, rows: Records, takes_any_prefix: bool, now_s: float) -> int:
         """Evict what the quota and the index's size demand. Returns how many rows may stay."""
@@ -180,16 +201,30 @@ class Index:
         """Drop the locations that these rows or entries belong to. Returns how many parts were still listed."""
         return self._drop(self.find(instance, records["key"].copy()), records["generation"].copy(), only)
 
+    def drop_locations(self, locations: Records) -> int:
+        """Like `drop_generations`, for `moves.LOCATION`s."""
+        return self._drop(locations["block"].copy(), locations["generation"].copy(), _EVERY_PART)
+
+    def switch(self, originals: Records, copies: Records) -> tuple[int, int]:
+        """Serve from the copies that are still listed. Returns their parts' number and bytes."""
+        served, num_parts, num_bytes = moves.switch(self.table, originals, copies)
+        self._policy.on_release(served)
+        return num_parts, num_bytes
+
     def sweep(self, only: PartFilter, instance: ListedInstance | None = None) -> Iterator[None]:
         """Drop the parts that the filter selects, of one instance or of all, a slice at a time."""
         left = self.table.pools["num_parts"][only.pool :] if instance is None else self._used_bytes[instance.number :]
-        for start in range(1, int(self._tree.totals["num_rows"][0]), _SWEEP_SLICE_BLOCKS):
-            if not left[0]:
-                return
-            owners = self._tree.blocks["instance"][start : start + _SWEEP_SLICE_BLOCKS]
-            blocks = start + np.flatnonzero(owners if instance is None else owners == instance.number)
-            self._drop(blocks.astype(np.int32), _ANY_GENERATION, only)
-            yield
+        self.num_sweeps += 1
+        try:
+            for start in range(1, int(self._tree.totals["num_rows"][0]), _SWEEP_SLICE_BLOCKS):
+                if not left[0]:
+                    return
+                owners = self._tree.blocks["instance"][start : start + _SWEEP_SLICE_BLOCKS]
+                blocks = start + np.flatnonzero(owners if instance is None else owners == instance.number)
+                self._drop(blocks.astype(np.int32), _ANY_GENERATION, only)
+                yield
+        finally:
+            self.num_sweeps -= 1
 
     def _drop(self, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> int:
         rows, emptied = removal.drop(self.table, blocks, generations, only)
@@ -217,7 +252,10 @@ class Index:
         taken[max(0, self._max_parts - int(self._num_parts[0])) :] = False
         if not taken.all():
             entries, numbers = entries[taken], numbers[taken]
-        self._policy.on_load(writes.load(self.table, entries, numbers, self.catalog.queue_of_instance, pool), now_s)
+        new_blocks, older = writes.load(self.table, entries, numbers, self.catalog.queue_of_instance, pool)
+        self._policy.on_load(new_blocks, now_s)
+        if len(older):
+            self.found_twice.append(older)
         return taken
 
     def offer_slots(self, pool: int, is_free: BoolArray) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The leader's connections to its pools, and what it sends on them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -14,6 +14,7 @@ from kvcluster._contract.types import BoolArray, Records
 from kvcluster._manager.index import Index
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
+from kvcluster._wire.drain_messages import Copied, Copy
 from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.messages import array, blob
 
@@ -21,6 +22,8 @@ POOL_SILENCE_S = 2.0
 _HEARTBEAT_INTERVAL_S = 0.25
 # A pool whose disk takes longer than this to confirm is treated as having missed the message.
 _SYNC_PATIENCE_S = 2.0
+# A pool that is missing may well be back within this time.
+_SETTLE_S = 10.0
 _log = logging.getLogger(__name__)
 
 
@@ -48,6 +51,8 @@ class Link:
     vitals: m.Vitals = field(default_factory=lambda: m.Vitals(0, 0, 0))
     synced_number: int = 0
     commits: dict[int, BoolArray] = field(default_factory=dict)
+    # By call, while it is awaited.
+    copies: dict[int, Copied | None] = field(default_factory=dict)
 
     @property
     def pool_id(self) -> str:
@@ -73,9 +78,25 @@ class Links:
         index.on_freed = self._unsent_frees.append
         self._last_call_id = 0
         self._heartbeat_at_s = 0.0
+        self._changed_at_s = reactor.now_s()
+        self._drained_nodes: frozenset[str] = frozenset()
 
     def serving(self) -> list[Link]:
         return [link for link in self.by_number.values() if link.phase is Phase.SERVING]
+
+    def is_settled(self, members: Collection[str]) -> bool:
+        """Whether the serving pools are all that can be expected for now."""
+        if {link.pool_id for link in self.serving()}.issuperset(members):
+            return True
+        is_any_joining = any(link.phase is Phase.SCANNING for link in self.by_number.values())
+        return not is_any_joining and self._reactor.now_s() > self._changed_at_s + _SETTLE_S
+
+    def stop_placing_on(self, node_ids: Collection[str]) -> None:
+        """And place on all other nodes."""
+        if self._drained_nodes != frozenset(node_ids):
+            self._drained_nodes = frozenset(node_ids)
+            for link in self.serving():
+                self._apply_limit(link)
 
     def dial(self, pool: Announcement) -> Link:
         link = Link(pool, self._reactor.dial(pool.address), self._reactor.now_s())
@@ -90,12 +111,13 @@ class Links:
         return link.number
 
     def start_serving(self, link: Link) -> None:
-        link.phase = Phase.SERVING
+        link.phase, self._changed_at_s = Phase.SERVING, self._reactor.now_s()
         self._apply_limit(link)
 
     def close(self, link: Link, reason: str) -> None:
         if link.phase is Phase.SERVING:
             _log.warning("pool %s at %s is absent: %s", link.pool_id, link.announcement.address, reason)
+            self._changed_at_s = self._reactor.now_s()
         if self.by_channel.pop(link.channel, None):
             link.phase = Phase.CLOSED
             link.channel.close()
@@ -119,6 +141,9 @@ class Links:
                 self._apply_limit(link)
             case m.Committed():
                 link.commits[message.call_id] = array(message.stored, np.bool_)
+            case Copied():
+                if message.call_id in link.copies:
+                    link.copies[message.call_id] = message
             case m.Synced():
                 link.synced_number = max(link.synced_number, message.number)
             case m.Entries() if link.on_entries is not None:
@@ -178,6 +203,17 @@ class Links:
             missing.append(share[~link.commits.pop(call_id)])
         return np.concatenate(missing)
 
+    def copy(self, source: Link, rows: Records, target: Link, copies: Records) -> Task[Copied]:
+        """Have one pool fill parts that another has been granted."""
+        call_id = self._last_call_id = self._last_call_id + 1
+        source.copies[call_id] = None
+        source.channel.send(Copy(self._epoch, call_id, target.announcement.address, blob(rows), blob(copies)))
+        yield lambda: source.copies[call_id] is not None or source.is_closed or target.is_closed
+        reply = source.copies.pop(call_id)
+        if reply is None or target.is_closed:
+            raise KVClusterError(f"pool {(target if target.is_closed else source).pool_id} was lost")
+        return reply
+
     def sync(self, state: bytes = b"") -> Task[set[str]]:
         """Returns the serving pools that have durably applied all that was freed so far, and `state` if given."""
         self.flush()
@@ -198,7 +234,8 @@ class Links:
     def _apply_limit(self, link: Link) -> None:
         if link.number is not None and link.greeting is not None:
             limit_bytes = max(0, link.greeting.capacity_bytes - link.vitals.reserved_bytes)
-            self._index.set_limit(link.number, limit_bytes if link.phase is Phase.SERVING else 0)
+            is_open = link.phase is Phase.SERVING and link.announcement.node_id not in self._drained_nodes
+            self._index.set_limit(link.number, limit_bytes if is_open else 0)
 
     def _publish(self) -> None:
         self.version += 1

@@ -12,6 +12,7 @@ from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.records import ENTRY, ROW
 from kvcluster._contract.types import BoolArray
 from kvcluster._manager.context import Context
+from kvcluster._manager.drains import without_drains
 from kvcluster._manager.links import Link, Phase
 from kvcluster._manager.removals import Removals
 from kvcluster._manager.state import Member, State, decode_state
@@ -22,6 +23,8 @@ from kvcluster._wire.messages import array, blob
 # How long a new leader keeps clients waiting for a pool that has not answered at all.
 _GREETING_PATIENCE_S = 0.4
 _REDIAL_INTERVAL_S = 0.2
+# A pool that a drain has emptied has nothing to come back with. Waiting for it would hold up a cold start.
+_FORGET_EMPTIED_AFTER_S = 3.0
 _log = logging.getLogger(__name__)
 
 
@@ -78,16 +81,28 @@ class Membership:
 
     def _overdue_members(self) -> set[str]:
         oldest_s = self._now_s() - self._context.config.forget_pool_after_s
-        return {name for name, since_s in self._absent_since_s.items() if since_s < oldest_s}
+        overdue = {name for name, since_s in self._absent_since_s.items() if since_s < oldest_s}
+        return overdue | self._emptied_and_gone(self._election.state)
+
+    def _emptied_and_gone(self, state: State) -> set[str]:
+        oldest_s, absent_since_s = self._now_s() - _FORGET_EMPTIED_AFTER_S, self._absent_since_s
+        emptied = (drain.emptied_pool for drain in state.drains.values())
+        return {name for name in emptied if absent_since_s.get(name, oldest_s) < oldest_s}
 
     def _forget_members(self) -> Task[None]:
         self._is_forgetting = True
         # Removals do not wait for a pool that is no member, so no earlier leader may still be serving from it.
         yield from self._context.outlast_predecessor()
-        overdue = self._overdue_members()
+        overdue, emptied = self._overdue_members(), self._emptied_and_gone(self._election.state)
+
+        def forget(state: State) -> State:
+            # A pool whose drain has been undone meanwhile may hold blocks again.
+            return state.without_members((overdue - emptied) | self._emptied_and_gone(state))
+
         with contextlib.suppress(KVClusterError):
-            yield from self._election.change_state(lambda state: state.without_members(overdue))
+            yield from self._election.change_state(forget)
             self._election.withdraw_pools(overdue)
+            self._context.tasks.start(self._context.save_state_in_pools())
         for name in overdue:
             self._absent_since_s.pop(name, None)
         self._is_forgetting = False
@@ -145,6 +160,11 @@ class Membership:
         yield from self._scan(link, discard=not is_member)
         if not is_member and not link.is_closed:
             yield from self._election.change_state(lambda state: _with_member(state, link.announcement))
+        drains = self._election.state.drains
+        left_nodes = {node_id for node_id, drain in drains.items() if drain.emptied_pool == link.pool_id}
+        if (left_nodes := left_nodes - {link.announcement.node_id}) and not link.is_closed:
+            # Its machine has returned as a new node, so the pool will not stay empty.
+            yield from self._election.change_state(lambda state: without_drains(state, left_nodes))
         if link.pool_id not in self._election.state.members:
             self._links.close(link, "it was away for too long")
         if not link.is_closed:

@@ -22,7 +22,7 @@ def try_seed(seed):
 
 def run_range(seeds, num_processes):
     started_s = time.monotonic()
-    num_failed = num_reads = num_keys = 0
+    num_failed = num_reads = num_keys = num_moved = 0
     # The workers inherit the compiled kernels, and their collections skip all that is loaded by now.
     try_seed(0)
     gc.freeze()
@@ -34,9 +34,10 @@ def run_range(seeds, num_processes):
             else:
                 num_reads += outcome.num_verified_reads
                 num_keys += outcome.num_durable_keys
+                num_moved += outcome.num_moved_parts
     print(
         f"{len(seeds) - num_failed} seeds passed and {num_failed} failed in {time.monotonic() - started_s:.0f} s; "
-        f"{num_reads} parts were read and verified, and {num_keys} keys had to survive"
+        f"{num_reads} parts were read and verified, {num_moved} were drained, and {num_keys} keys had to survive"
     )
     return num_failed
 

@@ -46,6 +46,8 @@ def _find_problem(world, auditor):
             return ViolationError(4, f"pool-{index} is not serving")
         if leak := _find_leak(world.directory(index), pools[host.pool_id], host):
             return ViolationError(5, f"pool-{index} {leak}")
+    if world.index.table.totals["num_spare_parts"][0]:
+        return ViolationError(5, "a move has left parts behind")
     if any(removal.pools & pools.keys() for removal in world.state.missed_removals):
         return ViolationError(5, "the record of missed removals names a pool that has returned")
     return None

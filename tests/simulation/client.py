@@ -12,6 +12,7 @@ from kvcluster._client.admin import Admin
 from kvcluster._client.locations import PartUri
 from kvcluster._client.session import Session
 from kvcluster._contract.records import ROW
+from kvcluster._ray import drains
 from kvcluster._wire import messages as m
 from tests.simulation.fakes import WALL_OFFSET_S, FakeNetwork
 from tests.simulation.scheduler import ViolationError
@@ -205,6 +206,17 @@ class Client:
             return False
 
         return self._remove(self._history.new_removal(instance_id), remove)
+
+    @operation
+    def drain(self, node_id, timeout_s=10.0):
+        """Returns the report, or None if the leader could not be reached or does not know the node."""
+        with contextlib.suppress(KVClusterError, ValueError):
+            return drains.drain(self.admin, node_id, timeout_s)
+
+    @operation
+    def undrain(self, node_id):
+        with contextlib.suppress(KVClusterError, ValueError):
+            return drains.undrain(self.admin, node_id)
 
     @operation
     def status(self):

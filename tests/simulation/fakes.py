@@ -46,7 +46,8 @@ class FakeChannel:
             self._drain()
 
         # The memory is read a little later, as by a stream thread, and may have changed by then.
-        self.send(message)
+        if message is not None:
+            self.send(message)
         self._is_sending = True
         self._reactor.call_later(0.003 * self._reactor.random(), stream)
 

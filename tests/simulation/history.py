@@ -6,11 +6,15 @@ have happened, or may happen at any later time.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import shake_128
 
+import numpy as np
+
+from kvcluster._contract.records import ROW
 from kvcluster._manager.state import decode_state
 from kvcluster._wire import messages as m
+from kvcluster._wire.drain_messages import Copy
 from tests.simulation.scheduler import ViolationError
 
 # The design's figure, not the manager's constant: a longer lease there must show.
@@ -30,6 +34,8 @@ class Part:
     uid: int = 0
     pool_id: str = ""
     is_finished: bool = False
+    # The pools to which a drain may have moved it, and from when.
+    copied_at_s: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -70,6 +76,7 @@ class History:
         self._part_of_content = {}
         self._data_lost_at_s = {}
         self._newest_states = {}
+        self._pool_at = {}
         self.begin_run()
 
     def begin_run(self):
@@ -131,7 +138,10 @@ class History:
         return (
             part.is_finished
             and (not may_evict or pinned_at_s < part.started_s)
-            and part.started_s > self._data_lost_at_s.get(part.pool_id, -math.inf)
+            and all(
+                since_s > self._data_lost_at_s.get(pool_id, -math.inf)
+                for pool_id, since_s in (part.copied_at_s | {part.pool_id: part.started_s}).items()
+            )
             and not any(removal.may_have_taken(part) for removal in self.removals)
         )
 
@@ -144,10 +154,19 @@ class History:
             if message.epoch < self._pool_epochs.get(message.pool_id, 0):
                 raise ViolationError(4, f"{end.process.name} went back to following epoch {message.epoch}")
             self._pool_epochs[message.pool_id] = message.epoch
+            self._pool_at[end.address] = message.pool_id
+        elif kind is Copy:
+            self._note_copy(self._pool_at[end.peer.address], self._pool_at[message.address], message.rows)
         elif kind is m.Count or kind is m.Located:
             for epoch, (leader, since_s) in self._leaders.items():
                 if epoch > message.epoch and now_s > since_s + DEPOSED_ANSWERS_S:
                     raise ViolationError(4, f"{end.process.name} still answers, long after {leader.name} took over")
+
+    def _note_copy(self, source, target, rows):
+        for row in np.frombuffer(rows, ROW):
+            for part in (part for (_, key), parts in self.parts.items() if key == row["key"] for part in parts):
+                if part.spec == row["spec"] and source in (part.pool_id, *part.copied_at_s):
+                    part.copied_at_s.setdefault(target, self._scheduler.now_s)
 
     def on_put(self, key, value):
         if not key.startswith("state/"):

@@ -9,6 +9,7 @@ from pytest import MonkeyPatch
 
 from kvcluster._manager import state
 from kvcluster._wire import messages as m
+from kvcluster._wire.drain_messages import Copied, Copy, HashOpen, StartDrain
 from tests.simulation.audit import audit
 from tests.simulation.client import SPECS
 from tests.simulation.fakes import STORE_HOST
@@ -17,11 +18,14 @@ from tests.simulation.world import OUTSIDE, World
 _NUM_CHAINS = 4
 _CHAIN_BLOCKS = 4
 _TINY_BYTES = 4096
+_STRUCK_MESSAGES = (m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close)
+_STRUCK_MESSAGES += (m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance, m.Register, m.Pin)
 
 
 class Outcome(NamedTuple):
     num_verified_reads: int
     num_durable_keys: int
+    num_moved_parts: int
 
 
 def run_seed(seed, write_log=None):
@@ -49,9 +53,11 @@ def run_seed(seed, write_log=None):
             patch.setattr(state.State, "with_missed", _noting_overflow(world.history, state.State.with_missed))
         if may_forget:
             world.wires.taps.append(partial(_note_discard, world))
-        Scenario(world).run(duration_s=random.uniform(3, 7))
+        duration_s = random.uniform(3, 7)
+        Scenario(world).run(duration_s, num_drains=random.choice([0, 0, 0, 1, 2, 3]) if len(world.hosts) > 1 else 0)
         num_durable_keys = audit(world, may_evict)
-        return Outcome(world.history.num_verified_reads, num_durable_keys)
+        num_moved_parts = sum(bool(part.copied_at_s) for parts in world.history.parts.values() for part in parts)
+        return Outcome(world.history.num_verified_reads, num_durable_keys, num_moved_parts)
 
 
 def _note_discard(world, end, message):
@@ -116,12 +122,14 @@ class Scenario:
         if world.config.disk_path:
             self._faults |= {self._restart_ray: 6, self._slow_down_disks: 2}
 
-    def run(self, duration_s):
+    def run(self, duration_s, num_drains=0):
         world, random = self._world, self._random
         for _ in range(random.randint(2, 4)):
             self._start_client()
         for _ in range(random.randint(2, 7)):
             self._after(random.uniform(0.2, duration_s - 1), _pick(random, self._faults))
+        for _ in range(num_drains):
+            self._after(random.uniform(0.3, duration_s - 0.5), self._drain)
         world.run_for(duration_s)
         self._is_over = True
         world.heal()
@@ -215,6 +223,31 @@ class Scenario:
         client.process.sleep(0.5 * self._random.random())
         if uris:
             client.read_uri(self._random.choice(uris), located_s)
+
+    def _drain(self):
+        """A move takes milliseconds, so removals and faults are aimed at its messages."""
+        world, random = self._world, self._random
+        client, node_id = world.client(), random.choice(world.hosts).node_id
+        self._busy[client.process] = client
+        kinds = [StartDrain, Copy, Copy, HashOpen, Copied, Copied, m.Commit, m.Committed]
+
+        def work():
+            client.drain(node_id, random.choice([0.01, 0.5, 3.0]))
+            if random.random() < 0.6:
+                client.undrain(node_id)
+            del self._busy[client.process]
+
+        def remove(end):
+            if not self._is_over:
+                operations = {self._remove: 4, self._trim: 1, self._get: 2}
+                self._start_hurried_client(random.choice([OUTSIDE, end.host]), operations)
+                end.delay(0.05 * random.random())
+
+        if random.random() < 0.6:
+            self._strike_at_message(kinds)
+        if random.random() < 0.6:
+            world.at_next(random.choice(kinds), remove)
+        client.process.spawn(work)
 
     # Faults.
 
@@ -314,11 +347,9 @@ class Scenario:
         else:
             world.at_next(m.Open, watch, only_if=lambda request: request.mapping_id)
 
-    def _strike_at_message(self):
+    def _strike_at_message(self, kinds=_STRUCK_MESSAGES):
         """Faults at random times seldom fall inside an exchange, so this one waits for a certain kind of message."""
         random = self._random
-        kinds = [m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close]
-        kinds += [m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance, m.Register, m.Pin]
 
         def strike(end):
             if not self._is_over:

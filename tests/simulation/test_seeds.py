@@ -31,6 +31,7 @@ def test_seeds_keep_the_promises(first):
             error.add_note(f"`scripts/simulate {seed}` replays this")
             raise
     assert sum(outcome.num_verified_reads for outcome in outcomes) > 10 * _SEEDS_PER_TEST
+    assert sum(outcome.num_moved_parts for outcome in outcomes) > 0
     assert sum(outcome.num_durable_keys for outcome in outcomes) > _SEEDS_PER_TEST
 
 

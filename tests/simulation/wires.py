@@ -13,7 +13,7 @@ from kvcluster._wire import messages as m
 
 MAX_LATENESS_S = 3.0
 _PERIODIC = (m.WhoLeads, m.Leadership, m.Heartbeat, m.Vitals)
-_RECORDS = {"rows": ROW, "freed": ROW, "granted": ENTRY, "entries": ENTRY}
+_RECORDS = {"rows": ROW, "copies": ROW, "freed": ROW, "granted": ENTRY, "entries": ENTRY}
 
 
 class Signal(Enum):

@@ -130,6 +130,10 @@ class World:
         """The cluster's state, as the newest leader has it."""
         return self.roles[self.leader].term.context.election.state
 
+    @property
+    def index(self):
+        return self.roles[self.leader].term.context.index
+
     def directory(self, index):
         service = self.roles.get(self.processes[f"pool-{index}"])
         return service and service._directory

@@ -6,6 +6,7 @@ for each kind and age. `lanes` keeps the blocks in order, `uses` records look-up
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcluster._contract.types import Int32Array, Records
 from kvcluster._eviction.adaptive import forecast, uses, victims
@@ -49,6 +50,9 @@ class AdaptivePolicy:
             self._blocks, self._links, self._state, self._history, queue, num_bytes, num_blocks, self._victims
         )
         return self._victims[:num_victims].copy()
+
+    def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
+        return victims.heat(self._links, self._state, blocks)
 
     def worth(self, queue: int, now_s: float) -> float:
         return victims.next_victim(self._links, self._state, queue)[1]

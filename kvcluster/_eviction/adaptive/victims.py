@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvcluster._contract.types import Int32Array, Records
 from kvcluster._eviction.adaptive.history import expect, fit_history, hash_of, remember
@@ -64,6 +65,16 @@ def next_victim(links: Records, states: Records, queue: int) -> tuple[int, float
         if block > 0 and _PROTECTED_WORTH - age_of(state, links[block].stamp) < least:
             chosen, least = block, _PROTECTED_WORTH - age_of(state, links[block].stamp)
     return chosen, least
+
+
+@kernel
+def heat(links: Records, states: Records, chosen: Int32Array) -> NDArray[np.float64]:
+    state, worths = states[0], np.empty(len(chosen), np.float64)
+    for index in range(len(chosen)):
+        link = links[chosen[index]]
+        is_protected = link.place >= RECENT or not state.has_learned
+        worths[index] = _PROTECTED_WORTH - age_of(state, link.stamp) if is_protected else _worth_of(state, link)
+    return worths
 
 
 @subroutine

@@ -1,0 +1,198 @@
+"""Copying parts to another pool, for a drain. The source writes to the target as any client would."""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcluster._contract.records import GRANTED, ROW, STORED
+from kvcluster._contract.types import BoolArray, Records
+from kvcluster._pool.directory import Directory, Hold
+from kvcluster._pool.saver import STUCK_S
+from kvcluster._pool.tier import DiskTier
+from kvcluster._storage.arena import Arena
+from kvcluster._storage.checksum import hash_parts
+from kvcluster._storage.lookup import find_parts
+from kvcluster._wire import messages as m
+from kvcluster._wire.drain_messages import COPIED, DAMAGED, Copied, Copy, HashOpen
+from kvcluster._wire.interfaces import Channel, Reactor, Spans
+from kvcluster._wire.messages import array, blob
+
+# For each step but the streaming, which has its own limit. A target may first have to wait for its disk.
+_STEP_PATIENCE_S = STUCK_S + 2.0
+_MAX_JOBS = 16
+
+
+class Mover:
+    def __init__(self, directory: Directory, reactor: Reactor, tier: DiskTier | None) -> None:
+        self._arena, self._reactor, self._tier = directory.arena, reactor, tier
+        self._jobs: dict[Channel, _Job] = {}
+
+    def copy(self, leader: Channel, order: Copy) -> None:
+        rows, copies = array(order.rows, ROW), array(order.copies, ROW)
+        if not 0 < len(rows) == len(copies):
+            raise ValueError(f"cannot copy {len(rows)} parts to {len(copies)}")
+        if len(self._jobs) >= _MAX_JOBS:
+            leader.send(Copied(order.epoch, order.call_id, m.Blob(len(rows)), "the pool is busy with earlier copies"))
+            return
+        job = _Job(self._arena, self._reactor, self._tier, leader, order)
+        self._jobs[job.target] = job
+        job.read_next()
+
+    def on_message(self, channel: Channel, message: m.Message) -> bool:
+        """Returns whether the message came from a target."""
+        if job := self._jobs.get(channel):
+            job.on_reply(message)
+        return job is not None
+
+    def on_close(self, channel: Channel) -> None:
+        if job := self._jobs.pop(channel, None):
+            job.end("the connection failed")
+
+    def on_tick(self) -> None:
+        for job in self._jobs.values():
+            if self._reactor.now_s() > job.give_up_at_s:
+                job.end(f"nothing moved for {_STEP_PATIENCE_S:g} s")
+
+
+class _Ready(NamedTuple):
+    """Parts that are in memory, and stay there until `release`. `indexes` are their places in the order."""
+
+    indexes: NDArray[np.intp]
+    checksums: NDArray[np.uint64]
+    spans: Spans
+    release: Callable[[], None]
+
+
+class _Job:
+    """One order, on a connection of its own. Each round takes the leading parts that both pools have memory for.
+
+    A round is: read, `Open`, the bytes, `HashOpen`, `Close`. The target's hashes are compared with the checksums that
+    the writer made, which covers this pool's memory and disk as well as the network.
+    """
+
+    def __init__(self, arena: Arena, reactor: Reactor, tier: DiskTier | None, leader: Channel, order: Copy) -> None:
+        self.target = reactor.dial(order.address)
+        self.give_up_at_s = float("inf")
+        self._arena, self._now_s, self._tier, self._leader, self._order = arena, reactor.now_s, tier, leader, order
+        self._rows, self._copies = array(order.rows, ROW), array(order.copies, ROW)
+        self._outcomes = np.zeros(len(self._rows), np.uint8)
+        self._next_row = 0
+        self._ready: _Ready | None = None
+        self._expected: tuple[type[m.Message], Callable[..., None]] | None = None
+        self._is_over = False
+
+    def read_next(self) -> None:
+        rows = self._rows[self._next_row :]
+        self.give_up_at_s = self._now_s() + _STEP_PATIENCE_S
+        if not len(rows):
+            self.end("the target refused some parts" if not self._outcomes.all() else "")
+        elif self._tier is None:
+            found, checksums, spans = find_parts(self._arena, rows, STORED)
+            self._open(found, checksums, spans, lambda: None)
+        else:
+            self._tier.loader.read(cast(Channel, self), self._order.epoch, rows, can_map=False)
+
+    def send_with_bytes(self, reading: m.Reading, spans: Spans, done: Callable[[], None]) -> None:
+        """The loader's answer, as it would go to a client."""
+        self._open(array(reading.found, np.bool_), array(reading.checksums, np.uint64), spans, done)
+
+    def on_reply(self, reply: m.Message) -> None:
+        expected, self._expected = self._expected, None
+        if expected is None or type(reply) is not expected[0]:
+            self.end(reply.text if isinstance(reply, m.Failure) else f"it sent {type(reply).__name__}")
+        else:
+            expected[1](reply)
+
+    def end(self, problem: str) -> None:
+        if self._is_over:
+            return
+        self._is_over, self._expected = True, None
+        self.target.close()
+        if self._tier is not None:
+            self._tier.loader.on_close(cast(Channel, self))
+        if self._ready is not None:
+            self._ready.release()
+        self._leader.send(Copied(self._order.epoch, self._order.call_id, blob(self._outcomes), problem))
+
+    def _ask(self, request: m.Message, reply_type: type[m.Message], handle: Callable[..., None]) -> None:
+        self._expected, self.give_up_at_s = (reply_type, handle), self._now_s() + _STEP_PATIENCE_S
+        self.target.send(request)
+
+    def _open(self, found: BoolArray, checksums: NDArray[np.uint64], spans: Spans, done: Callable[[], None]) -> None:
+        first = self._next_row
+        self._outcomes[first + np.flatnonzero(~found)] = DAMAGED
+        self._next_row += len(found)
+        if not found.any():
+            done()
+            self.read_next()
+            return
+        self._ready = ready = _Ready(first + np.flatnonzero(found), checksums, spans, done)
+        request = m.Open(self._order.epoch, blob(self._copies[ready.indexes]), 0)
+        self._ask(request, m.Accepted, lambda reply: self._stream(ready, reply))
+
+    def _stream(self, ready: _Ready, opened: m.Accepted) -> None:
+        answers = array(opened.rows, np.bool_)
+        if len(answers) < len(ready.indexes):
+            self._next_row = int(ready.indexes[len(answers)])
+        is_taken = np.zeros(len(ready.indexes), np.bool_)
+        is_taken[: len(answers)] = answers
+        sent = ready._replace(indexes=ready.indexes[is_taken], checksums=ready.checksums[is_taken])
+
+        def streamed() -> None:
+            ready.release()
+            if not self._is_over:
+                self._ask(HashOpen(self._order.epoch), m.Reading, lambda reply: self._close(sent, answers, reply))
+
+        self._ready, self.give_up_at_s = None, float("inf")
+        if is_taken.any():
+            self.target.send_with_bytes(None, _spans_of(self._rows[ready.indexes], ready.spans, is_taken), streamed)
+        else:
+            streamed()
+
+    def _close(self, sent: _Ready, was_taken: BoolArray, hashed: m.Reading) -> None:
+        is_hashed = array(hashed.found, np.bool_)
+        is_intact = np.zeros(len(sent.indexes), np.bool_)
+        is_intact[is_hashed] = array(hashed.checksums, np.uint64) == sent.checksums[is_hashed]
+        self._outcomes[sent.indexes[is_hashed & ~is_intact]] = DAMAGED
+
+        def closed(reply: m.Accepted) -> None:
+            is_filled = array(reply.rows, np.bool_)[was_taken]
+            self._outcomes[sent.indexes[is_intact & is_filled]] = COPIED
+            self.read_next()
+
+        self._ask(m.Close(self._order.epoch, blob(sent.checksums), False), m.Accepted, closed)
+
+
+def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, hold: Hold | None) -> None:
+    """The target's answer to `HashOpen`."""
+    if hold is None:
+        raise ValueError("this connection has no write open")
+    rows = hold.rows[hold.accepted]
+    found, _, spans = find_parts(arena, rows, GRANTED)
+    rows = rows[found]
+    uids, epoch = arena.entries["instance_uid"][rows["slot"]], int(arena.header["epoch"][0])
+
+    def hash_all(_mapped: Arena = arena) -> NDArray[np.uint64]:
+        # The argument keeps the memory mapped, should the pool stop meanwhile.
+        checksums = np.empty(len(rows), np.uint64)
+        for uid in np.unique(uids).tolist():
+            checksums[uids == uid] = hash_parts(rows[uids == uid], uid, _spans_of(rows, spans, uids == uid))
+        return checksums
+
+    reactor.offload(
+        hash_all,
+        lambda checksums: source.send(m.Reading(epoch, blob(found), blob(checksums))),
+        lambda _: source.close(),
+    )
+
+
+def compile_mover() -> None:
+    hash_parts(np.zeros(0, ROW), 0, np.zeros((0, 2), np.int64))
+
+
+def _spans_of(rows: Records, spans: Spans, is_chosen: BoolArray) -> Spans:
+    """The spans of the chosen rows. No span is shared by two parts."""
+    owners = rows["num_bytes"].cumsum(dtype=np.int64).searchsorted(spans[:, 1].cumsum())
+    return spans[is_chosen[owners]]
