@@ -1,0 +1,159 @@
+"""`MetaService`: each call becomes the request that a `Stub` would send, but about the blocks in shared files."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from kvcluster._client.stub import Stub, _label
+from kvcluster._contract import masks
+from kvcluster._contract.definition import check_definition, check_name
+from kvcluster._contract.errors import invalid_argument
+from kvcluster._contract.shared_files import URI_SCHEMES, Storage
+from kvcluster._contract.types import Int64Array
+from kvcluster._gateway.calls import Caller, Fields, Handler, unsupported
+from kvcluster._gateway.inspection import detail_fields, meta_fields
+from kvcluster._gateway.instances import definition_of, info_fields
+from kvcluster._gateway.locations import FileLocations, Layout
+from kvcluster._gateway.schema import Proto, enum_name
+from kvcluster._wire import file_messages as f
+from kvcluster._wire import messages as m
+from kvcluster._wire.messages import array
+
+_Reply = TypeVar("_Reply", bound=m.Message)
+_in_files = partial(f.InFiles, 0)
+
+
+class MetaCalls:
+    def __init__(self, stub: Stub) -> None:
+        self._stub, self._session = stub, stub._session
+        # The leader's storages and their version, which spare it sending them again.
+        self._storages: tuple[int, Sequence[Storage]] = (0, [])
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "RegisterInstance": self._register,
+            "GetInstanceInfo": self._describe,
+            "GetCacheMeta": lambda request, caller: meta_fields(*self._inspect(request, caller)),
+            "GetCacheMetaDetail": lambda request, caller: detail_fields(*self._inspect(request, caller)),
+            "GetCacheLocation": self._locate,
+            "GetCacheLocationLen": self._count,
+            "StartWriteCache": self._start_write,
+            "FinishWriteCache": self._finish_write,
+            "RemoveCache": self._remove,
+            "TrimCache": self._trim,
+        }
+
+    def _register(self, request: Proto, caller: Caller) -> Fields:
+        definition = definition_of(request)
+        check_definition(definition)
+        self._session.call(m.Register(0, definition), m.Registration, caller.deadline_s)
+        listed = self._session.call(f.ListStorages(0, definition.group), f.StorageList, caller.deadline_s)
+        configs = [_storage_config(status) for status in listed.storages if status.storage.kind != "dummy"]
+        return {"storage_configs": json.dumps(configs, ensure_ascii=False, separators=(",", ":"))}
+
+    def _describe(self, request: Proto, caller: Caller) -> Fields:
+        check_name(request.instance_id, "instance_id")
+        definition = self._stub._describe(request.instance_id, caller.deadline_s).definition
+        return {"instance_group": definition.group, "instance_info": info_fields(definition)}
+
+    def _inspect(self, request: Proto, caller: Caller) -> tuple[m.Registration, Int64Array, f.InspectedFiles]:
+        inspect = m.Inspect(0, "", 0, m.NO_BYTES, 0, _packed(request.block_mask))
+        return self._ask(request, caller, inspect, f.InspectedFiles)
+
+    def _count(self, request: Proto, caller: Caller) -> Fields:
+        query = m.Query(0, "", 0, m.NO_BYTES, 0, request.query_type, 0, request.sw_size, False)
+        return {"cache_location_len": self._ask(request, caller, query, m.Count)[2].count}
+
+    def _locate(self, request: Proto, caller: Caller) -> Fields:
+        mask, wanted, known = _packed(request.block_mask), set(request.location_spec_names), self._storages
+        query = m.Query(0, "", 0, m.NO_BYTES, 0, request.query_type, mask, request.sw_size, False, None, known[0])
+
+        def choose_specs(instance: m.Registration) -> None:
+            names = enumerate(instance.definition.specs)
+            query.specs = [spec for spec, (name, _) in names if not wanted or name in wanted]
+
+        instance, keys, reply = self._ask(request, caller, query, f.Placed, choose_specs)
+        layout, places = self._layout(instance, known[1], reply), array(reply.places, f.PLACE)
+        if reply.hits:
+            hits = array(reply.hits, np.bool_)
+            return {"locations": FileLocations(layout, places, np.arange(len(keys)), hits, query.specs or ())}
+        positions = np.flatnonzero(~masks.selected(mask, len(keys)))[: reply.count] if mask else np.arange(reply.count)
+        return {"locations": FileLocations(layout, places, positions)}
+
+    def _start_write(self, request: Proto, caller: Caller) -> Fields:
+        write_id, known, groups = self._session.new_write_id(), self._storages, list(request.location_spec_group_names)
+        write = m.StartWrite(0, "", 0, m.NO_BYTES, 0, write_id, request.write_timeout_seconds, known[0], "", groups)
+        wrap = partial(_in_files, min_replicas=max(1, request.min_replica_count))
+        instance, keys, reply = self._ask(request, caller, write, f.Placed, wrap=wrap)
+        places, is_skipped = array(reply.places, f.PLACE), np.ones(len(keys), np.bool_)
+        is_skipped[places["position"]] = False
+        mask = masks.simplest_mask(is_skipped)
+        return {
+            "write_session_id": write_id,
+            "block_mask": {"offset": mask} if isinstance(mask, int) else {"bool_masks": {"values": mask}},
+            "locations": FileLocations(self._layout(instance, known[1], reply), places, np.flatnonzero(~is_skipped)),
+        }
+
+    def _finish_write(self, request: Proto, caller: Caller) -> Fields:
+        # An absent mask is as invalid as a negative offset, and the leader says so once it has found the write.
+        success = _packed(request.success_blocks) if request.success_blocks.WhichOneof("info") else -1
+        names = _label(request.trace_id), self._stub._registered_id(request.instance_id), request.write_session_id
+        finish = m.FinishWrite(0, *names, success, self._session.new_call_id())
+        self._session.call(_in_files(finish), m.Done, caller.deadline_s)
+        return {}
+
+    def _remove(self, request: Proto, caller: Caller) -> Fields:
+        remove = m.Remove(0, "", 0, m.NO_BYTES, 0, _packed(request.block_mask), self._session.new_call_id())
+        self._ask(request, caller, remove, m.Done)
+        return {}
+
+    def _trim(self, request: Proto, caller: Caller) -> Fields:
+        instance = self._stub._describe(request.instance_id, caller.deadline_s)
+        strategy = enum_name(request, "strategy")
+        if strategy == "TS_UNSPECIFIED":
+            raise invalid_argument("the strategy is unspecified")
+        if strategy != "TS_REMOVE_ALL_CACHE":
+            raise unsupported(f"the strategy {strategy} is not supported; use TS_REMOVE_ALL_CACHE")
+        trim = m.Trim(0, instance.definition.instance_id, None, None, self._session.new_call_id())
+        self._session.call(_in_files(trim), m.Done, caller.deadline_s)
+        return {}
+
+    def _ask(
+        self,
+        request: Proto,
+        caller: Caller,
+        message: m.KeysRequest,
+        reply_type: type[_Reply],
+        adapt: Callable[[m.Registration], None] | None = None,
+        wrap: Callable[..., m.Message] = _in_files,
+    ) -> tuple[m.Registration, Int64Array, _Reply]:
+        keys, tokens = _integers(request.block_keys), _integers(request.token_ids)
+        return self._stub._ask(
+            request.trace_id, request.instance_id, keys, tokens, message, reply_type, adapt, caller.deadline_s, wrap
+        )
+
+    def _layout(self, instance: m.Registration, storages: Sequence[Storage], reply: f.Placed) -> Layout:
+        if reply.storages is not None:
+            self._storages = _, storages = reply.storages_version, reply.storages
+        return Layout(instance.uid, reply.storages_version, instance.definition, storages)
+
+
+def _integers(values: Sequence[int]) -> Int64Array | None:
+    return np.array(values, np.int64) if values else None
+
+
+def _packed(mask: Proto) -> masks.PackedMask:
+    return masks.pack_mask(mask.offset if mask.HasField("offset") else list(mask.bool_masks.values) or None)
+
+
+def _storage_config(status: f.StorageStatus) -> Fields:
+    storage = status.storage
+    return {
+        "type": URI_SCHEMES[storage.kind],
+        "is_available": not status.problem,
+        "global_unique_name": storage.name,
+        "storage_spec": {"root_path": storage.root_path, "key_count_per_file": storage.keys_per_file},
+    }
