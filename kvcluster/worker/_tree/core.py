@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
+from operator import attrgetter
 
 from kvcluster._contract.errors import KVClusterError
 from kvcluster.worker._tree.nodes import CPU, GPU, SWAP2GPU, Node
@@ -68,7 +69,7 @@ class TreeCore:
         path = self.tiers.walk(keys)
         num_blocks = len(path) if num_blocks is None else num_blocks
         # A hit that nobody holds needs a device block, or keeps one that could have been freed.
-        self._check_room(num_blocks - sum(1 for node in path if node.request_ids or node.pin_count))
+        self._check_room(num_blocks - sum(1 for _ in takewhile(attrgetter("is_held"), path)))
         host_depths = [node.depth for node in path if node.status is CPU or node.status is SWAP2GPU]
         claim = Claim(next(self._clock), num_blocks, path, host_depths, [node.last_used for node in path])
         self.claims[claim.id] = claim

@@ -1,6 +1,8 @@
 """A request's tokens and the keys of their full blocks, as both grow."""
 
+import struct
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -46,4 +48,8 @@ class Prompt:
 def as_tokens(tokens: Integers) -> Int64Array:
     if tokens is None:
         raise TypeError("tokens must be a flat sequence of integers, got None")
+    if type(tokens) is list and tokens and type(tokens[0]) is int:
+        # A tokenizer's list. numpy takes almost four times as long over it, which is half of a long prompt's match.
+        with suppress(struct.error):
+            return np.frombuffer(struct.pack(f"{len(tokens)}q", *tokens), np.int64)
     return as_int64(tokens, "tokens")

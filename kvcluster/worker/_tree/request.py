@@ -58,6 +58,11 @@ class TreeRequest:
         self._check_running()
         return self._block_ids
 
+    @property
+    def num_shared_tokens(self) -> int:
+        """Its hits and its committed blocks. The next position is the first that may be written."""
+        return len(self._claim.path) * self.shape.block_size
+
     def read(self, start: int = 0, stop: int | None = None, *, aux: str | None = None, rank: int | None = None) -> Any:
         """A copy of a range of tokens, by default of all hits, as `[layer, kv_factor, head, token, head_dim]`.
 
@@ -73,7 +78,7 @@ class TreeRequest:
         pool = self._pool(aux, rank)
         check_count(start, "start", minimum=0)
         self._check_range(start, start + pool.count_tokens(data))
-        if start < (num_shared := len(self._claim.path) * self.shape.block_size):
+        if start < (num_shared := self.num_shared_tokens):
             raise ValueError(f"the first {num_shared} tokens are shared and cannot be written, but start is {start}")
         pool.write(self._block_ids, start, data)
 

@@ -68,7 +68,9 @@ class Tiers:
         for node in path:
             if node.request_ids or node.parent is node:
                 continue
-            if node.status is SWAP2GPU or node.status is SWAP2CPU:
+            if node.status is GPU and node.num_gpu_children and not node.pin_count:
+                self.idle.add(node)
+            elif node.status is SWAP2GPU or node.status is SWAP2CPU:
                 # It was on its way for a request that has given up. Unheld, it could outlast its parent's block.
                 self._remove(node)
             else:
