@@ -1,0 +1,34 @@
+"""A model and the tree that holds the blocks of its present weights."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kvcluster.integrations._transformers import identity
+from kvcluster.integrations._transformers.layers import Layers
+from kvcluster.worker._tree import PrefixTree
+
+
+class Bound(NamedTuple):
+    layers: Layers
+    instance_id: str
+    tree: PrefixTree
+
+
+class Binding:
+    """Makes a new tree, under a new instance, whenever the weights have changed."""
+
+    def __init__(self, model: Any, bind: Callable[[], Bound], has_named_weights: bool) -> None:
+        self._model, self._bind, self._has_named_weights = model, bind, has_named_weights
+        self._lock = threading.Lock()
+        self.latest = bind()
+        self._stamp = identity.stamp(model)
+
+    def current(self) -> Bound:
+        with self._lock:
+            if (stamp := identity.stamp(self._model)) != self._stamp:
+                if self._has_named_weights:
+                    raise ValueError("the model's weights have changed: make a CachedModel with a new weights_version")
+                outdated, self.latest, self._stamp = self.latest, self._bind(), stamp
+                outdated.tree.close()
+            return self.latest

@@ -1,0 +1,144 @@
+"""`Conversation`: one sequence that keeps its KV between turns, and shifts it when the window is full."""
+
+from typing import Any
+
+import torch
+
+from kvcluster.integrations._transformers.binding import Binding
+from kvcluster.integrations._transformers.calls import Call, one_sequence
+from kvcluster.integrations._transformers.layers import new_cache
+from kvcluster.integrations._transformers.prefixes import SharedPrefix
+from kvcluster.worker._shape import check_count
+from kvcluster.worker._slots.moves import discarding_move
+from kvcluster.worker._tree.prompts import Salt
+
+
+class Conversation:
+    """What `CachedModel.conversation` returns. One thread at a time may use it.
+
+    A shift happens exactly when a token is due and the window is full, so the result does not depend on how the text
+    was divided into turns, or on what was cached. Nothing is published from the first shift on.
+    """
+
+    def __init__(self, binding: Binding, window: int | None, num_keep: int, salt: Salt) -> None:
+        self._binding, self._bound, self._salt = binding, binding.current(), salt
+        kv = self._bound.layers.kv
+        if kv.shift_refusal is not None:
+            raise ValueError(kv.shift_refusal)
+        window = kv.max_positions if window is None else window
+        if window is None:
+            raise ValueError("the model's config does not give its window, so pass window")
+        check_count(num_keep, "num_keep", minimum=0)
+        check_count(window, f"window, with num_keep={num_keep},", minimum=num_keep + 2)
+        if window > (kv.max_positions or window):
+            raise ValueError(f"window must be at most the model's {kv.max_positions} positions, got {window}")
+        self.window, self.num_keep, self.num_shifts = window, num_keep, 0
+        self._prefix: SharedPrefix | None = None
+        self._start_over([])
+
+    @property
+    def tokens(self) -> list[int]:
+        """What the model still sees, to the end of its last answer."""
+        return self._cached + self._pending
+
+    def generate(self, input_ids: Any = (), **arguments: Any) -> Any:
+        """Append the tokens that are new in this turn, and return only the answer, as `[1, token]`.
+
+        It takes the keywords of `model.generate`, for one greedy or sampled answer. If it raises, the turn is undone.
+        """
+        new_tokens, before = one_sequence(input_ids), self.tokens
+        self._check(arguments, has_tokens=bool(before or new_tokens))
+        if (bound := self._binding.current()) is not self._bound:
+            self._bound = bound
+            self._start_over(before)
+        try:
+            self._pending = self._pending + new_tokens
+            self._load_prefix()
+            self._feed_overflow()
+            return self._answer(arguments)
+        except BaseException:
+            # Some layers may have taken a step that others have not, and a shift cannot be reversed.
+            self._start_over(before)
+            raise
+        finally:
+            if self._prefix is not None:
+                self._prefix.close()
+                self._prefix = None
+
+    def _start_over(self, tokens: list[int]) -> None:
+        self._cache, self._is_shifted = new_cache(), False
+        # The tokens that the cache holds, and those that have not been through the model yet.
+        self._cached: list[int] = []
+        self._pending = tokens
+
+    def _check(self, arguments: dict[str, Any], has_tokens: bool) -> None:
+        call, mask = Call(self._bound.layers.model, arguments), arguments.get("attention_mask")
+        if obstacle := call.obstacle:
+            raise ValueError(f"a conversation cannot run with {obstacle}")
+        if call.num_copies > 1 or call.setting("guidance_scale") not in (None, 1):
+            raise ValueError(
+                "a conversation is one sequence: it takes no beams, num_return_sequences or guidance_scale"
+            )
+        if mask is not None and not torch.as_tensor(mask).all():
+            raise ValueError("a conversation takes no padding")
+        if call.setting("max_new_tokens") is None:
+            raise ValueError("a conversation has no length limit, so pass max_new_tokens")
+        if not has_tokens:
+            raise ValueError("the first turn needs input_ids")
+
+    def _load_prefix(self) -> None:
+        if self._is_shifted:
+            return
+        tokens, (layers, _, tree) = self.tokens, self._bound
+        self._prefix = SharedPrefix(tree, layers, tokens[: self.window], self._salt, tree.num_device_blocks)
+        if (num_hits := self._prefix.num_hit_tokens) > len(self._cached):
+            self._cache = layers.make_cache([self._prefix.read(num_hits)], [0])
+            self._cached, self._pending = tokens[:num_hits], tokens[num_hits:]
+
+    def _feed_overflow(self) -> None:
+        while len(self._pending) > (room := self.window - len(self._cached)):
+            if room:
+                self._bound.layers.feed(self._cache, self._pending[:room])
+                self._cached += self._pending[:room]
+                del self._pending[:room]
+            self._shift()
+
+    def _answer(self, arguments: dict[str, Any]) -> Any:
+        model = self._bound.layers.model
+        input_ids = torch.tensor([self.tokens], device=model.device)
+        own = {"attention_mask": torch.ones_like(input_ids), "cache": self._cache}
+        # A hook, unlike several calls to `generate`, leaves streamers and stopping criteria with one unbroken answer.
+        with model.register_forward_pre_hook(self._before_step, with_kwargs=True):
+            output = model.generate(input_ids, **arguments | own)
+        answer = (output if torch.is_tensor(output) else output.sequences)[:, input_ids.shape[1] :]
+        # On some devices `generate` runs a step too far and takes it back.
+        del self._cached[self._cache.get_seq_length() :]
+        self._pending = answer[0, -1:].tolist()
+        self._publish()
+        if torch.is_tensor(output):
+            return answer
+        output.sequences = answer
+        return output
+
+    def _before_step(self, _: Any, positional: Any, keywords: dict[str, Any] | None = None) -> Any:
+        """Other threads' steps pass through here too, even while the hook is being removed."""
+        if keywords is None or keywords.get("cache") is not self._cache:
+            return None
+        if len(self._cached) == self.window:
+            self._shift()
+        input_ids, start = keywords["input_ids"], len(self._cached)
+        self._cached += input_ids[0].tolist()
+        positions = torch.arange(start, len(self._cached), device=input_ids.device)[None]
+        return positional, keywords | {"position_ids": positions, "attention_mask": None}
+
+    def _shift(self) -> None:
+        self._publish()
+        move = discarding_move(None, len(self._cached), self.num_keep, None)
+        self._is_shifted = True
+        self._bound.layers.shift(self._cache, move)
+        del self._cached[move.dst_pos : move.src_pos]
+        self.num_shifts += 1
+
+    def _publish(self) -> None:
+        if self._prefix is not None and not self._is_shifted:
+            self._prefix.publish(self._cache, self._cached)

@@ -1,0 +1,54 @@
+"""One sequence's share of the tree: its cached prefix comes out, and what the model has added goes in."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from kvcluster.integrations._transformers.layers import Layers
+from kvcluster.worker._tree import OutOfBlocksError, PrefixTree, TreeRequest
+from kvcluster.worker._tree.prompts import Salt
+
+# Bounds the temporary copy on the way into the tree.
+_TOKENS_PER_WRITE = 1024
+
+
+class SharedPrefix:
+    """The model has its own copy of the KV, so a tree without room only means that less is shared."""
+
+    def __init__(self, tree: PrefixTree, layers: Layers, tokens: Sequence[int], salt: Salt, max_blocks: int) -> None:
+        self._layers, self._block_size = layers, tree.shape.block_size
+        self._max_tokens = max_blocks * self._block_size
+        self._request: TreeRequest | None = None
+        # The last token is always computed, since its logits are needed.
+        with suppress(OutOfBlocksError):
+            self._request = tree.acquire(
+                tokens[: self._max_tokens], salt, num_decode_tokens=0, max_hit_tokens=len(tokens) - 1
+            )
+        self.num_hit_tokens = 0 if self._request is None else self._request.num_hit_tokens
+
+    def read(self, num_tokens: int) -> Any:
+        if self._request is not None:
+            return self._request.read(0, num_tokens)
+        model, shape = self._layers.model, self._layers.kv.shape
+        return torch.empty((*shape.block_shape[:3], 0, shape.head_dim), dtype=model.dtype, device=model.device)
+
+    def publish(self, cache: Any, tokens: Sequence[int], row: int = 0, padding: int = 0) -> None:
+        """A row of the cache holds exactly what the model computed for `tokens`. This ends the share."""
+        if (request := self._request) is None:
+            return
+        stop = min(len(tokens), self._max_tokens) // self._block_size * self._block_size
+        with suppress(OutOfBlocksError):
+            request.extend(tokens[len(request.tokens) : stop])
+        stop = min(stop, len(request.tokens))
+        for start in range(self.num_hit_tokens, stop, _TOKENS_PER_WRITE):
+            end = min(start + _TOKENS_PER_WRITE, stop)
+            request.write(self._layers.cut(cache, row, padding + start, padding + end), start)
+        request.commit(stop)
+        self.close()
+
+    def close(self) -> None:
+        request, self._request = self._request, None
+        if request is not None:
+            request.release()

@@ -1,0 +1,191 @@
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="needs the torch extra")
+transformers = pytest.importorskip("transformers", reason="needs the transformers extra")
+
+from kvcluster.integrations.transformers import CachedModel  # noqa: E402
+from tests.harness import LocalCluster  # noqa: E402
+from tests.integrations.transformers.rig import (  # noqa: E402
+    BLOCK_SIZE,
+    GREEDY,
+    WITH_LOGITS,
+    assert_same_output,
+    computed,
+    make_model,
+    prompt,
+)
+from tests.integrations.transformers.test_config import LONGROPE  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def model():
+    return make_model()
+
+
+def wrap(model, stub=None, **options):
+    return CachedModel(model, stub, **{"block_size": BLOCK_SIZE, "device_tokens": 256} | options)
+
+
+def first_step(cached, input_ids, **arguments):
+    """How many tokens a call computes before its first answer, which must be the model's own."""
+    arguments = WITH_LOGITS | arguments
+    with computed(cached.model) as lengths:
+        found = cached.generate(input_ids, **arguments)
+    arguments.pop("salt", None)
+    assert_same_output(found, cached.model.generate(input_ids, **arguments))
+    return lengths[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "deepseek_v3", "falcon"])
+def test_a_second_copy_of_a_model_starts_from_the_first_ones_blocks(cluster, family):
+    with wrap(make_model(family), cluster.stub) as first, wrap(make_model(family), cluster.stub) as second:
+        assert first.prefill(prompt(18)) and first.instance_id == second.instance_id
+        assert [first_step(second, prompt(18)) for _ in range(2)] == [2, 2]
+        stats = second.tree.stats()
+        assert (stats.num_storage_hit_tokens, stats.num_gpu_hit_tokens) == (16, 16)
+
+
+def test_an_answer_is_a_prefix_of_the_next_turn_and_the_last_token_is_always_computed(model):
+    cached = wrap(model)
+    turn = cached.generate(input_ids=prompt(10), **GREEDY)
+    assert first_step(cached, torch.cat([turn, prompt(5, seed=1)], dim=1)) == 21 - 12
+    assert first_step(cached, turn) == 4
+    assert first_step(cached, turn, salt="another tenant") == 16
+    assert first_step(cached, prompt(1)) == 1
+
+
+def test_blocks_come_back_from_the_host_and_long_prompts_are_cached_in_part(model, caplog):
+    cached = wrap(model, device_tokens=16, host_tokens=64)
+    assert [first_step(cached, prompt(30, seed)) for seed in (0, 1, 0)] == [30, 30, 14]
+    assert cached.tree.stats().num_cpu_hit_tokens == 16 and caplog.text.count("exceed device_tokens") == 1
+    with cached.tree.acquire(range(16), num_decode_tokens=0):
+        assert first_step(cached, prompt(30)) == 30
+
+
+def test_rows_of_a_padded_batch_share_blocks_with_single_prompts(model):
+    cached, long, short = wrap(model), prompt(19), prompt(10, seed=1)
+    batch = torch.cat([long, torch.nn.functional.pad(short, (9, 0))])
+    cached.prefill(long[:, :5])
+    assert first_step(cached, batch, attention_mask=batch.ne(0).long()) == 15
+    assert first_step(cached, batch) == 3
+    assert first_step(cached, short) == 2
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}, {"prefill_chunk_size": 3}]
+)
+def test_other_ways_to_decode(model, arguments):
+    cached, batch = wrap(model), torch.cat([prompt(14), prompt(14, seed=1)])
+    outputs = []
+    for runner in (model, cached, cached):
+        torch.manual_seed(0)
+        outputs.append(runner.generate(batch, **WITH_LOGITS | arguments))
+    assert_same_output(outputs[1], outputs[0])
+    assert_same_output(outputs[2], outputs[0])
+    assert cached.tree.stats().num_gpu_hit_tokens == 24
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"position_ids": torch.arange(12)[None] * 2}, "the argument position_ids"),
+        ({"attention_mask": torch.tensor([[1] * 5 + [0] + [1] * 6])}, "this attention mask"),
+        ({"use_cache": False}, "use_cache=False"),
+        ({"output_hidden_states": True}, "the setting output_hidden_states"),
+        ({"prompt_lookup_num_tokens": 2}, "the setting prompt_lookup_num_tokens"),
+    ],
+)
+def test_a_call_that_cannot_use_the_cache_neither_loads_nor_stores(model, arguments, reason, caplog):
+    cached = wrap(model)
+    cached.prefill(prompt(12)[:, :4])
+    with caplog.at_level(logging.WARNING, "kvcluster"):
+        assert first_step(cached, prompt(12), **arguments) >= 12
+    assert reason in caplog.text and len(cached.tree.peek(prompt(12)[0])) == 1
+
+
+def test_embeddings_autocast_and_training_bypass_the_cache(model):
+    cached = wrap(model)
+    assert cached.generate(inputs_embeds=model.get_input_embeddings()(prompt(12)), **GREEDY).shape == (1, 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        cached.generate(prompt(12), **GREEDY)
+    model.train()
+    with pytest.raises(ValueError, match="training mode"):
+        cached.prefill(prompt(12))
+    assert cached.tree.stats().num_requests == 0
+
+
+def test_keys_that_depend_on_the_length_are_not_shared():
+    rope = LONGROPE | {"original_max_position_embeddings": 16, "rope_theta": 10_000.0}
+    cached = wrap(make_model(rope_parameters=rope))
+    assert [first_step(cached, prompt(length)) for length in (14, 9, 9, 20)] == [14, 9, 1, 20]
+
+
+def test_bf16_blocks_arrive_bit_for_bit(cluster):
+    first, second = (wrap(make_model().to(torch.bfloat16), cluster.stub) for _ in range(2))
+    with first, second:
+        stored = first.generate(prompt(13), **WITH_LOGITS).cache
+        assert first.tree.flush()
+        loaded = second.generate(prompt(13), **WITH_LOGITS).cache
+        assert second.tree.stats().num_storage_hit_tokens == 12
+    for one, other in zip(stored.layers, loaded.layers, strict=True):
+        assert torch.equal(one.keys[:, :, :12], other.keys[:, :, :12])
+        assert torch.equal(one.values[:, :, :12], other.values[:, :, :12])
+
+
+def test_the_instance_follows_the_weights_and_the_config_but_not_the_path(model, tmp_path):
+    model.save_pretrained(tmp_path / "one")
+    model.save_pretrained(tmp_path / "other")
+    ids = {wrap(transformers.AutoModelForCausalLM.from_pretrained(path)).instance_id for path in tmp_path.iterdir()}
+    assert len(ids) == 1
+    cached = wrap(model)
+    ids = {cached.instance_id, wrap(make_model(rms_norm_eps=0.1)).instance_id, wrap(model, block_size=8).instance_id}
+    cached.prefill(prompt(12))
+    with torch.no_grad():
+        model.model.layers[0].self_attn.k_proj.weight[3, 5] += 1
+    assert_same_output(cached.generate(prompt(12), **WITH_LOGITS), model.generate(prompt(12), **WITH_LOGITS))
+    assert cached.tree.stats().hit_token_ratio == 0
+    assert len(ids | {cached.instance_id}) == 4
+
+
+def test_named_weights_must_not_change(model):
+    cached = wrap(model, weights_version="step 1")
+    assert cached.instance_id != wrap(model, weights_version="step 2").instance_id
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match="new weights_version"):
+        cached.generate(prompt(4), **GREEDY)
+
+
+def test_threads_share_one_wrapper(model):
+    cached, prompts = wrap(model, device_tokens=48, host_tokens=48), [prompt(14, seed % 3) for seed in range(9)]
+    with ThreadPoolExecutor(3) as threads:
+        outputs = list(threads.map(lambda input_ids: cached.generate(input_ids, **WITH_LOGITS), prompts))
+    for input_ids, output in zip(prompts, outputs, strict=True):
+        assert_same_output(output, model.generate(input_ids, **WITH_LOGITS))
+    assert cached.tree.flush() and cached.tree.num_available_blocks == 12
+
+
+def test_a_failed_call_holds_no_blocks(model):
+    cached = wrap(model)
+    with pytest.raises(IndexError):
+        cached.generate(prompt(12) + 1000, **GREEDY)
+    assert cached.tree.num_available_blocks == cached.tree.num_device_blocks
+
+
+def test_unsupported_models_are_refused_with_the_reason(model):
+    mamba = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1))
+    with pytest.raises(ValueError, match=r"mamba cannot be cached: .*recurrent"):
+        wrap(mamba)
+    with pytest.raises(TypeError, match="can generate, got LlamaModel"):
+        wrap(model.model)
+    model.config.num_key_value_heads = 4
+    with pytest.raises(ValueError, match=r"llama cannot be cached: layer 0 caches .*\(1, 2, 3, 16\)"):
+        wrap(model)

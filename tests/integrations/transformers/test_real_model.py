@@ -1,0 +1,80 @@
+"""SmolLM2-135M-Instruct in float32."""
+
+import os
+
+import pytest
+import ray
+
+import kvcluster
+from kvcluster._ray.local import LocalRay
+from tests.ray.support import shm_folder
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "The password of the garden gate is violet walrus. What is the password of the garden gate?"
+GREEDY = {"do_sample": False, "max_new_tokens": 12}
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, local_files_only=True)
+        tokenizer = AutoTokenizer.from_pretrained(MODEL, local_files_only=True)
+    except (ImportError, OSError) as error:
+        if os.environ.get("REQUIRE_MODEL") == "1":
+            raise
+        pytest.skip(f"needs transformers, and {MODEL} in the Hugging Face cache: {error}")
+    messages = [{"role": "user", "content": QUESTION}]
+    return model, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
+def test_one_actor_prefills_and_another_generates_the_same_tokens(smollm):
+    model, input_ids = smollm
+
+    @ray.remote(num_cpus=0)
+    class Engine:
+        def __init__(self, name):
+            import torch
+            from transformers import AutoModelForCausalLM
+
+            from kvcluster.integrations.transformers import CachedModel
+
+            self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, local_files_only=True)
+            self.cached = CachedModel(self.model, kvcluster.connect(timeout_s=60), device_tokens=256)
+
+        def prefill(self, input_ids):
+            return self.cached.prefill(input_ids)
+
+        def generate(self, input_ids, options):
+            steps = []
+            self.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: steps.append(ids[0].shape[1]))
+            return self.cached.generate(input_ids, **options).tolist(), steps[0], self.cached.tree.stats()
+
+    with LocalRay(), shm_folder() as shm, kvcluster.start(memory_bytes=16 << 20, num_managers=1, shm_path=str(shm)):
+        prefiller, decoder = Engine.remote(MODEL), Engine.remote(MODEL)
+        assert ray.get(prefiller.prefill.remote(input_ids))
+        ray.kill(prefiller)
+        tokens, num_computed, stats = ray.get(decoder.generate.remote(input_ids, GREEDY))
+    assert tokens == model.generate(input_ids, **GREEDY).tolist()
+    num_hits = (input_ids.shape[1] - 1) // 16 * 16
+    assert stats.num_storage_hit_tokens == num_hits == input_ids.shape[1] - num_computed >= 32
+
+
+def test_after_a_shift_the_first_layers_keys_equal_a_recompute(smollm):
+    import torch
+
+    from kvcluster.integrations.transformers import CachedModel
+
+    model, input_ids = smollm
+    cached = CachedModel(model, device_tokens=256)
+    chat = cached.conversation(window=input_ids.shape[1] + 4)
+    shifted = chat.generate(input_ids, min_new_tokens=12, return_dict_in_generate=True, **GREEDY).cache
+    assert chat.num_shifts == 1
+    with torch.no_grad():
+        fresh = model(torch.tensor([chat.tokens[:-1]]), use_cache=True, logits_to_keep=1).cache
+    errors = [(a.keys - b.keys).norm() / b.keys.norm() for a, b in zip(shifted.layers, fresh.layers, strict=True)]
+    assert errors[0] < 1e-5
+    # The deeper layers remember the dropped tokens, which is why these blocks must not be published.
+    assert errors[-1] > 1e-2 and cached.tree.peek(chat.tokens) == []
