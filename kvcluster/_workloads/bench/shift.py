@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Row, compared, median_rate
 from kvcluster._workloads.bench.timing import interleave, require, timed
+from kvcluster.worker import KVShape, Move, Rope, ShiftMode, SlotManager
 from kvcluster.worker._arrays import numpy_dtype
-from kvcluster.worker._shape import KVShape
-from kvcluster.worker._slots import Move, Rope, ShiftMode, SlotManager
 
 # A quarter of the layers of Llama 3 8B. Slots are used in turn, so that none is still in the processor's caches.
 _SHAPE = KVShape(num_layers=8, num_kv_heads=8, head_dim=128, dtype="bfloat16")
@@ -82,7 +81,7 @@ def measure_shift(rig: Rig) -> Iterator[Row]:
     work = f"bf16 shift of {plain.move.len:,} tokens"
     for reference, target in _TARGETS.items():
         yield compared(work, rates[_OURS], rates[reference], target)
-    yield compared(f"{work}, tiled", rates[_TILED], rates[_COPY], _TARGETS[_COPY])
+    yield compared(f"{work}, tiled with one slot", rates[_TILED], rates[_COPY], _TARGETS[_COPY])
 
 
 def _check_agreement(plain: _Slots, tiled: _Slots) -> None:

@@ -15,16 +15,8 @@ _HALF_SPLIT = (
     *("qwen3_moe", "seed_oss", "smollm3", "stablelm", "starcoder2"),
 )
 _INTERLEAVED = (
-    "codegen",
-    "cohere",
-    "cohere2",
-    "deepseek_v2",
-    "ernie4_5",
-    "glm",
-    "glm4",
-    "gptj",
-    "helium",
-    "llama4_text",
+    *("codegen", "cohere", "cohere2", "deepseek_v2", "ernie4_5"),
+    *("glm", "glm4", "gptj", "helium", "llama4_text"),
 )
 PAIRINGS: dict[str, Pairing] = {
     **dict.fromkeys(_HALF_SPLIT, "half_split"),
@@ -35,7 +27,12 @@ _PARTIAL_ROTARY = ("glm", "glm4", "glm4_moe", "gpt_neox", "nemotron", "persimmon
 _LEARNED_POSITIONS = ("biogpt", "gpt2", "gpt_bigcode", "gpt_neo", "opt")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 # These are causal only when `is_decoder` is set.
-_ENCODERS = ("bert", "big_bird", "camembert", "electra", "ernie", "modernbert", "roberta", "roformer", "xlm-roberta")
+_ENCODERS = (
+    *("bert", "bert-generation", "big_bird", "camembert", "data2vec-text", "electra", "ernie", "megatron-bert"),
+    *("modernbert", "rembert", "roberta", "roberta-prelayernorm", "roc_bert", "roformer", "xlm-roberta"),
+    *("xlm-roberta-xl", "xmod"),
+)
+_OWN_CACHES = ("cpmant", "openai-gpt", "reformer", "xlm", "xlnet")
 
 
 class _Refusal(Exception):
@@ -112,6 +109,8 @@ def _check_causal(config: Any, text: Any) -> None:
 
 def _attention_layers(text: Any) -> list[Any]:
     """Each layer's own config."""
+    if text.model_type in _OWN_CACHES:
+        raise _Refusal("it does not keep a key and value per token in the usual cache")
     kinds = _setting(text, "layer_types") or _setting(text, "layers_block_type") or ()
     if others := sorted(set(kinds).difference(_ATTENTION_LAYERS)):
         raise _Refusal(f"its {', '.join(others)} layers keep recurrent or other state than a key and value per token")

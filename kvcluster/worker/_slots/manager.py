@@ -4,7 +4,7 @@ import importlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,7 @@ from kvcluster.worker._slots.moves import Move, ShiftMode, discarding_move, plan
 from kvcluster.worker._slots.rope import Rope
 from kvcluster.worker._slots.rotation import KeyMover, Rounding
 from kvcluster.worker._slots.storage import Storage
-
-if TYPE_CHECKING:
-    from kvcluster.worker._tree import TreeRequest
+from kvcluster.worker._tree import TreeRequest
 
 # Tokens pass between a slot and the tree in pieces, to bound the temporary copy.
 _PIECE_TOKENS = 256
@@ -159,7 +157,7 @@ class SlotManager:
         self._storage.write(sequence.slot, sequence.length, encoded)
         sequence.length = length
 
-    def fill(self, seq_id: Hashable, request: "TreeRequest") -> int:
+    def fill(self, seq_id: Hashable, request: TreeRequest) -> int:
         """Copy a request's hits into an empty slot, and return how many tokens they are."""
         sequence = self._sequence(seq_id)
         self._check_shape(request)
@@ -173,8 +171,8 @@ class SlotManager:
         sequence.length = request.num_hit_tokens
         return sequence.length
 
-    def publish(self, seq_id: Hashable, request: "TreeRequest") -> int:
-        """Commit the full blocks within `prefix_len` to a request of the same text. Returns their tokens' count."""
+    def publish(self, seq_id: Hashable, request: TreeRequest) -> int:
+        """Commit the full blocks within `prefix_len` to a request of the same text. Returns how many tokens."""
         slot, size = self.slot_of(seq_id), self.shape.block_size
         self._check_shape(request)
         if self._storage.scales is not None:
@@ -230,7 +228,7 @@ class SlotManager:
         self.shift(ShiftMode.ONLY_VALID, [move])
         return move
 
-    def _check_shape(self, request: "TreeRequest") -> None:
+    def _check_shape(self, request: TreeRequest) -> None:
         if request.shape != self.shape:
             raise ValueError(f"the tree holds {request.shape}, but the slots hold {self.shape}")
 

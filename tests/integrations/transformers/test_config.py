@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the transformers extra")
 
 from kvcluster.integrations._transformers.config import PAIRINGS, describe_model  # noqa: E402
-from kvcluster.worker._slots import SlotManager  # noqa: E402
+from kvcluster.worker import SlotManager  # noqa: E402
 
 NUM_TOKENS, DISTANCE = 6, 37
 TINY = {
@@ -151,6 +151,8 @@ def test_a_multimodal_model_is_described_by_its_text_part():
         ("mllama", {}, "encoder's output"),
         ("bert", {}, "bidirectional"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("megatron-bert", {}, "bidirectional"),
+        ("xlnet", {}, "usual cache"),
         ("mamba", {}, "recurrent"),
         ("mamba2", {}, "recurrent"),
         ("rwkv", {}, "recurrent"),

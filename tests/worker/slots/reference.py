@@ -3,8 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from kvcluster.worker import KVShape
-from kvcluster.worker._slots import Rope, SlotManager
+from kvcluster.worker import KVShape, Rope, SlotManager
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 

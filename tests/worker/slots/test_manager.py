@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from kvcluster import KVClusterError
-from kvcluster.worker import KVShape, RnnShape
-from kvcluster.worker._slots import Move, Rope, ShiftMode, SlotManager
+from kvcluster.worker import KVShape, Move, RnnShape, Rope, ShiftMode, SlotManager
 from kvcluster.worker._slots.moves import plan_moves
 from tests.worker.slots.reference import add_sequence, assert_same_bits, bits, make_slots, random_tokens, turned
 

@@ -5,8 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from kvcluster.worker import KVShape
-from kvcluster.worker._slots import Rope, ShiftMode, SlotManager
+from kvcluster.worker import KVShape, Rope, ShiftMode, SlotManager
 from tests.worker.slots.reference import assert_same_bits, random_tokens, turned
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kvcluster.worker._slots import Rope
+from kvcluster.worker import Rope
 from kvcluster.worker._slots.kernels import turn_tokens
 from kvcluster.worker._slots.rotation import MAX_TABLES, tables
 from kvcluster.worker._slots.storage import quantize

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from kvcluster.worker import Move, Rope
 from kvcluster.worker._arrays import as_numpy, as_tensor
-from kvcluster.worker._slots import Move, Rope
 from kvcluster.worker._slots.loose import shift_array
 from tests.worker.slots.reference import assert_same_bits, make_slots, random_tokens, turned
 

@@ -5,9 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvcluster.worker import KVShape
-from kvcluster.worker._slots import Rope, SlotManager
-from kvcluster.worker._tree import PrefixTree
+from kvcluster.worker import KVShape, PrefixTree, Rope, SlotManager
 from tests.worker.slots.reference import add_sequence, assert_same_bits, random_tokens
 
 SHAPE = KVShape(num_layers=2, num_kv_heads=2, head_dim=8, block_size=4)
