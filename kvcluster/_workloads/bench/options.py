@@ -16,6 +16,9 @@ class Section(StrEnum):
     SCALE = "scale"
     FAILOVER = "failover"
     DISK = "disk"
+    TREE = "tree"
+    RESHARD = "reshard"
+    SHIFT = "shift"
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,13 @@ from kvcluster._workloads.bench.load import measure_load
 from kvcluster._workloads.bench.lookups import measure_lookups
 from kvcluster._workloads.bench.network import bring_up_loopback
 from kvcluster._workloads.bench.options import Section
+from kvcluster._workloads.bench.reshard import measure_reshard
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Row, Unavailable
 from kvcluster._workloads.bench.scale import measure_scale
+from kvcluster._workloads.bench.shift import measure_shift
 from kvcluster._workloads.bench.transfers import measure_same_node, measure_small_puts, measure_tcp
+from kvcluster._workloads.bench.tree import measure_tree
 from kvcluster._workloads.processes import interruptible
 
 _WITH_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
@@ -33,6 +36,9 @@ _WITHOUT_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
     Section.SCALE: measure_scale,
     Section.FAILOVER: measure_failover,
     Section.DISK: measure_disk,
+    Section.TREE: measure_tree,
+    Section.RESHARD: measure_reshard,
+    Section.SHIFT: measure_shift,
 }
 
 
