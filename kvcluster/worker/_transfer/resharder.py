@@ -1,7 +1,7 @@
 """Cutting a rank's cache into a piece for each counterpart, and joining the pieces. It does no I/O."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from kvcluster.worker._arrays import as_numpy, is_tensor
 from kvcluster.worker._shape import KVShape, check_count
-from kvcluster.worker._transfer.copying import compile_copy
+from kvcluster.worker._transfer.copying import Pairing, gather, scatter
 from kvcluster.worker._transfer.layout import ParallelLayout, Shard, check_compatible, state_shapes
 from kvcluster.worker._transfer.routing import overlap
+from kvcluster.worker._transfer.strided import compile_copy
 from kvcluster.worker._transfer.view import ShardMemory, ShardView, bits_dtype, state_bytes
 
 Bytes = NDArray[np.uint8]
@@ -43,18 +44,18 @@ class _Piece(NamedTuple):
     def _kv_bytes(self) -> int:
         return math.prod(self._kv_shape) * bits_dtype(self.shape.dtype).itemsize
 
-    def move(self, memory: ShardMemory, data: Bytes, *, to_memory: bool) -> None:
+    def pair(self, memory: ShardMemory, data: Bytes) -> Iterator[Pairing]:
         if self.layers:
             kv = data[: self._kv_bytes].view(bits_dtype(self.shape.dtype)).reshape(self._kv_shape)
             blocks = slice(self.blocks.start, self.blocks.stop, self.blocks.step)
-            (memory.write_kv if to_memory else memory.read_kv)(blocks, self.layers, self.heads, kv)
+            yield from memory.pair_kv(blocks, self.layers, self.heads, kv)
         if self.rnn_layers and (rnn := self.shape.rnn) is not None:
             counts = len(self.rnn_layers), len(self.rnn_slices)
             (ssm_shape, conv_shape), (ssm_bytes, _) = state_shapes(rnn, *counts), state_bytes(rnn, *counts)
             state = data[self._kv_bytes :]
             ssm = state[:ssm_bytes].view(bits_dtype(rnn.ssm_dtype)).reshape(ssm_shape)
             conv = state[ssm_bytes:].view(bits_dtype(rnn.conv_dtype)).reshape(conv_shape)
-            (memory.write_state if to_memory else memory.read_state)(self.rnn_layers, self.rnn_slices, ssm, conv)
+            yield from memory.pair_state(self.rnn_layers, self.rnn_slices, ssm, conv)
 
 
 class Resharder:
@@ -95,7 +96,7 @@ class Resharder:
         data = {}
         for piece in distinct:
             data[piece], free = free[: piece.num_bytes], free[piece.num_bytes :]
-            piece.move(memory, data[piece], to_memory=False)
+        gather(pairing for piece in distinct for pairing in piece.pair(memory, data[piece]))
         return {peer: data[piece] for peer, piece in pieces.items()}
 
     def unformat(self, rank: int, pieces: Mapping[int, Any], view: ShardView) -> None:
@@ -113,8 +114,7 @@ class Resharder:
                     f"the piece from rank {peer} has {len(data[peer])} bytes, "
                     f"but a view of {view.num_blocks} blocks needs {piece.num_bytes}"
                 )
-        for peer, piece in expected.items():
-            piece.move(memory, data[peer], to_memory=True)
+        scatter(pairing for peer, piece in expected.items() for pairing in piece.pair(memory, data[peer]))
 
     def _outgoing(self, rank: int, num_blocks: int) -> dict[int, _Piece]:
         own, (kv, rnn) = _holder(self.sender, rank), self.sender.counterparts(rank, self.receiver)

@@ -17,9 +17,10 @@ from kvcluster._client.stub import Stub
 from kvcluster._contract.limits import MAX_PARTS_PER_CALL
 from kvcluster._contract.types import Int64Array, ModelDeployment, PutResult, QueryType
 from kvcluster.worker._shape import check_count
-from kvcluster.worker._transfer.copying import compile_copy
+from kvcluster.worker._transfer.copying import Pairing, gather, scatter
 from kvcluster.worker._transfer.grid import Cover, Grid, spec_name
 from kvcluster.worker._transfer.layout import ParallelLayout, Shard, num_rnn_slices, state_shapes
+from kvcluster.worker._transfer.strided import compile_copy
 from kvcluster.worker._transfer.view import ShardMemory, bits_dtype, state_bytes, within
 
 STAGING_BYTES = 64 << 20
@@ -82,7 +83,7 @@ class ShardStore:
         num_stored, num_skipped = 0, self.kv.match(keys, is_repeat=True)
         for start, cells in self._batches(self._kv_grid, cover, num_skipped, len(keys), deadline_s):
             stop = start + len(cells)
-            memory.read_kv(slice(start, stop), shard.layers, shard.heads, self._as_kv(cells))
+            gather(memory.pair_kv(slice(start, stop), shard.layers, shard.heads, self._as_kv(cells)))
             result = self.kv.put(keys[:stop], cover.by_spec(cells), start)
             num_stored, num_skipped = num_stored + result.num_stored, num_skipped + result.num_skipped
             if result.num_failed:
@@ -101,7 +102,7 @@ class ShardStore:
             num_hits = self.kv.get(own_keys[: first + len(cells)], cover.by_spec(cells), first, is_repeat=True)
             num_done = first + num_hits
             blocks = self._as_kv(cells)[:num_hits, within(shard.layers, cover.layers)]
-            memory.write_kv(slice(first, num_done), shard.layers, shard.heads, blocks)
+            scatter(memory.pair_kv(slice(first, num_done), shard.layers, shard.heads, blocks))
             if num_hits < len(cells):
                 break
         return min(len(keys), shard.cp_rank + num_done * shard.cp)
@@ -111,8 +112,7 @@ class ShardStore:
             return True
         cover = self._state_grid.cover(shard.rnn_layers, shard.rnn_slices)
         with self._staged(self._state_grid, cover, 1) as cells:
-            for column, ssm, conv in self._as_states(cells[0], cover):
-                memory.read_state(shard.rnn_layers, column, ssm, conv)
+            gather(self._pair_state(shard, memory, cells[0]))
             return not self.state.put(key, cover.by_spec(cells)).num_failed
 
     def get_state(self, key: Int64Array, shard: Shard, memory: ShardMemory) -> bool:
@@ -122,8 +122,7 @@ class ShardStore:
         with self._staged(self._state_grid, cover, 1) as cells:
             if not self.state.get(key, cover.by_spec(cells), is_repeat=True):
                 return False
-            for column, ssm, conv in self._as_states(cells[0, :, within(shard.rnn_layers, cover.layers)], cover):
-                memory.write_state(shard.rnn_layers, column, ssm, conv)
+            scatter(self._pair_state(shard, memory, cells[0, :, within(shard.rnn_layers, cover.layers)]))
         return True
 
     def last_state(self, keys: Int64Array) -> int:
@@ -170,12 +169,12 @@ class ShardStore:
         inner = shape.kv_factor, shape.block_size, shape.head_dim
         return cells.view(bits_dtype(shape.dtype)).reshape(*cells.shape[:3], *inner).transpose(0, 2, 3, 1, 4, 5)
 
-    def _as_states(self, cells: NDArray[np.uint8], cover: Cover) -> Iterator[tuple[range, NDArray[Any], NDArray[Any]]]:
-        """Each slice of `[column, layer, byte]`, with its SSM and conv state."""
+    def _pair_state(self, shard: Shard, memory: ShardMemory, cells: NDArray[np.uint8]) -> Iterator[Pairing]:
+        """`cells` is `[slice, layer, byte]`, with the SSM state before the conv state."""
         rnn = self._shape.rnn
         assert rnn is not None
         (ssm_shape, conv_shape), (ssm_bytes, _) = state_shapes(rnn, cells.shape[1], 1), state_bytes(rnn, 1, 1)
-        for column, data in zip(cover.columns, cells, strict=True):
+        for column, data in zip(shard.rnn_slices, cells, strict=True):
             ssm = data[:, :ssm_bytes].view(bits_dtype(rnn.ssm_dtype)).reshape(ssm_shape)
             conv = data[:, ssm_bytes:].view(bits_dtype(rnn.conv_dtype)).reshape(conv_shape)
-            yield range(column, column + 1), ssm, conv
+            yield from memory.pair_state(shard.rnn_layers, range(column, column + 1), ssm, conv)

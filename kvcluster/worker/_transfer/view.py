@@ -1,4 +1,4 @@
-"""Where one rank keeps one request's cache, and reading and writing parts of it."""
+"""Where one rank keeps one request's cache, and where parts of it lie."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,8 @@ from kvcluster._contract.keys import as_int64
 from kvcluster._contract.types import Integers
 from kvcluster.worker._arrays import dtype_name, is_tensor, numpy_dtype
 from kvcluster.worker._shape import RnnShape
-from kvcluster.worker._transfer.copying import as_bits, gather, scatter
+from kvcluster.worker._transfer.copying import Pairing, as_bits
 from kvcluster.worker._transfer.layout import Shard, channels_per_slice, num_rnn_slices, state_shapes
-from kvcluster.worker._transfer.routing import overlap
 
 _AXES = ("block", "layer", "kv", "head", "token", "dim")
 _REQUIRED_AXES = {"block", "token", "dim"}
@@ -123,44 +122,30 @@ class ShardMemory:
         if num_layers and view.num_blocks < num_blocks:
             raise ValueError(f"the view has {view.num_blocks} blocks, but this rank holds {num_blocks} of the request")
 
-    def read_kv(self, blocks: slice, layers: range, heads: range, out: NDArray[Any]) -> None:
-        """`out` is `[block, layer, kv, head, token, dim]`, as integers. `blocks` counts this rank's."""
-        for pool, part in self._kv_parts(layers, heads, out):
-            gather(pool, self._block_ids[blocks], part)
+    def pair_kv(self, blocks: slice, layers: range, heads: range, data: NDArray[Any]) -> Iterator[Pairing]:
+        """`data` is `[block, layer, kv, head, token, dim]`, as integers. `blocks` counts this rank's."""
+        own_layers, own_heads = within(layers, self._shard.layers), within(heads, self._shard.heads)
+        block_ids = self._block_ids[blocks]
+        for bits, held, kv in self._view._pools:
+            start, stop = max(held.start, own_layers.start), min(held.stop, own_layers.stop)
+            if start < stop:
+                rows = data[:, start - own_layers.start : stop - own_layers.start, kv]
+                yield bits[:, start - held.start : stop - held.start, :, own_heads], block_ids, rows
 
-    def write_kv(self, blocks: slice, layers: range, heads: range, data: NDArray[Any]) -> None:
-        for pool, part in self._kv_parts(layers, heads, data):
-            scatter(part, pool, self._block_ids[blocks])
-
-    def read_state(self, layers: range, slices: range, ssm: NDArray[Any], conv: NDArray[Any]) -> None:
+    def pair_state(self, layers: range, slices: range, ssm: NDArray[Any], conv: NDArray[Any]) -> Iterator[Pairing]:
         """The arrays are what a rank with just these layers and slices would hold, as integers."""
-        for own, part in self._state_parts(layers, slices, ssm, conv):
-            gather(own[None], _ONLY_BLOCK, part[None])
-
-    def write_state(self, layers: range, slices: range, ssm: NDArray[Any], conv: NDArray[Any]) -> None:
-        for own, part in self._state_parts(layers, slices, ssm, conv):
-            scatter(part[None], own[None], _ONLY_BLOCK)
-
-    def _kv_parts(self, layers: range, heads: range, data: NDArray[Any]) -> Iterator[tuple[Any, NDArray[Any]]]:
-        first, own_heads = self._shard.layers.start, within(heads, self._shard.heads)
-        for pool in self._view._pools:
-            held = range(first + pool.layers.start, first + pool.layers.stop)
-            if shared := overlap(held, layers):
-                yield pool.bits[:, within(shared, held), :, own_heads], data[:, within(shared, layers), pool.kv]
-
-    def _state_parts(
-        self, layers: range, slices: range, ssm: NDArray[Any], conv: NDArray[Any]
-    ) -> Iterator[tuple[Any, NDArray[Any]]]:
         shard, rnn = self._shard, self._shard.shape.rnn
         assert rnn is not None
         first, num_heads = slices.start - shard.rnn_slices.start, rnn.n_heads // num_rnn_slices(rnn)
         for index, layer in enumerate(range(len(shard.rnn_layers))[within(layers, shard.rnn_layers)]):
-            yield self._ssm[layer][first * num_heads :][: len(slices) * num_heads], ssm[index]
+            heads = slice(first * num_heads, (first + len(slices)) * num_heads)
+            yield self._ssm[layer][None, heads], _ONLY_BLOCK, ssm[None, index]
             # Each section is sharded by itself. One cut across all channels has the right size and the wrong ones.
             before = 0
             for width in channels_per_slice(rnn):
                 own_start, count = before * len(shard.rnn_slices) + first * width, len(slices) * width
-                yield self._conv[layer][own_start:][:count], conv[index, before * len(slices) :][:count]
+                rows = conv[None, index, before * len(slices) : before * len(slices) + count]
+                yield self._conv[layer][None, own_start : own_start + count], _ONLY_BLOCK, rows
                 before += width
 
 

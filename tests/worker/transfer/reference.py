@@ -131,7 +131,7 @@ def random_layouts(rng):
     shape = KVShape(
         num_layers=pick(1, 3, 6),
         num_kv_heads=1 if is_mla else pick(*widths, 2 * widths[-1]),
-        head_dim=pick(3, 32),
+        head_dim=pick(3, 32, 256),
         block_size=pick(1, 4),
         dtype=pick("bfloat16", "float32", "float8_e4m3fn"),
         attention="mla" if is_mla else "default",

@@ -8,7 +8,7 @@ from kvcluster.worker import KVShape
 from kvcluster.worker._transfer import Handover, ParallelLayout, ShardView
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_SIZE = 8
+BLOCK_SIZE = 6
 
 
 @pytest.fixture

@@ -1,0 +1,155 @@
+"""Many strided copies in host memory as one pass.
+
+numpy cannot gather into a strided array, and moves a token-major pool's short runs at a quarter of a plain copy's
+speed. Three things close most of that gap: visiting the pool in the order of its addresses, whichever piece a run
+belongs to; prefetching across the jumps; and not reading the lines that are overwritten.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from kvcluster._contract.types import Int64Array
+from kvcluster._native import nogil_kernel, prefetch
+from kvcluster._storage.xxh3 import copy_bytes, finish_stores
+
+_LINE_BYTES = 64
+# numpy copies shorter runs faster, since it does not call memcpy for each.
+_MIN_RUN_BYTES = 32
+# Large enough that sorting tiles costs little beside copying them.
+_TILE_BYTES = 8 << 10
+_PREFETCH_AHEAD_BYTES = 4 << 10
+# A copy of this size leaves the processor's cache anyway.
+_BYPASS_CACHE_BYTES = 16 << 20
+# Stores that bypass the cache are slow on part of a line, so shorter stretches must begin on a line.
+_MIN_UNALIGNED_STRETCH_BYTES = 512
+
+
+class Copy(NamedTuple):
+    """`target[target_ids] = source[source_ids]`, with ids that have been checked."""
+
+    target: NDArray[Any]
+    target_ids: Int64Array
+    source: NDArray[Any]
+    source_ids: Int64Array
+
+
+class _Tiling(NamedTuple):
+    """A row is tiles, and a tile is runs that are contiguous on both sides. An axis is a count and both strides."""
+
+    tile_axes: tuple[tuple[int, int, int], ...]
+    run_axes: tuple[tuple[int, int, int], ...]
+    run_bytes: int
+    # What the targets' addresses must be multiples of, to bypass the cache.
+    alignment: int
+
+
+def copy_all(copies: Iterable[Copy], *, in_target_order: bool) -> None:
+    rows: dict[_Tiling, tuple[list[Int64Array], list[Int64Array]]] = {}
+    # Only addresses go to the kernel, so the arrays must be held until it is done.
+    held = [copy for copy in copies if len(copy.target_ids) and copy.target.size]
+    for target, target_ids, source, source_ids in held:
+        assert (target.shape[1:], target.dtype, len(target_ids)) == (source.shape[1:], source.dtype, len(source_ids))
+        tiling = _tile(target.shape[1:], target.strides[1:], source.strides[1:], target.itemsize)
+        if tiling.run_bytes < _MIN_RUN_BYTES:
+            for target_id, source_id in zip(target_ids.tolist(), source_ids.tolist(), strict=True):
+                target[target_id] = source[source_id]
+            continue
+        target_rows, source_rows = rows.setdefault(tiling, ([], []))
+        target_rows.append(target.ctypes.data + target_ids * target.strides[0])
+        source_rows.append(source.ctypes.data + source_ids * source.strides[0])
+    for tiling, (target_rows, source_rows) in rows.items():
+        _copy_rows(np.concatenate(target_rows), np.concatenate(source_rows), tiling, in_target_order)
+
+
+def compile_copy() -> None:
+    """Compile, or load from numba's cache. On first use it would eat a call's deadline."""
+    _copy_tiles(np.empty(0, np.int64), np.empty(0, np.int64), _offsets(()), _LINE_BYTES, False)
+
+
+@functools.lru_cache(maxsize=256)
+def _tile(
+    shape: tuple[int, ...], target_strides: tuple[int, ...], source_strides: tuple[int, ...], item_bytes: int
+) -> _Tiling:
+    axes = [axis for axis in zip(shape, target_strides, source_strides, strict=True) if axis[0] > 1]
+    axes.sort(key=lambda axis: -abs(axis[1]))
+    run_bytes = item_bytes
+    while axes and axes[-1][1] == axes[-1][2] == run_bytes:
+        run_bytes *= axes.pop()[0]
+    split, tile_bytes, stretch_bytes = len(axes), run_bytes, run_bytes
+    while split and tile_bytes < _TILE_BYTES:
+        split -= 1
+        count, target_stride, _ = axes[split]
+        tile_bytes *= count
+        stretch_bytes *= count if target_stride == stretch_bytes else 1
+    alignment = 16 if stretch_bytes >= _MIN_UNALIGNED_STRETCH_BYTES else _LINE_BYTES
+    return _Tiling(tuple(axes[:split]), tuple(axes[split:]), run_bytes, alignment)
+
+
+def _offsets(axes: Iterable[tuple[int, int, int]]) -> Int64Array:
+    """A row with the target's and the source's offset for each index of these axes."""
+    offsets = np.zeros((1, 2), np.int64)
+    for count, *strides in axes:
+        offsets = (offsets[:, None] + np.outer(np.arange(count), strides)).reshape(-1, 2)
+    return offsets
+
+
+def _copy_rows(targets: Int64Array, sources: Int64Array, tiling: _Tiling, in_target_order: bool) -> None:
+    tiles, runs, run_bytes = _offsets(tiling.tile_axes), _offsets(tiling.run_axes), tiling.run_bytes
+    targets, sources = np.add.outer(targets, tiles[:, 0]).ravel(), np.add.outer(sources, tiles[:, 1]).ravel()
+    order = np.argsort(targets if in_target_order else sources)
+    address_bits = int(np.bitwise_or.reduce(targets) | np.bitwise_or.reduce(runs[:, 0]))
+    is_large = len(targets) * len(runs) * run_bytes >= _BYPASS_CACHE_BYTES
+    bypass_cache = is_large and not address_bits % tiling.alignment and not run_bytes % _LINE_BYTES
+    _copy_tiles(targets[order], sources[order], runs, run_bytes, bypass_cache)
+
+
+def _stream_line(_typing_context: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        line = ir.VectorType(ir.IntType(64), _LINE_BYTES // 8).as_pointer()
+        target, source = (builder.inttoptr(address, line) for address in arguments)
+        store = builder.store(builder.load(source, align=1), target, align=16)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64), generate
+
+
+# Copies 64 bytes past the cache, to an address that is a multiple of 16. `finish_stores` must follow.
+stream_line: Callable[[int, int], None] = intrinsic(_stream_line)
+
+
+@nogil_kernel
+def _copy_tiles(targets: Int64Array, sources: Int64Array, runs: Int64Array, run_bytes: int, bypass_cache: bool) -> None:
+    # `prefetch` takes an index into an array, so addresses are counted from this one.
+    anchor = np.empty(1, np.uint8)
+    origin = int(np.int64(anchor.ctypes.data))
+    # Within long runs the processor prefetches by itself.
+    num_ahead = _PREFETCH_AHEAD_BYTES // run_bytes
+    next_tile, next_run = num_ahead // len(runs), num_ahead % len(runs)
+    for tile in range(len(targets)):
+        for run in range(len(runs)):
+            if num_ahead and next_tile < len(targets):
+                next_target = targets[next_tile] + runs[next_run, 0] - origin
+                next_source = sources[next_tile] + runs[next_run, 1] - origin
+                for offset in range(0, run_bytes, _LINE_BYTES):
+                    prefetch(anchor, next_source + offset)
+                    if not bypass_cache:
+                        prefetch(anchor, next_target + offset)
+                prefetch(anchor, next_source + run_bytes - 1)
+                next_run += 1
+                if next_run == len(runs):
+                    next_tile, next_run = next_tile + 1, 0
+            target, source = targets[tile] + runs[run, 0], sources[tile] + runs[run, 1]
+            if bypass_cache:
+                for offset in range(0, run_bytes, _LINE_BYTES):
+                    stream_line(target + offset, source + offset)
+            else:
+                copy_bytes(target, source, run_bytes)
+    finish_stores()
