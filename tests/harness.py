@@ -62,10 +62,10 @@ class DictStore:
 class LocalCluster:
     """Pool i is on the node `node-i`. A new cluster with the same name and `disk_path` is a restart of Ray."""
 
-    def __init__(self, num_pools=1, **settings):
+    def __init__(self, num_pools=1, secret=None, **settings):
         defaults = {"name": f"test-{secrets.token_hex(4)}", "memory_bytes": 4 << 20, "num_managers": 1, "policy": "lru"}
         self.config = Config(**defaults | settings)
-        self.run = Run(secrets.token_hex(8), self.config, secrets.token_hex(16))
+        self.run = Run(secrets.token_hex(8), self.config, secret or secrets.token_hex(16))
         self.store = DictStore()
         self.managers, self.pools = {}, {}
         try:

@@ -4,13 +4,11 @@ import json
 import os
 import sys
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvcluster._cli.settings import read_flags
-from kvcluster._contract.config import load_config
+from kvcluster._cli import admin_options as o
 
 if TYPE_CHECKING:
     from kvcluster._client.subscription import Subscription
@@ -21,17 +19,12 @@ def events(
     recent: Annotated[
         int, typer.Option(min=0, max=10_000, metavar="N", help="Begin with this many earlier ones.")
     ] = 100,
-    name: Annotated[str | None, typer.Option("--name", help="The cluster's name.", show_default="default")] = None,
-    config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
-    ] = None,
+    name: o.Name = None,
+    config_file: o.ConfigFile = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines, as it does anyway.")] = False,
 ) -> None:
     """Print a cluster's events as JSON Lines. With KVCLUSTER_ADDRESS it needs no Ray."""
-    from kvcluster._connect import connect
-
-    if name is not None or config_file is not None:
-        name = load_config(config_file, **read_flags({"name": name})).name
-    with connect(name).subscribe(recent) as subscription:
+    with o.open_stub(name, config_file).subscribe(recent) as subscription:
         try:
             _print(subscription, follow)
         except BrokenPipeError:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from kvcluster._contract.sizes import format_size
 
 if TYPE_CHECKING:
-    from kvcluster._contract.status import Status
+    from kvcluster._contract.status import GroupStatus, InstanceStatus, Status
 
 _ID_CHARS = 12
 
@@ -18,11 +18,12 @@ def printable(text: str) -> str:
 def print_status(status: "Status") -> None:
     used = f"{format_size(status.used_bytes)} of {format_size(status.capacity_bytes)} used"
     print(f"Cluster {status.name}: {used}, policy {status.policy}, {status.num_open_writes} open writes")
-    _print_table(
+    print_table(
         ("MANAGER", "ROLE", "NODE", "ADDRESS", "PID", "EPOCH"),
         ((m.name, m.role, m.node_id[:_ID_CHARS], m.address, m.pid, m.epoch) for m in status.managers),
+        is_section=True,
     )
-    _print_table(
+    print_table(
         ("POOL", "STATE", "NODE", "ADDRESS", "PID", "MEMORY", "DISK", "BLOCKS"),
         (
             (
@@ -37,30 +38,43 @@ def print_status(status: "Status") -> None:
             )
             for p in status.pools
         ),
+        is_section=True,
     )
-    _print_table(
-        ("GROUP", "USED", "QUOTA", "PINNED", "EVICTED BLOCKS", "KEY HASH"),
-        (
-            (g.name, _size(g.used_bytes), _size(g.quota_bytes), _size(g.pinned_bytes), g.num_evicted_blocks, g.key_hash)
-            for g in status.groups
-        ),
-    )
-    _print_table(
-        ("INSTANCE", "GROUP", "MODEL", "BLOCK SIZE", "BLOCKS", "USED"),
-        (
-            (i.instance_id, i.group, i.model_name, i.block_size, i.num_blocks, _size(i.used_bytes))
-            for i in status.instances
-        ),
-    )
-    _print_table(
+    print_groups(status.groups, is_section=True)
+    print_instances(status.instances, is_section=True)
+    print_table(
         ("AT CAPACITY", "HIT RATE OF LRU"),
         ((_capacity(p.capacity_bytes, status.capacity_bytes), f"{p.hit_rate:.1%}") for p in status.live_curve),
+        is_section=True,
     )
     if (publisher := status.publisher) is not None:
         events = f"{status.events.num_published} events published, {status.events.num_dropped} dropped"
         print(f"\nPublisher: pid {publisher.pid}, {events}, metrics {publisher.metrics_url or 'off'}")
+    if (gateway := status.gateway) is not None:
+        endpoints = ", ".join(f"{name} {address}" for name, address in gateway.endpoints.items())
+        print(f"Gateway: pid {gateway.pid}, {printable(endpoints)}")
     for warning in status.warnings:
         print("warning:", printable(warning))
+
+
+def print_groups(groups: Iterable["GroupStatus"], is_section: bool = False) -> None:
+    header = ("GROUP", "USED", "QUOTA", "PINNED", "EVICTED BLOCKS", "KEY HASH", "SECRET VERSION")
+    rows = (
+        (
+            g.name,
+            *map(_size, (g.used_bytes, g.quota_bytes, g.pinned_bytes)),
+            g.num_evicted_blocks,
+            g.key_hash,
+            g.secret_version,
+        )
+        for g in groups
+    )
+    print_table(header, rows, is_section)
+
+
+def print_instances(instances: Iterable["InstanceStatus"], is_section: bool = False) -> None:
+    rows = ((i.instance_id, i.group, i.model_name, i.block_size, i.num_blocks, _size(i.used_bytes)) for i in instances)
+    print_table(("INSTANCE", "GROUP", "MODEL", "BLOCK SIZE", "BLOCKS", "USED"), rows, is_section)
 
 
 def _capacity(num_bytes: int | None, present_bytes: int) -> str:
@@ -75,15 +89,19 @@ def _share(used_bytes: int, total_bytes: int) -> str:
     return f"{format_size(used_bytes)} / {format_size(total_bytes)}" if total_bytes else "-"
 
 
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A row is always one whole line, whatever the terminal's width, so that grep works."""
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], is_section: bool = False) -> None:
+    """A row is always one whole line, whatever the terminal's width, so that grep works.
+
+    A section of a longer report follows an empty line, and is left out if it has no rows.
+    """
     from rich.cells import cell_len
 
     lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    if len(lines) == 1:
-        return
+    if is_section:
+        if len(lines) == 1:
+            return
+        print()
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    print()
     for line in lines:
         print(
             "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()

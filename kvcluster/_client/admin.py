@@ -1,28 +1,31 @@
-"""The leader's administrative calls. They raise `KVClusterError`."""
+"""The leader's administrative calls. They raise `KVClusterError`, or `ValueError` and `TypeError` for bad arguments.
 
-from kvcluster._client.instances import check_text
+With a group's secret they see that group only, and those that change groups or the cluster are refused.
+"""
+
+from collections.abc import Mapping
+from typing import cast
+
+from kvcluster._client.explanation import Explanation, explain
+from kvcluster._client.instances import check_integer, check_text
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import GroupConfig
-from kvcluster._contract.status import ManagerStatus, Status
+from kvcluster._contract.config import GroupConfig, KeyHash
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError
+from kvcluster._contract.identity import Difference, differences
+from kvcluster._contract.keys import as_int64, block_keys, check_num_keys
+from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus, Status
+from kvcluster._contract.teams import group_secret, read_secret
+from kvcluster._contract.types import Int64Array, Integers
+from kvcluster._wire import admin_messages as a
 from kvcluster._wire import messages as m
-from kvcluster._wire.admin_messages import HandOver
 
 
 class Admin:
     def __init__(self, stub: Stub) -> None:
-        self._session, self._deadline_s = stub._session, stub._deadline_s
+        self._stub, self._session, self._deadline_s = stub, stub._session, stub._deadline_s
 
     def status(self) -> Status:
         return Status.model_validate_json(self._session.call(m.GetStatus(0), m.StatusReport, self._deadline_s()).json)
-
-    def set_group(self, name: str, group: GroupConfig) -> None:
-        self._do(m.SetGroup(0, check_text(name, "a group's name"), group.quota_bytes, group.key_hash))
-
-    def remove_group(self, name: str) -> None:
-        self._do(m.RemoveGroup(0, check_text(name, "a group's name"), self._session.new_call_id()))
-
-    def remove_instance(self, instance_id: str) -> None:
-        self._do(m.RemoveInstance(0, check_text(instance_id, "instance_id"), self._session.new_call_id()))
 
     def hand_over(
         self, to: str | None = None, *, away_from: str | None = None, stay_out_s: float = 0.0
@@ -32,8 +35,115 @@ class Admin:
         With `away_from`, nothing happens unless that manager leads. The old leader does not campaign for `stay_out_s`.
         """
         leader = self.status().leader.name if away_from is None else check_text(away_from, "a manager's name")
-        self._do(HandOver(0, leader, check_text(to or "", "a manager's name"), float(stay_out_s)))
+        self._do(a.HandOver(0, leader, check_text(to or "", "a manager's name"), float(stay_out_s)))
         return self.status().leader
+
+    def group(self, name: str) -> GroupStatus:
+        for group in self.status().groups:
+            if group.name == name:
+                return group
+        raise KVClusterError(
+            f"instance group {name!r:.600} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
+        )
+
+    def set_group(self, name: str, group: GroupConfig) -> None:
+        name = check_text(name, "a group's name")
+        self._do(m.SetGroup(0, name, group.quota_bytes, group.key_hash, None, group.secret_version))
+
+    def remove_group(self, name: str) -> None:
+        self._do(m.RemoveGroup(0, check_text(name, "a group's name"), self._session.new_call_id()))
+
+    def group_secret(self, name: str) -> str:
+        """It is computed here, so that it never crosses the network."""
+        version, secret = self.group(name).secret_version, self._session.finder.secret
+        if read_secret(secret).group is not None:
+            raise KVClusterError(
+                "a group's secret can only be made from the admin secret", ClientErrorCode.ER_SERVICE_UNSUPPORTED
+            )
+        return group_secret(secret, name, version)
+
+    def rotate_secret(self, name: str) -> str:
+        self._do(a.RotateSecret(0, name, self.group(name).secret_version + 1))
+        return self.group_secret(name)
+
+    def instances(self, group: str | None = None) -> list[InstanceStatus]:
+        name = None if group is None else self.group(group).name
+        return [instance for instance in self.status().instances if name in (None, instance.group)]
+
+    def remove_instance(self, instance_id: str) -> None:
+        self._do(m.RemoveInstance(0, check_text(instance_id, "instance_id"), self._session.new_call_id()))
+
+    def trim_instance(self, instance_id: str, begin_s: float | None = None, end_s: float | None = None) -> None:
+        if code := self._stub._trim(check_text(instance_id, "instance_id"), begin_s, end_s):
+            raise KVClusterError(self._stub.last_error, code)
+
+    def pins(self, group: str | None = None) -> list[PinStatus]:
+        reply = self._session.call(a.ListPins(0), a.PinList, self._deadline_s())
+        name = None if group is None else self.group(group).name
+        return [PinStatus.model_validate(pin) for pin in reply.pins if name in (None, pin["group"])]
+
+    def pin(
+        self, instance_id: str, ttl_s: float, keys: Integers | None, tokens: Integers | None, salt: str | bytes | None
+    ) -> int:
+        """Returns the pin's last key."""
+        instance = self._describe(instance_id)
+        all_keys = _keys_of(instance, keys, tokens, salt, None)
+        if not len(all_keys) or not ttl_s > 0:
+            raise ValueError(
+                f"a pin needs a full block of {instance.definition.block_size} tokens, and a time limit above 0"
+            )
+        self._do(m.Pin(0, "", instance.uid, m.blob(all_keys), 0, float(ttl_s)))
+        return int(all_keys[-1])
+
+    def change_pins(self, instance_id: str, last_key: int | None, ttl_s: float) -> int:
+        """Give one of an instance's pins, or all, a new time limit, or with 0 end them. Returns how many there were."""
+        key = None if last_key is None else check_integer(last_key, "last_key")
+        request = a.ChangePins(
+            0, check_text(instance_id, "instance_id"), key, float(ttl_s), self._session.new_call_id()
+        )
+        return self._session.call(request, m.Count, self._deadline_s()).count
+
+    def explain(
+        self,
+        instance_id: str,
+        keys: Integers | None = None,
+        tokens: Integers | None = None,
+        salt: str | bytes | None = None,
+        extra_keys: Mapping[int, bytes] | None = None,
+    ) -> Explanation:
+        instance = self._describe(instance_id)
+        all_keys = _keys_of(instance, keys, tokens, salt, extra_keys)
+        return explain(self._session, instance, all_keys, len(as_int64(tokens, "tokens")), self._deadline_s())
+
+    def compare_instances(self, first_id: str, second_id: str) -> list[Difference]:
+        first, second = self._describe(first_id), self._describe(second_id)
+        found = differences(first.definition, second.definition)
+        if first.key_hash != second.key_hash:
+            found.append(Difference(field="key_hash", first=first.key_hash, second=second.key_hash))
+        return found
+
+    def _describe(self, instance_id: str) -> m.Registration:
+        return self._stub._describe(instance_id, self._deadline_s())
 
     def _do(self, request: m.Message) -> None:
         self._session.call(request, m.Done, self._deadline_s())
+
+
+def _keys_of(
+    instance: m.Registration,
+    keys: Integers | None,
+    tokens: Integers | None,
+    salt: str | bytes | None,
+    extra_keys: Mapping[int, bytes] | None,
+) -> Int64Array:
+    if (keys is None) == (tokens is None):
+        raise ValueError("give either tokens or keys")
+    if tokens is None and (salt is not None or extra_keys):
+        raise ValueError("a salt goes with tokens; keys already cover theirs")
+    given, block_size = as_int64(keys if tokens is None else tokens, "tokens or keys"), instance.definition.block_size
+    if not len(given):
+        raise ValueError("there are no tokens or keys")
+    check_num_keys(len(given) if tokens is None else len(given) // block_size)
+    return (
+        given if tokens is None else block_keys(given, block_size, cast(KeyHash, instance.key_hash), salt, extra_keys)
+    )

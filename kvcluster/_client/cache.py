@@ -84,6 +84,8 @@ class Cache:
         self._spec_bytes = dict(self._definition.specs)
         self._meter = Meter(self._session, instance_id, self.block_size, self.counters)
         self._instance: m.Registration | None = None
+        # The leader has another id for it if the admin secret joins an instance that a group's secret has registered.
+        self._registered_id = instance_id
         self._key_hash: KeyHash = "sha256"
         self._retry_at_s: float | None = None
         self._log_at_s = -math.inf
@@ -258,7 +260,7 @@ class Cache:
             self._note_fault(transfer.problem or "a pool refused a write, which had expired or been cancelled")
             positions = rows["position"]
             success = (~np.isin(np.unique(positions), positions[outcomes != MOVED])).tobytes()
-        request = m.FinishWrite(0, "", self.instance_id, write_id, success, self._session.new_call_id(), True)
+        request = m.FinishWrite(0, "", self._registered_id, write_id, success, self._session.new_call_id(), True)
         self._session.call(request, m.Done, deadline_s)
         return 0 if success is None else success.count(0)
 
@@ -313,6 +315,7 @@ class Cache:
     def _register(self, deadline_s: float) -> m.Registration:
         instance = self._session.call(m.Register(0, self._definition), m.Registration, deadline_s)
         self._instance, self._key_hash = instance, cast(KeyHash, instance.key_hash)
+        self._registered_id = self._meter.instance_id = instance.definition.instance_id
         # Mapping now lets the pages be faulted in before the first block arrives.
         for pool in self._session.list_pools(deadline_s).by_number.values():
             if self._may_map(pool):

@@ -25,7 +25,7 @@ class Meter:
     """Counts leave behind a call, on its connection, about once a second. Nothing waits for an answer."""
 
     def __init__(self, session: Session, instance_id: str, block_size: int, traffic: Traffic) -> None:
-        self._session, self._instance_id, self._block_size = session, instance_id, block_size
+        self._session, self.instance_id, self._block_size = session, instance_id, block_size
         self._tally = tally = Tally()
         self._match_timer, self._get_timer, self._put_timer = (
             tally.timer(metric.CLIENT_SECONDS, call) for call in ("match", "get", "put")
@@ -100,7 +100,7 @@ class Meter:
         self._add(metric.CHECKSUM_FAILURES, "", now.num_checksum_failures - before.num_checksum_failures)
         self._report_at_s = self._session.now_s() + _REPORT_INTERVAL_S
         if changes := self._tally.take():
-            self._session.post(m.Counts(0, changes, self._instance_id))
+            self._session.post(m.Counts(0, changes, self.instance_id))
 
     def _add(self, name: str, variant: str = "", amount: int = 1) -> None:
         self._tally.counts[name, "", variant] += float(amount)

@@ -13,7 +13,7 @@ from kvcluster._client.instances import check_integer, check_names, check_text, 
 from kvcluster._client.locations import Locations
 from kvcluster._client.session import Session
 from kvcluster._client.subscription import Subscription
-from kvcluster._contract import masks
+from kvcluster._contract import limits, masks
 from kvcluster._contract.config import KeyHash
 from kvcluster._contract.definition import check_definition, check_name
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
@@ -288,7 +288,7 @@ class Stub:
         success_block: BlockMask,
         locations: Sequence[Location] | None = None,
     ) -> None:
-        names = check_text(instance_id, "instance_id"), check_text(write_session_id, "write_session_id")
+        names = self._registered_id(instance_id), check_text(write_session_id, "write_session_id")
         # An absent mask is as invalid as a negative offset, and the manager says so once it has found the write.
         success = -1 if success_block is None else masks.pack_mask(success_block)
         request = m.FinishWrite(0, _label(trace_id), *names, success, self._session.new_call_id())
@@ -351,7 +351,7 @@ class Stub:
         if instance_id is None and (begin_s, end_s) != (None, None):
             raise ValueError("a time range needs an instance_id")
         times_us = [None if s is None else round(max(-1.0, min(float(s), 1e12)) * 1e6) for s in (begin_s, end_s)]
-        instance_id = None if instance_id is None else check_text(instance_id, "instance_id")
+        instance_id = None if instance_id is None else self._registered_id(instance_id)
         request = m.Trim(0, instance_id, times_us[0], times_us[1], self._session.new_call_id())
         self._session.call(request, m.Done, self._deadline_s())
 
@@ -371,6 +371,7 @@ class Stub:
         reply_type: type[_Reply],
         adapt: Callable[[m.Registration], None] | None = None,
         deadline_s: float | None = None,
+        wrap: Callable[[Any], m.Message] | None = None,
     ) -> tuple[m.Registration, Int64Array, _Reply]:
         """Fill in a request's instance and keys, and send it. Tokens are hashed here, and never leave the process."""
         deadline_s = deadline_s or self._deadline_s()
@@ -386,7 +387,11 @@ class Stub:
         if adapt is not None:
             adapt(instance)
         try:
-            return instance, all_keys, self._session.call(request, reply_type, deadline_s)
+            return (
+                instance,
+                all_keys,
+                self._session.call(request if wrap is None else wrap(request), reply_type, deadline_s),
+            )
         except KVClusterError as error:
             is_gone = error.code is ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
             if not is_gone or remembered is None or self._describe(instance_id, deadline_s).uid == instance.uid:
@@ -394,10 +399,17 @@ class Stub:
         # The instance has been registered anew.
         if isinstance(request, m.Remove):
             request.call_id = self._session.new_call_id()
-        return self._ask(trace_id, instance_id, keys, tokens, request, reply_type, adapt, deadline_s)
+        return self._ask(trace_id, instance_id, keys, tokens, request, reply_type, adapt, deadline_s, wrap)
+
+    def _registered_id(self, instance_id: str) -> str:
+        """It differs once the admin secret has joined an instance that a group's secret has registered."""
+        known = self._instances.get(check_text(instance_id, "instance_id"))
+        return check_text(instance_id, "instance_id") if known is None else known.definition.instance_id
 
     def _describe(self, instance_id: str, deadline_s: float) -> m.Registration:
         self._instances.pop(instance_id, None)
+        if len(self._instances) > limits.MAX_INSTANCES:
+            self._instances.clear()  # Some of them have been removed.
         request = m.Describe(0, check_text(instance_id, "instance_id"))
         instance = self._instances[instance_id] = self._session.call(request, m.Registration, deadline_s)
         return instance

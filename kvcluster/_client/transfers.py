@@ -171,7 +171,8 @@ class Transfer:
 
         def open_and_close(connection: Connection) -> BoolArray:
             epoch = self.session.finder.epoch
-            opened = self._ask(connection, m.Open(epoch, blob(rows), mapping.mapping_id if mapping else 0), m.Accepted)
+            mapping_id, mapping_key = (mapping.mapping_id, mapping.arena.mapping_key) if mapping else (0, b"")
+            opened = self._ask(connection, m.Open(epoch, blob(rows), mapping_id, mapping_key), m.Accepted)
             taken = _per_row(opened.rows, rows)
             accepted = rows[: len(taken)][taken] if 0 in opened.rows else rows[: len(taken)]
             checksums = self._stream_to(connection, accepted) if mapping is None else self._copy_to(mapping, accepted)

@@ -10,6 +10,7 @@ from kvcluster._client.locations import PartUri
 from kvcluster._client.session import Session
 from kvcluster._client.transfers import BAD, Outcomes, Traffic, Transfer, compile_kernels
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
+from kvcluster._contract.teams import read_secret
 from kvcluster._contract.types import Records
 from kvcluster._wire import messages as m
 from kvcluster._wire.messages import blob
@@ -48,7 +49,9 @@ def _move(
         rows["spec"] = 0
         return buffers.spans_of(rows)
 
-    transfer = Transfer(session, pools, part.uid, spans_of, lambda _: True, Traffic(), deadline_s)
+    # A URI may be any group's, and only the pool can refuse it.
+    may_map = read_secret(session.finder.secret).group is None
+    transfer = Transfer(session, pools, part.uid, spans_of, lambda _: may_map, Traffic(), deadline_s)
     outcomes = move(transfer, part.row(number))
     if outcomes is not None and outcomes[0] != BAD:
         raise KVClusterError(transfer.problem, ClientErrorCode.ER_INVALID_GRPCSTATUS)

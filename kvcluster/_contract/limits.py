@@ -12,7 +12,10 @@ MAX_INSTANCE_BYTES = 64 << 10
 MAX_SPECS = 1024
 MAX_SPEC_BYTES = 1 << 31
 MAX_INSTANCES = 4096
+# What one group's secret may register, so that it leaves room for the others.
+MAX_OWN_INSTANCES = 1024
 MAX_GROUPS = 256
+MAX_SECRET_VERSION = 1 << 31
 MAX_POOLS = 1024
 
 MAX_OPEN_WRITES = 1 << 16

@@ -43,6 +43,7 @@ class GroupStatus(BaseModel):
     used_bytes: int
     pinned_bytes: int
     num_evicted_blocks: int
+    secret_version: int = 0
 
 
 class InstanceStatus(BaseModel):
@@ -53,6 +54,18 @@ class InstanceStatus(BaseModel):
     specs: dict[str, int]
     num_blocks: int
     used_bytes: int
+
+
+class PinStatus(BaseModel):
+    """A pin is known by its instance and its last key. `until_s` is in seconds since 1970."""
+
+    instance_id: str
+    group: str
+    last_key: int
+    num_blocks: int
+    num_cached_blocks: int
+    pinned_bytes: int
+    until_s: float
 
 
 class EventsStatus(BaseModel):
@@ -83,6 +96,12 @@ class PublisherStatus(BaseModel):
     num_events: int
     num_subscribers: int
     sinks: list[SinkStatus]
+
+
+class GatewayStatus(BaseModel):
+    node_id: str
+    pid: int
+    endpoints: dict[str, str]
 
 
 class CurvePoint(BaseModel):
@@ -116,4 +135,5 @@ class Status(BaseModel):
     warnings: list[str]
     events: EventsStatus = EventsStatus()
     publisher: PublisherStatus | None = None
+    gateway: GatewayStatus | None = None
     live_curve: list[CurvePoint] = []

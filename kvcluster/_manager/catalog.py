@@ -22,9 +22,10 @@ class ListedGroup:
 class ListedInstance:
     def __init__(self, instance: Instance, number: int, group: ListedGroup) -> None:
         self.uid, self.definition, self.number, self.group = instance.uid, instance.definition, number, group
-        self.own_id = instance.own_id or self.definition.instance_id
+        self.own_id = instance.name_in_group[1]
         # Set by any call about the instance, and cleared by `Expiry`.
         self.is_used = True
+        self.was_trimmed = False
         names = [name for name, _ in self.definition.specs]
         self.spec_bytes = [num_bytes for _, num_bytes in self.definition.specs]
         self.num_specs, self.max_spec_bytes = len(names), max(self.spec_bytes)
@@ -36,6 +37,10 @@ class ListedInstance:
         self.set_of_spec_group = {name: row for row, (name, _) in enumerate(spec_groups, 1)}
         self._every_spec = list(range(len(names)))
         self._every_spec_number = np.array(self._every_spec, np.int32)
+
+    def id_for(self, group: str) -> str:
+        """The id by which that group's secret knows the instance, or without a group the admin secret."""
+        return self.own_id if group else self.definition.instance_id
 
     def spec_numbers(self, specs: list[int]) -> Int32Array:
         if specs == self._every_spec:
@@ -65,10 +70,11 @@ class Catalog:
         self._free_queues = list(range(limits.MAX_GROUPS))[::-1]
         self._sort_uids()
 
-    def named(self, instance_id: str) -> ListedInstance:
-        if instance_id not in self.by_id:
+    def named(self, instance_id: str, for_group: str = "") -> ListedInstance:
+        instance = self.by_own_id.get((for_group, instance_id)) if for_group else self.by_id.get(instance_id)
+        if instance is None:
             raise unknown_instance(instance_id)
-        return self.by_id[instance_id]
+        return instance
 
     def update(self, state: State) -> list[ListedInstance]:
         """Follow the state. Returns the instances that have gone, whose numbers stay taken until `release`."""

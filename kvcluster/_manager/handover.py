@@ -35,8 +35,7 @@ class HandingOver(Feature):
             raise invalid_argument(f"stay_out_s must be from 0 to {MAX_STAY_OUT_S:g}, got {request.stay_out_s}")
         if election.me.name != request.leader or election.me.name == request.successor:
             return
-        if election.peers:
-            yield from self._wait(lambda: self._standbys(request), _STANDBY_PATIENCE_S)
+        yield from self._wait(lambda: self._standbys(request), _STANDBY_PATIENCE_S)
         while self.holds_back_writes:
             yield lambda: not self.holds_back_writes
         if not (standbys := self._standbys(request)):

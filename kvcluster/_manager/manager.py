@@ -50,11 +50,23 @@ class Manager:
             term.links.on_message(link, message)
             if type(message) is m.Fenced:
                 self._election.learn_of_epoch(message.epoch)
+            elif type(message) is m.Greeting:
+                term.teams.tell(link)
         elif term.obstacle(message) or 0 < message.epoch < term.epoch:
             # A request to an earlier term may be a late copy of one that has been done. A live client asks again.
             channel.send(self._leadership())
         else:
             term.on_request(channel, message)
+
+    def on_group_message(self, channel: Channel, claim: bytes, message: m.Message) -> None:
+        term = self.term
+        if type(message) is m.Counts:
+            if term is not None:
+                term.teams.counted(claim, message)
+        elif term is None or type(message) is m.WhoLeads or term.obstacle(message) or 0 < message.epoch < term.epoch:
+            channel.send(self._leadership())
+        else:
+            term.on_request(channel, message, claim)
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         self._election.on_close(channel, was_refused)
@@ -94,7 +106,7 @@ class Manager:
         if election.leads:
             _log.info("%s leads in epoch %d", election.me.name, election.epoch)
             gone_at_s = -math.inf if election.state.number == 1 else self._reactor.now_s() + LEASE_S
-            self.term = Term(self._run.config, election, self._reactor, self._random, gone_at_s, self._outbox)
+            self.term = Term(self._run, election, self._reactor, self._random, gone_at_s, self._outbox)
 
     def _leadership(self) -> m.Leadership:
         election, state = self._election, self._election.state

@@ -21,7 +21,7 @@ RECORD_BYTES = 512
 _SLICE_BYTES = 128 << 10
 _MAX_UNCONFIRMED_BATCHES = 32
 _MAX_QUEUED_CHANGES = 4096
-_MAX_CHANGES_BYTES = 4096
+MAX_CHANGES_BYTES = 4096
 _CHANGES_PER_BATCH = 64
 _GAUGES_PER_BATCH = 128
 _ROUND_INTERVAL_S = 1.0
@@ -66,6 +66,8 @@ class Outbox:
         self._is_due = False
         self._tap_number = self._answered_tap = 0
         self._news, self._news_at_s = "", math.inf
+        self._claims: list[bytes] | None = None
+        self._are_claims_sent = False
 
     def add(self, record: AnyRecord, num_bytes: int = 0) -> None:
         if self._is_full:
@@ -79,18 +81,25 @@ class Outbox:
 
     def forward(self, owner: str, changes: bytes) -> None:
         """Pass on a client's or a pool's counts."""
-        if self.channel is not None and 0 < len(changes) <= _MAX_CHANGES_BYTES:
+        if self.channel is not None and 0 < len(changes) <= MAX_CHANGES_BYTES:
             self._changes.append((owner, changes))
+
+    def set_claims(self, claims: list[bytes]) -> None:
+        """Tell the publisher which groups' secrets count."""
+        if claims != self._claims:
+            self._claims, self._are_claims_sent, self._is_due = claims, False, True
 
     def measure(self, measured: Measured | None) -> None:
         self._collect_changes()
         self.measured, self._round, self._round_at_s = measured, None, 0.0
+        self._claims = None if measured is None else self._claims
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
         if isinstance(message, m.Tap):
             if channel is not self.channel:
                 self._disconnect()
                 self.channel, self._round_at_s, self._answered_tap = channel, 0.0, 0
+                self._are_claims_sent = False
             self._tap_number, self._news, self._news_at_s = message.number, message.status_json, self._reactor.now_s()
         elif self._unconfirmed:
             self._num_published += self._unconfirmed.popleft().num_events
@@ -132,7 +141,8 @@ class Outbox:
         self._is_due = bool(self._slices or self._changes or self._round)
         if ends_round and not (self._is_due or self._records or self._num_unannounced):
             self._answered_tap = self._tap_number
-        batch = Batch(piece.records, changes, gauges, ends_round, self._is_serving, self._answered_tap)
+        claims, self._are_claims_sent = None if self._are_claims_sent else self._claims, True
+        batch = Batch(piece.records, changes, gauges, ends_round, self._is_serving, self._answered_tap, claims)
         self._unconfirmed.append(piece._replace(records=[]))
         channel.send(m.Telemetry(self._epoch, encoder.encode(batch)))
         return True

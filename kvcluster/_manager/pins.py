@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from kvcluster._contract import limits
 from kvcluster._contract.errors import KVClusterError, invalid_argument
 from kvcluster._contract.sizes import format_size
+from kvcluster._contract.status import PinStatus
 from kvcluster._contract.types import Int64Array
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
 from kvcluster._manager.context import Context
 from kvcluster._manager.state import Pin, State, pins_fit
 from kvcluster._manager.tasks import Task
+from kvcluster._wire.admin_messages import PinList
+from kvcluster._wire.messages import Count
 
 
 class Pins:
@@ -49,6 +52,49 @@ class Pins:
             in_order = np.sort(np.frombuffer(b"".join(keys), "<i8"))
             totals[instance.group.name] += (1 + int(np.count_nonzero(np.diff(in_order)))) * sum(instance.spec_bytes)
         return totals
+
+    def holds(self, uid: int) -> bool:
+        return any(pin.uid == uid for pin, _ in self._held.values())
+
+    def list_pins(self, for_group: str) -> Task[PinList]:
+        listed = []
+        for name, (pin, instance) in list(self._held.items()):
+            if for_group in ("", instance.group.name) and name in self._held:
+                blocks = self._index.find(instance, _keys_of(pin))
+                is_cached = self._index.table.tree.blocks["num_serving_specs"][blocks] >= instance.num_specs
+                status = PinStatus(
+                    instance_id=instance.id_for(for_group),
+                    group=instance.group.name,
+                    last_key=int(name.partition("/")[2]),
+                    num_blocks=len(blocks),
+                    num_cached_blocks=int(np.count_nonzero(is_cached)),
+                    pinned_bytes=len(blocks) * sum(instance.spec_bytes),
+                    until_s=pin.until_s,
+                )
+                listed.append(status.model_dump())
+                yield None
+        return PinList(self._context.epoch, listed)
+
+    def change_pins(self, instance: ListedInstance, last_key: int | None, ttl_s: float) -> Task[Count]:
+        """Give one of the instance's pins, or all, a new time limit. Returns how many there were."""
+        if not 0 <= ttl_s <= limits.MAX_PIN_TTL_S:
+            raise invalid_argument(f"a pin's time limit must be from 0 to {limits.MAX_PIN_TTL_S:g} s, got {ttl_s}")
+        reply, until_s = Count(self._context.epoch, 0), self._wall_s() + ttl_s
+
+        def edit(state: State) -> State:
+            pins = self._in_force(state)
+            chosen = [name for name, pin in pins.items() if pin.uid == instance.uid]
+            chosen = [name for name in chosen if last_key is None or name == f"{instance.uid}/{last_key}"]
+            reply.count = len(chosen)
+            for name in chosen:
+                pin = pins.pop(name)
+                if ttl_s:
+                    pins[name] = replace(pin, until_s=until_s)
+            return replace(state, pins=pins)
+
+        yield from self._context.election.change_state(edit)
+        yield from self._context.save_state_in_pools()
+        return reply
 
     def set_pin(self, instance: ListedInstance, keys: Int64Array, ttl_s: float) -> Task[None]:
         """A pin is known by its last key, so pinning a prefix again sets its time limit, and 0 ends it."""

@@ -41,12 +41,21 @@ class Recorder:
         self._by_uid: dict[int, _Meter] = {}
         self._by_number: dict[int, _Meter] = {}
         self._queried: list[_Meter] = []
+        self._claims: dict[str, bytes] = {}
         blocks = index.table.tree.blocks
         self._block_keys, self._block_owners = blocks["key"], blocks["instance"]
         index.on_evicting = self._evicting
 
     def elected(self, name: str) -> None:
         self._add(t.Elected(self._wall_s(), self._epoch, name))
+
+    def set_claims(self, claims: dict[str, bytes]) -> None:
+        """By group. An event carries its group's claim, by which the publisher knows who may see it."""
+        if claims != self._claims:
+            self._claims = claims
+            self._outbox.set_claims(list(claims.values()))
+            for meter in self._by_uid.values():
+                meter.source = self._new_source(meter.instance)
 
     def on_state(self) -> None:
         """Call it after each update of the catalog."""
@@ -56,7 +65,7 @@ class Recorder:
             del self._by_number[meter.instance.number]
             self._add(t.InstanceRemoved(self._wall_s(), self._epoch, meter.source))
         for uid in listed.keys() - self._by_uid.keys():
-            self._by_uid[uid] = self._by_number[listed[uid].number] = _Meter(listed[uid], _source(listed[uid]))
+            self._by_uid[uid] = self._by_number[listed[uid].number] = _Meter(listed[uid], self._new_source(listed[uid]))
 
     def served(self, request: Any, reply: Any, started_s: float) -> None:
         """Call it once the reply is on its way."""
@@ -151,7 +160,12 @@ class Recorder:
 
     def _source_of(self, instance: ListedInstance) -> t.Source:
         meter = self._by_uid.get(instance.uid)
-        return _source(instance) if meter is None else meter.source
+        return self._new_source(instance) if meter is None else meter.source
+
+    def _new_source(self, instance: ListedInstance) -> t.Source:
+        definition, claim = instance.definition, self._claims.get(instance.group.name, b"")
+        own_id = "" if instance.own_id == definition.instance_id else instance.own_id
+        return t.Source(definition.instance_id, definition.block_size, sum(instance.spec_bytes), claim, own_id)
 
     def _evicting(self, victims: Int32Array) -> None:
         keys, owners = self._block_keys[victims], self._block_owners[victims]
@@ -159,7 +173,3 @@ class Recorder:
         for number in sorted(numbers):
             if meter := self._by_number.get(number):
                 self.evicted(meter.instance, keys if len(numbers) == 1 else keys[owners == number])
-
-
-def _source(instance: ListedInstance) -> t.Source:
-    return t.Source(instance.definition.instance_id, instance.definition.block_size, sum(instance.spec_bytes))

@@ -1,5 +1,6 @@
 """Changes to groups and instances."""
 
+from itertools import chain, count
 from typing import get_args
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from kvcluster._contract import limits
 from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
 from kvcluster._contract.definition import InstanceDefinition, check_definition, check_name
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._contract.teams import listed_id
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
 from kvcluster._manager.context import Context
@@ -42,17 +44,23 @@ class Registry:
         self._catalog.release(instance)
         self.on_state()
 
-    def register(self, definition: InstanceDefinition) -> Task[None]:
+    def register(self, definition: InstanceDefinition, is_by_group: bool) -> Task[str]:
+        """Returns the instance's listed id."""
         check_definition(definition)
 
         def edit(state: State) -> State:
-            return _with_instance(state, Instance(self._context.random.randrange(1, 1 << 62), definition))
+            return _with_instance(state, self._context.random.randrange(1, 1 << 62), definition, is_by_group)
+
+        def listed() -> str:
+            existing = _registered_as(self._election.state, definition, is_by_group)
+            return "" if existing is None else existing.definition.instance_id
 
         # A removal that overtakes the registration counts as having come before it.
         while edit(self._election.state) is not self._election.state:
             yield from self._election.change_state(edit)
             yield from self._context.save_registry()
-            yield lambda: definition.instance_id in self._catalog.by_id or not self._num_being_swept
+            yield lambda: not self._num_being_swept or listed() in self._catalog.by_id
+        return listed()
 
     def remove_instance(self, instance_id: str) -> Task[None]:
         state = self._election.state
@@ -66,9 +74,24 @@ class Registry:
         if self._election.state.members.keys() - confirmed:
             yield from self._context.outlast_predecessor()
 
-    def set_group(self, name: str, group: Group) -> Task[None]:
-        yield from self._election.change_state(lambda state: with_group(state, name, group))
+    def set_group(self, name: str, group: Group, min_secret_version: int = 0) -> Task[None]:
+        _check_version(min_secret_version)
+        lowest = {name: min_secret_version}
+        yield from self._election.change_state(
+            lambda state: with_group(state, name, group).with_secret_versions(lowest)
+        )
         yield from self._context.index.reclaim(self._context.reactor.now_s())
+        yield from self._context.save_registry()
+
+    def rotate_secret(self, name: str, version: int) -> Task[None]:
+        _check_version(version)
+
+        def edit(state: State) -> State:
+            check_group(state, name)
+            return state.with_secret_versions({name: version})
+
+        yield from self._election.change_state(edit)
+        yield from self._context.links.sync()
         yield from self._context.save_registry()
 
     def remove_group(self, name: str) -> Task[None]:
@@ -79,7 +102,7 @@ class Registry:
         def edit(state: State) -> State:
             if instances := _instances_in(state, name):
                 raise invalid_argument(f"group {name!r} still has {len(instances)} instances, such as {instances[0]!r}")
-            return replace(state, groups={other: group for other, group in state.groups.items() if other != name})
+            return state.without_group(name)
 
         yield from self._election.change_state(edit)
         yield from self._context.save_registry()
@@ -93,7 +116,13 @@ def with_group(state: State, name: str, group: Group) -> State:
         raise KVClusterError(f"the cluster is at its limit of {limits.MAX_GROUPS} groups")
     if _instances_in(state, name) and state.groups[name].key_hash != group.key_hash:
         raise invalid_argument(f"group {name!r} has instances, so its key_hash cannot change")
-    return replace(state, groups=state.groups | {name: group})
+    lowest = {} if name in state.groups else {name: state.first_secret_version}
+    return replace(state, groups=state.groups | {name: group}).with_secret_versions(lowest)
+
+
+def _check_version(version: int) -> None:
+    if not 0 <= version <= limits.MAX_SECRET_VERSION:
+        raise invalid_argument(f"a secret's version must be from 0 to {limits.MAX_SECRET_VERSION}, got {version}")
 
 
 def _instances_in(state: State, group: str) -> list[str]:
@@ -107,9 +136,26 @@ def check_group(state: State, name: str) -> None:
         )
 
 
-def _with_instance(state: State, instance: Instance) -> State:
-    new = instance.definition
-    if existing := state.instances.get(new.instance_id):
+def _registered_as(state: State, new: InstanceDefinition, is_by_group: bool) -> Instance | None:
+    """A group's secret has ids of its own. The admin secret shares those of the group that it names."""
+    name = new.group, new.instance_id
+    in_group = (instance for instance in state.instances.values() if instance.name_in_group == name)
+    return next(in_group, None if is_by_group else state.instances.get(new.instance_id))
+
+
+def _own_instance(state: State, uid: int, new: InstanceDefinition) -> Instance:
+    if len(_instances_in(state, new.group)) >= limits.MAX_OWN_INSTANCES:
+        raise KVClusterError(f"group {new.group!r} is at its limit of {limits.MAX_OWN_INSTANCES} instances")
+    # The admin secret may have given that very id to an instance of another group.
+    wanted = listed_id(new.group, new.instance_id)
+    candidates = chain([wanted], (f"{wanted}~{number}" for number in count(2)))
+    instance_id = next(each for each in candidates if each not in state.instances)
+    check_name(instance_id, "instance_id, with the group's name before it,")
+    return Instance(uid, replace(new, instance_id=instance_id), new.instance_id)
+
+
+def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group: bool) -> State:
+    if existing := _registered_as(state, new, is_by_group):
         old = existing.definition
         differing = [label for name, label in _IDENTITY.items() if getattr(old, name) != getattr(new, name)]
         for name in sorted((old.model.keys() | new.model.keys()) - {"user_data"}):
@@ -124,4 +170,5 @@ def _with_instance(state: State, instance: Instance) -> State:
     check_group(state, new.group)
     if len(state.instances) >= limits.MAX_INSTANCES:
         raise KVClusterError(f"the cluster is at its limit of {limits.MAX_INSTANCES} instances")
-    return replace(state, instances=state.instances | {new.instance_id: instance})
+    instance = _own_instance(state, uid, new) if is_by_group else Instance(uid, new)
+    return replace(state, instances=state.instances | {instance.definition.instance_id: instance})

@@ -5,7 +5,7 @@ from typing import Literal, cast
 from kvcluster._contract.config import KeyHash
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.sizes import format_size
-from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PoolStatus, Status
+from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PoolStatus, PublisherStatus, Status
 from kvcluster._manager.context import Context
 from kvcluster._manager.election import LEADER_SILENCE_S
 from kvcluster._manager.links import Phase
@@ -30,6 +30,7 @@ def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes
             used_bytes=index.group_bytes(group.queue),
             pinned_bytes=pinned_bytes[group.name],
             num_evicted_blocks=index.catalog.num_evicted[group.queue],
+            secret_version=election.state.secret_versions.get(group.name, 0),
         )
         for group in index.catalog.groups.values()
     ]
@@ -60,6 +61,37 @@ def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes
     )
     status.warnings = _warnings(context, status)
     return status
+
+
+def seen_by_group(context: Context, status: Status, name: str) -> Status:
+    """What a group's secret may know. It is built up, not cut down, so that a new field stays hidden."""
+    (group,) = [group for group in status.groups if group.name == name]
+    own_ids = {instance_id: instance.own_id for instance_id, instance in context.index.catalog.by_id.items()}
+    publisher = status.publisher and PublisherStatus(
+        **status.publisher.model_dump(include={"node_id", "address", "pid"}),
+        metrics_url=None,
+        num_events=0,
+        num_subscribers=0,
+        sinks=[],
+    )
+    return Status(
+        name=status.name,
+        policy=status.policy,
+        leader=status.leader,
+        managers=status.managers,
+        pools=[],
+        groups=[group],
+        instances=[
+            instance.model_copy(update={"instance_id": own_ids[instance.instance_id]})
+            for instance in status.instances
+            if instance.group == name
+        ],
+        capacity_bytes=status.capacity_bytes,
+        used_bytes=group.used_bytes,
+        num_open_writes=0,
+        warnings=[],
+        publisher=publisher,
+    )
 
 
 def _manager(who: Announcement, role: Literal["leader", "standby", "unreachable"], epoch: int) -> ManagerStatus:

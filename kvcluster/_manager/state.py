@@ -19,6 +19,7 @@ END_OF_TIME_US = (1 << 63) - 1
 MAX_MISSED_KEYS = 1 << 18
 MAX_MISSED_REMOVALS = 256
 _MAX_MERGED_RUNS = 256
+_MAX_REMOVED_GROUPS = 1024
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -31,6 +32,10 @@ class Instance(msgspec.Struct, frozen=True):
     definition: InstanceDefinition
     # The id that a group's secret has registered it under. The definition then has the listed id.
     own_id: str = ""
+
+    @property
+    def name_in_group(self) -> tuple[str, str]:
+        return self.definition.group, self.own_id or self.definition.instance_id
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -98,6 +103,10 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     # Tells the leader's process from an earlier or later one of the same name.
     leader_token: int = 0
     groups: dict[str, Group]
+    # Those above 0, also of removed groups, so that a new group of the same name does not revive a secret.
+    secret_versions: dict[str, int] = {}
+    # Where a new group's versions begin, once the oldest removed groups have had to be forgotten.
+    first_secret_version: int = 0
     instances: dict[str, Instance] = {}
     pins: dict[str, Pin] = {}
     members: dict[str, Member] = {}
@@ -114,7 +123,20 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def first(cls, run: Run) -> Self:
         groups = {name: Group(group.quota_bytes, group.key_hash) for name, group in run.config.groups.items()}
-        return cls(run_id=run.run_id, groups={DEFAULT_GROUP: Group()} | groups)
+        versions = {name: group.secret_version for name, group in run.config.groups.items() if group.secret_version}
+        return cls(run_id=run.run_id, groups={DEFAULT_GROUP: Group()} | groups, secret_versions=versions)
+
+    def with_secret_versions(self, lowest: dict[str, int]) -> Self:
+        """Versions only rise."""
+        raised = {name: version for name, version in lowest.items() if version > self.secret_versions.get(name, 0)}
+        versions, first = self.secret_versions | raised, self.first_secret_version
+        for name in [name for name in versions if name not in self.groups][:-_MAX_REMOVED_GROUPS]:
+            first = max(first, versions.pop(name))
+        return replace(self, secret_versions=versions, first_secret_version=first)
+
+    def without_group(self, name: str) -> Self:
+        state = replace(self, groups={other: group for other, group in self.groups.items() if other != name})
+        return state.with_secret_versions({name: self.secret_versions.get(name, 0) + 1})
 
     def with_missed(self, removal: Removal) -> Self:
         """Record a removal. If the record overflows, the absent pools drop whole instances instead."""
@@ -163,11 +185,12 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     def merged_with(self, earlier: "State", keep_blocks: bool) -> Self:
         """Take over an earlier run's state, under an epoch beyond its own. Where the two differ, this run wins."""
         groups = dict(list((self.groups | earlier.groups | self.groups).items())[: limits.MAX_GROUPS])
-        instances = dict(self.instances)
+        instances, taken = dict(self.instances), {instance.name_in_group for instance in self.instances.values()}
         for name, instance in earlier.instances.items():
             group = instance.definition.group
             has_same_keys = group in groups and groups[group].key_hash == earlier.groups[group].key_hash
-            if has_same_keys and name not in self.removed_ids and len(instances) < limits.MAX_INSTANCES:
+            is_wanted = name not in self.removed_ids and instance.name_in_group not in taken
+            if has_same_keys and is_wanted and len(instances) < limits.MAX_INSTANCES:
                 instances.setdefault(name, instance)
         uids = {instance.uid for instance in instances.values()}
         pins = self.pins | {name: pin for name, pin in earlier.pins.items() if pin.uid in uids}
@@ -178,7 +201,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
             instances=instances,
             pins=pins if pins_fit(pins) else self.pins,
             merged_runs=[*earlier.merged_runs, *self.merged_runs, earlier.run_id][-_MAX_MERGED_RUNS:],
-        )
+            first_secret_version=max(self.first_secret_version, earlier.first_secret_version),
+        ).with_secret_versions(earlier.secret_versions)
         # If both descend from one run, each may have removed blocks without the other's pools ever being told.
         if keep_blocks and {earlier.run_id, *earlier.merged_runs}.isdisjoint(self.merged_runs):
             restoration = Restoration(earlier.run_id, earlier.number, frozenset(earlier.members))

@@ -2,39 +2,41 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import Any
 
-import numpy as np
+from msgspec.structs import replace
 
-from kvcluster._contract import limits, masks
-from kvcluster._contract.config import Config
-from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.records import GENERATION_EPOCH_SHIFT, ROW
-from kvcluster._contract.types import Int64Array
+from kvcluster._contract.run import Run
 from kvcluster._index.removal import PartFilter
-from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.drains import Drains
 from kvcluster._manager.election import Election
+from kvcluster._manager.expiry import Expiry
+from kvcluster._manager.explanations import Explanations
 from kvcluster._manager.feature import Feature
 from kvcluster._manager.files.feature import SharedFiles
 from kvcluster._manager.gauges import TermGauges
 from kvcluster._manager.handover import HandingOver
 from kvcluster._manager.index import Index
 from kvcluster._manager.links import Links
-from kvcluster._manager.lookups import Lookups
+from kvcluster._manager.lookups import Lookups, target
 from kvcluster._manager.membership import Membership
 from kvcluster._manager.outbox import Outbox
 from kvcluster._manager.pins import Pins
 from kvcluster._manager.recorder import Recorder
-from kvcluster._manager.registry import Registry
+from kvcluster._manager.registry import Registry, check_group
 from kvcluster._manager.removals import Removals
 from kvcluster._manager.replies import Replies
-from kvcluster._manager.report import build_status
-from kvcluster._manager.state import END_OF_TIME_US, Group
+from kvcluster._manager.report import build_status, seen_by_group
+from kvcluster._manager.state import Group
 from kvcluster._manager.tasks import Task
+from kvcluster._manager.teams import Teams
 from kvcluster._manager.writes import Writes
+from kvcluster._wire import admin_messages as a
 from kvcluster._wire import messages as m
 from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.messages import array
@@ -47,7 +49,7 @@ _SPARE_GENERATIONS = 1 << 36
 class Term:
     def __init__(
         self,
-        config: Config,
+        run: Run,
         election: Election,
         reactor: Reactor,
         random: Random,
@@ -55,6 +57,7 @@ class Term:
         outbox: Outbox,
     ) -> None:
         self.epoch = epoch = election.epoch
+        config = run.config
         index = Index(config.policy, config.max_blocks, first_generation=epoch << GENERATION_EPOCH_SHIFT)
         self.links = Links(index, reactor, epoch, first_version=random.getrandbits(62))
         self._outbox, self._recorder, self._now_s = outbox, Recorder(outbox, index, reactor, epoch), reactor.now_s
@@ -62,7 +65,8 @@ class Term:
         self._recorder.elected(election.me.name)
         context.predecessor_gone_at_s = predecessor_gone_at_s
         self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
-        self._replies = Replies(context)
+        self._target = partial(target, self._catalog)
+        self._replies, self.teams = Replies(context), Teams(context, run.secret)
         self._registry, self._pins, self._removals = Registry(context), Pins(context), Removals(context)
         self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
         self._membership = Membership(context, self._removals)
@@ -77,7 +81,7 @@ class Term:
             m.Query: lambda _, request: self._lookups.query(request, *self._target(request)),
             m.StartWrite: lambda channel, request: self._writes.start(channel, request, *self._target(request)),
             m.FinishWrite: self._writes.finish,
-            m.Describe: lambda _, request: self._describe(request.instance_id),
+            m.Describe: lambda _, request: self._describe(request.instance_id, request.for_group),
             m.ReportBad: self._forget_bad_parts,
             m.ListPools: lambda *_: m.Located(epoch, 0, m.NO_BYTES, self.links.version, self.links.addresses),
             m.GetStatus: self._report,
@@ -88,11 +92,22 @@ class Term:
             m.Remove: self._remove,
             m.Trim: self._trim,
             m.Pin: lambda request: self._pins.set_pin(*self._target(request), request.ttl_s),
-            m.SetGroup: lambda r: self._registry.set_group(r.name, Group(r.quota_bytes, r.key_hash)),
+            m.SetGroup: lambda r: self._registry.set_group(
+                r.name, Group(r.quota_bytes, r.key_hash), r.min_secret_version
+            ),
+            a.RotateSecret: lambda request: self._registry.rotate_secret(request.name, request.version),
+            a.ListPins: lambda request: self._pins.list_pins(request.for_group),
+            a.ChangePins: self._change_pins,
             m.RemoveGroup: lambda request: self._registry.remove_group(request.name),
             m.RemoveInstance: lambda request: self._registry.remove_instance(request.instance_id),
         }
-        self._features: list[Feature] = [self._handing_over, Drains(context), SharedFiles(context, self._replies)]
+        self._features: list[Feature] = [
+            self._handing_over,
+            Drains(context),
+            SharedFiles(context, self._replies),
+            Expiry(context, lambda uid: self._pins.holds(uid) or self._has_blocks_elsewhere(uid)),
+            Explanations(context, self._has_blocks_elsewhere),
+        ]
         for feature in self._features:
             self._handlers.update(feature.handlers())
             self._slow_handlers.update(feature.slow_handlers())
@@ -119,8 +134,11 @@ class Term:
             return "the leader is handing over to a standby"
         return "" if self.context.election.has_lease() else "the leader cannot confirm that it still leads"
 
-    def on_request(self, channel: Channel, request: m.Message) -> None:
+    def on_request(self, channel: Channel, request: m.Message, claim: bytes | None = None) -> None:
+        """`claim` is that of a group's secret, and None for the admin secret."""
         try:
+            if claim is not None:
+                self.teams.confine(claim, request)
             if handle := self._handlers.get(type(request)):
                 started_s = self._now_s()
                 if reply := handle(channel, request):
@@ -142,6 +160,7 @@ class Term:
             self._writes.on_close(channel)
 
     def on_state(self) -> None:
+        self.teams.on_state()
         self._registry.on_state()
         self._pins.on_state()
         self._membership.on_state()
@@ -176,31 +195,28 @@ class Term:
         for channel in [*self.links.by_channel, *self._replies.waiting_channels()]:
             channel.close()
 
-    def _target(self, request: m.KeysRequest) -> tuple[ListedInstance, Int64Array]:
-        instance = self._catalog.by_uid.get(request.uid)
-        if instance is None:
-            raise KVClusterError("the instance has been removed", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
-        instance.is_used = True
-        keys = array(request.keys, np.int64)
-        if len(keys) > limits.MAX_KEYS_PER_CALL:
-            raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
-        if not request.keys and request.num_tokens <= 0:
-            raise invalid_argument("keys and tokens are both empty")
-        return instance, keys
+    def _has_blocks_elsewhere(self, uid: int) -> bool:
+        return any(feature.keeps_alive(uid) for feature in self._features)
 
-    def _describe(self, instance_id: str) -> m.Registration:
-        instance = self._catalog.named(instance_id)
-        return m.Registration(
-            self.epoch, instance.uid, instance.group.key_hash, instance.definition, self._storage_configs
-        )
+    def _describe(self, instance_id: str, for_group: str) -> m.Registration:
+        instance = self._catalog.named(instance_id, for_group)
+        definition = replace(instance.definition, instance_id=instance_id)
+        return m.Registration(self.epoch, instance.uid, instance.group.key_hash, definition, self._storage_configs)
 
     def _register(self, request: m.Register) -> Task[m.Message]:
-        yield from self._registry.register(request.definition)
-        return self._describe(request.definition.instance_id)
+        instance = self._catalog.named(
+            (yield from self._registry.register(request.definition, bool(request.for_group)))
+        )
+        instance.is_used = True
+        return self._describe(instance.id_for(request.for_group), request.for_group)
+
+    def _change_pins(self, request: a.ChangePins) -> Task[m.Message]:
+        return (
+            yield from self._pins.change_pins(self._catalog.named(request.instance_id), request.last_key, request.ttl_s)
+        )
 
     def _remove(self, request: m.Remove) -> Task[None]:
-        instance, keys = self._target(request)
-        yield from self._removals.remove_keys(instance, keys[~masks.selected(request.mask, len(keys))])
+        yield from self._removals.on_remove(request, *self._target(request))
 
     def _trim(self, request: m.Trim) -> Task[None]:
         if request.instance_id is None:
@@ -208,10 +224,8 @@ class Term:
             yield from self._reclaim()
             return
         instance = self._catalog.named(request.instance_id)
-        begin_us, end_us = request.begin_us or 0, END_OF_TIME_US if request.end_us is None else request.end_us
-        if not 0 <= begin_us <= end_us <= END_OF_TIME_US:
-            raise invalid_argument("the time range must not be negative, or end before it begins")
-        yield from self._removals.trim(instance, begin_us, end_us)
+        instance.was_trimmed = True
+        yield from self._removals.on_trim(request, instance)
 
     def _reclaim(self) -> Task[None]:
         self._is_reclaiming = True
@@ -223,7 +237,10 @@ class Term:
             self._index.drop_generations(instance, array(request.rows, ROW), PartFilter(only_serving=1))
         return m.Done(self.epoch)
 
-    def _report(self, _: Channel, __: m.GetStatus) -> m.StatusReport:
+    def _report(self, _: Channel, request: m.GetStatus) -> m.StatusReport:
         status = build_status(self.context, self._pins.bytes_by_group(), len(self._writes))
         self._outbox.describe(status)
+        if request.for_group:
+            check_group(self.context.election.state, request.for_group)
+            status = seen_by_group(self.context, status, request.for_group)
         return m.StatusReport(self.epoch, status.model_dump_json())

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import msgspec
 
-from kvcluster._metrics.definitions import LATENCY_BOUNDS_S
+from kvcluster._metrics.definitions import CLIENT_SECONDS, INSTANCE, LATENCY_BOUNDS_S, METRICS
 
 # A metric's name, its owner and its variant, either of which may be empty, and a value.
 Sample = tuple[str, str, str, float]
@@ -55,3 +55,15 @@ class Tally:
 
 
 decode_changes = msgspec.msgpack.Decoder(Changes).decode
+
+
+def only_of_clients(data: bytes) -> bytes:
+    """Encoded changes, without those that name an owner or are not a client's to count."""
+    try:
+        changes = decode_changes(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return b""
+    counts = [
+        each for each in changes.counts if not each[1] and each[0] in METRICS and METRICS[each[0]].owner == INSTANCE
+    ]
+    return msgspec.msgpack.encode(Changes(counts, [each for each in changes.timings if each[0] == CLIENT_SECONDS]))

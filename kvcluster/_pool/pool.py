@@ -12,11 +12,15 @@ from kvcluster._contract.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, 
 from kvcluster._contract.types import Int32Array, Records
 from kvcluster._pool.directory import STREAM_HOLDER, Directory, Hold
 from kvcluster._pool.meter import Meter
+from kvcluster._pool.mover import Mover, hash_open_parts
 from kvcluster._pool.saver import STUCK_S
+from kvcluster._pool.teams import PoolTeams
 from kvcluster._pool.tier import DiskTier
 from kvcluster._pool.tiered import TieredDirectory
 from kvcluster._storage.lookup import find_parts
 from kvcluster._wire import messages as m
+from kvcluster._wire.admin_messages import Access
+from kvcluster._wire.drain_messages import Copy, HashOpen
 from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.messages import array, blob
 
@@ -54,12 +58,15 @@ class Pool:
         self._stored = (np.empty(0, np.int32), np.empty(0, np.int64))
         self._unsent_slots: Int32Array | None = None
         self._warning = ""
-        self._meter = Meter()
+        self._meter, self._teams = Meter(), PoolTeams(self._arena)
         self._tier: DiskTier | None = None
         if isinstance(directory, TieredDirectory):
             self._tier = DiskTier(directory, reactor, self._report_lost, self._resume_early_writers)
             self._tier.loader.on_read = self._meter.read_from_disk
+        self._mover = Mover(directory, reactor, self._tier)
         self._orders: dict[type, Callable[[Channel, Any], None]] = {
+            Copy: self._mover.copy,
+            Access: self._teams.set_access,
             m.Change: self._change,
             m.Commit: self._commit,
             m.Heartbeat: self._report,
@@ -72,19 +79,34 @@ class Pool:
             m.Put: self._fill,
             m.Close: self._close,
             m.Read: self._read,
+            HashOpen: lambda client, _: hash_open_parts(self._arena, reactor, client, self._holds.get(client)),
         }
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
+        if self._mover.on_message(channel, message):
+            return
         handle = (self._orders if channel is self._leader else self._requests).get(type(message))
         try:
             if handle is None:
                 raise ValueError(f"a pool does not take {type(message).__name__} from this peer")
             handle(channel, message)
         except (ValueError, KVClusterError) as error:
-            channel.send(m.Failure(self._epoch, ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, str(error)))
-            channel.close()
+            self._refuse(channel, error)
+
+    def on_group_message(self, channel: Channel, claim: bytes, message: m.Message) -> None:
+        try:
+            client = self._teams.admit(channel, claim, message)
+            self._requests[type(message)](client, message)
+        except (ValueError, KVClusterError) as error:
+            self._refuse(channel, error)
+
+    def _refuse(self, channel: Channel, error: Exception) -> None:
+        channel.send(m.Failure(self._epoch, ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, str(error)))
+        channel.close()
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
+        channel = self._teams.on_close(channel)
+        self._mover.on_close(channel)
         self._early.pop(channel, None)
         if hold := self._holds.pop(channel, None):
             self._directory.let_go(hold)
@@ -95,6 +117,8 @@ class Pool:
 
     def on_tick(self) -> None:
         self._directory.release_dead_holders()
+        self._mover.on_tick()
+        self._teams.on_tick(self._leader is not None, self._reactor.now_s())
         self._meter.on_tick(self._leader, self._epoch, self._reactor.now_s())
         if self._tier is not None:
             self._tier.on_tick()
@@ -156,6 +180,7 @@ class Pool:
             rows = np.zeros(len(slots), ROW)
             rows["slot"], rows["generation"] = slots, generations
             self._directory.free(rows)
+            self._teams.on_freed()
             self._settle(b"", lambda: send(slots[:0]))
         else:
             # Slots are mostly in runs of rising generations, which a stable sort merges quickly.
@@ -165,6 +190,7 @@ class Pool:
         if order.freed:
             held_bytes = self._directory.held_bytes
             self._directory.free(array(order.freed, ROW))
+            self._teams.on_freed()
             if self._directory.held_bytes != held_bytes:
                 self._report(leader, None)
         if order.granted:
@@ -173,6 +199,7 @@ class Pool:
             if not self._directory.grant(granted) and not self._warning:
                 self._warning = f"{self._arena.path.parent} has no room for the directory to grow, so writes may fail"
                 _log.warning(self._warning)
+            self._teams.on_freed()  # A grant frees whatever its slot still holds.
             self._resume_early_writers()
             self._meter.granted(granted)
 
@@ -197,6 +224,7 @@ class Pool:
         leader.send(vitals)
 
     def _report_lost(self, entries: Records) -> None:
+        self._teams.on_freed()
         if self._leader is not None:
             self._leader.send(m.Lost(self._epoch, blob(entries)))
 
@@ -215,6 +243,7 @@ class Pool:
         rows = _rows(request.rows)
         if int(rows["generation"][-1]) > self._newest_generation and waited_s <= _GRANT_PATIENCE_S:
             return False
+        rows = self._teams.confine(client, rows)
         count = len(rows)
         if self._tier is not None:
             count = self._tier.prepare_to_fill(rows) if has_turn else 0
@@ -265,10 +294,11 @@ class Pool:
 
     def _read(self, client: Channel, request: m.Read) -> None:
         self._meter.asked("read")
+        rows = self._teams.confine(client, _rows(request.rows), is_read=True)
         if self._tier is not None:
-            self._tier.loader.read(client, self._epoch, _rows(request.rows), request.can_map)
+            self._tier.loader.read(client, self._epoch, rows, request.can_map)
             return
-        found, checksums, spans = find_parts(self._arena, _rows(request.rows), STORED)
+        found, checksums, spans = find_parts(self._arena, rows, STORED)
         client.send_with_bytes(m.Reading(self._epoch, blob(found), blob(checksums)), spans)
 
 

@@ -1,28 +1,106 @@
 """The administrative methods of `Cluster`."""
 
 from abc import ABC, abstractmethod
-
-from pydantic import ValidationError
+from collections.abc import Mapping
 
 from kvcluster._client.admin import Admin
-from kvcluster._contract.config import GroupConfig, KeyHash, describe_invalid
+from kvcluster._client.explanation import Explanation
+from kvcluster._contract.config import KeyHash
+from kvcluster._contract.groups import group_config
+from kvcluster._contract.identity import Difference
+from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus
+from kvcluster._contract.types import Integers
+from kvcluster._ray import drains
 
 
 class Administration(ABC):
-    def set_group(self, name: str, quota_bytes: int | str | None = None, key_hash: KeyHash = "sha256") -> None:
-        """Create an instance group, or replace its settings."""
-        try:
-            group = GroupConfig.model_validate({"quota_bytes": quota_bytes, "key_hash": key_hash})
-        except ValidationError as error:
-            raise ValueError(f"invalid group: {describe_invalid(error)}") from None
+    def list_groups(self) -> list[GroupStatus]:
+        return self._running_admin().status().groups
+
+    def set_group(
+        self, name: str, quota_bytes: int | str | None = None, key_hash: KeyHash = "sha256", *, secret_version: int = 0
+    ) -> None:
+        """Create an instance group, or replace its settings. The version of its secret only ever rises."""
+        group = group_config(quota_bytes=quota_bytes, key_hash=key_hash, secret_version=secret_version)
         self._running_admin().set_group(name, group)
 
+    def set_quota(self, group: str, quota_bytes: int | str | None) -> None:
+        """Change an existing group's quota and nothing else. None lifts it."""
+        admin = self._running_admin()
+        admin.set_group(group, group_config(quota_bytes=quota_bytes, key_hash=admin.group(group).key_hash))
+
+    def rotate_secret(self, group: str) -> str:
+        """End a group's secret, also on the connections that are open, and return its new one."""
+        return self._running_admin().rotate_secret(group)
+
     def remove_group(self, name: str) -> None:
+        """Remove a group that has no instances, and end its secret."""
         self._running_admin().remove_group(name)
+
+    def list_instances(self, group: str | None = None) -> list[InstanceStatus]:
+        return self._running_admin().instances(group)
+
+    def trim_instance(self, instance_id: str, begin_s: float | None = None, end_s: float | None = None) -> None:
+        """Remove an instance's blocks: all, or those written between two times, in seconds since 1970."""
+        self._running_admin().trim_instance(instance_id, begin_s, end_s)
 
     def remove_instance(self, instance_id: str) -> None:
         """Remove an instance and all of its blocks."""
         self._running_admin().remove_instance(instance_id)
+
+    def list_pins(self, group: str | None = None) -> list[PinStatus]:
+        return self._running_admin().pins(group)
+
+    def pin(
+        self,
+        instance_id: str,
+        ttl_s: float,
+        *,
+        tokens: Integers | None = None,
+        keys: Integers | None = None,
+        salt: str | bytes | None = None,
+    ) -> int:
+        """Keep a prefix from eviction for a time. Returns its last key, by which the pin is known."""
+        return self._running_admin().pin(instance_id, ttl_s, keys, tokens, salt)
+
+    def renew_pins(self, instance_id: str, ttl_s: float, last_key: int | None = None) -> int:
+        """Give an instance's pins, or the one with this last key, a new time limit. Returns how many there were."""
+        return self._running_admin().change_pins(instance_id, last_key, ttl_s)
+
+    def unpin(self, instance_id: str, last_key: int | None = None) -> int:
+        """End an instance's pins, or the one with this last key. Returns how many there were."""
+        return self._running_admin().change_pins(instance_id, last_key, 0)
+
+    def hand_over(self, to: str | None = None) -> ManagerStatus:
+        """Have the standby of that name, or any, take over from the leader. Returns the new leader once it serves."""
+        return self._running_admin().hand_over(to)
+
+    def drain(self, node: str, timeout_s: float = drains.DEFAULT_TIMEOUT_S) -> drains.DrainReport:
+        """Stop placing blocks on a node, move its blocks to the other pools, hottest first, and move the leader off it.
+
+        `node` is a Ray node id, a prefix of one, or the node's address. Blocks that did not move stay readable.
+        """
+        return drains.drain(self._running_admin(), node, timeout_s)
+
+    def undrain(self, node: str) -> None:
+        """Stop a drain, and place blocks on the node again. Those that have moved stay where they are."""
+        drains.undrain(self._running_admin(), node)
+
+    def explain(
+        self,
+        instance_id: str,
+        *,
+        tokens: Integers | None = None,
+        keys: Integers | None = None,
+        salt: str | bytes | None = None,
+        extra_keys: Mapping[int, bytes] | None = None,
+    ) -> Explanation:
+        """Where and why a prefix stops hitting. It changes neither recency nor hit figures."""
+        return self._running_admin().explain(instance_id, keys, tokens, salt, extra_keys)
+
+    def compare_instances(self, first_id: str, second_id: str) -> list[Difference]:
+        """The identity fields that keep two instances from being one. None differ if only their ids do."""
+        return self._running_admin().compare_instances(first_id, second_id)
 
     @abstractmethod
     def _running_admin(self) -> Admin: ...

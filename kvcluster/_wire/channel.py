@@ -55,7 +55,7 @@ class SocketChannel:
         self._loop = loop
         self._parser = FrameParser()
         self._backlog: deque[bytes | memoryview] = deque()
-        self._is_streaming = self._is_closed = False
+        self._is_streaming = self._is_closed = self._is_interrupted = False
         # Until the handshake is over: how many bytes it waits for, and what takes them.
         self._awaited: tuple[int, Callable[[bytes], None]] | None = (handshake.HELLO.size, self._on_hello)
         self._early_bytes = b""
@@ -108,6 +108,7 @@ class SocketChannel:
             self._loop.call_soon(lambda: self._loop.handler.on_close(self, was_refused))
 
     def interrupt(self) -> None:
+        self._is_interrupted = True
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -239,16 +240,17 @@ class SocketChannel:
             self._is_streaming = False
             if done is not None:
                 done()
-            if succeeded:
+            if succeeded and not self._is_interrupted:
                 self._on_writable()
             else:
                 self.close()
 
-        if self._is_closed or self._backlog:
-            # A backlog means that the client did not wait for the previous reply. What it has sent since must not
-            # be handled as if the bytes had moved.
+        if self._is_closed or self._backlog or self._is_streaming:
+            # The client did not wait for the previous reply. What it has sent since must not be handled as if the
+            # bytes had moved.
             self.close()
-            self._loop.call_soon(lambda: finish(False))
+            if done is not None:
+                self._loop.call_soon(done)
             return
         frame = b"" if message is None else encode_frame(message)
         self._is_streaming = True

@@ -18,8 +18,9 @@ from kvcluster._wire import handshake
 from kvcluster._wire.frames import LENGTH, check_length, decode_body, encode_frame
 from kvcluster._wire.interfaces import Spans
 from kvcluster._wire.messages import Message
+from kvcluster._wire.names import open_connection
 from kvcluster._wire.polling import Polling, is_peer_on_this_core
-from kvcluster._wire.sockets import prepare, send_all, split_address, transfer, wait_for
+from kvcluster._wire.sockets import prepare, send_all, transfer, wait_for
 
 _Result = TypeVar("_Result")
 _BUFFER_BYTES = 16 << 10
@@ -130,7 +131,7 @@ class SocketNetwork:
         time.sleep(duration_s)
 
     def connect(self, address: str, secret: str, deadline_s: float) -> SocketConnection:
-        sock = socket.create_connection(split_address(address), max(1e-3, deadline_s - time.monotonic()))
+        sock = open_connection(address, deadline_s)
         connection = SocketConnection(sock)
         try:
             prepare(sock)

@@ -73,12 +73,16 @@ class Leadership(Message):
 
 
 class Register(Message):
+    """`for_group`, here and elsewhere, is set by the leader: the group whose secret has sent the request."""
+
     definition: InstanceDefinition
     call_id: int | None = None
+    for_group: str = ""
 
 
 class Describe(Message):
     instance_id: str
+    for_group: str = ""
 
 
 class Registration(Message):
@@ -219,6 +223,7 @@ class SetGroup(Message):
     quota_bytes: int | None
     key_hash: str
     call_id: int | None = None
+    min_secret_version: int = 0
 
 
 class RemoveGroup(Message):
@@ -232,7 +237,7 @@ class RemoveInstance(Message):
 
 
 class GetStatus(Message):
-    pass
+    for_group: str = ""
 
 
 class StatusReport(Message):
@@ -334,6 +339,8 @@ class Open(Message):
 
     rows: Blob
     mapping_id: int
+    # From the arena's header, to show that the writer has it open.
+    mapping_key: bytes = b""
 
 
 class Close(Message):

@@ -10,6 +10,9 @@ class Source(msgspec.Struct, array_like=True, frozen=True, gc=False):
     instance_id: str
     block_size: int
     block_bytes: int
+    # The claim of its group's secret, and the id by which that knows the instance, if it is another.
+    claim: bytes = b""
+    own_id: str = ""
 
 
 class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -86,6 +89,8 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     is_serving: bool
     # All that was recorded before the `Tap` of this number has been sent.
     tap_number: int
+    # The claims of the groups' secrets, unless they have been sent on this connection.
+    claims: list[bytes] | None = None
 
 
 decode_batch = msgspec.msgpack.Decoder(Batch).decode

@@ -35,8 +35,7 @@ class MissCauses(Sink):
 
     def send(self, event: Event) -> None:
         if event.source not in self._instances:
-            salt = xxhash.xxh3_64_intdigest(event.source.encode()) >> 1
-            self._instances[event.source] = salt, np.zeros(len(HISTORY_CAUSES))
+            self._instances[event.source] = _salt_of(event.source), np.zeros(len(HISTORY_CAUSES))
         salt, tokens = self._instances[event.source]
         if event.type == e.QUERY:
             if not event.is_repeat and event.keys is not None:
@@ -48,6 +47,12 @@ class MissCauses(Sink):
             _mark(self._history, salt, event.dropped_keys, _SAVE_DROPPED)
         if event.block_keys is not None:
             _mark(self._history, salt, event.block_keys, _EVICTED if event.type == e.RECLAIM else _REMOVED)
+
+    def recall(self, instance_id: str, key: int) -> str:
+        """The cause that a miss of this block would have. Any thread may ask."""
+        tokens, keys = np.zeros(len(HISTORY_CAUSES)), np.frombuffer(np.int64(key).tobytes(), np.int64)
+        _count(self._history, _salt_of(instance_id), keys, _NO_MASK, 0, True, 1, 0, tokens)
+        return HISTORY_CAUSES[int(tokens.argmax())]
 
     def flush(self) -> None:
         instances, self._instances = self._instances, {}
@@ -65,6 +70,10 @@ class MissCauses(Sink):
             masked = masks.selected(masks.pack_mask(query.block_mask), len(keys))
         sizes = query.block_size or 1, query.num_tokens or 0
         _count(self._history, salt, keys, masked, query.num_hits or 0, is_prefix_match, *sizes, tokens)
+
+
+def _salt_of(instance_id: str) -> int:
+    return xxhash.xxh3_64_intdigest(instance_id.encode()) >> 1
 
 
 @subroutine

@@ -15,11 +15,13 @@ from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Sample, decode_changes
 from kvcluster._metrics.totals import Totals
 from kvcluster._wire import messages as m
+from kvcluster._wire.admin_messages import Recall, Recalled
 from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.telemetry import Batch, Gap, decode_batch
 from kvcluster.events._convert import to_event
 from kvcluster.events._subscribers import Subscribers
 from kvcluster.events._taps import Taps
+from kvcluster.events._teams import Claims, Published
 
 _REFRESH_INTERVAL_S = 0.5
 _SCALES = [float(scale) for scale in metric.CURVE_SCALES]
@@ -40,6 +42,9 @@ class Host(Protocol):
 
     def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]: ...
 
+    def recall(self, instance_id: str, key: int) -> str:
+        """Why that block would miss, or nothing if there is no history yet."""
+
     def describe(self, num_events: int, num_subscribers: int, sinks: list[SinkStatus]) -> PublisherStatus: ...
 
     def check(self) -> list[str]:
@@ -49,8 +54,7 @@ class Host(Protocol):
 class Publisher:
     def __init__(self, host: Host, taps: Taps, totals: Totals, reactor: Reactor) -> None:
         self._host, self._taps, self._totals, self._reactor = host, taps, totals, reactor
-        self._subscribers = Subscribers()
-        self._consumers: list[Consumer] = [*host.feeds, self._subscribers]
+        self._subscribers, self._claims = Subscribers(), Claims()
         # Ids begin at the time in microseconds, so they keep rising when the publisher restarts.
         self._first_id = self._next_id = int(reactor.wall_s() * 1e6)
         self._counted: dict[tuple[str, str], int] = {}
@@ -67,12 +71,29 @@ class Publisher:
                 _log.warning("cannot read a batch from %s: %s", tap.manager.name, error)
                 channel.close()
                 return
-            self._publish(batch, len(message.batch))
+            self._publish(message.epoch, batch, len(message.batch))
             channel.send(m.Done(0))
             if self._taps.on_batch(tap, message.epoch, batch):
                 self._refresh_at_s = 0.0
-        elif isinstance(message, m.Subscribe):
-            self._subscribers.add(channel, message.num_recent)
+        else:
+            self._serve(channel, None, message)
+
+    def on_group_message(self, channel: Channel, claim: bytes, message: m.Message) -> None:
+        if claim in self._claims.valid:
+            self._serve(channel, claim, message)
+        else:
+            text = "the publisher does not know this secret: it has been rotated, or its group removed"
+            channel.send(m.Failure(0, ClientErrorCode.ER_CONNECT_FAIL, text))
+            channel.close()
+
+    def _serve(self, channel: Channel, claim: bytes | None, message: m.Message) -> None:
+        if type(message) is m.Subscribe:
+            self._subscribers.add(channel, message.num_recent, claim)
+        elif type(message) is Recall:
+            is_known = -(1 << 63) <= message.key < 1 << 63 and (
+                claim is None or self._claims.owns(claim, message.listed_id)
+            )
+            channel.send(Recalled(0, self._host.recall(message.listed_id, message.key) if is_known else ""))
         else:
             if not isinstance(message, m.Failure):
                 text = f"the publisher takes no {type(message).__name__}"
@@ -100,7 +121,10 @@ class Publisher:
         self._on_drained.append(done)
         self._taps.tell(self._refresh(), drain=True)
 
-    def _publish(self, batch: Batch, num_bytes: int) -> None:
+    def _publish(self, epoch: int, batch: Batch, num_bytes: int) -> None:
+        sources = [getattr(record, "source", None) for record in batch.records]
+        self._claims.on_batch(epoch, batch, sources)
+        self._subscribers.keep_only(self._claims.valid)
         for owner, changes in batch.changes:
             with contextlib.suppress(msgspec.DecodeError):
                 self._totals.merge(decode_changes(changes), owner)
@@ -112,8 +136,9 @@ class Publisher:
         self._totals.add(
             [(metric.EVENTS, "", "published", len(events) - len(gaps)), (metric.EVENTS, "", "dropped", sum(gaps))]
         )
-        for consumer in self._consumers:
-            consumer.offer(events, num_bytes)
+        for feed in self._host.feeds:
+            feed.offer(events, num_bytes)
+        self._subscribers.offer(Published(events, sources), num_bytes)
 
     def _refresh(self) -> str:
         """Bring the gauges up to date, and return the news for the managers."""
@@ -127,7 +152,7 @@ class Publisher:
             (metric.LIVE_HIT_RATIO, "", scale, point.hit_rate)
             for scale, point in zip(metric.CURVE_SCALES, curve, strict=False)
         ]
-        sinks = [consumer.status() for consumer in self._consumers]
+        sinks = [*(feed.status() for feed in self._host.feeds), self._subscribers.status()]
         gauges += [(metric.SINK_QUEUED, sink.name, "", sink.num_queued) for sink in sinks]
         gauges.append((metric.SUBSCRIBERS, "", "", len(self._subscribers)))
         self._totals.set_gauges(gauges, self._reactor.now_s())

@@ -18,6 +18,8 @@ from kvcluster._metrics.endpoint import Endpoint
 from kvcluster._metrics.totals import Totals
 from kvcluster._wire.interfaces import TICK_S
 from kvcluster._wire.reactor import SocketReactor
+from kvcluster._wire.signpost import Signpost
+from kvcluster._wire.sockets import naming_the_port
 from kvcluster.events._feed import Feed
 from kvcluster.events._log import EventLog, prepare_folder
 from kvcluster.events._publisher import Publisher
@@ -25,12 +27,13 @@ from kvcluster.events._sink import Sink, find_sink
 from kvcluster.events._taps import Taps
 
 if TYPE_CHECKING:
+    from kvcluster.events._misses import MissCauses
     from kvcluster.events._optimizer import LiveOptimizer
 
 # For the managers' last events, and then again for the sinks.
 STOP_PATIENCE_S = 2.0
 _START_PATIENCE_S = 120.0
-_MAX_CONNECTIONS = 64
+_MAX_CONNECTIONS = 1024
 _DEFAULT_PORT = Config().metrics_port
 # Two threads that import numba at once can see it half loaded.
 _importing = threading.Lock()
@@ -43,11 +46,13 @@ class PublisherService:
         config, self._node = run.config, node
         self._totals = Totals(config.name)
         self._optimizer: LiveOptimizer | None = None
+        self._miss_causes: MissCauses | None = None
         sinks = self._sinks(config)
         registry = CollectorRegistry()
         registry.register(self._totals)
         with contextlib.ExitStack() as on_failure:
-            self._reactor = reactor = SocketReactor(node.host, run.secret, max_connections=_MAX_CONNECTIONS)
+            with naming_the_port("publisher_port", node.host, config.publisher_port):
+                self._reactor = reactor = SocketReactor(node.host, run.secret, config.publisher_port, _MAX_CONNECTIONS)
             on_failure.callback(reactor.stop)
             self._endpoint = Endpoint(node.host, config.metrics_port, registry) if config.metrics_port else None
             on_failure.pop_all()
@@ -58,7 +63,7 @@ class PublisherService:
         self._taps = Taps(store, reactor, config.num_managers)
         self._publisher = Publisher(self, self._taps, self._totals, reactor)
         self._is_stopped = False
-        reactor.start(self._publisher)
+        reactor.start(Signpost(self._publisher, reactor, store, run.run_id))
 
     def wait_until_at_work(self) -> None:
         """Until every sink has been made and a leader has reported, or for two minutes."""
@@ -91,6 +96,9 @@ class PublisherService:
 
     def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]:
         return [] if self._optimizer is None else self._optimizer.hit_rates(capacities_bytes)
+
+    def recall(self, instance_id: str, key: int) -> str:
+        return "" if self._miss_causes is None else self._miss_causes.recall(instance_id, key)
 
     def describe(self, num_events: int, num_subscribers: int, sinks: list[SinkStatus]) -> PublisherStatus:
         return PublisherStatus(
@@ -132,4 +140,5 @@ class PublisherService:
         with _importing:
             from kvcluster.events._misses import MissCauses
 
-        return MissCauses(self._totals)
+        self._miss_causes = MissCauses(self._totals)
+        return self._miss_causes

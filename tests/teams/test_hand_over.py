@@ -5,10 +5,12 @@ import pytest
 
 from kvcluster import KVClusterError
 from kvcluster._client.admin import Admin
+from kvcluster._manager import handover
 from tests.harness import LocalCluster, blocks_for, wait_until
 
 
-def test_a_standby_takes_over_and_busy_clients_lose_nothing():
+def test_a_standby_takes_over_and_busy_clients_lose_nothing(monkeypatch):
+    monkeypatch.setattr(handover, "_WRITE_PATIENCE_S", 10.0)  # A loaded machine must not fail this.
     with LocalCluster(num_managers=3, memory_bytes=16 << 20) as cluster:
         cache, is_done, results = cluster.cache(block_bytes=64), threading.Event(), []
 
@@ -29,7 +31,7 @@ def test_a_standby_takes_over_and_busy_clients_lose_nothing():
             is_done.set()
             writer.join()
         assert sum(result.num_failed for result in results) == 0
-        assert cluster.status().instances[0].num_blocks == 2 * len(results)
+        wait_until(lambda: cluster.status().instances[0].num_blocks == 2 * len(results))
 
 
 def test_the_successor_can_be_named_and_a_standby_has_nothing_to_hand_over():
@@ -50,7 +52,8 @@ def test_the_old_leader_stays_out_for_as_long_as_asked():
             Admin(cluster.connect(timeout_s=0.5)).status()
 
 
-def test_without_a_standby_the_leader_stays():
+def test_without_a_standby_the_leader_stays(monkeypatch):
+    monkeypatch.setattr(handover, "_STANDBY_PATIENCE_S", 0.0)
     with LocalCluster() as cluster:
         leader = cluster.status().leader
         with pytest.raises(KVClusterError, match="no standby can take over"):

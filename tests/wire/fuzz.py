@@ -61,6 +61,10 @@ class Values:
                 return tuple(map(self.of, kind.item_types))
             case types.DictType():
                 return {self.of(kind.key_type): self.of(kind.value_type) for _ in range(rng.randrange(3))}
+            case types.LiteralType():
+                return rng.choice(kind.values)
+            case types.EnumType():
+                return rng.choice(list(kind.cls))
             case types.BytesType() | types.ByteArrayType():
                 return self.bytes()
             case types.IntType():

@@ -1,0 +1,131 @@
+"""The administrative commands, and the same methods of `Cluster`, against a cluster without Ray."""
+
+import json
+import sys
+import time
+
+import pytest
+
+from kvcluster._cli import main
+from kvcluster._cli.admin_input import read_integers
+from kvcluster._ray.administration import Administration
+from tests.teams.support import Team
+
+
+@pytest.fixture
+def run(cluster, monkeypatch, capsys):
+    def run(*words, secret=cluster.run.secret, fails=False):
+        monkeypatch.setenv("KVCLUSTER_ADDRESS", ",".join(cluster.addresses))
+        monkeypatch.setenv("KVCLUSTER_SECRET", secret)
+        monkeypatch.setattr(sys, "argv", ["kvcluster", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert bool(stop.value.code) == fails, printed
+        return printed.err if fails else json.loads(printed.out) if "--json" in words else printed.out
+
+    return run
+
+
+def test_groups(run):
+    name = "a\x1b[31m"
+    assert run("groups", "set", name, "--key-hash", "tair", "--quota", "1MiB", "--json")["quota_bytes"] == 1 << 20
+    changed = run("groups", "set", name, "--quota", "none", "--json")
+    assert (changed["quota_bytes"], changed["key_hash"]) == (None, "tair")
+    assert run("groups", "rotate", name, "--json")["secret_version"] == 1
+    assert "secret_version = 2" in run("groups", "rotate", name)
+    assert "a\\x1b[31m" in run("groups", "list")
+    assert "quota_bytes" in run("groups", "set", name, "--quota", "much", fails=True)
+    run("groups", "remove", name)
+    assert name not in [group["name"] for group in run("groups", "list", "--json")]
+    assert "does not exist" in run("groups", "rotate", name, fails=True)
+
+
+def test_instances_pins_and_explain(run, cluster, tmp_path):
+    team, tokens = Team(cluster), tmp_path / "tokens.json"
+    instance = team.listed_id
+    tokens.write_text(json.dumps(list(range(12))))
+    keys = team.cache.block_keys(range(12))
+    team.put(keys[:2])
+    assert run("explain", instance, "--tokens", tokens, "--json")["num_hits"] == 2
+    assert "Block 2 (tokens 8 to 11" in run("explain", "llama", "--tokens", tokens, secret=team.secret)
+    assert "group" in run("explain", instance, Team(cluster).listed_id)
+    assert "two instances" in run("explain", instance, fails=True)
+
+    assert run("pins", "add", instance, "--tokens", tokens, "--ttl", "10m", "--json")["last_key"] == keys[-1]
+    assert run("pins", "renew", instance, "--last-key", keys[-1], "--ttl", "2d", "--json")["num_pins"] == 1
+    (pin,) = run("pins", "list", "--group", team.group, "--json")
+    assert (pin["num_blocks"], pin["num_cached_blocks"]) == (3, 2) and pin["until_s"] > time.time() + 86400
+    assert str(keys[-1]) in run("pins", "list", secret=team.secret)
+    assert run("pins", "remove", instance, "--last-key", keys[0], "--json")["num_pins"] == 0
+    assert run("pins", "remove", "llama", "--json", secret=team.secret)["num_pins"] == 1
+    assert run("pins", "list", "--json") == []
+
+    assert run("instances", "trim", instance, "--before", "1h", "--json")["num_blocks"] == 2
+    assert "not a time" in run("instances", "trim", instance, "--before", "20300131", fails=True)
+    assert run("instances", "trim", instance, "--since", "2001-01-01T00:00Z", "--json")["num_blocks"] == 0
+    assert instance in run("instances", "list")
+    run("instances", "remove", instance)
+    assert run("instances", "list", "--group", team.group, "--json") == []
+
+
+def test_hand_over_needs_the_admin_secret(run, cluster):
+    leader = cluster.status().leader.name
+    assert "needs the admin secret" in run("hand-over", secret=Team(cluster).secret, fails=True)
+    assert run("hand-over", "--json")["name"] != leader
+    assert cluster.publisher.drain(60)
+    assert run("events", "--recent", 1, "--json")["version"] == 1
+
+
+def test_the_methods_of_cluster(cluster):
+    class Methods(Administration):
+        def _running_admin(self):
+            return cluster.admin
+
+    methods, team = Methods(), Team(cluster)
+    instance = team.listed_id
+    team.put([1, 2])
+    methods.set_quota(team.group, "1MiB")
+    assert [group.quota_bytes for group in methods.list_groups() if group.name == team.group] == [1 << 20]
+    assert methods.pin(instance, 60, keys=[1, 2]) == 2 and methods.renew_pins(instance, 600) == 1
+    assert [pin.last_key for pin in methods.list_pins(team.group)] == [2] and methods.unpin(instance, 2) == 1
+    assert methods.explain(instance, keys=[1, 2]).cause == "none" and not methods.compare_instances(instance, instance)
+    methods.trim_instance(instance)
+    assert [each.num_blocks for each in methods.list_instances(team.group)] == [0]
+    assert methods.rotate_secret(team.group) != team.secret
+    assert methods.hand_over() == cluster.status().leader
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"[101, 2023, -5]",
+        b"101,2023,-5,\r\n",
+        "token_id\r\n101\r\n\r\n2023 # a word\r\n-5".encode("utf-16"),
+        b"\xef\xbb\xbf0x65; 2023\t'-5'",
+        b'{"count": 3, "tokens": [101, 2023, -5]}',
+        b'{"input_ids": [[101, 2023, -5]]}',
+        b"tensor([[ 101, 2023,\n   -5]])",
+    ],
+)
+def test_tokens_are_read_as_people_save_them(tmp_path, data):
+    (tmp_path / "file").write_bytes(data)
+    assert read_integers(str(tmp_path / "file"), "tokens") == [101, 2023, -5]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no tokens"),
+        ("1\n2.0", "line 2 has '2.0'"),
+        ("101\n2,023", "one number or several"),
+        ("[1 2 ... 9]", "'...'"),
+        ("[[1, 2], [3, 4]]", "not an integer"),
+        ("position,token\n0,5", "'position'"),
+        ('{"keys": [1]}', "exactly one of the fields tokens"),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, text, cause):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        read_integers(str(tmp_path / "file"), "tokens")
