@@ -1,15 +1,15 @@
 """Draining a node, from the administrator's side. It needs no Ray."""
 
-import contextlib
 from collections.abc import Callable, Collection
 from numbers import Real
 
+import psutil
 from pydantic import BaseModel
 
 from kvcluster._client.admin import Admin
 from kvcluster._client.instances import check_text
 from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.status import Status
+from kvcluster._contract.status import ManagerStatus, Status
 from kvcluster._wire import messages as m
 from kvcluster._wire.drain_messages import (
     MAX_DRAIN_TIMEOUT_S,
@@ -23,6 +23,7 @@ from kvcluster._wire.sockets import split_address
 
 DEFAULT_TIMEOUT_S = 300.0
 _POLL_S = 0.1
+_LOOK_TIMEOUT_S = 5.0
 _SHOWN_ID_CHARS = 12
 
 
@@ -51,7 +52,8 @@ def drain(
     if isinstance(timeout_s, bool) or not isinstance(timeout_s, Real) or not 0 <= timeout_s <= MAX_DRAIN_TIMEOUT_S:
         raise ValueError(f"the timeout must be from 0 to {MAX_DRAIN_TIMEOUT_S:g} s, got {timeout_s!r:.80}")
     deadline_s = admin._session.now_s() + timeout_s
-    node_id = _find_node(node, admin.status(), list_drains(admin).by_node)
+    before = admin.status()
+    node_id = _find_node(node, before, list_drains(admin).by_node)
     start_drain(admin, node_id, max(0.0, deadline_s - admin._session.now_s()))
     terms, problems, new_leader = _follow(admin, node_id, deadline_s, show), [], None
     last = terms[-1]
@@ -59,7 +61,8 @@ def drain(
         problems.append(last.problem or "the time ran out")
     # Only now, since a new leader does not know which blocks are hot.
     try:
-        new_leader = move_leader_off(admin, {node_id}, list_drains(admin).by_node)
+        leader = move_leader_off(admin, {node_id}, list_drains(admin).by_node)
+        new_leader = leader.name if before.leader.node_id == node_id else None
     except KVClusterError as error:
         problems.append(f"the leader may still be on the node: {error}")
     return DrainReport(
@@ -91,19 +94,31 @@ def list_drains(admin: Admin) -> DrainList:
     return admin._session.call(ListDrains(0), DrainList, admin._deadline_s())
 
 
-def move_leader_off(admin: Admin, node_ids: Collection[str], also_unfit: Collection[str]) -> str | None:
-    """If the leader is on one of these nodes, hand over to a standby that is on none. Returns the new leader."""
+def move_leader_off(admin: Admin, node_ids: Collection[str], also_unfit: Collection[str]) -> ManagerStatus:
+    """If the leader is on one of these nodes, hand over to a standby that is on none. Returns the leader."""
     status = admin.status()
     if status.leader.node_id not in node_ids:
-        return None
+        return status.leader
     for manager in status.managers:
         if manager.role == "standby" and manager.node_id not in node_ids and manager.node_id not in also_unfit:
-            return admin.hand_over(manager.name, away_from=status.leader.name).name
+            return admin.hand_over(manager.name, away_from=status.leader.name)
     raise KVClusterError("no standby runs on another node")
 
 
-def nodes_at(hosts: Collection[str], status: Status) -> list[str]:
-    """The nodes that have a pool or a manager at one of these IP addresses."""
+def own_node(status: Status) -> str | None:
+    """The node whose pool or manager listens on one of this machine's addresses, if there is one."""
+    hosts = {each.address.partition("%")[0] for addresses in psutil.net_if_addrs().values() for each in addresses}
+    node_ids = _nodes_at(hosts, status)
+    if len(node_ids) > 1:
+        raise ValueError(f"{len(node_ids)} nodes run on this machine ({_shown(node_ids)}); name one")
+    return node_ids[0] if node_ids else None
+
+
+def _shown(node_ids: Collection[str]) -> str:
+    return ", ".join(node_id[:_SHOWN_ID_CHARS] for node_id in sorted(node_ids)[:8]) + ", ..." * (len(node_ids) > 8)
+
+
+def _nodes_at(hosts: Collection[str], status: Status) -> list[str]:
     return sorted({node_id for node_id, address in _actors(status) if address and split_address(address)[0] in hosts})
 
 
@@ -119,11 +134,11 @@ def _find_node(node: str, status: Status, drained: Collection[str]) -> str:
         raise ValueError("name a node: its id, a prefix of that, or its address")
     if wanted in known:
         return wanted
-    found = {node_id for node_id, address in actors if address == wanted} | {*nodes_at({wanted.strip("[]")}, status)}
+    found = {node_id for node_id, address in actors if address == wanted} | {*_nodes_at({wanted.strip("[]")}, status)}
     found = found or {node_id for node_id in known if node_id.startswith(wanted.lower())}
     if len(found) == 1:
         return found.pop()
-    shown = ", ".join(node_id[:_SHOWN_ID_CHARS] for node_id in sorted(found or known)[:8])
+    shown = _shown(found or known)
     if found:
         raise ValueError(f"{wanted!r:.80} fits {len(found)} nodes ({shown}); give more of a node's id")
     raise ValueError(f"no node with a pool or a manager has the id or address {wanted!r:.80} (the nodes: {shown})")
@@ -135,11 +150,14 @@ def _follow(
     """Wait for the end of a drain. Returns the last news from each leader that has carried it on."""
     session, by_epoch = admin._session, {}
     while True:
-        is_last_look, listed = session.now_s() >= deadline_s, None
-        # The drain outlasts a time without a leader.
-        with contextlib.suppress(*(() if is_last_look else (KVClusterError,))):
-            listed = list_drains(admin)
-        if listed is not None:
+        is_last_look = session.now_s() >= deadline_s
+        try:
+            listed = session.call(ListDrains(0), DrainList, session.now_s() + _LOOK_TIMEOUT_S)
+        except KVClusterError:
+            # A drain outlasts a time without a leader.
+            if is_last_look:
+                raise
+        else:
             if node_id not in listed.by_node:
                 raise KVClusterError(f"the drain of node {node_id[:_SHOWN_ID_CHARS]} has been undone")
             progress = by_epoch[listed.epoch] = listed.by_node[node_id]

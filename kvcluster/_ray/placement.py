@@ -7,6 +7,8 @@ from kvcluster._contract.config import Config, load_config
 from kvcluster._contract.errors import KVClusterError
 
 MEMORY_LABEL = "kvcluster/memory-bytes"
+# Ray gives this label to the nodes that KubeRay or its cluster launcher starts. It does not say if an autoscaler is on.
+NODE_GROUP_LABEL = "ray.io/node-group"
 
 
 @dataclass(frozen=True)
@@ -14,10 +16,34 @@ class RayNode:
     node_id: str
     is_head: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
+    is_draining: bool = False
 
 
 def is_selected(node: RayNode, config: Config) -> bool:
     return config.node_selector.items() <= node.labels.items()
+
+
+def may_autoscale(nodes: Sequence[RayNode]) -> bool:
+    return any(NODE_GROUP_LABEL in node.labels for node in nodes)
+
+
+def check_selector(nodes: Sequence[RayNode], config: Config) -> None:
+    if may_autoscale(nodes) and not config.node_selector:
+        raise KVClusterError(
+            "this Ray may autoscale, and its autoscaler never removes a node that has an actor, so a pool on every "
+            "node would keep them all; set node_selector to the nodes that are meant to stay, such as "
+            f'{{"{NODE_GROUP_LABEL}" = "cache"}}'
+        )
+
+
+def nodes_unfit_for_managers(nodes: Sequence[RayNode], config: Config) -> set[str]:
+    """The nodes that are leaving, and those that a manager would keep an autoscaler from removing."""
+    is_confined = may_autoscale(nodes)
+    return {
+        node.node_id
+        for node in nodes
+        if node.is_draining or (is_confined and not node.is_head and not is_selected(node, config))
+    }
 
 
 def pool_memory_bytes(labels: Mapping[str, str], config: Config) -> int:
@@ -37,9 +63,12 @@ def place_manager(
     Sharing a node is worse than the head: the first loses both managers at once, and the second only one.
     """
 
+    unfit = nodes_unfit_for_managers(nodes, config)
+
     def cost(node: RayNode) -> tuple[object, ...]:
         return (
             node.node_id in failed and node.node_id != current,
+            node.node_id in unfit,
             taken.count(node.node_id),
             node.is_head,
             not is_selected(node, config),

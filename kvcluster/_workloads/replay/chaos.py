@@ -69,6 +69,7 @@ class Chaos:
             Fault.STOP_CLIENT: self._disturb_client,
             Fault.RESTART_NODE: self._lose_node,
             Fault.REPLACE_NODE: self._lose_node,
+            Fault.DRAIN_NODE: self._lose_node,
         }
 
     def inject(self, step: Step) -> None:
@@ -113,17 +114,19 @@ class Chaos:
     def _lose_node(self, step: Step, status: Status) -> str:
         """Local nodes share their folders, so the next node adopts the lost one's data unless that is deleted."""
         pool = _pick(step, [each for each in serving_pools(status) if each.node_id != self._private.head_node_id])
-        data_paths = self._data_paths(pool) if step.fault == Fault.REPLACE_NODE else []
+        data_paths = [] if step.fault == Fault.RESTART_NODE else self._data_paths(pool)
+        drained = self._private.cluster.drain(pool.node_id) if step.fault == Fault.DRAIN_NODE else None
         self._private.ray.kill_node(pool.node_id)
         for path in data_paths:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
-        self._emptied_node_ids = [pool.node_id] if data_paths else []
+        self._emptied_node_ids = [pool.node_id] if step.fault == Fault.REPLACE_NODE else []
         time.sleep(step.stop_s)
         self._private.ray.add_node()
-        return f"node {pool.node_id[:8]} away for {step.stop_s:.1f} s, data {'deleted' if data_paths else 'kept'}"
+        fate = f"{drained.num_moved} blocks moved" if drained else "data deleted" if data_paths else "data kept"
+        return f"node {pool.node_id[:8]} away for {step.stop_s:.1f} s, {fate}"
 
     def _data_paths(self, pool: PoolStatus) -> list[Path]:
         """The pool's arena, and its disk tier's folder."""

@@ -25,10 +25,11 @@ class Fault(StrEnum):
     STOP_CLIENT = "stop-client"
     RESTART_NODE = "restart-node"
     REPLACE_NODE = "replace-node"
+    DRAIN_NODE = "drain-node"
 
     @property
     def needs_second_node(self) -> bool:
-        return self in (Fault.RESTART_NODE, Fault.REPLACE_NODE)
+        return self in (Fault.RESTART_NODE, Fault.REPLACE_NODE, Fault.DRAIN_NODE)
 
 
 @dataclass(frozen=True)
