@@ -6,9 +6,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from kvcluster import __version__
+from kvcluster._cli.admin import add_admin_commands
 from kvcluster._cli.bench import bench
+from kvcluster._cli.clean import clean
 from kvcluster._cli.cluster import down, env, status, up
 from kvcluster._cli.dashboards import dashboards
+from kvcluster._cli.drain import drain
 from kvcluster._cli.events import events
 from kvcluster._cli.optimize import optimize
 from kvcluster._cli.printing import printable
@@ -20,8 +23,9 @@ _INTERRUPTED = 130
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for _command in (up, down, status, env, events, dashboards, replay, optimize, bench):
+for _command in (up, down, status, env, drain, clean, events, dashboards, replay, optimize, bench):
     app.command()(_command)
+add_admin_commands(app)
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -2,12 +2,14 @@
 
 import json
 import shlex
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvcluster._cli.printing import print_status
+from kvcluster._cli.printing import print_status, printable
 from kvcluster._cli.progress import progress_bar
 from kvcluster._cli.settings import read_flags, with_setting_flags
 from kvcluster._contract.config import Config, load_config
@@ -21,15 +23,29 @@ _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @with_setting_flags
-def up(config_file: _ConfigFile = None, as_json: _AsJson = False, **flags: str | None) -> None:
+def up(
+    config_file: _ConfigFile = None,
+    apply: Annotated[
+        bool, typer.Option("--apply", help="Upgrade a running cluster to this code and these settings.")
+    ] = False,
+    as_json: _AsJson = False,
+    **flags: str | bool | None,
+) -> None:
     """Start a cluster that lasts until `down`, or mend the running one. Starts a local Ray if none is running."""
-    config = load_config(config_file, **read_flags(flags))
+    from kvcluster._ray.changes import Wish
+
+    wish = Wish.read(config_file, **read_flags(flags))
+
+    def print_differences(differences: Sequence[object]) -> None:
+        for difference in differences:
+            print(printable(str(difference)), file=sys.stderr if as_json else sys.stdout, flush=True)
+
     with progress_bar() as show:
-        show(f"Starting cluster {config.name}", None)
+        show(f"Starting cluster {wish.name}", None)
         from kvcluster._ray.cluster import bring_up
 
         _silence_ray()
-        cluster = bring_up(config, "lasting", show)
+        cluster = bring_up(wish, "lasting", show, print_differences, apply)
     _show(cluster, as_json)
 
 
@@ -60,9 +76,16 @@ def status(name: _Name = None, config_file: _ConfigFile = None, as_json: _AsJson
     _show(_attach(config_file, name), as_json)
 
 
-def env(name: _Name = None, config_file: _ConfigFile = None, as_json: _AsJson = False) -> None:
+def env(
+    name: _Name = None,
+    group: Annotated[
+        str | None, typer.Option("--group", help="Print this group's own secret in place of the admin secret.")
+    ] = None,
+    config_file: _ConfigFile = None,
+    as_json: _AsJson = False,
+) -> None:
     """Print the variables with which clients connect without Ray. They include the cluster's secret."""
-    variables = _attach(config_file, name).client_env()
+    variables = _attach(config_file, name).client_env(group)
     exports = (f"export {variable}={shlex.quote(value)}" for variable, value in variables.items())
     print(json.dumps(variables) if as_json else "\n".join(exports))
 

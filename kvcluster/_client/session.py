@@ -13,6 +13,7 @@ from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._wire import messages as m
 from kvcluster._wire.connection import SocketNetwork
 from kvcluster._wire.interfaces import Connection, Network
+from kvcluster._wire.names import resolve
 
 _Reply = TypeVar("_Reply", bound=m.Message)
 # A leader that takes longer than this may be hung, so the others are asked meanwhile.
@@ -42,7 +43,9 @@ class Session:
     def _start(self, seeds: Sequence[str], secret: str, discover: Discover | None, network: Network | None) -> None:
         self.network = network or SocketNetwork()
         self.now_s = self.network.now_s
-        self.finder = LeaderFinder(self.network, seeds, secret, discover)
+        # A simulated network has no DNS.
+        self._resolve = resolve if network is None else None
+        self.finder = LeaderFinder(self.network, seeds, secret, discover, self._resolve)
         self.pools = Pools(self.network, self.finder)
         self.random = random.Random()
         self._thread = _PerThread()
@@ -54,7 +57,7 @@ class Session:
     def disconnect(self) -> None:
         """Forget every manager, and how to find more."""
         self.pools.abandon()
-        self.finder = LeaderFinder(self.network, (), self.finder.secret, None)
+        self.finder = LeaderFinder(self.network, (), self.finder.secret, None, self._resolve)
         self.pools, self._thread = Pools(self.network, self.finder), _PerThread()
 
     def new_call_id(self) -> int:

@@ -18,6 +18,7 @@ from pydantic import (
     JsonValue,
     StringConstraints,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -53,6 +54,9 @@ class GroupConfig(BaseModel):
         default=None, description="The most that the group may hold, and its guaranteed share."
     )
     key_hash: KeyHash = Field(default="sha256", description="How tokens become keys.")
+    secret_version: int = Field(
+        default=0, ge=0, le=1 << 31, description="The lowest version of the group's secret that is accepted."
+    )
 
 
 class Config(BaseModel):
@@ -116,6 +120,13 @@ class Config(BaseModel):
             raise ValueError("disk_path and disk_bytes go together: set both or neither")
         return self
 
+    @field_validator("shared_files_path")
+    @classmethod
+    def _check_fits_a_uri(cls, path: str | None) -> str | None:
+        if path is not None and re.search(r"[?#%\x00-\x1f\x7f]", path):
+            raise ValueError(f"it goes into URIs, so it cannot hold ?, #, % or a control character; got {path!r:.80}")
+        return path
+
     @model_validator(mode="after")
     def _check_ports(self) -> Self:
         """Any two of the actors may share the head node."""
@@ -136,7 +147,8 @@ class Config(BaseModel):
         return self
 
     def port_of_manager(self, index: int) -> int:
-        return self.manager_port and self.manager_port + index
+        """0 for any, as for the spare that stands in for an only manager during an upgrade."""
+        return self.manager_port + index if self.manager_port and index < self.num_managers else 0
 
 
 def load_config(source: Config | str | os.PathLike[str] | None = None, /, **settings: Any) -> Config:
@@ -145,15 +157,21 @@ def load_config(source: Config | str | os.PathLike[str] | None = None, /, **sett
     A `Config` as the source is complete, so the environment is not read. `model_fields_set` of the result names
     what was set explicitly. Raises `ValueError` with a one-line cause.
     """
-    if isinstance(source, Config):
-        values = source.model_dump(exclude_unset=True)
-    else:
-        values = {} if source is None else _read_toml(Path(source))
-        values |= _read_environment(os.environ)
     try:
-        return Config.model_validate(values | settings)
+        return Config.model_validate(gather_settings(source, **settings))
     except ValidationError as error:
         raise ValueError(f"invalid configuration: {describe_invalid(error)}") from None
+
+
+def gather_settings(source: Config | str | os.PathLike[str] | None, /, **settings: Any) -> dict[str, Any]:
+    """What `load_config` would check."""
+    if isinstance(source, Config):
+        return source.model_dump(exclude_unset=True) | settings
+    return ({} if source is None else _read_toml(Path(source))) | _read_environment(os.environ) | settings
+
+
+def settings_in_file(path: str | os.PathLike[str]) -> set[str]:
+    return set(_read_toml(Path(path)))
 
 
 def cluster_name(name: str | None) -> str:

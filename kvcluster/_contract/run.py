@@ -39,3 +39,5 @@ class Node:
 
     node_id: str
     host: str
+    # The process that restarts this node's services, if there is one.
+    supervisor_pid: int = 0

@@ -7,7 +7,7 @@ from random import SystemRandom
 
 import numpy as np
 
-from kvcluster._contract.config import Config
+from kvcluster._contract.config import Config, PolicyName
 from kvcluster._contract.definition import InstanceDefinition
 from kvcluster._contract.directory import Announcement, announce_manager, announced_managers, manager_name
 from kvcluster._contract.run import Node, Run, Store
@@ -16,20 +16,21 @@ from kvcluster._contract.writes import NEEDS_ANY_LOCATION
 from kvcluster._index.queries import locate
 from kvcluster._manager.index import Index, WriteRequest
 from kvcluster._manager.manager import Manager
+from kvcluster._manager.moves import compile_moves
 from kvcluster._manager.state import Group, Instance, State
 from kvcluster._wire.reactor import SocketReactor
-from kvcluster._wire.sockets import split_address
+from kvcluster._wire.sockets import naming_the_port, split_address
 
 
 class ManagerService:
     """Stands for election, and serves, from construction until `stop`."""
 
     def __init__(self, run: Run, store: Store, node: Node, index: int) -> None:
-        _compile_kernels(run.config)
+        compile_kernels(run.config)
         # A full collection of what numba and Ray have loaded would stop look-ups for 50 ms.
         gc.collect()
         gc.freeze()
-        self._reactor = _listen(run, store, node, manager_name(index))
+        self._reactor = _listen(run, store, node, index)
         self.address = self._reactor.address
         me = Announcement(manager_name(index), self.address, node.node_id, os.getpid())
         try:
@@ -51,18 +52,27 @@ class ManagerService:
         self._manager.term = None
 
 
-def _listen(run: Run, store: Store, node: Node, name: str) -> SocketReactor:
+def _listen(run: Run, store: Store, node: Node, index: int) -> SocketReactor:
+    if port := run.config.port_of_manager(index):
+        with naming_the_port("manager_port", node.host, port):
+            return SocketReactor(node.host, run.secret, port)
     # Clients without Ray know only addresses, so a manager that restarts takes its old port if it can.
     for earlier in announced_managers(store):
-        if earlier.name == name:
+        if earlier.name == manager_name(index):
             with contextlib.suppress(OSError):
                 return SocketReactor(node.host, run.secret, split_address(earlier.address)[1])
     return SocketReactor(node.host, run.secret)
 
 
-def _compile_kernels(config: Config) -> None:
-    """Take a tiny index through every operation. Compiling on first use would stall heartbeats for seconds."""
-    index = Index(config.policy, max_parts=16, first_generation=1)
+def compile_kernels(config: Config) -> None:
+    """Compiling on first use would stall heartbeats for seconds."""
+    _exercise_an_index(config.policy)
+    if config.gateway and config.policy != "lru":
+        _exercise_an_index("lru")  # That of shared files.
+
+
+def _exercise_an_index(policy: PolicyName) -> None:
+    index = Index(policy, max_parts=16, first_generation=1)
     definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
     groups = {"": Group(), "other": Group()}  # Only with several does eviction ask what each one's victim is worth.
     index.catalog.update(State(run_id="", groups=groups, instances={"": Instance(1, definition)}))
@@ -81,3 +91,4 @@ def _compile_kernels(config: Config) -> None:
     index.drop_keys(instance, keys)
     index.load(0, allocation.entries, None, 0.0)
     list(index.close_pool(0))
+    compile_moves(index)

@@ -3,22 +3,31 @@
 import contextlib
 import logging
 import os
+import tempfile
 from functools import partial
 
 import numpy as np
 
+from kvcluster._contract.config import Config
 from kvcluster._contract.directory import Announcement, announce_pool, withdraw_pool
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.records import ENTRY, ROW
 from kvcluster._contract.run import Node, Run, Store
 from kvcluster._pool.directory import STREAM_HOLDER, Directory
+from kvcluster._pool.mover import compile_mover
 from kvcluster._pool.pool import Pool
+from kvcluster._pool.resize import carry_over
 from kvcluster._pool.tiered import TieredDirectory
 from kvcluster._storage.arena import Arena, own_arena
+from kvcluster._storage.checksum import hash_parts
 from kvcluster._storage.disk_folder import DiskFolder, claim_folder, purge_unlocked_folders
 from kvcluster._storage.lookup import compile_lookup
+from kvcluster._storage.supervisors import find_supervisor
 from kvcluster._wire.reactor import SocketReactor
+from kvcluster._wire.signpost import Signpost
+from kvcluster._wire.sockets import naming_the_port
 
+_SCRATCH_BYTES = 4096
 _log = logging.getLogger(__name__)
 
 
@@ -29,14 +38,17 @@ class PoolService:
         self._store, self._config = store, run.config
         self._folder: DiskFolder | None = None
         with contextlib.ExitStack() as on_failure:
-            self._reactor = SocketReactor(node.host, run.secret)
+            with naming_the_port("pool_port", node.host, run.config.pool_port):
+                self._reactor = SocketReactor(node.host, run.secret, run.config.pool_port)
             on_failure.callback(self._reactor.stop)
             if run.config.disk_path is not None:
                 self._folder = claim_folder(run, node.node_id)
                 on_failure.callback(self._folder.close)
                 on_failure.callback(self._folder.delete_if_unused)
-            arena = own_arena(run, node.node_id, memory_bytes, self._folder.pool_id if self._folder else None)
+            pool_id = self._folder.pool_id if self._folder else None
+            arena = own_arena(run, node.node_id, memory_bytes, pool_id, partial(carry_over, has_disk=bool(pool_id)))
             on_failure.callback(arena.disown)
+            arena.header["supervisor"] = find_supervisor(node.supervisor_pid)
             self._directory = self._open_directory(arena)
             _compile_kernels(self._directory)
             arena.prefault()
@@ -46,7 +58,7 @@ class PoolService:
                 announce_pool, store, Announcement(self.pool_id, self.address, node.node_id, os.getpid())
             )
             self._pool = Pool(self._directory, self._reactor, announce)
-            self._reactor.start(self._pool)
+            self._reactor.start(Signpost(self._pool, self._reactor, store, run.run_id))
             on_failure.callback(self._stop_serving)
             announce()
             on_failure.pop_all()
@@ -56,9 +68,7 @@ class PoolService:
         self._stop_serving()
         try:
             if not purge:
-                self._pool.save_to_disk()
-        except OSError as error:
-            _log.warning("could not save all of memory to the disk tier: %s", error)
+                self._save_to_disk()
         finally:
             self._directory.arena.delete()
             with contextlib.suppress(OSError):
@@ -67,11 +77,19 @@ class PoolService:
         if purge:
             purge_unlocked_folders(self._config)
 
-    def abandon(self) -> None:
-        """Stop, and leave the arena and the disk for the next pool to adopt."""
+    def abandon(self, next_memory_bytes: int | None = None) -> None:
+        """Stop, and leave the arena and the disk for the next pool to adopt. The disk helps a smaller one out."""
         self._stop_serving()
+        if next_memory_bytes is not None and next_memory_bytes < self._directory.arena.memory_bytes:
+            self._save_to_disk()
         self._release_folder()
         self._directory.arena.disown()
+
+    def _save_to_disk(self) -> None:
+        try:
+            self._pool.save_to_disk()
+        except OSError as error:
+            _log.warning("could not save all of memory to the disk tier: %s", error)
 
     def _stop_serving(self) -> None:
         # A job that went on could write to files, or to memory, that the next pool has taken over.
@@ -90,6 +108,20 @@ class PoolService:
             raise KVClusterError(f"cannot open the disk tier in {self._folder.path}: {error.strerror}") from None
 
 
+def compile_kernels(config: Config) -> None:
+    """Compile ahead of a pool's start, on a tiny arena and disk that are gone afterwards."""
+    with tempfile.TemporaryDirectory(prefix="kvcluster-", dir=config.shm_path) as scratch:
+        disk = {"disk_path": scratch, "disk_bytes": _SCRATCH_BYTES} if config.disk_path else {}
+        run = Run("", config.model_copy(update={"shm_path": scratch, **disk}), "")
+        arena = own_arena(run, "", _SCRATCH_BYTES)
+        hash_parts(np.zeros(0, ROW), 0, np.zeros((0, 2), np.int64))
+        if not disk:
+            _compile_kernels(Directory(arena))
+            return
+        with contextlib.closing(claim_folder(run, "")) as folder:
+            _compile_kernels(TieredDirectory(arena, folder, _SCRATCH_BYTES))
+
+
 def _compile_kernels(directory: Directory) -> None:
     """Compiling on first use would stall heartbeats for seconds."""
     rows = np.zeros(0, ROW)
@@ -100,5 +132,6 @@ def _compile_kernels(directory: Directory) -> None:
     directory.free(rows)
     directory.stored_entries(directory.fail_open_writes()[0][:0])
     compile_lookup()
+    compile_mover()
     if isinstance(directory, TieredDirectory):
         directory.compile_kernels()

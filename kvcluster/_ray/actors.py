@@ -2,28 +2,35 @@
 
 import contextlib
 import functools
+import importlib
 import logging
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import psutil
 import ray
 
 from kvcluster._client.stub import STUB_METHODS, Stub
+from kvcluster._contract.config import Config
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Node, Run
+from kvcluster._ray.changes import fingerprint
+from kvcluster._ray.drain_watcher import DrainWatcher
 from kvcluster._ray.gcs import Gcs
+from kvcluster._ray.names import MANAGER_PREFIX, Role, role_of
 from kvcluster._ray.placement import pool_memory_bytes
 from kvcluster._ray.publisher import lower_priority_after
 from kvcluster._ray.reconciler import Reconciler
-from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, Report, Roster, describe_error, live_nodes
+from kvcluster._ray.release import describe_environment, format_versions, this_release
+from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes
 from kvcluster._ray.runs import RunRecord, find_managers, reread_run
 
 if TYPE_CHECKING:
+    from kvcluster._gateway.service import GatewayService
     from kvcluster._manager.service import ManagerService
     from kvcluster._pool.service import PoolService
     from kvcluster.events._service import PublisherService
@@ -36,25 +43,36 @@ _COMPILE_WAIT_S = 120.0
 _POLL_S = 0.05
 # Ray would restart an actor that is killed in its constructor for ever, and at once.
 _MAX_CRASHES = 3
+_RETIRED_PATIENCE_S = 10.0
+_SERVICE_MODULES = {
+    "manager": "kvcluster._manager.service",
+    "pool": "kvcluster._pool.service",
+    "publisher": "kvcluster.events._service",
+    "gateway": "kvcluster._gateway.service",
+}
 
-_Service = TypeVar("_Service", "ManagerService", "PoolService", "PublisherService")
+_Service = TypeVar("_Service", "ManagerService", "PoolService", "PublisherService", "GatewayService")
 _log = logging.getLogger(__name__)
 
 
 class _Host(Generic[_Service]):
     """Starts a service and reports how that went. If it fails, the actor dies and the leader tries again later."""
 
-    def __init__(self, cluster_name: str, run_id: str, name: str) -> None:
+    def __init__(self, cluster_name: str, run_id: str, name: str, environment: Mapping[str, str]) -> None:
         _log_to_stderr()
-        self._name = name
+        self._name, self._environment = name, environment
         gcs = Gcs.of_this_process(_START_GCS_TIMEOUT_S)
         record = reread_run(gcs, cluster_name, run_id)
         if record is None:
             raise KVClusterError(f"cluster {cluster_name!r} has been stopped")
-        self._roster = open_roster(Gcs.of_this_process(), record)
+        self._roster = open_roster(Gcs.of_this_process(), record, environment)
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        node = Node(ray.get_runtime_context().get_node_id(), host)
-        report = functools.partial(Report, node.node_id, os.getpid(), psutil.Process().create_time())
+        node = Node(
+            ray.get_runtime_context().get_node_id(), host, int(os.environ.get("RAY_RAYLET_PID") or os.getppid())
+        )
+        started_with = fingerprint(role_of(name), record.config, this_release(environment))
+        process = node.node_id, os.getpid(), psutil.Process().create_time()
+        report = functools.partial(Report, *process, fingerprint=started_with)
         patient_roster = Roster(gcs, record)
         earlier = patient_roster.last_report(name)
         num_crashes = earlier.num_crashes + 1 if earlier and earlier.is_starting else 0
@@ -68,21 +86,33 @@ class _Host(Generic[_Service]):
         except Exception as error:
             patient_roster.report(name, report(error=describe_error(error)))
             raise
-        patient_roster.report(name, report(address=self._service.address))
+        patient_roster.report(name, report(address=self._service.address, **self._details()))
 
     def ready(self) -> int:
         """Returns the process id, once the service has started."""
         return os.getpid()
 
+    def retire(self) -> None:
+        """Make way for a successor, which may be of a later release. Safe to repeat."""
+        self._make_way()
+        # If the upgrade dies before it has killed this actor, Ray starts it again.
+        threading.Timer(_RETIRED_PATIENCE_S, os._exit, [1]).start()
+
     def _start(self, run: Run, node: Node) -> _Service:
         raise NotImplementedError
+
+    def _details(self) -> dict[str, Any]:
+        return {}
+
+    def _make_way(self) -> None:
+        self._service.stop()
 
 
 class Manager(_Host["ManagerService"]):
     """Has the methods of `Stub`, and on a standby too they reach the leader. The leader also reconciles."""
 
-    def __init__(self, cluster_name: str, run_id: str, name: str) -> None:
-        super().__init__(cluster_name, run_id, name)
+    def __init__(self, cluster_name: str, run_id: str, name: str, environment: Mapping[str, str]) -> None:
+        super().__init__(cluster_name, run_id, name, environment)
         self.remove_all_connections()
         self._stopping = threading.Event()
         self._reconciling = threading.Thread(target=self._reconcile, name="reconcile", daemon=True)
@@ -104,11 +134,19 @@ class Manager(_Host["ManagerService"]):
         with _compiling("manager"):
             return ManagerService(run, self._roster.store, node, int(self._name.removeprefix(MANAGER_PREFIX)))
 
+    def _details(self) -> dict[str, Any]:
+        return {"formats": format_versions()}
+
+    def _make_way(self) -> None:
+        self.stop()
+
     def _discover(self) -> tuple[list[str], str]:
         return find_managers(self._roster.gcs, self._roster.record.config.name) or ([], self._roster.record.secret)
 
     def _reconcile(self) -> None:
-        record, reconciler, period_s = self._roster.record, Reconciler(self._roster), _RECONCILE_PERIOD_S
+        record, period_s = self._roster.record, _RECONCILE_PERIOD_S
+        stub = Stub([self._service.address], record.secret, discover=self._discover)
+        reconciler, watcher = Reconciler(self._roster), DrainWatcher(self._roster, stub)
         while not self._stopping.wait(period_s):
             if not self._service.is_leader:
                 continue
@@ -116,7 +154,11 @@ class Manager(_Host["ManagerService"]):
                 # This call has a deadline and Ray's own have none, so it goes first.
                 current = reread_run(self._roster.gcs, record.config.name, record.run_id)
                 if current is not None and current.state == "running":
-                    nodes = live_nodes()
+                    if current != record:
+                        record = current
+                        roster = open_roster(self._roster.gcs, record, self._environment)
+                        reconciler, watcher = Reconciler(roster), DrainWatcher(roster, stub)
+                    nodes = watcher.step(live_nodes())
                     reconciler.step(nodes, time.monotonic(), leader=self._name)
                     period_s = max(_RECONCILE_PERIOD_S, _RECONCILE_PERIOD_PER_NODE_S * len(nodes))
             except OSError as error:
@@ -155,10 +197,20 @@ class Pool(_Host["PoolService"]):
     def _start(self, run: Run, node: Node) -> "PoolService":
         from kvcluster._pool.service import PoolService
 
-        labels = next(other.labels for other in live_nodes() if other.node_id == node.node_id)
-        memory_bytes = pool_memory_bytes(labels, run.config)
+        self._labels = next(other.labels for other in live_nodes() if other.node_id == node.node_id)
+        memory_bytes = pool_memory_bytes(self._labels, run.config)
         with _compiling("pool"):
             return PoolService(run, self._roster.store, node, memory_bytes)
+
+    def _details(self) -> dict[str, Any]:
+        return {"formats": format_versions()}
+
+    def _make_way(self) -> None:
+        if not self._is_stopped:
+            record = self._roster.record
+            record = reread_run(self._roster.gcs, record.config.name, record.run_id) or record
+            self._service.abandon(pool_memory_bytes(self._labels, record.config))
+            self._is_stopped = True
 
 
 class Publisher(_Host["PublisherService"]):
@@ -176,11 +228,40 @@ class Publisher(_Host["PublisherService"]):
         return service
 
 
-def open_roster(gcs: Gcs, record: RunRecord) -> Roster:
-    """A roster that can create actors."""
+class Gateway(_Host["GatewayService"]):
+    """Serves tair-kvcache's APIs. It keeps no state."""
+
+    def stop(self) -> None:
+        """Safe to repeat."""
+        self._service.stop()
+
+    def _start(self, run: Run, node: Node) -> "GatewayService":
+        from kvcluster._gateway.service import GatewayService
+
+        return GatewayService(run, self._roster.store, node)
+
+    def _details(self) -> dict[str, Any]:
+        return {"endpoints": self._service.endpoints}
+
+
+def job_environment() -> dict[str, str]:
+    return describe_environment(ray.get_runtime_context().runtime_env)
+
+
+def warm_up(role: Role, config: Config) -> None:
+    """Import a role's code, and compile or load its kernels."""
+    service = importlib.import_module(_SERVICE_MODULES[role])
+    if role in ("manager", "pool"):
+        with _compiling(role):
+            service.compile_kernels(config)
+
+
+def open_roster(gcs: Gcs, record: RunRecord, environment: Mapping[str, str] | None = None) -> Roster:
+    """A roster that can create actors. An actor passes its creator's `environment`, since Ray adds to its own."""
     # Wrapped here and not by a decorator, so that the classes are pickled by name and not by value.
-    classes = {MANAGER_PREFIX: ray.remote(Manager), POOL_PREFIX: ray.remote(Pool), PUBLISHER: ray.remote(Publisher)}
-    return Roster(gcs, record, classes)
+    hosts: dict[Role, type] = {"manager": Manager, "pool": Pool, "publisher": Publisher, "gateway": Gateway}
+    classes = {role: ray.remote(host) for role, host in hosts.items()}
+    return Roster(gcs, record, classes, job_environment() if environment is None else environment)
 
 
 @contextlib.contextmanager

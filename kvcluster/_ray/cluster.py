@@ -1,36 +1,35 @@
 """`start`, `attach` and the `Cluster` that they return."""
 
 import contextlib
+import logging
 import os
-import time
-from collections.abc import Callable
 from typing import Any, Self
 
 import ray
 
 from kvcluster._client.admin import Admin
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import Config, cluster_name, load_config
+from kvcluster._contract.config import Config, cluster_name
 from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.status import Status
+from kvcluster._contract.status import GatewayStatus, Status
 from kvcluster._ray import session
-from kvcluster._ray.actors import open_roster
+from kvcluster._ray.actors import job_environment, open_roster
 from kvcluster._ray.administration import Administration
+from kvcluster._ray.changes import Difference, Wish, complete, setting_differences
 from kvcluster._ray.discovery import ByName, not_running
+from kvcluster._ray.drain_watcher import check_autoscaling
 from kvcluster._ray.gcs import Gcs
-from kvcluster._ray.placement import is_selected
-from kvcluster._ray.reconciler import Reconciler
-from kvcluster._ray.roster import MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, Handle, Roster, describe_failure, live_nodes
+from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER
+from kvcluster._ray.release import Release, this_release
+from kvcluster._ray.roster import Handle, Roster, describe_failure
 from kvcluster._ray.runs import RunRecord, find_managers, read_run, reread_run
-from kvcluster._ray.teardown import clean_up_after, tear_down
+from kvcluster._ray.startup import Progress, wait_until_serving
+from kvcluster._ray.teardown import Unreached, clean_up_after, tear_down
+from kvcluster._ray.upgrade import OnDifferences, differences, upgrade
 
-# Covers installing a runtime_env, compiling kernels and reserving a large arena.
-_START_TIMEOUT_S = 600.0
 _GCS_TIMEOUT_S = 30.0
-_POLL_S = 0.1
 
-# Takes what is going on, and the finished fraction.
-_Progress = Callable[[str, float], None]
+_log = logging.getLogger(__name__)
 
 
 class Cluster(Administration):
@@ -90,19 +89,46 @@ class Cluster(Administration):
         with contextlib.suppress(OSError):  # The leader serves without the GCS, so its view is still of use.
             reports = roster.reports()
             status.warnings += [describe_failure(name, report) for name, report in reports.items() if report.error]
+            if (gateway := reports.get(GATEWAY)) and gateway.address:
+                status.gateway = GatewayStatus(node_id=gateway.node_id, pid=gateway.pid, endpoints=gateway.endpoints)
         if not status.pools and self.config.node_selector:
             status.warnings.append(f"no pool is running on a node with the labels {self.config.node_selector}")
         return status
 
-    def client_env(self) -> dict[str, str]:
-        """The variables with which `connect()` works without Ray. One of them is the cluster's secret."""
-        addresses, secret = find_managers(self._roster().gcs, self.config.name) or ([], "")
+    def client_env(self, group: str | None = None) -> dict[str, str]:
+        """The variables with which `connect()` works without Ray. One of them is the admin secret.
+
+        With `group`, the secret is that group's own, which reaches its instances and nothing else.
+        """
+        roster = self._roster()
+        addresses, secret = find_managers(roster.gcs, self.config.name) or ([], "")
         if not addresses:
             raise KVClusterError(f"cluster {self.config.name!r} has no manager running; run `kvcluster up`")
+        # Managers move, but the publisher stays on the head, and names them.
+        if (publisher := roster.last_report(PUBLISHER)) and publisher.address:
+            addresses.append(publisher.address)
+        if group is not None:
+            secret = self._admin.group_secret(group)
         return {"KVCLUSTER_ADDRESS": ",".join(addresses), "KVCLUSTER_SECRET": secret}
 
+    def apply(self, config: Config | str | os.PathLike[str] | None = None, /, **settings: Any) -> list[str]:
+        """Bring the cluster to these settings and to this job's code, and return a line for each difference.
+
+        It takes what `start` takes, replaces the actors concerned one at a time, and keeps the cached blocks. Raises
+        `KVClusterError`, before anything is touched if a change cannot be applied. Safe to repeat.
+        """
+        wish = Wish.read(config, **{"name": self.config.name} | settings)
+        if wish.name != self.config.name:
+            raise ValueError(f"a cluster cannot be renamed, and this one is {self.config.name!r}")
+        found: list[Difference] = []
+        self._upgrade(wish, found.extend, lambda *_: None)
+        return [str(difference) for difference in found]
+
     def down(self, purge: bool = False) -> None:
-        """Stop the cluster, and the Ray that was started for it. `purge` deletes the disk tier's data."""
+        """Stop the cluster, and the Ray that was started for it. `purge` deletes the disk tier's data.
+
+        Raises `KVClusterError`, once all else is done, if a node that had a pool could not be reached.
+        """
         if self._is_down or not session.connect("none"):
             return
         gcs = Gcs.of_this_process(_GCS_TIMEOUT_S)
@@ -112,14 +138,20 @@ class Cluster(Administration):
         finally:
             session.stop_ray_if_unused(gcs)
 
+    def _upgrade(self, wish: Wish, on_differences: OnDifferences, show: Progress) -> None:
+        self._roster()
+        roster = Roster(Gcs.of_this_process(_GCS_TIMEOUT_S), self._record)
+        self._record = upgrade(roster, self._admin, wish, on_differences, show)
+
     def _roster(self) -> Roster:
         """Raises if this run has ended, so that a later cluster of the same name is never taken for it."""
         if self._is_down or not session.connect("none"):
             raise not_running(self.config.name)
         gcs = Gcs.of_this_process()
         with contextlib.suppress(OSError):
-            if reread_run(gcs, self.config.name, self._record.run_id) is None:
+            if (record := reread_run(gcs, self.config.name, self._record.run_id)) is None:
                 raise not_running(self.config.name)
+            self._record = record
         return Roster(gcs, self._record)
 
     def _running_admin(self) -> Admin:
@@ -134,7 +166,7 @@ def start(config: Config | str | os.PathLike[str] | None = None, /, **settings: 
     one starts on loopback and ends with the cluster or this process. Raises `KVClusterError` if a running cluster
     differs from an explicit setting, or if a new one cannot start, in which case nothing is left behind.
     """
-    return bring_up(load_config(config, **settings), "private")
+    return bring_up(Wish.read(config, **settings), "private")
 
 
 def attach(name: str | None = None) -> Cluster:
@@ -164,101 +196,74 @@ def take_down(config: Config, purge: bool) -> bool:
                 "give its disk_path with --config, or run `up` first"
             )
         # Its Ray may have been killed, which leaves the arenas behind.
-        clean_up_after(_with_absolute_paths(config), purge)
+        clean_up_after(complete(config), purge)
     finally:
         if ray.is_initialized():
             session.stop_ray_if_unused(Gcs.of_this_process(_GCS_TIMEOUT_S))
     return False
 
 
-def bring_up(config: Config, fallback: session.Fallback, show: _Progress = lambda *_: None) -> Cluster:
-    config = _with_absolute_paths(config)
+def bring_up(
+    wish: Wish,
+    fallback: session.Fallback,
+    show: Progress = lambda *_: None,
+    on_differences: OnDifferences | None = None,
+    apply: bool = False,
+) -> Cluster:
+    """Start, mend or with `apply` upgrade. Only a caller that takes the differences minds the running code."""
+    running = _find(wish.name)
+    if running is None or running._record.state != "running":
+        running = _start_new(wish, fallback, show)
+        if running._is_owner:
+            return running
+    gcs, record = Gcs.of_this_process(_GCS_TIMEOUT_S), running._record
+    if apply:
+        running._upgrade(wish, on_differences or (lambda _: None), show)
+        return running
+    wanted = wish.applied_to(record, this_release(job_environment()))
+    found = setting_differences(record, wanted) if on_differences is None else differences(Roster(gcs, record), wanted)
+    if found:
+        if on_differences is not None:
+            on_differences(found)
+        summary = "; ".join(f"{each.subject} is {each.running}, not {each.wanted}" for each in found)
+        remedy = "`Cluster.apply`" if on_differences is None else "`up --apply`"
+        raise KVClusterError(f"cluster {wish.name!r} differs from what was asked for ({summary}); {remedy} changes it")
+    wait_until_serving(open_roster(gcs, record), running._admin, False, show)
+    return running
+
+
+def _start_new(wish: Wish, fallback: session.Fallback, show: Progress) -> Cluster:
+    """Returns the cluster that has the name, which is not waited for if another caller was first."""
+    proposal = wish.new_run(Release())  # A mistake in the settings must not start a Ray.
     session.connect(fallback)
     gcs = Gcs.of_this_process(_GCS_TIMEOUT_S)
-    proposal = RunRecord(config=config)
+    proposal = proposal.model_copy(update={"release": this_release(job_environment())})
     try:
+        check_autoscaling(proposal.config)
         record = _claim_name(gcs, proposal)
         cluster = Cluster(record, is_owner=record.run_id == proposal.run_id)
-        _wait_until_serving(cluster, open_roster(gcs, record), show)
+        if cluster._is_owner:
+            wait_until_serving(open_roster(gcs, record), cluster._admin, True, show)
     except BaseException:
-        tear_down(Roster(gcs, proposal), purge=False, orderly=False)
+        _clear_away(Roster(gcs, proposal), orderly=False)
         session.stop_ray_if_unused(gcs)
         raise
     return cluster
 
 
-def _with_absolute_paths(config: Config) -> Config:
-    # Actors do not share the caller's working directory.
-    paths = {key: getattr(config, key) for key in config.model_fields_set if key.endswith(("_path", "_file"))}
-    return config.model_copy(
-        update={key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path is not None}
-    )
-
-
 def _claim_name(gcs: Gcs, proposal: RunRecord) -> RunRecord:
     """Returns the proposal if it took the name, and otherwise the run that has the name."""
-    config = proposal.config
     while True:
-        gcs.put_if_absent(config.name, proposal.encode())
-        record = read_run(gcs, config.name)
+        gcs.put_if_absent(proposal.config.name, proposal.encode())
+        record = read_run(gcs, proposal.config.name)
         if record is not None and record.state == "running":
-            break
+            return record
         if record is not None:
-            tear_down(Roster(gcs, record), purge=False)
-    differences = [
-        f"{key} is {getattr(record.config, key)!r}, not {getattr(config, key)!r}"
-        for key in sorted(config.model_fields_set)
-        if getattr(record.config, key) != getattr(config, key)
-    ]
-    if differences:
-        raise KVClusterError(
-            f"cluster {config.name!r} is running with other settings ({'; '.join(differences)}); "
-            "stop it first, or choose another name"
-        )
-    return record
+            _clear_away(Roster(gcs, record), orderly=True)
 
 
-def _wait_until_serving(cluster: Cluster, roster: Roster, show: _Progress) -> None:
-    """Create the actors that are missing. A new cluster needs all of them; a running one, a manager and a pool."""
-    reconciler = Reconciler(roster)
-    reconciler.watch_existing()
-    deadline_s = time.monotonic() + _START_TIMEOUT_S
-    waiting_for = "its actors"
-    while time.monotonic() < deadline_s:
-        record = reread_run(roster.gcs, cluster.config.name, roster.record.run_id)
-        if record is None or record.state != "running":
-            raise KVClusterError(f"cluster {cluster.config.name!r} was stopped while it was starting")
-        nodes = live_nodes()
-        reconciler.step(nodes, time.monotonic())
-        wanted = reconciler.wanted(nodes)
-        failed = [name for name in reconciler.failed if name in wanted]
-        if failed and (cluster._is_owner or _leaves_a_role_empty(failed, wanted)):
-            report = roster.last_report(failed[0])
-            raise KVClusterError(describe_failure(failed[0], report) if report else f"{failed[0]} could not start")
-        if reconciler.starting:
-            waiting_for = ", ".join(name[:20] for name in reconciler.starting[:3])
-        else:
-            node_ids = {node.node_id for node in nodes if is_selected(node, cluster.config)}
-            node_ids -= {name.removeprefix(POOL_PREFIX) for name in failed}
-            if not (waiting_for := _not_serving(cluster, node_ids)):
-                return
-        show(f"Waiting for {waiting_for}", 1 - (len(reconciler.starting) + 1) / (len(wanted) + 1))
-        time.sleep(_POLL_S)
-    raise KVClusterError(f"the cluster did not start within {_START_TIMEOUT_S:g} s; it was waiting for {waiting_for}")
-
-
-def _leaves_a_role_empty(failed: list[str], wanted: list[str]) -> bool:
-    roles = ({name for name in wanted if name.startswith(prefix)} for prefix in (MANAGER_PREFIX, POOL_PREFIX))
-    return any(names and names <= set(failed) for names in roles)
-
-
-def _not_serving(cluster: Cluster, node_ids: set[str]) -> str:
-    """What keeps the cluster from serving with a pool on each of these nodes, or nothing."""
+def _clear_away(roster: Roster, orderly: bool) -> None:
     try:
-        status = cluster._admin.status()
-    except KVClusterError as error:
-        return f"a leader ({error})"
-    if cluster._is_owner and status.publisher is None:
-        return "the publisher"
-    missing = node_ids - {pool.node_id for pool in status.pools if pool.state == "serving"}
-    return f"the pool on node {min(missing)[:12]} to serve" if missing else ""
+        tear_down(roster, purge=False, orderly=orderly)
+    except Unreached as error:
+        _log.warning("%s", error)

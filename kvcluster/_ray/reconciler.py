@@ -6,23 +6,24 @@ from typing import Any
 
 import ray
 
+from kvcluster._contract.config import Config
+from kvcluster._contract.directory import withdraw_manager
+from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, UPGRADE_LOCK
 from kvcluster._ray.placement import RayNode, is_selected, place_manager
 from kvcluster._ray.publisher import place_publisher
-from kvcluster._ray.roster import (
-    MANAGER_PREFIX,
-    POOL_PREFIX,
-    PUBLISHER,
-    Report,
-    Roster,
-    describe_error,
-    describe_failure,
-)
+from kvcluster._ray.roster import Report, Roster, describe_error, describe_failure
 
 RETRY_AFTER_S = 20.0
 # A standby moves to a better node only once nodes and managers have stayed as they are for this long.
 SETTLE_S = 30.0
 
 _log = logging.getLogger(__name__)
+
+
+def wanted_actors(config: Config, nodes: Sequence[RayNode]) -> list[str]:
+    managers = [f"{MANAGER_PREFIX}{index}" for index in range(config.num_managers)]
+    pools = [POOL_PREFIX + node.node_id for node in nodes if is_selected(node, config)]
+    return [*managers, *pools, PUBLISHER, *[GATEWAY] * config.gateway]
 
 
 class Reconciler:
@@ -40,32 +41,39 @@ class Reconciler:
         self._layout_since_s = 0.0
 
     def wanted(self, nodes: Sequence[RayNode]) -> list[str]:
-        managers = [f"{MANAGER_PREFIX}{index}" for index in range(self._config.num_managers)]
-        pools = [POOL_PREFIX + node.node_id for node in nodes if is_selected(node, self._config)]
-        return [*managers, *pools, PUBLISHER]
+        return wanted_actors(self._config, nodes)
 
     def step(self, nodes: Sequence[RayNode], now_s: float, leader: str | None = None) -> None:
         """Create what is missing. With `leader`, the caller's own name, also remove and move what is misplaced."""
         failures = self._collect_starts(now_s)
         wanted, existing = self.wanted(nodes), set(self._roster.names())
+        if UPGRADE_LOCK in existing:
+            return
         manager_nodes = self._manager_nodes(existing)
         for name in wanted:
             if name not in existing and name not in self._starting and now_s >= self._retry_at_s.get(name, now_s):
                 if name.startswith(MANAGER_PREFIX):
                     node_id = manager_nodes[name] = self._place(name, nodes, manager_nodes)
+                elif name.startswith(POOL_PREFIX):
+                    node_id = name.removeprefix(POOL_PREFIX)
                 else:
-                    node_id = place_publisher(nodes) if name == PUBLISHER else name.removeprefix(POOL_PREFIX)
+                    node_id = place_publisher(nodes)
                 self._watch(name, node_id, self._roster.create(name, node_id))
         if leader is not None:
             for failure in failures:
                 _log.warning("%s", failure)
-            self._remove_unwanted(existing, set(wanted))
+            # What an interrupted upgrade has yet to remove may lead, or hold blocks. That is for the next upgrade.
+            live_pools = {POOL_PREFIX + node.node_id for node in nodes}
+            spared = {name for name in existing if name in live_pools or not name.startswith(POOL_PREFIX)}
+            self._remove_unwanted(existing, {*wanted, *spared})
             self._move_a_standby(nodes, manager_nodes, leader, now_s)
 
     def watch_existing(self) -> None:
         """Also wait for the actors that somebody else has created."""
         reports = self._roster.reports()
         for name, handle in self._roster.handles().items():
+            if name == UPGRADE_LOCK:
+                continue
             report = reports.get(name)
             node_id = name.removeprefix(POOL_PREFIX) if name.startswith(POOL_PREFIX) else report and report.node_id
             self._watch(name, node_id or "", handle)
@@ -121,6 +129,8 @@ class Reconciler:
         unwanted = {*existing, *self._roster.reported_names(), *self._retry_at_s} - wanted
         for name in unwanted & self._unwanted_before:
             self._roster.kill(name)
+            if name.startswith(MANAGER_PREFIX):
+                withdraw_manager(self._roster.store, name)
             self._roster.forget(name)
             self._starting.pop(name, None)
             self._retry_at_s.pop(name, None)
@@ -132,7 +142,7 @@ class Reconciler:
         """Nodes often join after `up`, and Ray restarts a manager anywhere. The next step recreates it."""
         node_ids = {node.node_id for node in nodes}
         self._nodes_unfit_for_managers &= node_ids
-        if self._starting.keys() - {PUBLISHER} or self._layout != (node_ids, manager_nodes):
+        if self._starting.keys() - {PUBLISHER, GATEWAY} or self._layout != (node_ids, manager_nodes):
             self._layout, self._layout_since_s = (node_ids, manager_nodes), now_s
         if now_s - self._layout_since_s < SETTLE_S:
             return

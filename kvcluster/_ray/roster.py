@@ -1,7 +1,7 @@
 """A run's actors as Ray knows them, and what they have reported about themselves in the GCS."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
@@ -9,21 +9,21 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvcluster._ray.gcs import Gcs
+from kvcluster._ray.names import MANAGER_PREFIX, Role, role_of
 from kvcluster._ray.placement import RayNode
 from kvcluster._ray.runs import RunRecord
 
 # A Ray actor handle, whose methods only exist at run time.
 Handle: TypeAlias = Any
 
-MANAGER_PREFIX = "manager-"
-POOL_PREFIX = "pool-"
-PUBLISHER = "publisher"
 _REPORT_PREFIX = "ray/reports/"
 _HEAD_RESOURCE = "node:__internal_head__"
 _MAX_ERROR_CHARS = 500
 _TOKEN_MEMORY_BYTES = 1 << 20
 # Calls to the leader's handle run side by side, as calls to its socket do.
 _MANAGER_THREADS = 8
+# Ray runs workers at niceness 15, where any busy process on the node would starve look-ups and heartbeats.
+_RUNTIME_ENV = {"env_vars": {"RAY_worker_niceness": "0"}}
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -37,6 +37,10 @@ class Report(msgspec.Struct, frozen=True):
     is_starting: bool = False
     # How many starts in a row, before this one, ended with the death of the process.
     num_crashes: int = 0
+    fingerprint: str = ""
+    formats: dict[str, int] = {}
+    # The gateway's.
+    endpoints: dict[str, str] = {}
 
 
 def live_nodes() -> list[RayNode]:
@@ -51,6 +55,12 @@ def on_node(node_id: str, soft: bool = False) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=soft, _spill_on_unavailable=soft)
 
 
+def run_on(node_id: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Start a task on a node, in a process of the kind that an actor can take over."""
+    task = ray.remote(function).options(num_cpus=0, runtime_env=_RUNTIME_ENV, scheduling_strategy=on_node(node_id))
+    return task.remote(*arguments)
+
+
 def describe_error(error: BaseException) -> str:
     """One line. Ray's errors hold a whole traceback, which ends with the cause."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
@@ -58,24 +68,31 @@ def describe_error(error: BaseException) -> str:
 
 
 class Roster:
-    """Actors go by `manager-<index>`, `pool-<node id>` and `publisher`, in a Ray namespace that is the run's own."""
+    """The actors have a Ray namespace that is the run's own. `environment` describes the caller's runtime_env."""
 
-    def __init__(self, gcs: Gcs, record: RunRecord, classes: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        gcs: Gcs,
+        record: RunRecord,
+        classes: Mapping[Role, Any] | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self.gcs = gcs
         self.record = record
         self.store = gcs.of_run(record.run_id)
         self._classes = classes or {}
-        self._namespace = f"kvcluster-{record.config.name}-{record.run_id}"
+        self._environment = dict(environment or {})
+        self.namespace = f"kvcluster-{record.config.name}-{record.run_id}"
 
     def names(self, prefix: str = "") -> list[str]:
         """The actors that are alive, starting or restarting."""
         actors: Any = ray.util.list_named_actors(all_namespaces=True)
-        names = (actor["name"] for actor in actors if actor["namespace"] == self._namespace)
+        names = (actor["name"] for actor in actors if actor["namespace"] == self.namespace)
         return sorted(name for name in names if name.startswith(prefix))
 
     def handle(self, name: str) -> Handle | None:
         try:
-            return ray.get_actor(name, namespace=self._namespace)
+            return ray.get_actor(name, namespace=self.namespace)
         except ValueError:
             return None
 
@@ -85,22 +102,24 @@ class Roster:
     def create(self, name: str, node_id: str) -> Handle:
         """Start an actor, unless it exists. It inherits the caller's runtime_env, and keeps that from being deleted."""
         is_manager = name.startswith(MANAGER_PREFIX)
-        actor_class = next(each for prefix, each in self._classes.items() if name.startswith(prefix))
-        return actor_class.options(
-            name=name,
-            namespace=self._namespace,
-            get_if_exists=True,
-            lifetime="detached",
-            num_cpus=0,
-            # Ray ignores a soft preference, and picks a node at random, for an actor that asks for no resource.
-            memory=_TOKEN_MEMORY_BYTES if is_manager else 0,
-            # Ray runs workers at niceness 15, where any busy process on the node would starve look-ups and heartbeats.
-            runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
-            max_restarts=-1,
-            max_concurrency=_MANAGER_THREADS if is_manager else 1,
-            # A manager must come back elsewhere when its node dies, since there may be no other to replace it.
-            scheduling_strategy=on_node(node_id, soft=is_manager),
-        ).remote(self.record.config.name, self.record.run_id, name)
+        return (
+            self._classes[role_of(name)]
+            .options(
+                name=name,
+                namespace=self.namespace,
+                get_if_exists=True,
+                lifetime="detached",
+                num_cpus=0,
+                # Ray ignores a soft preference, and picks a node at random, for an actor that asks for no resource.
+                memory=_TOKEN_MEMORY_BYTES if is_manager else 0,
+                runtime_env=_RUNTIME_ENV,
+                max_restarts=-1,
+                max_concurrency=_MANAGER_THREADS if is_manager else 1,
+                # A manager must come back elsewhere when its node dies, since there may be no other to replace it.
+                scheduling_strategy=on_node(node_id, soft=is_manager),
+            )
+            .remote(self.record.config.name, self.record.run_id, name, self._environment)
+        )
 
     def kill(self, name: str) -> None:
         if (handle := self.handle(name)) is not None:
@@ -126,5 +145,5 @@ class Roster:
 
 
 def describe_failure(name: str, report: Report) -> str:
-    role = "a manager" if name.startswith(MANAGER_PREFIX) else "the publisher" if name == PUBLISHER else "the pool"
+    role = "a manager" if name.startswith(MANAGER_PREFIX) else f"the {role_of(name)}"
     return f"{role} on node {report.node_id[:12]} could not start: {report.error}"

@@ -2,14 +2,15 @@
 
 import json
 import secrets
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvcluster._contract.config import Config
+from kvcluster._contract.config import Config, GroupConfig
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Run
 from kvcluster._ray.gcs import Gcs
+from kvcluster._ray.release import Release
 
 
 class RunRecord(BaseModel):
@@ -22,6 +23,9 @@ class RunRecord(BaseModel):
     config: Config
     secret: str = Field(default_factory=lambda: secrets.token_hex(32), repr=False)
     state: Literal["running", "stopping", "purging"] = "running"
+    release: Release = Release()
+    # The settings that a file last decided.
+    from_file: list[str] = []
 
     def as_run(self) -> Run:
         return Run(self.run_id, self.config, self.secret)
@@ -32,11 +36,20 @@ class RunRecord(BaseModel):
 
 
 def read_run(gcs: Gcs, name: str) -> RunRecord | None:
-    data = gcs.get(name)
+    if (data := gcs.get(name)) is None:
+        return None
     try:
-        return None if data is None else RunRecord.model_validate(json.loads(data))
-    except ValidationError:
+        fields = json.loads(data)
+        # During an upgrade, actors of one release read the record of another.
+        config = _known(fields["config"], Config)
+        config["groups"] = {group: _known(each, GroupConfig) for group, each in config.get("groups", {}).items()}
+        return RunRecord.model_validate(fields | {"config": config})
+    except (ValidationError, KeyError):
         raise KVClusterError(f"cluster {name!r} was started by another release of kvcluster; use that one") from None
+
+
+def _known(values: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in model.model_fields}
 
 
 def reread_run(gcs: Gcs, name: str, run_id: str) -> RunRecord | None:

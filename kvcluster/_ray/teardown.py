@@ -10,20 +10,14 @@ import psutil
 import ray
 
 from kvcluster._contract.config import Config
+from kvcluster._contract.directory import announced_pools
 from kvcluster._contract.errors import KVClusterError
+from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, role_of, shortened
 from kvcluster._ray.placement import is_selected
-from kvcluster._ray.roster import (
-    MANAGER_PREFIX,
-    POOL_PREFIX,
-    PUBLISHER,
-    Report,
-    Roster,
-    describe_error,
-    live_nodes,
-    on_node,
-)
+from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes, run_on
 from kvcluster._ray.runs import reread_run
 
+_GATEWAY_TIMEOUT_S = 5.0
 _MANAGER_TIMEOUT_S = 5.0
 _PUBLISHER_TIMEOUT_S = 8.0
 _POOL_TIMEOUT_S = 15.0
@@ -37,17 +31,22 @@ _POLL_S = 0.05
 _log = logging.getLogger(__name__)
 
 
+class Unreached(KVClusterError):
+    """The cluster is down, but for what may remain on some nodes."""
+
+
 def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     """Leave no actor, arena or GCS key. Unless `orderly`, actors are killed without being asked to stop."""
-    name, run_id, config = roster.record.config.name, roster.record.run_id, roster.record.config
+    name, run_id = roster.record.config.name, roster.record.run_id
     record = reread_run(roster.gcs, name, run_id)
     if record is None:
         return
-    purge = purge or record.state == "purging"
+    config, purge = record.config, purge or record.state == "purging"
     roster.gcs.put(name, record.model_copy(update={"state": "purging" if purge else "stopping"}).encode())
 
+    outcomes = _stop(roster, GATEWAY, _GATEWAY_TIMEOUT_S if orderly else 0)
     # The publisher fetches the managers' last events as it stops.
-    outcomes = _stop(roster, PUBLISHER, _PUBLISHER_TIMEOUT_S if orderly else 0)
+    outcomes |= _stop(roster, PUBLISHER, _PUBLISHER_TIMEOUT_S if orderly else 0)
     # Managers go before pools, so that none takes the pools' leaving for a fault, or replaces them.
     outcomes |= _stop(roster, MANAGER_PREFIX, _MANAGER_TIMEOUT_S if orderly else 0)
     pool_nodes = {POOL_PREFIX + node.node_id: node.node_id for node in live_nodes() if is_selected(node, config)}
@@ -55,7 +54,11 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(config) if orderly else 0, purge)
     troubles = {actor: trouble for actor, trouble in outcomes.items() if trouble}
     _kill_all(roster, "")
-    unswept = _sweep_nodes(config, _leftovers(roster.reports(), troubles, pool_nodes), purge)
+    leftovers = _leftovers(roster.reports(), troubles, pool_nodes)
+    # A pool that stops in order withdraws its announcement, so this also finds those of nodes that have died.
+    for pool in announced_pools(roster.store):
+        leftovers.setdefault(pool.node_id, [])
+    unswept = _sweep_nodes(config, leftovers, purge)
 
     roster.store.clear()
     if reread_run(roster.gcs, name, run_id) is not None:
@@ -64,6 +67,35 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     if unsaved and orderly and not purge and config.disk_path is not None:
         _log.warning("%d pools did not save their memory to disk; of one, %s", len(unsaved), troubles[unsaved[0]])
     _report_unswept(config, unswept, purge)
+
+
+def retire(roster: Roster, name: str) -> None:
+    """End one actor, and leave its arena, disk and port to a successor."""
+    _end(roster, name, "retire")
+
+
+def remove(roster: Roster, name: str) -> None:
+    """End one actor for good."""
+    if role_of(name) == "pool":
+        _end(roster, name, "stop", False)
+    else:
+        retire(roster, name)
+
+
+def _end(roster: Roster, name: str, method: str, *arguments: Any) -> None:
+    if (handle := roster.handle(name)) is None:
+        return
+    report = roster.last_report(name)
+    timeout_s = _pool_timeout_s(roster.record.config) if role_of(name) == "pool" else _PUBLISHER_TIMEOUT_S
+    try:
+        ray.get(getattr(handle, method).remote(*arguments), timeout=timeout_s)
+        report = None
+    except ray.exceptions.RayError as error:
+        _log.warning("%s did not stop by itself: %s", shortened(name), describe_error(error))
+    _kill_all(roster, name)
+    if report is not None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(run_on(report.node_id, _end_processes, [report]), timeout=_SWEEP_TIMEOUT_S)
 
 
 def clean_up_after(config: Config, purge: bool) -> None:
@@ -77,11 +109,12 @@ def clean_up_after(config: Config, purge: bool) -> None:
 def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -> None:
     if not unswept:
         return
-    node_id, cause = min(unswept.items())
-    problem = f"{len(unswept)} nodes were not cleaned up, such as {node_id[:12]}: {cause}"
+    nodes = "; ".join(f"{node}: {cause}" for node, cause in sorted(unswept.items()))
+    advice = "run `kvcluster clean` there to remove any arena"
     if purge and config.disk_path is not None:
-        raise KVClusterError(f"cluster {config.name!r} is down, but its data may remain: {problem}")
-    _log.warning("arenas may remain in %s: %s", config.shm_path, problem)
+        advice += f", and delete the cluster's folders in {config.disk_path}"
+    count = "1 node was" if len(unswept) == 1 else f"{len(unswept)} nodes were"
+    raise Unreached(f"cluster {config.name!r} is down, but {count} not reached ({nodes}); {advice}")
 
 
 def _pool_timeout_s(config: Config) -> float:
@@ -110,7 +143,7 @@ def _kill_all(roster: Roster, prefix: str) -> None:
     deadline_s = time.monotonic() + _KILL_TIMEOUT_S
     while names := roster.names(prefix):
         if time.monotonic() > deadline_s:
-            raise KVClusterError(f"Ray did not end {', '.join(names[:3])}; run `kvcluster down` again")
+            raise KVClusterError(f"Ray did not end {', '.join(names[:3])}; repeat the command")
         for name in names:
             roster.kill(name)
         time.sleep(_POLL_S)
@@ -127,29 +160,44 @@ def _leftovers(
 
 
 def _sweep_nodes(config: Config, leftovers: Mapping[str, list[Report]], purge: bool) -> dict[str, str]:
-    """Clean up on those of the nodes that are alive. Returns why, for each one where that failed."""
-    failures = {}
-    task = ray.remote(_sweep)
-    calls = {
-        task.options(num_cpus=0, scheduling_strategy=on_node(node_id)).remote(
-            config, leftovers[node_id], purge
-        ): node_id
-        for node_id in leftovers.keys() & {node.node_id for node in live_nodes()}
-    }
+    """Clean up on these nodes. Returns why, for each one where that failed."""
+    nodes = {node["NodeID"]: node for node in ray.nodes()}  # type: ignore[no-untyped-call]
+    machine_of = {key: (node["NodeManagerAddress"], node["NodeManagerHostname"]) for key, node in nodes.items()}
+    live_on = {machine_of[node_id]: node_id for node_id, node in nodes.items() if node["Alive"]}
+    failures, calls = {}, {}
+    for node_id, reports in leftovers.items():
+        label = f"{node_id[:12]} at {machine_of[node_id][0]}" if node_id in nodes else node_id[:12]
+        if node_id in nodes and machine_of[node_id] in live_on:
+            # The machine of a dead node may have joined again as another.
+            target = node_id if nodes[node_id]["Alive"] else live_on[machine_of[node_id]]
+            calls[label] = run_on(target, _sweep, config, reports, purge)
+        else:
+            failures[label] = "it has left Ray"
     deadline_s = time.monotonic() + _SWEEP_TIMEOUT_S
-    for call, node_id in calls.items():
+    for label, call in calls.items():
         try:
             ray.get(call, timeout=max(_POLL_S, deadline_s - time.monotonic()))
+        except ray.exceptions.GetTimeoutError:
+            failures[label] = f"it did not answer within {_SWEEP_TIMEOUT_S:g} s"
+        except (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
+            failures[label] = "it has left Ray"
         except ray.exceptions.RayError as error:
-            failures[node_id] = describe_error(error)
+            failures[label] = describe_error(error)
     return failures
 
 
 def _sweep(config: Config, reports: list[Report], purge: bool) -> None:
-    """A hung actor does not hear Ray's order to exit, and keeps its arena locked."""
     from kvcluster._storage.arena import delete_unlocked_arenas
     from kvcluster._storage.disk_folder import purge_unlocked_folders
 
+    _end_processes(reports)
+    delete_unlocked_arenas(config)
+    if purge:
+        purge_unlocked_folders(config)
+
+
+def _end_processes(reports: list[Report]) -> None:
+    """A hung actor does not hear Ray's order to exit, and keeps its arena locked."""
     deadline_s = time.monotonic() + _KILL_TIMEOUT_S
     for report in reports:
         with contextlib.suppress(psutil.Error):
@@ -158,9 +206,6 @@ def _sweep(config: Config, reports: list[Report], purge: bool) -> None:
                 process.kill()
                 while _holds_files(process) and time.monotonic() < deadline_s:
                     time.sleep(_POLL_S)
-    delete_unlocked_arenas(config)
-    if purge:
-        purge_unlocked_folders(config)
 
 
 def _holds_files(process: psutil.Process) -> bool:

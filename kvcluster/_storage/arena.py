@@ -24,6 +24,7 @@ from kvcluster._contract.records import ENTRY
 from kvcluster._contract.run import Run
 from kvcluster._contract.sizes import format_size, granule_bytes
 from kvcluster._storage.extents import EXTENT
+from kvcluster._storage.supervisors import Supervisor
 
 FORMAT_VERSION = 1
 _MAGIC = b"kvcarena"
@@ -42,8 +43,12 @@ _HEADER = np.dtype(
         ("pool_id", "S32"),
         ("run_id", "S64"),
         ("node_id", "S64"),
+        # No server sends it, so a writer that shows it has the file open.
+        ("mapping_key", "S32"),
+        ("supervisor", "<i8", len(Supervisor._fields)),
     ]
 )
+_FILE_NAME = re.compile(r"kvcluster-(.+)-[0-9a-f]{16}\.arena")
 _OWNER_LOCK = 0
 _FLOCK = struct.Struct("hhqqi")
 _BYTES_PER_RESERVED_SLOT = 16 << 10
@@ -69,6 +74,7 @@ class Arena:
         assert header is not None
         self.pool_id: str = header["pool_id"].decode()
         self.token = bytes(header["token"])
+        self.mapping_key = bytes(header["mapping_key"])
         self.memory_bytes = int(header["memory_bytes"])
         self.max_slots = int(header["max_slots"])
         self.granule_bytes = granule_bytes(self.memory_bytes)
@@ -129,8 +135,7 @@ class Arena:
                 return mapping_id
 
     def is_mapped_by(self, mapping_id: int) -> bool:
-        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, mapping_id, 1, 0)
-        return bool(_FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
+        return _is_locked(self._file.fileno(), mapping_id)
 
     def disown(self) -> None:
         """Leave the arena for another pool to adopt, as the end of the process would."""
@@ -141,19 +146,34 @@ class Arena:
         self.path.unlink(missing_ok=True)
 
 
-def own_arena(run: Run, node_id: str, memory_bytes: int, pool_id: str | None = None) -> Arena:
-    """Adopt an arena that a dead pool of this run has left, or else make one. With `pool_id`, only that pool's."""
+# Fills a new arena from an old one, and returns whether there was room.
+CarryOver = Callable[[Arena, Arena], bool]
+
+
+def own_arena(
+    run: Run, node_id: str, memory_bytes: int, pool_id: str | None = None, carry_over: CarryOver = lambda *_: True
+) -> Arena:
+    """Adopt an arena that a dead pool of this run has left, or else make one. With `pool_id`, only that pool's.
+
+    If this pool's own arena has another size, a new one takes its place once `carry_over` has filled that.
+    """
     config = run.config
     with contextlib.closing(_unlocked_arenas(config, prefer_node_id=node_id)) as candidates:
         for descriptor, path, header in candidates:
             if header is None or header["run_id"].decode() != run.run_id:
                 path.unlink(missing_ok=True)
-            elif header["memory_bytes"] == memory_bytes and pool_id in (None, header["pool_id"].decode()):
+                continue
+            is_own = header["node_id"].decode() == node_id or header["pool_id"].decode() == pool_id
+            if pool_id not in (None, header["pool_id"].decode()):
+                if is_own:
+                    path.unlink(missing_ok=True)
+            elif _suits(header, config, memory_bytes):
                 arena = Arena(os.dup(descriptor), path)
                 arena.header["node_id"] = node_id.encode()
                 return arena
-            elif header["node_id"].decode() == node_id or header["pool_id"].decode() == pool_id:
-                path.unlink(missing_ok=True)
+            elif is_own:
+                old = Arena(os.dup(descriptor), path)
+                return _create(run, node_id, memory_bytes, old.pool_id, old, carry_over)
     return _create(run, node_id, memory_bytes, pool_id or secrets.token_hex(8))
 
 
@@ -179,6 +199,63 @@ def delete_unlocked_arenas(config: Config) -> None:
         path.unlink(missing_ok=True)
 
 
+def check_room(config: Config, memory_bytes: int, pool_id: str | None) -> None:
+    """Raise unless `own_arena` could keep this pool's arena, or make a new one beside it."""
+    folder = Path(config.shm_path)
+    with contextlib.suppress(OSError), (folder / _file_name(config, pool_id or "")).open("rb") as file:
+        if (header := _read_header(file.fileno())) is not None and _suits(header, config, memory_bytes):
+            return
+    try:
+        if _free_bytes(folder) < _needed_bytes(config, memory_bytes):
+            raise _no_room(config, memory_bytes, is_resizing=pool_id is not None)
+    except OSError as error:
+        raise KVClusterError(f"cannot make an arena in {folder}: {error.strerror}") from None
+
+
+def cluster_of(path: Path) -> str | None:
+    """The cluster's name, if this is an arena's path."""
+    return match[1] if (match := _FILE_NAME.fullmatch(path.name)) else None
+
+
+def is_owned(descriptor: int) -> bool:
+    return _is_locked(descriptor, _OWNER_LOCK)
+
+
+def try_to_own(descriptor: int) -> bool:
+    return _try_lock(descriptor, _OWNER_LOCK)
+
+
+def is_of_another_format(descriptor: int) -> bool:
+    start = os.pread(descriptor, len(_MAGIC) + 8, 0)
+    return start.startswith(_MAGIC) and int.from_bytes(start[len(_MAGIC) :], "little") > FORMAT_VERSION
+
+
+def supervisor_of(descriptor: int) -> Supervisor:
+    header = _read_header(descriptor)
+    return Supervisor() if header is None else Supervisor(*header["supervisor"].tolist())
+
+
+def _file_name(config: Config, pool_id: str) -> str:
+    return f"kvcluster-{config.name}-{pool_id}.arena"
+
+
+def _max_slots(config: Config, memory_bytes: int) -> int:
+    return min(config.max_blocks, (memory_bytes + config.disk_bytes) // granule_bytes(memory_bytes))
+
+
+def _num_first_rows(config: Config, memory_bytes: int) -> int:
+    num_granules = memory_bytes // granule_bytes(memory_bytes)
+    return min(_max_slots(config, memory_bytes), num_granules, memory_bytes // _BYTES_PER_RESERVED_SLOT + 64)
+
+
+def _needed_bytes(config: Config, memory_bytes: int) -> int:
+    return _PAGE_BYTES + memory_bytes + _num_first_rows(config, memory_bytes) * (ENTRY.itemsize + EXTENT.itemsize)
+
+
+def _suits(header: np.void, config: Config, memory_bytes: int) -> bool:
+    return bool(header["memory_bytes"] == memory_bytes and header["max_slots"] >= _max_slots(config, memory_bytes))
+
+
 def _layout(memory_bytes: int, max_slots: int) -> tuple[int, int, int]:
     entries_at = _PAGE_BYTES + _page_aligned(memory_bytes)
     extents_at = entries_at + _page_aligned(max_slots * ENTRY.itemsize)
@@ -186,17 +263,23 @@ def _layout(memory_bytes: int, max_slots: int) -> tuple[int, int, int]:
     return entries_at, extents_at, extents_at + _page_aligned(max_extent_rows * EXTENT.itemsize)
 
 
-def _create(run: Run, node_id: str, memory_bytes: int, pool_id: str) -> Arena:
+def _create(
+    run: Run,
+    node_id: str,
+    memory_bytes: int,
+    pool_id: str,
+    old: Arena | None = None,
+    carry_over: CarryOver = lambda *_: True,
+) -> Arena:
     config = run.config
     folder = Path(config.shm_path)
-    max_slots = min(config.max_blocks, (memory_bytes + config.disk_bytes) // granule_bytes(memory_bytes))
-    num_rows = min(
-        max_slots, memory_bytes // granule_bytes(memory_bytes), memory_bytes // _BYTES_PER_RESERVED_SLOT + 64
-    )
-    needed_bytes = _PAGE_BYTES + memory_bytes + num_rows * (ENTRY.itemsize + EXTENT.itemsize)
+    max_slots = max(_max_slots(config, memory_bytes), 0 if old is None else len(old.entries))
+    num_rows, needed_bytes = _num_first_rows(config, memory_bytes), _needed_bytes(config, memory_bytes)
     header = np.zeros(1, _HEADER)
-    header[0] = (_MAGIC, FORMAT_VERSION, memory_bytes, max_slots, 0, 0, 0, secrets.token_hex(16), pool_id, "", "")
-    header["run_id"], header["node_id"] = run.run_id, node_id
+    header["magic"], header["version"] = _MAGIC, FORMAT_VERSION
+    header["memory_bytes"], header["max_slots"] = memory_bytes, max_slots
+    header["token"], header["mapping_key"] = secrets.token_hex(16), secrets.token_hex(16)
+    header["pool_id"], header["run_id"], header["node_id"] = pool_id, run.run_id, node_id
     try:
         # The file has no name until it is whole and locked, so a failure leaves nothing and nobody adopts it early.
         with open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "r+b", buffering=0) as file:
@@ -208,17 +291,25 @@ def _create(run: Run, node_id: str, memory_bytes: int, pool_id: str) -> Arena:
             file.truncate(_layout(memory_bytes, max_slots)[2])
             os.posix_fallocate(file.fileno(), 0, _PAGE_BYTES + memory_bytes)
             file.write(header.tobytes())
-            arena = Arena(os.dup(file.fileno()), folder / f"kvcluster-{config.name}-{pool_id}.arena")
-            if not arena.grow(num_rows, num_rows + 1):
+            arena = Arena(os.dup(file.fileno()), folder / _file_name(config, pool_id))
+            if not arena.grow(num_rows, num_rows + 1) or (old is not None and not carry_over(old, arena)):
                 raise OSError(errno.ENOSPC, "")
+            if old is not None:
+                old.delete()
             # Giving a directory descriptor makes Python call linkat, which follows the link in /proc.
             os.link(f"/proc/self/fd/{file.fileno()}", arena.path.absolute(), src_dir_fd=file.fileno())
             return arena
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise KVClusterError(f"cannot make an arena in {folder}: {error.strerror}") from None
-    raise KVClusterError(
-        f"{folder} has {format_size(_free_bytes(folder))} free, and the pool needs {format_size(needed_bytes)}: "
+    raise _no_room(config, memory_bytes, is_resizing=old is not None)
+
+
+def _no_room(config: Config, memory_bytes: int, is_resizing: bool) -> KVClusterError:
+    folder = Path(config.shm_path)
+    needed = format_size(_needed_bytes(config, memory_bytes)) + " beside its present arena" * is_resizing
+    return KVClusterError(
+        f"{folder} has {format_size(_free_bytes(folder))} free, and the pool needs {needed}: "
         "lower memory_bytes, or enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory)"
     )
 
@@ -250,6 +341,11 @@ def _try_lock(descriptor: int, byte: int) -> bool:
     return True
 
 
+def _is_locked(descriptor: int, byte: int) -> bool:
+    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+    return bool(_FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
+
+
 def _unlock(descriptor: int, byte: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, byte, 1, 0))
 
@@ -258,11 +354,10 @@ def _unlocked_arenas(
     config: Config, prefer_node_id: str = ""
 ) -> Generator[tuple[int, Path, np.void | None], None, None]:
     """This user's arenas of this cluster's name that have no owner. Each is locked while it is the current one."""
-    name = re.compile(rf"kvcluster-{re.escape(config.name)}-[0-9a-f]{{16}}\.arena")
     with contextlib.ExitStack() as descriptors:
         found = []
         for path in sorted(Path(config.shm_path).glob("kvcluster-*.arena")):
-            if name.fullmatch(path.name):
+            if cluster_of(path) == config.name:
                 with contextlib.suppress(OSError):
                     descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
                     descriptors.callback(os.close, descriptor)

@@ -1,14 +1,17 @@
 """What both ends of a connection need from sockets."""
 
+import contextlib
 import ctypes
 import errno
 import os
 import select
 import socket
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
+from kvcluster._contract.errors import KVClusterError
 from kvcluster._wire.interfaces import Spans
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,6 +42,16 @@ def join_address(host: str, port: int) -> str:
 
 def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+@contextlib.contextmanager
+def naming_the_port(setting: str, host: str, port: int) -> Iterator[None]:
+    """Turn a failure to listen into an error that says which setting to change."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise KVClusterError(f"cannot listen on {join_address(host, port)} ({setting}): {cause}") from None
 
 
 def prepare(sock: socket.socket) -> None:

@@ -44,6 +44,7 @@ def test_a_cluster_from_up_to_down_without_a_running_ray(machine, tmp_path):
     refused = machine.cli("up", "--name", "prod", "--num-managers", "3")
     assert refused.returncode == 1
     assert "num_managers is 2, not 3" in refused.stderr
+    assert refused.stdout == "num_managers: 2 -> 3\n"
 
     assert output(machine.python("-c", CLIENT, KVCLUSTER_NAME="prod")) == "1 0 0 False\n"
     variables = json.loads(output(machine.cli("env", "--name", "prod", "--json")))

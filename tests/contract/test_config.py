@@ -47,6 +47,11 @@ def test_keywords_beat_the_environment_which_beats_the_file(tmp_path, monkeypatc
     assert load_config(Config(num_managers=3)).model_dump(exclude_unset=True) == {"num_managers": 3}
 
 
+def test_ports_that_may_be_equal():
+    assert Config(gateway=True, rpc_port=7000, admin_rpc_port=7000, http_port=0, admin_http_port=0).gateway
+    assert Config(pool_port=6381).pool_port == Config().rpc_port
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -57,6 +62,11 @@ def test_keywords_beat_the_environment_which_beats_the_file(tmp_path, monkeypatc
         ('\nname =\u00a0"a"'.encode(), r"line 2.*\\xa0"),
         (b'name = "../up"', "letters, digits"),
         (b'disk_path = "/d"', "set both or neither"),
+        (b"pool_port = 9479", "pool_port and metrics_port are both 9479"),
+        (b"manager_port = 9478", r"metrics_port and manager_port \+ 1 are both 9479"),
+        (b"manager_port = 65535", "65536, which is no port"),
+        (b"gateway = true\nhttp_port = 6381", "rpc_port and http_port are both 6381"),
+        (b'shared_files_path = "/a#b"', "goes into URIs"),
         (b"version = 2", "version"),
         (b"cold_start_wait_s = nan", "cold_start_wait_s"),
         ('shm_path = "é"'.encode("latin-1"), "save it as UTF-8"),

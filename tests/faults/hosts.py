@@ -54,7 +54,7 @@ class Host:
     def _inside(self, *command):
         return ["nsenter", "--target", str(self.pid), "--net", "--mount", "--pid", f"--wd={ROOT}", *command]
 
-    def run(self, *command, **variables):
+    def run(self, *command, exit_code=0, **variables):
         # Ray's daemons inherit the output, so a pipe would never close.
         with open(Path(self._environment["HOME"]) / "output", "w+") as output:
             done = subprocess.run(
@@ -62,12 +62,29 @@ class Host:
             )
             output.seek(0)
             text = output.read()
-        assert done.returncode == 0, text
+        assert done.returncode == exit_code, text
         return text
 
     def start_ray(self, *options):
         common = [f"--node-ip-address={self.address}", "--object-store-memory=100000000", "--num-cpus=0"]
         self.run(sys.executable, "-m", "ray.scripts.scripts", "start", *common, *options)
+
+    def kill_processes(self):
+        """End all that runs on the host, at once. Its files and its address stay."""
+        processes = [each for each in self._init.children(recursive=True) if each.name() != "sleep"]
+        for end in (psutil.Process.suspend, psutil.Process.kill):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    end(process)
+        wait_until(lambda: not any(map(_holds_files, processes)))
+
+    def name_hosts(self, name, hosts):
+        """On this host, the name has a record for each of `hosts` from now on."""
+        path = Path(self._environment["HOME"]) / "hosts"
+        is_mounted = path.exists()
+        path.write_text("".join(f"{host.address} {name}\n" for host in hosts))
+        if not is_mounted:
+            self.run("mount", "--bind", str(path), "/etc/hosts")
 
     def client(self, variables):
         """A function that evaluates an expression in a process on this host, with the names of `client.py`."""
@@ -87,6 +104,12 @@ class Host:
         for process in (*self._clients, self._unshare):
             process.communicate()
         wait_until(lambda: not self._init.is_running())
+
+
+def _holds_files(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
 
 
 class Lan:

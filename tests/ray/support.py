@@ -72,13 +72,16 @@ class Machine:
         return self.python("-m", "kvcluster", *arguments, **options)
 
     def processes(self):
-        """The live processes that were started in this environment."""
-        found = []
+        """The live processes that were started in this environment, with their descendants.
+
+        Ray's agents set their titles, which overwrites the environment that other processes see.
+        """
+        found = set()
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("TEST_MACHINE") == self._mark:
-                    found.append(process)
-        return found
+                    found.update([process, *process.children(recursive=True)])
+        return list(found)
 
     def leftovers(self):
         return [*self.processes(), *self.home.iterdir(), *self.temp.iterdir(), *self.shm.iterdir()]

@@ -68,7 +68,7 @@ def test_starting_again_attaches_and_leaves_the_cluster_running(cluster):
     pids = {pool.pid for pool in cluster.status().pools}
     with kvcluster.start(memory_bytes="4MiB") as again, kvcluster.attach() as attached:
         assert again.config == pickle.loads(pickle.dumps(attached)).config == cluster.config
-    with pytest.raises(KVClusterError, match=f"memory_bytes is {MEMORY_BYTES}, not 8192"):
+    with pytest.raises(KVClusterError, match="memory_bytes is 4 MiB, not 8 KiB"):
         kvcluster.start(memory_bytes=8192)
     with pytest.raises(KVClusterError, match="no cluster named 'other'"):
         kvcluster.attach("other")

@@ -29,8 +29,8 @@ def output(result):
 
 def kill_everything(machine):
     # All are stopped first, so that none can react to another's death.
+    processes = machine.processes()
     for end in (psutil.Process.suspend, psutil.Process.kill):
-        processes = machine.processes()
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 end(process)
