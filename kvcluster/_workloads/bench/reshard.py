@@ -8,9 +8,8 @@ import numpy as np
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Row, compared, median_rate
 from kvcluster._workloads.bench.timing import interleave, require, timed
-from kvcluster.worker import KVShape
+from kvcluster.worker import KVShape, ParallelLayout, Resharder, ShardView
 from kvcluster.worker._arrays import numpy_dtype
-from kvcluster.worker._transfer import ParallelLayout, Resharder, ShardView
 
 _TARGET = 0.5
 _CALLS_PER_ROUND = 2

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import shake_128
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from kvcluster._client.cache import Cache
+from kvcluster._client.cache import Cache, Counters
 from kvcluster._client.stub import Stub
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.limits import MAX_PINNED_KEYS, MAX_WRITE_TIMEOUT_S
@@ -59,9 +59,20 @@ class Handover:
         self.prefill = prefill
         self._store = ShardStore(stub, instance_id, prefill, layers_per_spec, staging_bytes, options)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def close(self) -> None:
         """Let go of the staging buffer, mappings and connections. Later calls reopen them."""
         self._store.close()
+
+    @property
+    def counters(self) -> Counters:
+        """A copy of the totals so far, for KV and RNN state together."""
+        return self._store.counters
 
     def reserve(self, num_tokens: int, ttl_s: float = 60.0) -> Ticket:
         """Make room for one request. What is not released within `ttl_s` is left to eviction."""

@@ -1,7 +1,6 @@
 """One rank's handle on prefixes that deployments of any layout share."""
 
 from collections.abc import Mapping
-from dataclasses import astuple
 from typing import Any, Self
 
 from kvcluster._client.cache import Counters
@@ -58,8 +57,7 @@ class ShardCache:
     @property
     def counters(self) -> Counters:
         """A copy of the totals so far, for KV and RNN state together."""
-        caches = (cache for cache in (self._store.kv, self._store.state) if cache is not None)
-        return Counters(*map(sum, zip(*(astuple(cache.counters) for cache in caches), strict=True)))
+        return self._store.counters
 
     def block_keys(
         self, tokens: Integers, salt: str | bytes | None = None, extra_keys: Mapping[int, bytes] | None = None

@@ -5,13 +5,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._client.cache import Cache
+from kvcluster._client.cache import Cache, Counters
 from kvcluster._client.instances import check_text
 from kvcluster._client.stub import Stub
 from kvcluster._contract.limits import MAX_PARTS_PER_CALL
@@ -70,6 +70,11 @@ class ShardStore:
         self.kv.close()
         if self.state is not None:
             self.state.close()
+
+    @property
+    def counters(self) -> Counters:
+        caches = (cache for cache in (self.kv, self.state) if cache is not None)
+        return Counters(*map(sum, zip(*(astuple(cache.counters) for cache in caches), strict=True)))
 
     def can_store(self, layout: ParallelLayout) -> bool:
         is_state_aligned = self.state is None or self._state_grid.is_aligned(layout.rnn_layers_per_pp)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcluster.worker import KVShape, RnnShape
+from kvcluster.worker import KVShape, ParallelLayout, RnnShape, ShardView
 from kvcluster.worker._arrays import as_numpy, as_tensor, numpy_dtype
-from kvcluster.worker._transfer import ParallelLayout, ShardView
 
 AXES = ["block", "layer", "kv", "head", "token", "dim"]
 DENSE = KVShape(num_layers=5, num_kv_heads=4, head_dim=16, block_size=4)

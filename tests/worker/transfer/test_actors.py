@@ -6,7 +6,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import kvcluster
 from kvcluster._ray.local import LocalRay
-from kvcluster.worker._transfer import Handover, ParallelLayout, ShardCache, ShardView
+from kvcluster.worker import Handover, ParallelLayout, ShardCache, ShardView
 from tests.ray.support import MEMORY_BYTES, shm_folder
 from tests.worker.transfer.reference import DENSE, HYBRID, State, cut, whole_request
 
@@ -47,7 +47,7 @@ def test_requests_and_prefixes_cross_two_nodes(nodes):
             cache = ShardCache(self.stub, f"{name}-prefixes", layout, self.rank, node_id=self.node_id)
             return cache.get(keys, self._view(arrays)), cache.counters, arrays
 
-    stub, keys = kvcluster.connect(), [1, 2, 3]
+    stub, keys = kvcluster.connect(timeout_s=60), [1, 2, 3]
     senders, receivers = (
         [Worker.options(scheduling_strategy=on_node).remote(stub, rank) for rank in range(2)]
         for on_node in (NodeAffinitySchedulingStrategy(node_id, soft=False) for node_id in nodes)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kvcluster.worker import KVShape, RnnShape
-from kvcluster.worker._transfer import ParallelLayout
+from kvcluster.worker import KVShape, ParallelLayout, RnnShape
 from kvcluster.worker._transfer.routing import Mesh, Route, find_counterparts
 
 CASES = Path(__file__).resolve().parents[4] / "shared" / "spec" / "counterparts.json"

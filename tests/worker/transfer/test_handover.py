@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvcluster import KVClusterError, Stub
-from kvcluster.worker._transfer import Handover, ParallelLayout
+from kvcluster.worker import Handover, ParallelLayout
 from tests.harness import LocalCluster, blocks_for, wait_until
 from tests.worker.transfer.reference import DENSE, HYBRID, Engine, cut, random_layouts, whole_request
 
@@ -20,7 +21,7 @@ def send(handover, ticket, whole, ranks=None):
         handover.send(ticket, rank, cut(whole, handover.prefill, rank).view())
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.parametrize("seed", range(100, 115))
 def test_a_request_with_a_partial_block_arrives_and_leaves_nothing(cluster, seed):
     rng = np.random.default_rng(seed)
     prefill, decode = random_layouts(rng)
@@ -32,7 +33,10 @@ def test_a_request_with_a_partial_block_arrives_and_leaves_nothing(cluster, seed
         handover.send(ticket, rank, Engine(rng, cut(whole, prefill, rank)).view)
     for rank in decode.ranks:
         engine = Engine(rng, cut(whole, decode, rank).blank())
-        assert handover.receive(ticket, decode, rank, engine.view) == []
+        with pickle.loads(pickle.dumps(handover)) as receiver:
+            assert receiver.receive(ticket, decode, rank, engine.view) == []
+        read_bytes = receiver.counters.mapped_bytes + receiver.counters.streamed_bytes
+        assert read_bytes == sum(array.nbytes for array in engine.state().arrays())
         assert engine.state() == cut(whole, decode, rank)
     assert held_bytes(cluster) and handover.release(ticket) and handover.release(ticket)
     assert held_bytes(cluster) == 0

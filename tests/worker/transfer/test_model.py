@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from kvcluster.worker import KVShape
-from kvcluster.worker._transfer import Handover, ParallelLayout, ShardView
+from kvcluster.worker import Handover, KVShape, ParallelLayout, ShardView
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 6

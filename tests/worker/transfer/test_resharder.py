@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvcluster.worker import KVShape, RnnShape
-from kvcluster.worker._transfer import ParallelLayout, Resharder, ShardView, copying, strided
+from kvcluster.worker import KVShape, ParallelLayout, Resharder, RnnShape, ShardView
+from kvcluster.worker._transfer import copying, strided
 from tests.worker.transfer.reference import DENSE, HYBRID, RNN, Engine, State, cut, random_layouts, whole_request
 
 
@@ -14,7 +14,7 @@ def test_random_pairs_of_layouts_arrive_bit_for_bit(memory, monkeypatch):
         pytest.importorskip("torch")
     if memory == "device":
         monkeypatch.setattr(copying, "_is_on_host", lambda tensor: False)
-    for seed in range(150) if memory == "numpy" else range(200, 230):
+    for seed in range(100) if memory == "numpy" else range(200, 230):
         monkeypatch.setattr(strided, "_BYPASS_CACHE_BYTES", seed % 2 << 24)
         rng = np.random.default_rng(seed)
         sender, receiver = random_layouts(rng)

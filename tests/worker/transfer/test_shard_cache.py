@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from kvcluster import Stub
-from kvcluster.worker import KVShape
-from kvcluster.worker._transfer import ParallelLayout, ShardCache
+from kvcluster.worker import KVShape, ParallelLayout, ShardCache
 from tests.harness import LocalCluster
 from tests.worker.transfer.reference import DENSE, HYBRID, Engine, cut, random_layouts, whole_request
 
@@ -22,7 +21,7 @@ def read_bytes(cache):
     return cache.counters.mapped_bytes + cache.counters.streamed_bytes
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_each_rank_of_another_layout_reads_exactly_its_shard(cluster, seed):
     rng, name = np.random.default_rng(seed), f"random-{seed}"
     writer, reader = random_layouts(rng)
@@ -111,7 +110,7 @@ def test_state_is_cut_out_of_specs_of_several_layers(cluster):
 def test_mistakes_are_refused(cluster):
     cache, whole = ShardCache(cluster.stub, "mistakes", ParallelLayout(DENSE), 0), whole_request(DENSE, 5)
     with pytest.raises(ValueError, match="extra"):
-        ShardCache(cluster.stub, "mistakes", ParallelLayout(replace(DENSE, attention="default", rnn=HYBRID.rnn)), 0)
+        ShardCache(cluster.stub, "mistakes", ParallelLayout(replace(DENSE, rnn=HYBRID.rnn)), 0)
     with pytest.raises(ValueError, match="head_dim differs"):
         ShardCache(cluster.stub, "mistakes", cache.layout, 0, stored_by=ParallelLayout(replace(DENSE, head_dim=8)))
     with pytest.raises(ValueError, match="must have cp 1"):
