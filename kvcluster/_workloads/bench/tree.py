@@ -8,8 +8,7 @@ from kvcluster._contract.sizes import format_size
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Row, compared, median_time
 from kvcluster._workloads.bench.timing import interleave, require, timed
-from kvcluster.worker import KVShape
-from kvcluster.worker._tree import PrefixTree
+from kvcluster.worker import KVShape, PrefixTree
 
 _TARGET = 10.0
 _NUM_TOKENS = 32_768

@@ -52,7 +52,7 @@ class Conversation:
             self._bound = bound
             self._start_over(before)
         try:
-            self._pending = self._pending + new_tokens
+            self._pending += new_tokens
             self._load_prefix()
             self._feed_overflow()
             return self._answer(arguments)
@@ -69,7 +69,7 @@ class Conversation:
         self._cache, self._is_shifted = new_cache(), False
         # The tokens that the cache holds, and those that have not been through the model yet.
         self._cached: list[int] = []
-        self._pending = tokens
+        self._pending: list[int] = list(tokens)
 
     def _check(self, arguments: dict[str, Any], has_tokens: bool) -> None:
         call, mask = Call(self._bound.layers.model, arguments), arguments.get("attention_mask")

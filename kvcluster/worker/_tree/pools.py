@@ -154,7 +154,7 @@ def copy_block(target: Any, source: Any) -> None:
         np.copyto(target, source)
     else:
         if isinstance(source, np.ndarray):
-            source = as_tensor(np.require(source, requirements="CW"))
+            source = as_tensor(np.require(source, requirements=["C", "W"]))
         # Engines make their tensors in inference mode, and torch changes those only in that mode.
         with sys.modules["torch"].inference_mode():
             (as_tensor(target) if isinstance(target, np.ndarray) else target).copy_(source)

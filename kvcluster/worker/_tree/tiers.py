@@ -204,7 +204,8 @@ class Tiers:
 
     def _disown_copy(self, node: Node) -> None:
         copy, node.copy = node.copy, None
-        if copy is not None and self.queued[copy.direction].pop(copy.transfer_id, None):
+        if copy is not None and copy.transfer_id in self.queued[copy.direction]:
+            del self.queued[copy.direction][copy.transfer_id]
             self._free_target(copy)
 
     def _free_target(self, copy: Copy) -> None:

@@ -16,8 +16,13 @@ def on_host(letters, num_device_blocks=4, num_host_blocks=4):
 
 def test_status_numbers():
     assert {status.name: status.value for status in CacheStatus} == {
-        "GPU": 0, "SWAP2CPU": 1, "SWAP2GPU": 2, "CPU": 3,
-        "GPU2STORAGE": 4, "STORAGE2GPU": 5, "CTRL": -1,
+        "GPU": 0,
+        "SWAP2CPU": 1,
+        "SWAP2GPU": 2,
+        "CPU": 3,
+        "GPU2STORAGE": 4,
+        "STORAGE2GPU": 5,
+        "CTRL": -1,
     }
 
 

@@ -10,9 +10,10 @@ import pytest
 
 from kvcluster import Cache
 from kvcluster._contract.keys import block_keys
-from kvcluster.worker._tree import OutOfBlocksError, PrefixTree, TreeStorage, storage
+from kvcluster.worker import OutOfBlocksError, ParallelLayout, PrefixTree, ShardCache, ShardView, TreeStorage
+from kvcluster.worker._tree import storage
 from tests.harness import LocalCluster
-from tests.worker.tree.engine import AUX, SHAPE, serve, tokens_of
+from tests.worker.tree.engine import AUX, SHAPE, content, serve, tokens_of
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +68,19 @@ def test_parts_are_specs_and_other_shapes_are_refused(cluster, where):
     assert cache.match(cache.block_keys(tokens_of("A"))) == 1
     with pytest.raises(ValueError, match=where.instance_id):
         PrefixTree(replace(SHAPE, num_kv_heads=4, head_dim=4), 2, 0, where, aux=[AUX], num_ranks=2)
+
+
+def test_a_prefix_that_another_layout_stored_becomes_part_of_the_tree(where):
+    tokens, split = tokens_of("AB"), ParallelLayout(SHAPE, tp=2)
+    for rank in split.ranks:
+        with PrefixTree(replace(SHAPE, num_kv_heads=1), 4) as tree, tree.acquire(tokens) as request:
+            request.write(content(tokens)[:, :, rank : rank + 1], 0)
+            shards = ShardCache(where.stub, where.instance_id, split, rank)
+            shards.put(shards.block_keys(tokens), ShardView(tree.device_pool(), request.block_ids))
+    tree, shards = PrefixTree(SHAPE, 4), ShardCache(where.stub, where.instance_id, ParallelLayout(SHAPE), 0)
+    with tree.acquire(tokens) as request:
+        request.commit(4 * shards.get(shards.block_keys(tokens), ShardView(tree.device_pool(), request.block_ids)))
+    assert serve(tree, tokens) == (8, 0, 0)
 
 
 def test_a_block_hits_only_once_every_rank_has_stored_it(where):
