@@ -14,9 +14,10 @@ def connect(
 ) -> Stub:
     """Return a `Stub`, without waiting for the cluster or needing it to be up.
 
-    With `address` (`host:port`, several separated by commas) Ray is never imported, and the secret is `secret`,
-    `KVCLUSTER_SECRET` or the content of the file `KVCLUSTER_SECRET_FILE`. With `name`, the cluster is found through
-    Ray. With neither, `KVCLUSTER_ADDRESS` is used if it is set, and otherwise `KVCLUSTER_NAME` or "default".
+    `address` is the `host:port` of a manager, a pool or the publisher, or several with commas between; a host may be a
+    DNS name whose records change. Ray is then never imported, and the secret is `secret`, `KVCLUSTER_SECRET` or the
+    content of the file `KVCLUSTER_SECRET_FILE`. With `name`, the cluster is found through Ray.
+    With neither, `KVCLUSTER_ADDRESS` is used if it is set, and otherwise `KVCLUSTER_NAME` or "default".
     """
     if address is None and name is None:
         address = _variable("KVCLUSTER_ADDRESS") or None

@@ -1,24 +1,21 @@
 """The Ray actors that host each service. Their arguments hold no secret: they read it from the GCS."""
 
-import contextlib
 import functools
-import importlib
 import logging
 import os
-import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import psutil
 import ray
 
 from kvcluster._client.stub import STUB_METHODS, Stub
-from kvcluster._contract.config import Config
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Node, Run
 from kvcluster._ray.changes import fingerprint
+from kvcluster._ray.compiling import compiling
 from kvcluster._ray.drain_watcher import DrainWatcher
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.names import MANAGER_PREFIX, Role, role_of
@@ -39,17 +36,9 @@ _RECONCILE_PERIOD_S = 1.0
 # Listing nodes holds the GIL for a time that grows with their number, so large clusters are listed less often.
 _RECONCILE_PERIOD_PER_NODE_S = 0.02
 _START_GCS_TIMEOUT_S = 30.0
-_COMPILE_WAIT_S = 120.0
-_POLL_S = 0.05
 # Ray would restart an actor that is killed in its constructor for ever, and at once.
 _MAX_CRASHES = 3
 _RETIRED_PATIENCE_S = 10.0
-_SERVICE_MODULES = {
-    "manager": "kvcluster._manager.service",
-    "pool": "kvcluster._pool.service",
-    "publisher": "kvcluster.events._service",
-    "gateway": "kvcluster._gateway.service",
-}
 
 _Service = TypeVar("_Service", "ManagerService", "PoolService", "PublisherService", "GatewayService")
 _log = logging.getLogger(__name__)
@@ -131,7 +120,7 @@ class Manager(_Host["ManagerService"]):
     def _start(self, run: Run, node: Node) -> "ManagerService":
         from kvcluster._manager.service import ManagerService
 
-        with _compiling("manager"):
+        with compiling("manager"):
             return ManagerService(run, self._roster.store, node, int(self._name.removeprefix(MANAGER_PREFIX)))
 
     def _details(self) -> dict[str, Any]:
@@ -199,7 +188,7 @@ class Pool(_Host["PoolService"]):
 
         self._labels = next(other.labels for other in live_nodes() if other.node_id == node.node_id)
         memory_bytes = pool_memory_bytes(self._labels, run.config)
-        with _compiling("pool"):
+        with compiling("pool"):
             return PoolService(run, self._roster.store, node, memory_bytes)
 
     def _details(self) -> dict[str, Any]:
@@ -248,34 +237,12 @@ def job_environment() -> dict[str, str]:
     return describe_environment(ray.get_runtime_context().runtime_env)
 
 
-def warm_up(role: Role, config: Config) -> None:
-    """Import a role's code, and compile or load its kernels."""
-    service = importlib.import_module(_SERVICE_MODULES[role])
-    if role in ("manager", "pool"):
-        with _compiling(role):
-            service.compile_kernels(config)
-
-
 def open_roster(gcs: Gcs, record: RunRecord, environment: Mapping[str, str] | None = None) -> Roster:
     """A roster that can create actors. An actor passes its creator's `environment`, since Ray adds to its own."""
     # Wrapped here and not by a decorator, so that the classes are pickled by name and not by value.
     hosts: dict[Role, type] = {"manager": Manager, "pool": Pool, "publisher": Publisher, "gateway": Gateway}
     classes = {role: ray.remote(host) for role, host in hosts.items()}
     return Roster(gcs, record, classes, job_environment() if environment is None else environment)
-
-
-@contextlib.contextmanager
-def _compiling(role: str) -> Iterator[None]:
-    """Let one process of a machine compile a role's kernels while the others wait to load them from the cache."""
-    deadline_s = time.monotonic() + _COMPILE_WAIT_S
-    # An abstract socket's name is a lock that needs no file and dies with its holder. Nothing listens on it.
-    with socket.socket(socket.AF_UNIX) as lock:
-        while time.monotonic() < deadline_s:
-            with contextlib.suppress(OSError):
-                lock.bind(f"\0kvcluster-{os.getuid()}-compiling-{role}")
-                break
-            time.sleep(_POLL_S)
-        yield
 
 
 def _log_to_stderr() -> None:

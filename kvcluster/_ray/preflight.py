@@ -13,7 +13,7 @@ from kvcluster._contract.config import Config
 from kvcluster._contract.directory import announced_pools
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import Status
-from kvcluster._ray.actors import warm_up
+from kvcluster._ray.compiling import warm_up
 from kvcluster._ray.names import MANAGER_PREFIX, role_of
 from kvcluster._ray.placement import pool_memory_bytes
 from kvcluster._ray.release import Release, format_versions, this_release

@@ -56,7 +56,7 @@ def on_node(node_id: str, soft: bool = False) -> NodeAffinitySchedulingStrategy:
 
 
 def run_on(node_id: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Start a task on a node, in a process of the kind that an actor can take over."""
+    """Start a task on a node. It has an actor's runtime_env, so that Ray has that ready afterwards."""
     task = ray.remote(function).options(num_cpus=0, runtime_env=_RUNTIME_ENV, scheduling_strategy=on_node(node_id))
     return task.remote(*arguments)
 

@@ -17,7 +17,7 @@ from kvcluster._contract.directory import manager_name, withdraw_manager
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import Status
 from kvcluster._ray import drains, preflight, teardown
-from kvcluster._ray.actors import job_environment, open_roster, warm_up
+from kvcluster._ray.actors import job_environment, open_roster
 from kvcluster._ray.changes import Difference, Wish, code_differences, fingerprint, obstacles, setting_differences
 from kvcluster._ray.drain_watcher import check_autoscaling
 from kvcluster._ray.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK, role_of, shortened
@@ -25,7 +25,7 @@ from kvcluster._ray.placement import place_manager
 from kvcluster._ray.publisher import place_publisher
 from kvcluster._ray.reconciler import wanted_actors
 from kvcluster._ray.release import this_release
-from kvcluster._ray.roster import Roster, describe_error, describe_failure, live_nodes, on_node, run_on
+from kvcluster._ray.roster import Roster, describe_error, describe_failure, live_nodes, on_node
 from kvcluster._ray.runs import RunRecord, reread_run
 from kvcluster._ray.startup import POLL_S, START_TIMEOUT_S, Progress, check_running, wait_until_serving
 
@@ -185,10 +185,6 @@ class _Upgrade:
             return
         if role_of(name) == "manager":
             self._relieve(name)
-        if self._is_running(name):
-            # Ray hands this task's process to the next actor, which then has nothing left to import or load.
-            with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(run_on(node_id, warm_up, role_of(name), self._config), timeout=START_TIMEOUT_S)
         teardown.retire(self._roster, name)
         self._start(name, node_id)
 

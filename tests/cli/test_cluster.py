@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import typer
 
 from kvcluster import Config
+from kvcluster._cli import app
 from kvcluster._cli.printing import printable
 from kvcluster._cli.settings import read_flags
 from tests.ray.support import bare_machine
@@ -101,6 +103,14 @@ def test_help_loads_nothing_heavy_and_every_setting_has_a_flag_and_a_row_in_the_
     for name in Config.model_fields.keys() - {"version"}:
         assert f"--{name.replace('_', '-')} " in result.stdout
         assert f"| `{name}` |" in docs
+
+
+def test_the_docs_have_every_command_and_every_alert():
+    root = Path(__file__).parents[2]
+    commands = (root / "docs" / "cli.md").read_text(encoding="utf-8")
+    assert [name for name in typer.main.get_command(app).commands if f"| `{name}" not in commands] == []
+    alerts = re.findall(r"alert: (\w+)", (root / "dashboards" / "prometheus" / "alerts.yml").read_text())
+    assert re.findall(r"^\| `(KVCluster\w+)`", (root / "docs" / "operations.md").read_text("utf-8"), re.M) == alerts
 
 
 def test_the_installed_command_prints_its_version():
