@@ -1,17 +1,21 @@
 """Queries and inspection."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kvcluster._contract import limits, masks
-from kvcluster._contract.errors import KVClusterError, invalid_argument
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._contract.types import Int64Array, QueryType
 from kvcluster._index.queries import locate
 from kvcluster._index.table import previous_key
-from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.catalog import Catalog, ListedInstance
 from kvcluster._manager.context import Context
+from kvcluster._manager.holders import Holders
+from kvcluster._manager.index import Index
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
-from kvcluster._wire.messages import blob
+from kvcluster._wire.messages import array, blob
 
 _PREFIX_MATCH, _WINDOW = int(QueryType.QT_PREFIX_MATCH), int(QueryType.QT_REVERSE_ROLL_SW_MATCH)
 _SUPPORTED = frozenset((int(QueryType.QT_BATCH_GET), _PREFIX_MATCH, _WINDOW))
@@ -19,10 +23,25 @@ _NOTHING_SKIPPED = np.zeros(0, np.bool_)
 _INSPECTION_SLICE_KEYS = 128
 
 
+def target(catalog: Catalog, request: m.KeysRequest) -> tuple[ListedInstance, Int64Array]:
+    """The instance and the keys that a request is about."""
+    instance = catalog.by_uid.get(request.uid)
+    if instance is None:
+        raise KVClusterError("the instance has been removed", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+    instance.is_used = True
+    keys = array(request.keys, np.int64)
+    if len(keys) > limits.MAX_KEYS_PER_CALL:
+        raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
+    if not request.keys and request.num_tokens <= 0:
+        raise invalid_argument("keys and tokens are both empty")
+    return instance, keys
+
+
 class Lookups:
-    def __init__(self, context: Context) -> None:
-        self._index, self._links, self._epoch = context.index, context.links, context.epoch
-        self._now_s = context.reactor.now_s
+    def __init__(self, context: Context, index: Index | None = None, holders: Holders | None = None) -> None:
+        self._index, self._epoch, self._now_s = index or context.index, context.epoch, context.reactor.now_s
+        self._links = context.links
+        self._holders: Holders = holders or context.links
 
     def query(self, request: m.Query, instance: ListedInstance, keys: Int64Array) -> m.Count | m.Located:
         query_type = request.query_type or instance.definition.default_query_type
@@ -49,7 +68,13 @@ class Lookups:
         hits = m.NO_BYTES if query_type == _PREFIX_MATCH else blob(chain != 0)
         return m.Located(self._epoch, num_hits, rows, links.version, pools, hits)
 
-    def inspect(self, request: m.Inspect, instance: ListedInstance, keys: Int64Array) -> Task[m.Inspected]:
+    def inspect(
+        self,
+        request: m.Inspect,
+        instance: ListedInstance,
+        keys: Int64Array,
+        locations: Callable[[int], list[m.InspectedLocation]] | None = None,
+    ) -> Task[m.Inspected]:
         positions = np.flatnonzero(~masks.selected(request.mask, len(keys)))
         if len(positions) * instance.num_specs > limits.MAX_PARTS_PER_CALL:
             raise invalid_argument(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
@@ -59,17 +84,17 @@ class Lookups:
                 yield None
             some = positions[start : start + _INSPECTION_SLICE_KEYS]
             blocks = self._index.find(instance, keys[some])
-            found += zip(some.tolist(), map(self._locations, blocks.tolist()), strict=True)
+            found += zip(some.tolist(), map(locations or self.locations, blocks.tolist()), strict=True)
         return m.Inspected(self._epoch, found)
 
-    def _locations(self, block: int) -> list[m.InspectedLocation]:
+    def locations(self, block: int) -> list[m.InspectedLocation]:
         table = self._index.table
         locations: dict[int, m.InspectedLocation] = {}
         part = int(table.tree.blocks["first_part"][block])
         while part:
-            generation, created_us, following, slot, spec, pool, serves, _ = table.parts[part].item()
+            generation, created_us, following, slot, spec, pool, serves, *_ = table.parts[part].item()
             if generation not in locations:
-                pool_id, previous = self._links.by_number[pool].pool_id, previous_key(table, block, part)
+                pool_id, previous = self._holders.by_number[pool].pool_id, previous_key(table, block, part)
                 locations[generation] = m.InspectedLocation(generation, serves, created_us, previous, pool_id, [])
             locations[generation].parts.append((spec, slot))
             part = following

@@ -1,22 +1,28 @@
 """Removals, which are acknowledged only once no failover, restart or returning pool can undo them."""
 
 import contextlib
+from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import replace
 
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._contract import masks
+from kvcluster._contract.errors import KVClusterError, invalid_argument
 from kvcluster._contract.types import BoolArray, Int64Array, Records
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
-from kvcluster._manager.state import Removal, State
+from kvcluster._manager.holders import Holders
+from kvcluster._manager.index import Index
+from kvcluster._manager.state import END_OF_TIME_US, Removal, State
 from kvcluster._manager.tasks import Task
+from kvcluster._wire import messages as m
 
 
 class Removals:
-    def __init__(self, context: Context) -> None:
-        self._context, self._election, self._index = context, context.election, context.index
+    def __init__(self, context: Context, index: Index | None = None, holders: Holders | None = None) -> None:
+        self._context, self._election, self._index = context, context.election, index or context.index
+        self._holders: Holders = holders or context.links
         self._in_progress: list[Removal] = []
         self._is_clearing = False
 
@@ -26,13 +32,22 @@ class Removals:
         choices = [removal.selects(entries) for removal in missed + self._in_progress]
         return np.logical_or.reduce(choices) if choices else None
 
+    def on_remove(self, request: m.Remove, instance: ListedInstance, keys: Int64Array) -> Task[None]:
+        return self.remove_keys(instance, keys[~masks.selected(request.mask, len(keys))])
+
+    def on_trim(self, request: m.Trim, instance: ListedInstance) -> Task[None]:
+        begin_us, end_us = request.begin_us or 0, END_OF_TIME_US if request.end_us is None else request.end_us
+        if not 0 <= begin_us <= end_us <= END_OF_TIME_US:
+            raise invalid_argument("the time range must not be negative, or end before it begins")
+        return self.trim(instance, begin_us, end_us)
+
     def remove_keys(self, instance: ListedInstance, keys: Int64Array) -> Task[None]:
         if len(keys):
             self._index.drop_keys(instance, keys)
             self._context.recorder.removed(instance, keys)
             removal = Removal(instance.uid, self._index.next_generation, np.unique(keys).astype("<i8").tobytes())
             self._in_progress.append(removal)
-            yield from self._make_final(removal)
+            yield from self._make_final(instance, removal)
 
     def trim(self, instance: ListedInstance, begin_us: int, end_us: int) -> Task[None]:
         removal = Removal(instance.uid, self._index.next_generation, None, begin_us, end_us)
@@ -43,37 +58,43 @@ class Removals:
             yield None
             if instance.uid not in self._index.catalog.by_uid:
                 break  # The instance has gone, and its number may soon be another's.
-        yield from self._make_final(removal)
+        yield from self._make_final(instance, removal)
 
-    def _make_final(self, removal: Removal) -> Task[None]:
-        # Every pool must confirm, not only those that had the parts: a part that was evicted a moment ago is no
-        # longer in the index, and would come back with the next leader if its pool had not heard of that.
+    def _make_final(self, instance: ListedInstance, removal: Removal) -> Task[None]:
         try:
-            confirmed = yield from self._context.links.sync()
-            # Without any member, the disks of an earlier run may yet be all that the next start finds.
-            if not confirmed or self._election.state.members.keys() - confirmed:
-                yield from self._election.change_state(lambda state: self._with_record(state, removal, confirmed))
-                yield from self._context.save_state_in_pools(must_succeed=True)
-                yield from self._context.outlast_predecessor()
+            yield from self._confirm(instance, removal)
         finally:
             self._in_progress.remove(removal)
 
-    def _with_record(self, state: State, removal: Removal, confirmed: set[str]) -> State:
-        missed = replace(removal, pools=frozenset(state.members.keys() - confirmed))
-        is_registered = any(instance.uid == removal.uid for instance in state.instances.values())
-        is_needed = is_registered and missed.pools and missed not in state.missed_removals
-        return state.with_missed(missed) if is_needed else state
+    def _confirm(self, instance: ListedInstance, removal: Removal) -> Task[None]:
+        # Every pool must confirm, not only those that had the parts: a part that was evicted a moment ago is no
+        # longer in the index, and would come back with the next leader if its pool had not heard of that.
+        confirmed = yield from self._holders.sync()
+        # Without any member, the disks of an earlier run may yet be all that the next start finds.
+        if not confirmed or self._election.state.members.keys() - confirmed:
+            yield from self._record(removal, lambda state: state.members.keys() - confirmed)
+            yield from self._context.save_state_in_pools(must_succeed=True)
+            yield from self._context.outlast_predecessor()
+
+    def _record(self, removal: Removal, absent: Callable[[State], set[str]]) -> Task[None]:
+        def edit(state: State) -> State:
+            missed = replace(removal, pools=frozenset(absent(state)))
+            is_registered = any(instance.uid == removal.uid for instance in state.instances.values())
+            is_needed = is_registered and missed.pools and missed not in state.missed_removals
+            return state.with_missed(missed) if is_needed else state
+
+        return self._election.change_state(edit)
 
     def on_tick(self) -> None:
         removals = self._election.state.missed_removals
         if removals and not self._is_clearing:
-            serving = {link.pool_id for link in self._context.links.serving()}
+            serving = {link.pool_id for link in self._holders.serving()}
             if any(removal.pools & serving for removal in removals):
                 self._context.tasks.start(self._clear_applied(removals))
 
     def _clear_applied(self, removals: list[Removal]) -> Task[None]:
         self._is_clearing = True
-        confirmed = yield from self._context.links.sync()
+        confirmed = yield from self._holders.sync()
         with contextlib.suppress(KVClusterError):
             yield from self._election.change_state(lambda state: state.with_applied(removals, confirmed))
         self._is_clearing = False

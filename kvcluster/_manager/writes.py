@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +14,8 @@ from kvcluster._contract.types import Int32Array, Int64Array, Records
 from kvcluster._contract.writes import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NEEDS_ONE_LOCATION, NO_SPEC_SET, UNWRITABLE
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
-from kvcluster._manager.index import WriteRequest
-from kvcluster._manager.links import Link
+from kvcluster._manager.holders import Holder, Holders
+from kvcluster._manager.index import Allocation, Index, WriteRequest
 from kvcluster._manager.replies import Replies
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
@@ -34,15 +35,19 @@ class _OpenWrite:
     num_unplaced: int
     deadline_s: float
     # The pools' links at the start: a pool that has been away since has failed the write.
-    links: dict[int, Link]
+    links: Mapping[int, Holder]
     # A Cache's write ends with its connection. A Stub's may be finished by another process.
     owner: Channel | None
 
 
 class Writes:
-    def __init__(self, context: Context, replies: Replies) -> None:
+    def __init__(
+        self, context: Context, replies: Replies, index: Index | None = None, holders: Holders | None = None
+    ) -> None:
         self._context, self._replies = context, replies
-        self._index, self._links, self._now_s = context.index, context.links, context.reactor.now_s
+        self._index, self._now_s = index or context.index, context.reactor.now_s
+        self._links = context.links
+        self._holders: Holders = holders or context.links
         self._open: dict[str, _OpenWrite] = {}
         # Writes with nothing to write are often never finished, so the oldest make way.
         self._empty: OrderedDict[str, _OpenWrite] = OrderedDict()
@@ -59,10 +64,12 @@ class Writes:
         if write is None:
             self._begin(channel, request, instance, keys)
             return
+        if write.instance.uid != instance.uid:
+            raise invalid_argument("the write's id is in use")
         if any(write.links[pool].is_closed for pool in set(write.rows["pool"].tolist())):
             # Its rows' pool numbers no longer mean what they did.
             self._fail(request.write_id)
-            raise KVClusterError("a pool was lost during the write")
+            raise KVClusterError("a pool or storage was lost during the write")
         if write.owner is not None:
             write.owner = channel
         self._reply(channel, request, write.rows, write.num_unplaced)
@@ -81,17 +88,11 @@ class Writes:
             raise invalid_argument("a write needs a timeout, and an id of at most 64 characters")
         self.expire()
         is_cache = request.specs is not None
-        now_s, wanted = self._now_s(), self._plan(request, instance, keys)
-        rows, entries, num_unplaced = self._index.allocate(instance, wanted, self._context.reactor.wall_s(), now_s)
-        if num_unplaced and not is_cache:
-            raise self._no_room(instance)
-        # The client prepares its bytes meanwhile, and a pool waits for a grant that is behind its writer.
-        self._reply(channel, request, rows, num_unplaced)
-        if len(rows):
-            self._links.flush(rows, entries)
+        now_s = self._now_s()
+        rows, _, num_unplaced = self._grant(channel, request, instance, self._plan(request, instance, keys), now_s)
         timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
         owner = channel if is_cache else None
-        write = _OpenWrite(instance, rows, num_unplaced, now_s + timeout_s, self._links.by_number, owner)
+        write = _OpenWrite(instance, rows, num_unplaced, now_s + timeout_s, self._holders.by_number, owner)
         self._context.recorder.write_started(instance, request, rows, num_unplaced)
         if len(rows):
             self._open[request.write_id] = write
@@ -102,6 +103,20 @@ class Writes:
                 self._empty[request.write_id] = write
                 if len(self._empty) > limits.MAX_OPEN_WRITES:
                     self._empty.popitem(last=False)
+
+    def _grant(
+        self, channel: Channel, request: m.StartWrite, instance: ListedInstance, wanted: WriteRequest, now_s: float
+    ) -> Allocation:
+        """Allocate the write's parts, and tell its client and their holders."""
+        allocation = self._index.allocate(instance, wanted, self._context.reactor.wall_s(), now_s)
+        rows, entries, num_unplaced = allocation
+        if num_unplaced and request.specs is None:
+            raise self._no_room(instance)
+        # The client prepares its bytes meanwhile, and a pool waits for a grant that is behind its writer.
+        self._reply(channel, request, rows, num_unplaced)
+        if len(rows):
+            self._links.flush(rows, entries)
+        return allocation
 
     def _plan(self, request: m.StartWrite, instance: ListedInstance, keys: Int64Array) -> WriteRequest:
         spec_sets, set_of_key = instance.spec_sets, np.zeros(len(keys), np.int32)
@@ -177,7 +192,7 @@ class Writes:
     def _commit(self, write: _OpenWrite, rows: Records) -> Task[None]:
         instance = write.instance
         try:
-            missing = yield from self._links.commit(write.links, rows)
+            missing = yield from self._holders.commit(write.links, rows)
         except KVClusterError:
             self._index.drop_generations(instance, rows)
             raise

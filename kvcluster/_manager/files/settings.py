@@ -2,6 +2,24 @@
 
 import msgspec
 
+from kvcluster._contract.shared_files import GroupPolicy, Storage
+
+_PRESET_POLICY = GroupPolicy()
+
 
 class FileSettings(msgspec.Struct, frozen=True):
-    pass
+    # This run, once it has taken over the registry that the preset storage keeps.
+    restored_in: str = ""
+    # All but the preset one, which the configuration names.
+    storages: dict[str, Storage] = {}
+    # A group without an entry has the preset policy.
+    policies: dict[str, GroupPolicy] = {}
+    # By group: storages that are no longer candidates, but may still have its blocks.
+    former_candidates: dict[str, list[str]] = {}
+
+    def policy_of(self, group: str) -> GroupPolicy:
+        return self.policies.get(group, _PRESET_POLICY)
+
+    def storages_of(self, group: str) -> list[str]:
+        """The names of all storages that may have the group's blocks. Some may not exist."""
+        return self.policy_of(group).candidates + self.former_candidates.get(group, [])
