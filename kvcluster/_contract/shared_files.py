@@ -23,6 +23,10 @@ class Storage(msgspec.Struct, frozen=True):
     keys_per_file: int
 
 
+def preset_storage(root_path: str) -> Storage:
+    return Storage(PRESET_STORAGE, "nfs", os.path.join(os.path.abspath(root_path), ""), keys_per_file=8)
+
+
 class GroupPolicy(msgspec.Struct, frozen=True):
     """How an instance group uses shared files. The defaults are tair-kvcache's for the group `default`."""
 

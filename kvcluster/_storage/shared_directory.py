@@ -126,6 +126,19 @@ class Directory:
             self._confirm(folder)
             _delete(folder, [other for other in _listing(folder, "state") if other < name])
 
+    def delete(self) -> None:
+        with self._folder() as folder:
+            for kind in ("state", "log", "new", "claim"):
+                _delete(folder, _listing(folder, kind))
+        # The folders above may have other users.
+        with contextlib.suppress(OSError):
+            for depth in reversed(range(len(self._names))):
+                with opened_folder(self._root, self._names[:depth]) as parent:
+                    os.rmdir(self._names[depth], dir_fd=parent)
+
+    def exists(self) -> bool:
+        return os.path.lexists(os.path.join(self._root, *self._names))
+
     def _folder(self) -> contextlib.AbstractContextManager[int]:
         return opened_folder(self._root, self._names)
 

@@ -1,9 +1,8 @@
 """Shared files as a part of a term. It exists only in a cluster with the gateway."""
 
-import os
 from collections.abc import Iterator
 
-from kvcluster._contract.shared_files import PRESET_STORAGE, Storage
+from kvcluster._contract.shared_files import PRESET_STORAGE, preset_storage
 from kvcluster._manager.context import Context
 from kvcluster._manager.feature import Feature, Handlers, SlowHandlers
 from kvcluster._manager.files.administration import Administration
@@ -16,8 +15,6 @@ from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Sample
 from kvcluster._wire import file_messages as f
 
-_PRESET_KEYS_PER_FILE = 8
-
 
 def shared_files(context: Context, replies: Replies) -> Feature:
     root_path = context.config.shared_files_path
@@ -27,9 +24,7 @@ def shared_files(context: Context, replies: Replies) -> Feature:
 class SharedFiles(Feature):
     def __init__(self, context: Context, replies: Replies, root_path: str) -> None:
         self._context = context
-        self._preset = Storage(
-            PRESET_STORAGE, "nfs", os.path.join(os.path.abspath(root_path), ""), _PRESET_KEYS_PER_FILE
-        )
+        self._preset = preset_storage(root_path)
         self._index = FileIndex(context)
         self._storages = storages = Storages(context, self._index)
         self._home = Home(context, storages)
@@ -63,6 +58,10 @@ class SharedFiles(Feature):
             yield metric.GROUP_FILE_BYTES, group, "", self._storages.used_bytes(group)
         for storage in self._storages.listed:
             yield metric.STORAGE_AVAILABLE, storage.name, "", int(not self._storages.problem(storage.name))
+
+    def warnings(self) -> list[str]:
+        problems = ((storage, self._storages.problem(storage.name)) for storage in self._storages.listed)
+        return [f"the storage {each.name} at {each.root_path} is unavailable: {why}" for each, why in problems if why]
 
     def keeps_alive(self, uid: int) -> bool:
         return self._blocks.may_have_blocks(uid)

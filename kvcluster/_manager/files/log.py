@@ -16,6 +16,7 @@ from kvcluster._storage.shared_tree import make_folders
 
 _MAX_SEGMENTS = 8
 _SPARE_BYTES = 1 << 20
+_COMPACTED_PARTS_PER_WRITE = 2048
 
 
 @dataclass(eq=False)
@@ -74,10 +75,14 @@ class Log:
     def compact(self, live_parts: Callable[[], Iterator[Records]]) -> Task[None]:
         """Write all live parts again, amid the other changes, and then drop the earlier segments."""
         yield from self._lane.run(partial(self._directory.begin_segment, keep_all=True))
+        num_added = 0
         for parts in live_parts():
-            if not len(parts):
+            batch, num_added = self.add(parts), num_added + len(parts)
+            if num_added < _COMPACTED_PARTS_PER_WRITE:
                 yield None
-            elif not (yield from self.wait_for(self.add(parts))):
+            elif (yield from self.wait_for(batch)):
+                num_added = 0
+            else:
                 break
         yield from self.wait_for(self.add())
         yield from self._lane.run(partial(self._directory.begin_segment, keep_all=False))

@@ -91,7 +91,7 @@ class Mount:
         is_free = np.ones(num_slots, np.bool_)
         for start in range(0, num_slots, _SLICE_PARTS):
             entries = self.ledger.parts["entry"][start : min(num_slots, start + _SLICE_PARTS)].copy()
-            unwanted, removed = entries["state"] != STORED, were_removed(entries)
+            unwanted, removed = (entries["state"] != STORED) | self._are_strays(entries), were_removed(entries)
             taken = index.load(self.number, entries, unwanted if removed is None else unwanted | removed, self._now_s())
             is_free[entries["slot"]] = ~taken
             self._charge(entries)
@@ -102,6 +102,13 @@ class Mount:
             raise self.error
         index.set_limit(self.number, _UNLIMITED_BYTES)
         self.is_serving = True
+
+    def _are_strays(self, entries: Records) -> BoolArray:
+        """A restart can undo a change of candidates that was never saved. Removals would then pass over us."""
+        files, by_uid = self._context.election.state.files, self._index.catalog.by_uid
+        uids = [uid for uid in np.unique(entries["instance_uid"]).tolist() if uid in by_uid]
+        strays = [uid for uid in uids if self.storage.name not in files.storages_of(by_uid[uid].group.name)]
+        return np.isin(entries["instance_uid"], strays)
 
     def grant(self, entries: Records) -> Batch:
         """List one write's parts in the directory, so that their files are deleted whatever becomes of it."""
