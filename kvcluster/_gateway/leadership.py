@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 from kvcluster._client.admin import Admin
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.errors import KVClusterError, invalid_argument
 from kvcluster._gateway.calls import Caller, Fields, Handler
 from kvcluster._gateway.schema import Proto
 from kvcluster._manager.handover import MAX_STAY_OUT_S
-from kvcluster._wire import file_messages as f
 from kvcluster._wire import messages as m
 
 _OWN_NAME = "gateway"
@@ -90,7 +88,7 @@ class LeadershipCalls:
             deadline_s = session.now_s() + _PATIENCE_S
             try:
                 # Any manager says who it is, so the session is first led to the one that serves.
-                session.call(f.ListStorages(0, DEFAULT_GROUP), f.StorageList, deadline_s)
+                session.call(m.ListPools(0), m.Located, deadline_s)
                 leader = session.call(m.WhoLeads(0), m.Leadership, deadline_s).leader
             except KVClusterError:
                 leader = ""

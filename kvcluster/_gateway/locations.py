@@ -56,7 +56,7 @@ class FileLocations(NamedTuple):
 
     def as_json(self) -> bytes:
         miss = msgspec.json.encode(to_json_object(self._miss())) if len(self.hits) else b""
-        return b"[%b]" % self._write(write_json, _json_texts, miss)[:-1].data
+        return b"[%b]" % self._write(write_json, _json_texts, miss)[:-1].tobytes()
 
     def as_protobuf(self, field_number: int) -> bytes:
         miss = self._miss().SerializeToString() if len(self.hits) else b""

@@ -49,7 +49,8 @@ class MetaCalls:
     def _register(self, request: Proto, caller: Caller) -> Fields:
         definition = definition_of(request)
         check_definition(definition)
-        self._session.call(m.Register(0, definition), m.Registration, caller.deadline_s)
+        instance = self._session.call(m.Register(0, definition), m.Registration, caller.deadline_s)
+        self._stub._instances[request.instance_id] = instance
         listed = self._session.call(f.ListStorages(0, definition.group), f.StorageList, caller.deadline_s)
         configs = [_storage_config(status) for status in listed.storages if status.storage.kind != "dummy"]
         return {"storage_configs": json.dumps(configs, ensure_ascii=False, separators=(",", ":"))}
