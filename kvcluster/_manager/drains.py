@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from kvcluster._contract import limits
 from kvcluster._contract.errors import KVClusterError, invalid_argument
 from kvcluster._manager.context import Context
-from kvcluster._manager.evacuation import Evacuation
+from kvcluster._manager.evacuation import Evacuation, nodes_with_pools
 from kvcluster._manager.feature import Feature, Handlers, SlowHandlers
 from kvcluster._manager.moves import Moves
 from kvcluster._manager.state import Drain, State
@@ -43,7 +43,8 @@ class Drains(Feature):
 
     def _list(self) -> DrainList:
         self.on_state()
-        by_node = {node_id: self._evacuations[node_id].progress() for node_id in self._election.state.drains}
+        pool_nodes = nodes_with_pools(self._context)
+        by_node = {node_id: self._evacuations[node_id].progress(pool_nodes) for node_id in self._election.state.drains}
         return DrainList(self._context.epoch, by_node)
 
     def _start(self, request: StartDrain) -> Task[None]:
@@ -72,8 +73,7 @@ class Drains(Feature):
         present = {
             election.me.node_id,
             *(peer.announcement.node_id for peer in election.peers.values()),
-            *(link.announcement.node_id for link in self._context.links.by_id.values()),
-            *(member.node_id for member in state.members.values()),
+            *nodes_with_pools(self._context),
         }
         oldest_s = self._context.reactor.wall_s() - self._context.config.forget_pool_after_s
         return {

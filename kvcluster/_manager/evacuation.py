@@ -2,12 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 from msgspec.structs import replace
 
 from kvcluster._contract.errors import KVClusterError
+from kvcluster._contract.records import NO_POOL
 from kvcluster._contract.types import Int32Array, Records
 from kvcluster._index import moves
 from kvcluster._index.table import MAX_SPARE_PARTS
@@ -23,13 +24,19 @@ _BATCH_BYTES = 8 << 20
 _MAX_BATCHES_IN_FLIGHT = 4
 _SCAN_SLICE_BLOCKS = 8192
 _ORDER_SLICE_BLOCKS = 2048
-_PAUSE_S = 0.1
+_MIN_PAUSE_S, _MAX_PAUSE_S = 0.1, 1.0
 # About as long as Ray takes to restart a pool.
 _ABSENCE_PATIENCE_S = 10.0
 # Open writes may hold the room for a moment.
 _MAX_FRUITLESS_PASSES = 5
 # A target that has failed rests for this many times as long as the failure took.
 _REST_FACTOR, _MIN_REST_S = 4, 0.5
+
+
+def nodes_with_pools(context: Context) -> set[str]:
+    """Whether those serve, are joining or may yet return."""
+    linked = (link.announcement.node_id for link in context.links.by_id.values())
+    return {*linked, *(member.node_id for member in context.election.state.members.values())}
 
 
 class Evacuation:
@@ -50,35 +57,41 @@ class Evacuation:
     def is_over(self) -> bool:
         return self._progress.is_over
 
-    def progress(self) -> DrainProgress:
-        link, progress = self._source(), self._progress
-        if link is not None:
-            space = self._pools[link.number]
-            progress.num_left = int(space["num_parts"] - space["num_spare_parts"])
-            progress.left_bytes = int(space["used_bytes"] - space["spare_bytes"])
-        elif not self._is_emptied() and self._has_pool():
+    def progress(self, pool_nodes: Container[str]) -> DrainProgress:
+        progress = self._progress
+        if (source := self._source()) is not None:
+            self._count_left(source)
+        elif not self._is_emptied() and self._node_id in pool_nodes:
             return replace(progress, problem="the node's pool is absent")
         return replace(progress, problem=progress.problem if progress.num_left else "")
+
+    def _count_left(self, source: Link) -> None:
+        space = self._pools[source.number]
+        self._progress.num_left = int(space["num_parts"] - space["num_spare_parts"])
+        self._progress.left_bytes = int(space["used_bytes"] - space["spare_bytes"])
 
     def _run(self) -> Task[None]:
         seen_at_s, num_fruitless = self._now_s(), 0
         while self._is_wanted() and num_fruitless < _MAX_FRUITLESS_PASSES and not self._is_emptied():
+            started_s, num_moved = self._now_s(), self._progress.num_moved
             if (source := self._source()) is None:
-                if not self._has_pool() or self._now_s() > seen_at_s + _ABSENCE_PATIENCE_S:
+                if self._node_id not in nodes_with_pools(self._context) or started_s > seen_at_s + _ABSENCE_PATIENCE_S:
                     break
             elif not self._pools["num_parts"][source.number]:
+                self._count_left(source)
                 with contextlib.suppress(KVClusterError):
                     yield from self._election.change_state(self._with_emptied_pool)
                 break
             else:
                 is_stuck = yield from self._pass(source)
                 seen_at_s, num_fruitless = self._now_s(), num_fruitless + 1 if is_stuck else 0
-                self.progress()  # It keeps the last count, should the pool be lost.
-            yield from self._pause()
+            # A pass reads the whole index, so one that found nothing to do is not repeated at once.
+            idle_s = self._now_s() - started_s if self._progress.num_moved == num_moved else 0.0
+            yield from self._pause(min(_MAX_PAUSE_S, max(_MIN_PAUSE_S, _REST_FACTOR * idle_s)))
         self._progress.is_over = True
 
-    def _pause(self) -> Task[None]:
-        resume_at_s = self._now_s() + _PAUSE_S
+    def _pause(self, duration_s: float) -> Task[None]:
+        resume_at_s = self._now_s() + duration_s
         yield lambda: self._now_s() >= resume_at_s
 
     def _is_wanted(self) -> bool:
@@ -91,12 +104,8 @@ class Evacuation:
         return drain is not None and drain.emptied_pool != ""
 
     def _source(self) -> Link | None:
-        return next((link for link in self._links.serving() if link.announcement.node_id == self._node_id), None)
-
-    def _has_pool(self) -> bool:
-        linked = [link.announcement for link in self._links.by_id.values()]
-        members = self._election.state.members.values()
-        return self._node_id in {*(pool.node_id for pool in linked), *(member.node_id for member in members)}
+        link = self._links.by_number.get(self._links.number_on_node.get(self._node_id, NO_POOL))
+        return link if link is not None and link.phase is Phase.SERVING else None
 
     def _with_emptied_pool(self, state: State) -> State:
         source = self._source()
@@ -151,6 +160,7 @@ class Evacuation:
             yield self._has_turn(source)
             if not self._may_go_on(source):
                 break
+            self._count_left(source)  # The count is kept, should the pool be lost.
             parts, num_blocks = moves.movable(self._index.table, blocks, source.number, _BATCH_PARTS, _BATCH_BYTES)
             if not len(parts):
                 blocks = blocks[num_blocks:]
@@ -170,7 +180,10 @@ class Evacuation:
                 no_room = "the other pools have no room for them, even by evicting"
                 self._progress.problem = no_room if targets else "no other pool can take blocks"
                 has_left_some = True
-                blocks = blocks[parts["position"][0] + 1 if targets else len(blocks) :]
+                # The next blocks of the same instance would fare no better.
+                owners = self._index.table.tree.blocks["instance"][parts["block"]]
+                others = parts["position"][owners != owners[0]]
+                blocks = blocks[others[0] if len(others) else num_blocks :]
         return has_left_some
 
     def _has_turn(self, source: Link) -> Callable[[], bool]:

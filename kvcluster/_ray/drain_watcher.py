@@ -18,6 +18,8 @@ from kvcluster._ray.placement import RayNode, check_selector, nodes_unfit_for_ma
 from kvcluster._ray.roster import Roster, live_nodes
 from kvcluster._wire.drain_messages import MAX_DRAIN_TIMEOUT_S, DrainProgress
 
+# Kept back from Ray's deadline, for the leader to leave.
+_HAND_OVER_S = 3.0
 _log = logging.getLogger(__name__)
 
 
@@ -59,8 +61,10 @@ class DrainWatcher:
 
     def _start_drains(self, leaving: dict[str, int]) -> None:
         for node_id, due_ms in leaving.items():
-            if node_id not in self._started or node_id not in self._drains:
-                timeout_s = due_ms / 1000 - time.time() if due_ms else drains.DEFAULT_TIMEOUT_S
+            is_started = node_id in self._started and node_id in self._drains
+            if not is_started and self._roster.handle(POOL_PREFIX + node_id) is not None:
+                left_s = due_ms / 1000 - time.time()
+                timeout_s = left_s - min(_HAND_OVER_S, left_s / 2) if due_ms else drains.DEFAULT_TIMEOUT_S
                 _log.info("Ray is draining node %s, so its blocks move", node_id[:12])
                 self._drains.pop(node_id, None)
                 drains.start_drain(self._admin, node_id, min(max(0.0, timeout_s), MAX_DRAIN_TIMEOUT_S))
