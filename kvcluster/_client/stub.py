@@ -14,12 +14,13 @@ from kvcluster._client.locations import Locations
 from kvcluster._client.session import Session
 from kvcluster._client.subscription import Subscription
 from kvcluster._contract import limits, masks
-from kvcluster._contract.config import KeyHash
+from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
 from kvcluster._contract.definition import check_definition, check_name
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.keys import as_int64, block_keys, check_num_keys
 from kvcluster._contract.records import ROW
 from kvcluster._contract.secret import secret_from_environment
+from kvcluster._contract.teams import read_secret
 from kvcluster._contract.types import (
     BlockMask,
     CacheMetaDetailItem,
@@ -400,6 +401,11 @@ class Stub:
         if isinstance(request, m.Remove):
             request.call_id = self._session.new_call_id()
         return self._ask(trace_id, instance_id, keys, tokens, request, reply_type, adapt, deadline_s, wrap)
+
+    def _meant_group(self, group: str) -> str:
+        """The group that an instance will be in: to a group's secret, the default is its own."""
+        own = read_secret(self._session.finder.secret).group
+        return own if own is not None and group == DEFAULT_GROUP else group
 
     def _registered_id(self, instance_id: str) -> str:
         """It differs once the admin secret has joined an instance that a group's secret has registered."""

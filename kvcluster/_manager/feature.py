@@ -28,6 +28,9 @@ class Feature:
     def gauges(self) -> Iterator[Sample]:
         return iter(())
 
+    def warnings(self) -> list[str]:
+        return []
+
     def keeps_alive(self, uid: int) -> bool:
         """Whether the instance has blocks here, or may have, which keeps it from expiring."""
         return False

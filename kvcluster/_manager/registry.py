@@ -93,6 +93,7 @@ class Registry:
         yield from self._election.change_state(edit)
         yield from self._context.links.sync()
         yield from self._context.save_registry()
+        yield from self._context.outlast_predecessor()
 
     def remove_group(self, name: str) -> Task[None]:
         if name == DEFAULT_GROUP:

@@ -18,7 +18,7 @@ from kvcluster._manager.election import Election
 from kvcluster._manager.expiry import Expiry
 from kvcluster._manager.explanations import Explanations
 from kvcluster._manager.feature import Feature
-from kvcluster._manager.files.feature import SharedFiles
+from kvcluster._manager.files.feature import shared_files
 from kvcluster._manager.gauges import TermGauges
 from kvcluster._manager.handover import HandingOver
 from kvcluster._manager.index import Index
@@ -104,7 +104,7 @@ class Term:
         self._features: list[Feature] = [
             self._handing_over,
             Drains(context),
-            SharedFiles(context, self._replies),
+            shared_files(context, self._replies),
             Expiry(context, lambda uid: self._pins.holds(uid) or self._has_blocks_elsewhere(uid)),
             Explanations(context, self._has_blocks_elsewhere),
         ]
@@ -239,6 +239,7 @@ class Term:
 
     def _report(self, _: Channel, request: m.GetStatus) -> m.StatusReport:
         status = build_status(self.context, self._pins.bytes_by_group(), len(self._writes))
+        status.warnings += [text for feature in self._features for text in feature.warnings()]
         self._outbox.describe(status)
         if request.for_group:
             check_group(self.context.election.state, request.for_group)

@@ -18,7 +18,8 @@ from msgspec import inspect as types
 from kvcluster import GroupConfig
 from kvcluster._contract.definition import InstanceDefinition
 from kvcluster._contract.records import ENTRY, ROW
-from kvcluster._wire import codec
+from kvcluster._contract.teams import group_secret
+from kvcluster._wire import admin_messages, codec
 from kvcluster._wire import messages as m
 from kvcluster._wire.frames import LENGTH, FrameParser, ProtocolError, encode_frame
 from kvcluster._wire.sockets import split_address
@@ -29,6 +30,7 @@ from tests.wire.support import ask, dial, read_to_end, shake_hands
 SPARE_MEMORY_BYTES = 1 << 30
 MESSAGES = {info.cls: info for info in types.type_info(codec.decoder.type).types}
 TO_MANAGER = [m.Query, m.StartWrite, m.FinishWrite, m.Inspect, m.Remove, m.Trim, m.Pin, m.ReportBad, m.Register]
+TO_MANAGER += [admin_messages.Explain, admin_messages.ListPins, admin_messages.ChangePins, m.GetStatus]
 TO_POOL = [m.Open, m.Close, m.Put, m.Read]
 ORDERS = [m.Change, m.Change, m.Commit, m.Scan, m.Sync, m.Heartbeat]
 EDGES = [sign * 2**bits + step for bits in (8, 15, 16, 20, 31, 32, 43, 62) for sign in (1, -1) for step in (-1, 0)]
@@ -125,10 +127,14 @@ def fuzz_frames(values, count):
     assert 0 < num_refused < count
 
 
-def exchange(cluster, address, messages, raw=b""):
+def secrets_of(cluster):
+    return [cluster.run.secret, group_secret(cluster.run.secret, "default", 0)]
+
+
+def exchange(cluster, address, messages, raw=b"", secret=None):
     """Send these on a connection of their own, and return all that comes back."""
     with socket.create_connection(split_address(address), 60) as sock:
-        shake_hands(sock, cluster.run.secret)
+        shake_hands(sock, secret or cluster.run.secret)
         with contextlib.suppress(ConnectionError):
             sock.sendall(b"".join(map(encode_frame, messages)) + raw)
         with contextlib.suppress(OSError):
@@ -136,13 +142,16 @@ def exchange(cluster, address, messages, raw=b""):
         return read_to_end(sock)
 
 
-def fuzz_manager(values, count, cluster, connection):
+def fuzz_manager(values, count, cluster, connection, group_connection):
     rng, num_served, call_ids = values.rng, 0, iter(range(10, 1 << 60))
     values.known |= {
         "keys": values.keys,
         "rows": values.records,
         "call_id": call_ids.__next__,
         "instance_id": lambda: rng.choice("ab"),
+        "for_group": lambda: rng.choice(["", "default"]),
+        # Anything else would end the group's secret, and leave half of the requests untried.
+        **dict.fromkeys(("min_secret_version", "version"), lambda: 0),
         "write_id": lambda: str(rng.randrange(3) + num_served // 10),
         "definition": lambda: InstanceDefinition(
             rng.choice(TEXTS),
@@ -162,17 +171,17 @@ def fuzz_manager(values, count, cluster, connection):
             values.known["uid"] = lambda uids=uids: rng.choice(uids)
         request = values.message(TO_MANAGER)
         if type(request) in (*TO_MANAGER, m.SetGroup, m.RemoveGroup, m.RemoveInstance, m.Describe):
-            reply = ask(connection, request)
+            reply = ask(rng.choice([connection, group_connection]), request)
             num_served += type(reply) is not m.Failure
             assert len(getattr(reply, "text", "")) < 4096, f"{type(request)} is echoed without a bound"
             if getattr(reply, "rows", b""):
                 values.rows.append(np.frombuffer(reply.rows, ROW))
         else:
-            exchange(cluster, cluster.addresses[0], [request])
+            exchange(cluster, cluster.addresses[0], [request], secret=rng.choice(secrets_of(cluster)))
     assert num_served > count / 5
 
 
-def fuzz_pool(values, count, cluster, connection):
+def fuzz_pool(values, count, cluster, connection, _):
     rng, uid = values.rng, ask(connection, m.Describe(0, "b")).uid
     values.known |= {
         "rows": values.records,
@@ -189,7 +198,8 @@ def fuzz_pool(values, count, cluster, connection):
             values.rows.append(np.frombuffer(started.rows, ROW))
         requests = [values.message(TO_POOL) for _ in range(rng.randint(1, 2))]
         requests = [request for request in requests if type(request) is not m.Adopt]
-        num_accepted += b"Accepted" in exchange(cluster, address, requests, rng.randbytes(rng.choice([0, 0, 64])))
+        raw, secret = rng.randbytes(rng.choice([0, 0, 64])), rng.choice(secrets_of(cluster))
+        num_accepted += b"Accepted" in exchange(cluster, address, requests, raw, secret)
     assert num_accepted > count / 20
     # Whoever has the secret can also play the leader.
     epoch = cluster.status().leader.epoch
@@ -208,13 +218,14 @@ def fuzz_live(fuzz, values, count, **settings):
     with (
         LocalCluster(max_blocks=4096, **settings) as cluster,
         dial(cluster.addresses[0], cluster.run.secret) as connection,
+        dial(cluster.addresses[0], secrets_of(cluster)[1]) as group_connection,
     ):
         Instance(cluster.stub, "b", {"a": 64, "b": 64}, {"x": ["a"], "b": ["a", "b"]})
         bystander, keys = cluster.cache("bystander"), range(40)
         assert bystander.pin(keys, 3600)
         bystander.put(keys, blocks_for(keys, 4096))
         cap_memory()
-        fuzz(values, count, cluster, connection)
+        fuzz(values, count, cluster, connection, group_connection)
         cluster.wait_for_pools()
         cluster.admin.set_group("default", GroupConfig())
         if fuzz is fuzz_manager:
