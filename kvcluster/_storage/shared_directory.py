@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
@@ -44,6 +45,7 @@ class _Claim(_Versioned):
 
 
 class _Header(_Versioned):
+    directory_id: str
     # The segments that come before this one, each with the number of its bytes that count.
     earlier: list[tuple[str, int]]
 
@@ -69,6 +71,8 @@ class Directory:
         self._stem = f"{epoch:020}-{folder_name(run_id)}"
         # Names and lengths. The last one takes the appends.
         self.segments: list[tuple[str, int]] = []
+        # Random for a new directory, and then handed on from segment to segment.
+        self.id = secrets.token_hex(8)
 
     def prepare(self) -> Inheritance:
         """Make the directory if need be, and look at what earlier leaders have left, without claiming it."""
@@ -84,8 +88,8 @@ class Directory:
                 _log.warning("the registry under %s is damaged, so the blocks of earlier runs are lost", self._root)
         return Inheritance(epoch, b"")
 
-    def open(self) -> tuple[Records, Folders]:
-        """Take the directory over, and return the parts that it lists."""
+    def open(self, expected_id: str | None = None) -> tuple[Records, Folders]:
+        """Take the directory over, and return the parts that it lists. They are abandoned if it may lack a removal."""
         self.prepare()
         with self._folder() as folder:
             self._claim(folder)
@@ -94,11 +98,11 @@ class Directory:
                 parts, folders = replay(payloads)
             except ValueError as error:
                 raise OSError(f"its directory cannot be read: {error}") from None
-            if is_intact:
+            if is_intact and expected_id in (None, self.id):
                 self._begin_segment(folder, self.segments)
             else:
-                _log.warning("the directory under %s is damaged, so its blocks are discarded", self._root)
-                # A removal may be among what was lost.
+                cause = "not the one last used (is it mounted on every manager's node?)" if is_intact else "damaged"
+                _log.warning("the directory under %s is %s, so its blocks are discarded", self._root, cause)
                 parts["entry"]["state"] = ABANDONED
                 self._begin_segment(folder, [], encode_change(parts, folders))
         return parts, folders
@@ -175,6 +179,7 @@ class Directory:
         data = _read(folder, names[-1])
         header, newest = _first_frame(data, _Header), parse_frames(data)
         is_intact = header is not None and not newest.has_gap
+        self.id = header.directory_id if header else self.id
         earlier = header.earlier if header else [(name, -1) for name in names[:-1]]
         payloads: list[memoryview] = []
         for name, length in earlier:
@@ -190,7 +195,8 @@ class Directory:
         self._confirm(folder)
         names = _listing(folder, "log")
         serial = max((int(name[21:-4]) + 1 for name in names if _epoch_of(name) == self._epoch), default=0)
-        name, data = f"{self._epoch:020}-{serial:012}.log", _framed(_Header(FORMAT_VERSION, earlier)) + first_change
+        name = f"{self._epoch:020}-{serial:012}.log"
+        data = _framed(_Header(FORMAT_VERSION, self.id, earlier)) + first_change
         self._replace(folder, name, data)
         self._confirm(folder)
         self.segments = [*earlier, (name, len(data))]

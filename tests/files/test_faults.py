@@ -181,6 +181,28 @@ def test_root_that_was_deleted_starts_afresh(cluster, root):
     assert instance.read([1, 2]) == [2]
 
 
+def test_directory_that_was_unmounted_during_a_removal_is_not_believed(cluster, root, tmp_path):
+    instance = cluster.instance()
+    instance.put([1])
+    root.rename(tmp_path / "mount")
+    cluster.fail_over()
+    instance.remove([1])
+    shutil.rmtree(root)
+    (tmp_path / "mount").rename(root)
+    cluster.fail_over()
+    cluster.advance(3.1)
+    assert (instance.find([1]), data_files(root)) == ({}, set())
+
+
+def test_damaged_registry_leaves_an_empty_cluster_and_no_files(cluster, root):
+    cluster.instance().put([1])
+    (path,) = root.glob(".kvcluster/*/*/*.state")
+    path.write_bytes(path.read_bytes()[:-1])
+    cluster.restart()
+    cluster.advance(3.1)
+    assert (cluster.instance().find([1]), data_files(root)) == ({}, set())
+
+
 def test_torn_append_loses_nothing_that_was_acknowledged(cluster, root):
     instance = cluster.instance()
     for key, tail in enumerate([b"kv", frame(bytes(100))[:50], bytes(4096)]):

@@ -41,8 +41,9 @@ class Ledger:
 
     def has(self, rows: Records) -> BoolArray:
         slots = rows["slot"]
-        is_same: BoolArray = self.parts["entry"]["generation"][slots] == rows["generation"]
-        return is_same & (self._states[slots] != FREE)
+        is_listed: BoolArray = self.parts["entry"]["generation"][slots] == rows["generation"]
+        is_listed &= self._states[slots] != FREE
+        return is_listed
 
     def store(self, slots: Int32Array) -> Records:
         self._states[slots] = STORED

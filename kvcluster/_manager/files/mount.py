@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvcluster._contract import limits
 from kvcluster._contract.records import FREE, STORED
@@ -17,6 +18,7 @@ from kvcluster._manager.files.lane import Lane
 from kvcluster._manager.files.ledger import Ledger
 from kvcluster._manager.files.log import Batch, Log
 from kvcluster._manager.index import Index
+from kvcluster._manager.state import State
 from kvcluster._manager.tasks import Task
 from kvcluster._storage.shared_directory import Directory
 from kvcluster._storage.shared_log import Folders
@@ -78,14 +80,17 @@ class Mount:
 
     def load(self, were_removed: Callable[[Records], BoolArray | None]) -> Task[None]:
         """Take over the directory, list its finished parts, and let go of all others."""
-        index, config = self._index, self._context.config
+        index, config, election = self._index, self._context.config, self._context.election
+        expected_id = election.state.files.directory_ids.get(self.storage.name)
 
         def read() -> tuple[Ledger, Folders]:
-            parts, folders = self.directory.open()
+            parts, folders = self.directory.open(expected_id)
             return Ledger(self.number, parts, config.max_blocks + limits.MAX_PARTS_PER_CALL), folders
 
         self.ledger, folders = yield from self.lane.run(read)
         self._folders.update(folders)
+        if self.directory.id != expected_id:
+            yield from election.change_state(self._with_directory_id)
         num_slots = self.ledger.num_slots
         index.open_pool(self.number, 1, num_slots, num_slots)
         is_free = np.ones(num_slots, np.bool_)
@@ -102,6 +107,10 @@ class Mount:
             raise self.error
         index.set_limit(self.number, _UNLIMITED_BYTES)
         self.is_serving = True
+
+    def _with_directory_id(self, state: State) -> State:
+        ids = state.files.directory_ids | {self.storage.name: self.directory.id}
+        return replace(state, files=replace(state.files, directory_ids=ids))
 
     def _are_strays(self, entries: Records) -> BoolArray:
         """A restart can undo a change of candidates that was never saved. Removals would then pass over us."""
