@@ -12,6 +12,9 @@ _FIELDS = {"tokens": ("tokens", "token_ids", "prompt_token_ids", "input_ids"), "
 _INTEGER = re.compile(r"[-+]?(?:\d{1,20}|0[xX][0-9a-fA-F]{1,16})", re.ASCII)
 _BETWEEN = re.compile(r"[\s,;\"']+")
 _BRACKETED = re.compile(r"(?:\w+\()?[\[(]+([^\[\]()]*)[\])]+")
+# The space tells it from a spreadsheet's #N/A.
+_COMMENT = re.compile(r"#(\s.*)?$")
+_EMPTY_CELL = re.compile(r"\d\s*[,;]\s*[,;][\s,;]*[-+\d]")
 _HEADING = re.compile(r"[A-Za-z_][A-Za-z_ ]*")
 _WITH_THOUSANDS = re.compile(r"-?\d{1,3}(?:[,' \u00a0\u202f]\d{3})*")
 
@@ -67,8 +70,11 @@ def _from_object(text: str, what: str) -> list[int]:
 
 
 def _from_text(text: str) -> list[int]:
-    lines = [(number, line.partition("#")[0].strip()) for number, line in enumerate(text.splitlines(), 1)]
+    lines = [(number, _COMMENT.sub("", line).strip()) for number, line in enumerate(text.splitlines(), 1)]
     lines = [(number, line) for number, line in lines if line.strip(",;\"' \t")]
+    for number, line in lines:
+        if _EMPTY_CELL.search(line):
+            raise ValueError(f"line {number} lacks a number between two separators")
     if bracketed := _BRACKETED.fullmatch(" ".join(line for _, line in lines)):
         return [_integer(word, "the list") for word in _BETWEEN.split(bracketed[1]) if word]
     if len(lines) > 1 and _HEADING.fullmatch(lines[0][1].strip(",;\"'")):

@@ -99,9 +99,12 @@ class Election:
         peers = [peer for _, peer in sorted(self.peers.items())]
         return [peer for peer in peers if peer.heard_at_s > since_s and peer.epoch == self.epoch]
 
-    def invite(self, standby: Peer, stay_out_s: float) -> None:
-        """Have a standby campaign against this leader, which will not campaign itself for `stay_out_s`."""
-        self._stay_out_until_s = self._reactor.now_s() + stay_out_s
+    def stay_out(self, duration_s: float) -> None:
+        """Do not campaign for this long, unless invited."""
+        self._stay_out_until_s = self._reactor.now_s() + duration_s
+
+    def invite(self, standby: Peer) -> None:
+        """Have a standby campaign against this leader."""
         if standby.channel is not None:
             standby.channel.send(Campaign(self.epoch))
 

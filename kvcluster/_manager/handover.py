@@ -43,10 +43,12 @@ class HandingOver(Feature):
             raise KVClusterError(f"{wanted} can take over, so {election.me.name} still leads")
         self.holds_back_writes = True
         yield from self._wait(lambda: not self._count_open_writes(), _WRITE_PATIENCE_S)
-        election.invite(standbys[0], request.stay_out_s)
+        election.stay_out(request.stay_out_s)
+        election.invite(standbys[0])
         # Success ends the term, and this task with it.
         yield from self._wait(lambda: False, INVITATION_S)
         self.holds_back_writes = False
+        election.stay_out(0.0)
         raise KVClusterError(f"{standbys[0].announcement.name} did not take over, so {election.me.name} still leads")
 
     def _standbys(self, request: HandOver) -> list[Peer]:

@@ -61,7 +61,7 @@ class SocketReactor:
 
     def start(self, handler: Handler) -> None:
         self.handler = handler
-        self.group_handler = handler if isinstance(handler, GroupHandler) else None
+        self.group_handler: GroupHandler | None = handler if isinstance(handler, GroupHandler) else None
         self._thread.start()
 
     def stop(self, wait_for_jobs: bool = False) -> None:

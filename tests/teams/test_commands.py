@@ -119,6 +119,8 @@ def test_tokens_are_read_as_people_save_them(tmp_path, data):
         ("", "no tokens"),
         ("1\n2.0", "line 2 has '2.0'"),
         ("101\n2,023", "one number or several"),
+        ("1\n#N/A\n3", "line 2 has '#N/A'"),
+        ("1,,3", "lacks a number"),
         ("[1 2 ... 9]", "'...'"),
         ("[[1, 2], [3, 4]]", "not an integer"),
         ("position,token\n0,5", "'position'"),

@@ -6,6 +6,7 @@ import pytest
 from kvcluster import KVClusterError
 from kvcluster._client.admin import Admin
 from kvcluster._manager import handover
+from kvcluster._manager.election import Election
 from tests.harness import LocalCluster, blocks_for, wait_until
 
 
@@ -50,6 +51,16 @@ def test_the_old_leader_stays_out_for_as_long_as_asked():
         cluster.crash_leader()
         with pytest.raises(KVClusterError, match="no leader"):
             Admin(cluster.connect(timeout_s=0.5)).status()
+
+
+def test_the_leader_stays_and_takes_writes_again_if_the_standby_does_not_campaign(monkeypatch):
+    monkeypatch.setattr(handover, "INVITATION_S", 0.1)
+    monkeypatch.setattr(Election, "on_invitation", lambda *_: None)
+    with LocalCluster(num_managers=2) as cluster:
+        wait_until(lambda: [each for each in cluster.status().managers if each.role == "standby"])
+        with pytest.raises(KVClusterError, match="did not take over"):
+            cluster.admin.hand_over()
+        assert cluster.cache().put([1], blocks_for([1], 4096)).num_stored == 1
 
 
 def test_without_a_standby_the_leader_stays(monkeypatch):
