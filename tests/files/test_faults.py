@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from kvcluster import KVClusterError
+from kvcluster._contract.records import FREE, STORED
 from kvcluster._contract.shared_files import Storage
 from kvcluster._manager.files.purge import purge_shared_files
 from kvcluster._storage.shared_directory import Directory, OutrankedError
@@ -69,6 +70,28 @@ def test_removal_outlasts_the_predecessors_lease(cluster):
     cluster.fail_over()
     instance.remove([1])
     assert isinstance(old.send(f.InFiles(0, instance.query([1]))).pop(), m.Leadership)
+
+
+def test_no_file_is_deleted_while_the_predecessor_may_hand_it_out(cluster, root):
+    paths = paths_of(cluster.instance().put([1]))
+    cluster.fail_over()
+    cluster.update_group("default", watermark=0, delete_delay_ms=0)
+    cluster.advance(1.5)
+    assert data_files(root) == paths
+    cluster.advance(0.7)
+    assert data_files(root) == set()
+
+
+def test_append_after_a_takeover_never_counts(cluster, root):
+    cluster.instance().put([1])
+    storage = Storage("nfs_01", "nfs", str(root), 1)
+    old, new, next_one = (Directory(storage, cluster.config.name, cluster.run.run_id, epoch) for epoch in (7, 8, 9))
+    parts, folders = old.open()
+    new.open()
+    parts["entry"]["state"] = FREE
+    with pytest.raises(OSError, match="taken over"):
+        old.append(parts, folders)
+    assert next_one.open()[0]["entry"][["key", "state"]].tolist() == [(1, STORED)]
 
 
 def test_earlier_epoch_cannot_claim_the_directory(root):
