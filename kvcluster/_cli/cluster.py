@@ -50,7 +50,7 @@ def up(
 
 
 def down(
-    purge: Annotated[bool, typer.Option("--purge", help="Also delete the disk tier's data.")] = False,
+    purge: Annotated[bool, typer.Option("--purge", help="Also delete the disk tier and shared files.")] = False,
     name: _Name = None,
     config_file: _ConfigFile = None,
     as_json: _AsJson = False,
@@ -68,7 +68,7 @@ def down(
     else:
         print(f"Cluster {config.name} is down." if was_running else f"Cluster {config.name} was not running.")
         if purge:
-            print("Its disk tier's data is deleted.")
+            print("Its stored data is deleted.")
 
 
 def status(name: _Name = None, config_file: _ConfigFile = None, as_json: _AsJson = False) -> None:

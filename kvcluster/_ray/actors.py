@@ -14,7 +14,7 @@ import ray
 from kvcluster._client.stub import STUB_METHODS, Stub
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Node, Run
-from kvcluster._ray.changes import fingerprint
+from kvcluster._ray.changes import claim_default_files_folder, fingerprint
 from kvcluster._ray.compiling import compiling
 from kvcluster._ray.drain_watcher import DrainWatcher
 from kvcluster._ray.gcs import Gcs
@@ -120,6 +120,7 @@ class Manager(_Host["ManagerService"]):
     def _start(self, run: Run, node: Node) -> "ManagerService":
         from kvcluster._manager.service import ManagerService
 
+        claim_default_files_folder(run.config)
         with compiling("manager"):
             return ManagerService(run, self._roster.store, node, int(self._name.removeprefix(MANAGER_PREFIX)))
 
@@ -241,7 +242,7 @@ def open_roster(gcs: Gcs, record: RunRecord, environment: Mapping[str, str] | No
     """A roster that can create actors. An actor passes its creator's `environment`, since Ray adds to its own."""
     # Wrapped here and not by a decorator, so that the classes are pickled by name and not by value.
     hosts: dict[Role, type] = {"manager": Manager, "pool": Pool, "publisher": Publisher, "gateway": Gateway}
-    classes = {role: ray.remote(host) for role, host in hosts.items()}
+    classes: dict[Role, Any] = {role: ray.remote(host) for role, host in hosts.items()}
     return Roster(gcs, record, classes, job_environment() if environment is None else environment)
 
 

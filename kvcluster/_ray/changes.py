@@ -4,12 +4,14 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from kvcluster._contract.config import Config, cluster_name, gather_settings, load_config, settings_in_file
 from kvcluster._contract.secret import check_admin_secret, given_secret
 from kvcluster._contract.sizes import format_size
 from kvcluster._contract.teams import read_secret
+from kvcluster._ray.control import check_private
 from kvcluster._ray.names import Role
 from kvcluster._ray.release import Release, digest_of
 from kvcluster._ray.runs import RunRecord
@@ -90,8 +92,19 @@ def complete(config: Config) -> Config:
     """Settle what depends on the caller, whose working directory and environment the actors do not share."""
     paths = {key: path for key, path in config if key.endswith(("_path", "_file")) and path is not None}
     if config.gateway and config.shared_files_path is None:
-        paths["shared_files_path"] = os.path.join(tempfile.gettempdir(), f"kvcluster-files-{os.getuid()}")
+        paths["shared_files_path"] = os.path.join(tempfile.gettempdir(), _default_files_folder())
     return load_config(config, **{key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items()})
+
+
+def claim_default_files_folder(config: Config) -> None:
+    """Anyone could have made a folder of that name in the shared temporary folder."""
+    if config.gateway and (folder := Path(config.shared_files_path or "")).name == _default_files_folder():
+        folder.mkdir(mode=0o700, exist_ok=True)
+        check_private(folder)
+
+
+def _default_files_folder() -> str:
+    return f"kvcluster-files-{os.getuid()}"
 
 
 def setting_differences(running: RunRecord, wanted: RunRecord) -> list[Difference]:

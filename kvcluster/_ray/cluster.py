@@ -125,7 +125,7 @@ class Cluster(Administration):
         return [str(difference) for difference in found]
 
     def down(self, purge: bool = False) -> None:
-        """Stop the cluster, and the Ray that was started for it. `purge` deletes the disk tier's data.
+        """Stop the cluster, and the Ray that was started for it. `purge` deletes the disk tier and shared files.
 
         Raises `KVClusterError`, once all else is done, if a node that had a pool could not be reached.
         """
@@ -190,7 +190,7 @@ def take_down(config: Config, purge: bool) -> bool:
         cluster.down(purge)
         return True
     try:
-        if purge and config.disk_path is None:
+        if purge and config.disk_path is None and not config.gateway:
             raise KVClusterError(
                 f"cluster {config.name!r} is not running, so nothing was purged; "
                 "give its disk_path with --config, or run `up` first"

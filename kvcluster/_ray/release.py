@@ -2,13 +2,12 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
-
-import kvcluster
 
 # These say how Ray prepares an environment, and not what is in it.
 _INCIDENTAL_FIELDS = ("config", "excludes")
@@ -30,12 +29,13 @@ class Release(BaseModel):
 
 def this_release(environment: Mapping[str, str]) -> Release:
     """The package's source as it is on disk now, which is what a new actor would load."""
-    package, digest = Path(kvcluster.__file__).parent, hashlib.sha256()
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(package.rglob("*.py")):
         # An editor's lock file, such as `.#arena.py`, is no module.
         if path.stem.isidentifier():
             digest.update(f"{path.relative_to(package)}\0".encode() + path.read_bytes() + b"\0")
-    return Release(version=kvcluster.__version__, digest=digest.hexdigest()[:12], environment=dict(environment))
+    version = sys.modules[package.name].__version__
+    return Release(version=version, digest=digest.hexdigest()[:12], environment=dict(environment))
 
 
 def describe_environment(runtime_env: Mapping[str, Any]) -> dict[str, str]:

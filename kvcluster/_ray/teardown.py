@@ -14,6 +14,7 @@ from kvcluster._contract.directory import announced_pools
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, role_of, shortened
 from kvcluster._ray.placement import is_selected
+from kvcluster._ray.publisher import place_publisher
 from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes, run_on
 from kvcluster._ray.runs import reread_run
 
@@ -23,6 +24,7 @@ _PUBLISHER_TIMEOUT_S = 8.0
 _POOL_TIMEOUT_S = 15.0
 _SWEEP_TIMEOUT_S = 60.0
 _KILL_TIMEOUT_S = 30.0
+_PURGE_TIMEOUT_S = 3600.0
 # A pool with a disk tier gets the time to save its memory at this rate.
 _SLOWEST_DISK_BYTES_PER_S = 20e6
 _DISK_TIMEOUT_S = 120.0
@@ -59,6 +61,8 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     for pool in announced_pools(roster.store):
         leftovers.setdefault(pool.node_id, [])
     unswept = _sweep_nodes(config, leftovers, purge)
+    if purge and config.gateway:
+        _purge_files_from_the_head(config)
 
     roster.store.clear()
     if reread_run(roster.gcs, name, run_id) is not None:
@@ -101,9 +105,25 @@ def _end(roster: Roster, name: str, method: str, *arguments: Any) -> None:
 def clean_up_after(config: Config, purge: bool) -> None:
     """Delete what a cluster that is not running has left on this machine, and with `purge` on Ray's other nodes."""
     _sweep(config, [], purge)
+    if purge and config.gateway:
+        _purge_files(config)
     if purge and ray.is_initialized():
         node_ids = [node.node_id for node in live_nodes() if is_selected(node, config)]
         _report_unswept(config, _sweep_nodes(config, {node_id: [] for node_id in node_ids}, purge), purge)
+
+
+def _purge_files_from_the_head(config: Config) -> None:
+    """A failure leaves the run's record, so that the next `down` tries again."""
+    try:
+        ray.get(run_on(place_publisher(live_nodes()), _purge_files, config), timeout=_PURGE_TIMEOUT_S)
+    except ray.exceptions.RayError as error:
+        raise KVClusterError(f"cannot purge the shared files: {describe_error(error)}; run `down` again") from None
+
+
+def _purge_files(config: Config) -> None:
+    from kvcluster._manager.files.purge import purge_shared_files
+
+    purge_shared_files(config)
 
 
 def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -> None:

@@ -160,7 +160,7 @@ class _Upgrade:
                 drains.undrain(self._admin, node_id)
 
     def _in_order(self) -> list[str]:
-        """Managers that are down, standbys, the leader, additional managers, and then the other roles."""
+        """Managers that are down, standbys, the leader, additional managers; then new pools, and the rest."""
         leader = ""
         if any(self._is_running(name) for name in self._roster.names(MANAGER_PREFIX)):
             with contextlib.suppress(KVClusterError):
@@ -168,7 +168,7 @@ class _Upgrade:
 
         def rank(name: str) -> int:
             if role_of(name) != "manager":
-                return 4
+                return 5 if self._is_running(name) else 4
             # A leader's lease relies on its knowing how many managers there are.
             if int(name.removeprefix(MANAGER_PREFIX)) >= self._running.config.num_managers:
                 return 3

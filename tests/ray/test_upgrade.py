@@ -19,9 +19,11 @@ import ray
 
 import kvcluster
 from kvcluster import KVClusterError
+from kvcluster._ray import upgrade
 from kvcluster._ray.changes import Wish
 from kvcluster._ray.cluster import bring_up
 from kvcluster._ray.local import LocalRay
+from kvcluster._storage.orphans import remove_orphans
 from kvcluster._workloads.replay.chat import generate_chats
 from kvcluster._workloads.replay.worker import Worker
 from tests.harness import MODEL, blocks_for
@@ -29,6 +31,7 @@ from tests.ray.support import serving, shm_folder, wait_for
 
 pytestmark = pytest.mark.timeout(900)
 BLOCK_BYTES = 4096
+GATEWAY_PORTS = ("rpc_port", "http_port", "admin_rpc_port", "admin_http_port")
 # What `ray job submit --py-modules ... -- kvcluster ...` comes down to, without the seconds that a dashboard takes.
 JOB = """
 import os, ray
@@ -74,24 +77,32 @@ def count_witnesses(local, cluster):
 
 def pids(cluster):
     status = wait_for(lambda: (status := cluster.status()).publisher and status)
-    return {each.pid for each in (*status.managers, *serving(cluster).values(), status.publisher)}
+    return {
+        each.pid for each in (*status.managers, *serving(cluster).values(), status.publisher, status.gateway) if each
+    }
 
 
 @contextlib.contextmanager
-def replaying(node_ids):
-    """The replay's workers, one for each node, in laps of a workload that fits. Yields what they counted."""
+def replaying(node_ids, shm):
+    """The replay's workers, in laps of a workload that fits, and `clean` in a loop. Yields what they counted."""
     requests, stop, counts = generate_chats(40, seed=0), threading.Event(), Counter()
 
     def work(node_id):
         worker, own = Worker(kvcluster.connect(), "replay", 256, node_id), Counter()
         for request in itertools.cycle(requests):
             own.update(worker.serve([request]).counts)
-            if stop.wait(0.02):
+            if stop.wait(0.05):
                 break
         return own
 
+    def clean():
+        reasons = Counter()
+        while not stop.wait(0.05):
+            reasons.update(verdict.kept_because.rpartition(" ")[2] or "removed" for verdict in remove_orphans(shm))
+        return reasons
+
     with ThreadPoolExecutor() as threads:
-        workers = [threads.submit(work, node_id) for node_id in node_ids]
+        workers = [threads.submit(clean), *(threads.submit(work, node_id) for node_id in node_ids)]
         try:
             yield counts
         finally:
@@ -127,12 +138,16 @@ def test_a_quota_changes_without_replacing_an_actor(cluster):
     assert (pids(cluster), cluster.apply()) == (before, [])
 
 
-def test_an_interrupted_upgrade_is_finished_by_the_next(local, cluster, count_witnesses):
+def test_an_interrupted_upgrade_is_finished_by_the_next(local, cluster, count_witnesses, tmp_path, monkeypatch):
+    monkeypatch.setattr(upgrade, "_LOCK_PATIENCE_S", 0.5)
     settings = {"forget_pool_after_s": 600, "memory_bytes": "8MiB", "node_selector": {"tier": "gpu"}}
+    settings |= {"gateway": True, "shared_files_path": str(tmp_path), **dict.fromkeys(GATEWAY_PORTS, 0)}
     before, addresses = pids(cluster), cluster.client_env()["KVCLUSTER_ADDRESS"].split(",")
 
     def interrupt(activity, _fraction):
         if activity.startswith("Replacing pool"):
+            with pytest.raises(KVClusterError, match="another `up --apply`"):
+                cluster.apply()
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -149,6 +164,8 @@ def test_an_interrupted_upgrade_is_finished_by_the_next(local, cluster, count_wi
     assert {node: pool.memory_bytes for node, pool in serving(cluster).items()} == {local.node_ids[1]: 8 << 20}
     assert len(os.listdir(cluster.config.shm_path)) == 1
     assert not pids(cluster) & before
+    assert status.gateway.node_id == local.node_ids[0]
+    assert len(set(status.gateway.endpoints.values())) == 4
     assert count_witnesses() == 400
 
 
@@ -175,11 +192,12 @@ def test_new_code_is_applied_under_a_replay_and_no_block_is_lost(local, cluster,
     ]
     assert "memory_bytes: 8 MiB -> 32 MiB" in preview.stdout and "second" not in preview.stdout
 
-    with replaying(local.node_ids) as counts:
+    with replaying(local.node_ids, Path(cluster.config.shm_path)) as counts:
         applied = up("--apply", "--json")
     assert applied.returncode == 0, applied.stderr
     assert [pool["memory_bytes"] for pool in json.loads(applied.stdout)["pools"]] == [32 << 20] * 2
     assert counts["wrong_blocks"] == 0 and counts["read_blocks"] > 0 and counts["stored_blocks"] > 0
+    assert counts["restarting"] > 0 and counts["removed"] == 0
     assert count_witnesses() == 400
     assert not any(group.num_evicted_blocks for group in cluster.status().groups)
 
@@ -187,7 +205,7 @@ def test_new_code_is_applied_under_a_replay_and_no_block_is_lost(local, cluster,
     victim = cluster.status().publisher.pid
     ray.kill(cluster.publisher)
     after = wait_for(lambda: victim not in (now := pids(cluster)) and now)
-    assert len(after) == 5 and not after & before
+    assert len(after) == 6 and not after & before
     actors = [*cluster.managers, *cluster.pools, cluster.publisher]
     calls = [actor.__ray_call__.remote(lambda _: os.environ.get("RELEASE")) for actor in actors]
     assert ray.get(calls) == ["second"] * 5
