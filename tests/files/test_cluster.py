@@ -69,6 +69,13 @@ def test_restart_brings_back_the_files_and_the_disk_tier(settings, tmp_path, has
         assert get(cache, [5, 6]) == 2 * has_disk
 
 
+def test_status_warns_of_an_unavailable_storage(settings, root):
+    root.touch()
+    with LocalCluster(**settings) as cluster:
+        assert put(cluster.cache(), [1]).num_stored == 1
+        assert any(f"nfs_01 at {root}/ is unavailable" in warning for warning in cluster.status().warnings)
+
+
 def test_calls_make_events_and_metrics(settings):
     sinks = {"tests.events.support:Collecting": {"label": "files"}}
     with PublishedCluster(event_sinks=sinks, **settings) as cluster:
