@@ -1,7 +1,9 @@
 """Tokens to block keys. Users store these keys, so the results never change; docs/formats.md has the recipe."""
 
 import operator
+import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -22,6 +24,12 @@ def as_int64(values: Any, what: str) -> Int64Array:
         return np.ascontiguousarray(values)
     if values is None:
         return _NO_INTEGERS
+    if type(values) is list and values and type(values[0]) is int:
+        # Such as a tokenizer's list, over which numpy takes almost four times as long.
+        with suppress(struct.error, TypeError):
+            packed = np.empty(len(values), np.int64)
+            struct.pack_into(f"{len(values)}q", packed.data, 0, *values)
+            return packed
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()
     array = np.asarray(values)

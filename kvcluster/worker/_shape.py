@@ -1,24 +1,11 @@
 """The one description of a model's KV cache that the tree, the transfer and the slots share."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from kvcluster.worker._arrays import dtype_name, numpy_dtype
-
-
-def check_count(value: Any, name: str, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer, got {value!r:.80}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}")
-
-
-def _store_count(shape: object, name: str) -> None:
-    """A numpy integer would overflow in products, and could not be sent or saved as a number."""
-    check_count(getattr(shape, name), name)
-    object.__setattr__(shape, name, int(getattr(shape, name)))
+from kvcluster.worker._checks import store_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,18 +13,18 @@ class RnnShape:
     """The recurrent state of a hybrid model, with whole-model values. `d_conv` is the kernel's width."""
 
     num_layers: int
-    n_heads: int
+    num_heads: int
     head_dim: int
     d_state: int
     d_conv: int
-    n_groups: int
+    num_groups: int
     sections: Literal["xbc", "qkv"] = "xbc"
     conv_dtype: str = "bfloat16"
     ssm_dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        for name in ("num_layers", "n_heads", "head_dim", "d_state", "d_conv", "n_groups"):
-            _store_count(self, name)
+        for name in ("num_layers", "num_heads", "head_dim", "d_state", "d_conv", "num_groups"):
+            store_count(self, name)
         if self.sections not in ("xbc", "qkv"):
             raise ValueError(f"sections must be 'xbc' or 'qkv', got {self.sections!r:.80}")
         for name in ("conv_dtype", "ssm_dtype"):
@@ -61,7 +48,7 @@ class KVShape:
 
     def __post_init__(self) -> None:
         for name in ("num_layers", "num_kv_heads", "head_dim", "block_size"):
-            _store_count(self, name)
+            store_count(self, name)
         if self.attention not in ("default", "mla"):
             raise ValueError(f"attention must be 'default' or 'mla', got {self.attention!r:.80}")
         if self.attention == "mla" and self.num_kv_heads != 1:
@@ -80,4 +67,4 @@ class KVShape:
 
     @property
     def block_bytes(self) -> int:
-        return int(np.prod(self.block_shape)) * numpy_dtype(self.dtype).itemsize
+        return math.prod(self.block_shape) * numpy_dtype(self.dtype).itemsize

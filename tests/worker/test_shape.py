@@ -8,7 +8,7 @@ from kvcluster.worker import KVShape, RnnShape
 from kvcluster.worker._arrays import as_numpy, as_tensor
 
 SMOL = {"num_layers": 30, "num_kv_heads": 3, "head_dim": 64}
-RNN = {"num_layers": 2, "n_heads": 4, "head_dim": 8, "d_state": 16, "d_conv": 4, "n_groups": 1}
+RNN = {"num_layers": 2, "num_heads": 4, "head_dim": 8, "d_state": 16, "d_conv": 4, "num_groups": 1}
 
 
 def test_block_sizes():

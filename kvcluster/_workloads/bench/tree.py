@@ -20,11 +20,11 @@ _NUM_LAYERS, _NUM_KV_HEADS, _HEAD_DIM = 24, 2, 64
 
 def measure_tree(rig: Rig) -> Iterator[Row]:
     rig.announce("Timing matches in the prefix tree")
-    yield _measure(rig, block_size=64, at_least=_TARGET)
-    yield _measure(rig, block_size=16, at_least=None)
+    for block_size in (64, 16):
+        yield _measure(rig, block_size)
 
 
-def _measure(rig: Rig, block_size: int, at_least: float | None) -> Row:
+def _measure(rig: Rig, block_size: int) -> Row:
     shape = KVShape(num_layers=_NUM_LAYERS, num_kv_heads=_NUM_KV_HEADS, head_dim=_HEAD_DIM, block_size=block_size)
     num_tokens = _NUM_TOKENS // rig.sizes.thinning
     # A list, as a tokenizer gives it. Turning that into an array is part of the match.
@@ -44,8 +44,8 @@ def _measure(rig: Rig, block_size: int, at_least: float | None) -> Row:
         trials = {"match": match, "copy": lambda: timed(np.copyto, target, source)[0]}
         durations_s = interleave(trials, rig.sizes.num_rounds, calls_per_round=2)
     return compared(
-        f"Prefix tree: hash, match and release {num_tokens:,} tokens of {_MODEL}, {block_size} to a block",
+        f"Prefix tree: match and release {num_tokens:,} tokens of {_MODEL}, {block_size} to a block",
         median_time("kvcluster", durations_s["match"], "ms"),
         median_time(f"copying its {format_size(source.nbytes)}", durations_s["copy"], "ms"),
-        at_least,
+        _TARGET,
     )

@@ -13,22 +13,26 @@ class Bound(NamedTuple):
     layers: Layers
     instance_id: str
     tree: PrefixTree
+    stamp: list[Any]
+
+    def is_current(self) -> bool:
+        """Whether the model still has the weights that the instance is named by."""
+        return identity.stamp(self.layers.model) == self.stamp
 
 
 class Binding:
     """Makes a new tree, under a new instance, whenever the weights have changed."""
 
-    def __init__(self, model: Any, bind: Callable[[], Bound], has_named_weights: bool) -> None:
-        self._model, self._bind, self._has_named_weights = model, bind, has_named_weights
+    def __init__(self, bind: Callable[[], Bound], has_named_weights: bool) -> None:
+        self._bind, self._has_named_weights = bind, has_named_weights
         self._lock = threading.Lock()
         self.latest = bind()
-        self._stamp = identity.stamp(model)
 
     def current(self) -> Bound:
         with self._lock:
-            if (stamp := identity.stamp(self._model)) != self._stamp:
+            if not self.latest.is_current():
                 if self._has_named_weights:
                     raise ValueError("the model's weights have changed: make a CachedModel with a new weights_version")
-                outdated, self.latest, self._stamp = self.latest, self._bind(), stamp
+                outdated, self.latest = self.latest, self._bind()
                 outdated.tree.close()
             return self.latest

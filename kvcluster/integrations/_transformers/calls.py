@@ -4,8 +4,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig, GenerationMixin
+
+from kvcluster.worker._checks import as_tokens
 
 _KNOWN_ARGUMENTS = frozenset(
     [*vars(GenerationConfig()), *inspect.signature(GenerationMixin.generate).parameters, "attention_mask", "tokenizer"]
@@ -78,9 +81,5 @@ def left_paddings(input_ids: Any, mask: Any) -> list[int] | None:
 
 def one_sequence(input_ids: Any) -> list[int]:
     """The tokens of a flat sequence, or of a batch of one."""
-    tokens = torch.as_tensor(input_ids)
-    if tokens.ndim == 2 and len(tokens) == 1:
-        tokens = tokens[0]
-    if tokens.ndim != 1 or (tokens.is_floating_point() and len(tokens)):
-        raise ValueError(f"input_ids must be the integers of one sequence, got {tokens.dtype} {tuple(tokens.shape)}")
-    return list(tokens.tolist())
+    is_batch_of_one = np.ndim(input_ids) == 2 and len(input_ids) == 1
+    return list(as_tokens(input_ids[0] if is_batch_of_one else input_ids, "input_ids").tolist())

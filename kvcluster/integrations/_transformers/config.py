@@ -46,8 +46,6 @@ class ModelKV:
     rope: tuple[Rope | None, ...] | None
     shift_refusal: str | None
     max_positions: int | None
-    # The shortest window or chunk that any layer attends to.
-    sliding_window: int | None
     # Under dynamic and longrope scaling, all keys of a longer sequence than this depend on its length.
     stable_tokens: int | None
     # transformers caches an MLA key in two pieces: this many channels as `keys`, and the rotary ones as `values`.
@@ -58,14 +56,13 @@ def describe_model(config: Any, *, dtype: Any, block_size: int = 16) -> ModelKV:
     """Raises `ValueError` for a model whose blocks cannot be cached."""
     if not hasattr(config, "get_text_config"):
         raise TypeError(f"config must be a transformers config, such as model.config, got {type(config).__name__}")
-    name = config.model_type or type(config).__name__
     text = config.get_text_config(decoder=True)
     try:
         _check_causal(config, text)
         layers = _attention_layers(text)
         num_kv_heads, head_dim, latent_dim = _common_head_shape(layers)
     except _Refusal as reason:
-        raise ValueError(f"{name} cannot be cached: {reason}") from None
+        raise cannot_cache(config, str(reason)) from None
     shape = KVShape(
         num_layers=len(layers),
         num_kv_heads=num_kv_heads,
@@ -78,16 +75,23 @@ def describe_model(config: Any, *, dtype: Any, block_size: int = 16) -> ModelKV:
     try:
         rope = tuple(_rope(layer, number, shape) for number, layer in enumerate(layers))
     except _Refusal as reason:
-        shift_refusal = f"{name} cannot be shifted: {reason}"
+        shift_refusal = f"{_name(config)} cannot be shifted: {reason}"
     return ModelKV(
         shape=shape,
         rope=rope,
         shift_refusal=shift_refusal,
         max_positions=_setting(text, "max_position_embeddings") or _setting(text, "max_seq_len"),
-        sliding_window=min(filter(None, map(_window, layers, range(len(layers)))), default=None),
         stable_tokens=min(filter(None, map(_stable_tokens, layers, range(len(layers)))), default=None),
         mla_latent_dim=latent_dim,
     )
+
+
+def cannot_cache(config: Any, reason: str) -> ValueError:
+    return ValueError(f"{_name(config)} cannot be cached: {reason}")
+
+
+def _name(config: Any) -> str:
+    return str(config.model_type or type(config).__name__)
 
 
 def _setting(config: Any, name: str) -> Any:
@@ -148,14 +152,6 @@ def _layer_type(layer: Any, number: int) -> str | None:
     return kinds[number] if kinds else None
 
 
-def _window(layer: Any, number: int) -> int | None:
-    kind = _layer_type(layer, number)
-    if kind == "full_attention":
-        return None
-    window: int | None = None if kind == "chunked_attention" else _setting(layer, "sliding_window")
-    return window or _setting(layer, "attention_chunk_size")
-
-
 def _rope_parameters(layer: Any, number: int) -> dict[str, Any]:
     parameters = _setting(layer, "rope_parameters") or {}
     return dict(parameters.get(_layer_type(layer, number), parameters) or {})
@@ -197,8 +193,8 @@ def _rope(layer: Any, number: int, shape: KVShape) -> Rope | None:
         )
     except (TypeError, ValueError) as error:
         raise _Refusal(f"its RoPE settings are not understood: {error}") from None
-    if rope.refusal is not None:
-        raise _Refusal(rope.refusal)
+    if rope.shift_refusal is not None:
+        raise _Refusal(rope.shift_refusal)
     return rope
 
 
@@ -206,7 +202,7 @@ def _has_rope(layer: Any, number: int) -> bool:
     if layer.model_type in ("smollm3", "llama4_text"):
         return bool(layer.no_rope_layers[number])  # Despite its name, 1 means that the layer has RoPE.
     if layer.model_type == "cohere2":
-        return _window(layer, number) is not None
+        return _layer_type(layer, number) == "sliding_attention" and layer.sliding_window is not None
     if layer.model_type == "exaone4":
         return layer.sliding_window is None or _layer_type(layer, number) == "sliding_attention"
     return True

@@ -1,14 +1,16 @@
 """`Conversation`: one sequence that keeps its KV between turns, and shifts it when the window is full."""
 
+import copy
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from kvcluster.integrations._transformers.binding import Binding
 from kvcluster.integrations._transformers.calls import Call, one_sequence
 from kvcluster.integrations._transformers.layers import new_cache
 from kvcluster.integrations._transformers.prefixes import SharedPrefix
-from kvcluster.worker._shape import check_count
+from kvcluster.worker._checks import check_count
 from kvcluster.worker._slots.moves import discarding_move
 from kvcluster.worker._tree.prompts import Salt
 
@@ -46,7 +48,7 @@ class Conversation:
 
         It takes the keywords of `model.generate`, for one greedy or sampled answer. If it raises, the turn is undone.
         """
-        new_tokens, before = one_sequence(input_ids), self.tokens
+        new_tokens, before, num_shifts = one_sequence(input_ids), self.tokens, self.num_shifts
         self._check(arguments, has_tokens=bool(before or new_tokens))
         if (bound := self._binding.current()) is not self._bound:
             self._bound = bound
@@ -59,6 +61,7 @@ class Conversation:
         except BaseException:
             # Some layers may have taken a step that others have not, and a shift cannot be reversed.
             self._start_over(before)
+            self.num_shifts = num_shifts
             raise
         finally:
             if self._prefix is not None:
@@ -66,7 +69,8 @@ class Conversation:
                 self._prefix = None
 
     def _start_over(self, tokens: list[int]) -> None:
-        self._cache, self._is_shifted = new_cache(), False
+        # A private cache is not what the text alone gives, so it is neither published nor replaced by hits.
+        self._cache, self._is_private = new_cache(), False
         # The tokens that the cache holds, and those that have not been through the model yet.
         self._cached: list[int] = []
         self._pending: list[int] = list(tokens)
@@ -87,9 +91,9 @@ class Conversation:
             raise ValueError("the first turn needs input_ids")
 
     def _load_prefix(self) -> None:
-        if self._is_shifted:
+        if self._is_private:
             return
-        tokens, (layers, _, tree) = self.tokens, self._bound
+        tokens, layers, tree = self.tokens, self._bound.layers, self._bound.tree
         self._prefix = SharedPrefix(tree, layers, tokens[: self.window], self._salt, tree.num_device_blocks)
         if (num_hits := self._prefix.num_hit_tokens) > len(self._cached):
             self._cache = layers.make_cache([self._prefix.read(num_hits)], [0])
@@ -104,12 +108,13 @@ class Conversation:
             self._shift()
 
     def _answer(self, arguments: dict[str, Any]) -> Any:
-        model = self._bound.layers.model
+        # A shallow copy shares the weights, and keeps other threads' steps out of `_next_inputs`. Unlike several calls
+        # to `generate`, shifting from within it leaves streamers and stopping criteria with one unbroken answer.
+        model = copy.copy(self._bound.layers.model)
+        model.prepare_inputs_for_generation = self._next_inputs
         input_ids = torch.tensor([self.tokens], device=model.device)
-        own = {"attention_mask": torch.ones_like(input_ids), "cache": self._cache}
-        # A hook, unlike several calls to `generate`, leaves streamers and stopping criteria with one unbroken answer.
-        with model.register_forward_pre_hook(self._before_step, with_kwargs=True):
-            output = model.generate(input_ids, **arguments | own)
+        own = self._bound.layers.inputs(self._cache, torch.ones_like(input_ids))
+        output = model.generate(input_ids, **arguments | own)
         answer = (output if torch.is_tensor(output) else output.sequences)[:, input_ids.shape[1] :]
         # On some devices `generate` runs a step too far and takes it back.
         del self._cached[self._cache.get_seq_length() :]
@@ -120,25 +125,25 @@ class Conversation:
         output.sequences = answer
         return output
 
-    def _before_step(self, _: Any, positional: Any, keywords: dict[str, Any] | None = None) -> Any:
-        """Other threads' steps pass through here too, even while the hook is being removed."""
-        if keywords is None or keywords.get("cache") is not self._cache:
-            return None
+    def _next_inputs(self, *positional: Any, **kwargs: Any) -> Any:
+        """A model's own version may go by the length of all text so far: Phi-3's drops the cache at its window."""
+        inputs = GenerationMixin.prepare_inputs_for_generation(self._bound.layers.model, *positional, **kwargs)
         if len(self._cached) == self.window:
             self._shift()
-        input_ids, start = keywords["input_ids"], len(self._cached)
+        input_ids, start = inputs["input_ids"], len(self._cached)
         self._cached += input_ids[0].tolist()
         positions = torch.arange(start, len(self._cached), device=input_ids.device)[None]
-        return positional, keywords | {"position_ids": positions, "attention_mask": None}
+        return inputs | {"position_ids": positions, "attention_mask": None}
 
     def _shift(self) -> None:
         self._publish()
         move = discarding_move(None, len(self._cached), self.num_keep, None)
-        self._is_shifted = True
+        self._is_private = True
         self._bound.layers.shift(self._cache, move)
         del self._cached[move.dst_pos : move.src_pos]
         self.num_shifts += 1
 
     def _publish(self) -> None:
-        if self._prefix is not None and not self._is_shifted:
+        self._is_private = self._is_private or not self._bound.is_current()
+        if self._prefix is not None and not self._is_private:
             self._prefix.publish(self._cache, self._cached)

@@ -1,27 +1,29 @@
 """The instance that a model's blocks belong to. It is named by the weights in memory, wherever they came from."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import xxhash
 
+from kvcluster.integrations._hf_config import without_local_fields
 from kvcluster.worker._shape import KVShape
 
 # The version of this recipe.
 _FORMAT = 1
-_LOCAL_CONFIG_FIELDS = ("_name_or_path", "_commit_hash", "transformers_version")
 _READ_BYTES = 64 << 20
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # What PEFT's layers can switch without touching a weight.
 _ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 
 
 def instance_id(model: Any, shape: KVShape, group: str, weights_version: str | None) -> str:
-    config = json.loads(model.config.to_json_string(use_diff=False), object_hook=_without_local_fields)
+    config = without_local_fields(json.loads(model.config.to_json_string(use_diff=False)))
     # RoPE's frequencies are such a buffer. Their last bits may differ by machine, but `model.half()` rounds them.
     buffers = [(name, str(buffer.dtype)) for name, buffer in model.named_buffers()]
     weights = ["version", weights_version] if weights_version else ["content", _fingerprint(model)]
-    traits = [_FORMAT, group, shape.dtype, list(map(int, shape.block_shape)), type(model).__name__, config, buffers]
+    traits = [_FORMAT, group, shape.dtype, shape.block_shape, type(model).__name__, config, buffers]
     digest = xxhash.xxh3_128(json.dumps([*traits, weights, _adapters(model)], sort_keys=True).encode())
     return f"transformers-{model.config.model_type[:64]}-{digest.hexdigest()}"
 
@@ -29,18 +31,26 @@ def instance_id(model: Any, shape: KVShape, group: str, weights_version: str | N
 def stamp(model: Any) -> list[Any]:
     """Differs once torch has changed or replaced a weight, or an adapter is switched. It reads no weights."""
     # An offloaded weight is a placeholder that each step replaces.
-    return [[_weight_stamp(weight) for weight in model.parameters() if not weight.is_meta], _adapters(model)]
+    return [[_weight_stamp(weight) for weight in _weights(model) if not weight.is_meta], _adapters(model)]
+
+
+def _weights(model: Any) -> Iterator[Any]:
+    """What `state_dict` holds, without running its hooks. Quantized models keep weights and scales as buffers."""
+    for module in model.modules():
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield tensor
 
 
 def _weight_stamp(weight: Any) -> tuple[Any, ...]:
-    address = weight.data_ptr() if type(weight) is torch.nn.Parameter else 0
+    address = weight.data_ptr() if type(weight) in _PLAIN_TENSORS else 0
     return id(weight), address, weight.dtype, 0 if weight.is_inference() else weight._version
 
 
 def _fingerprint(model: Any) -> str:
     digest = xxhash.xxh3_128()
     for name, tensor in sorted(model.state_dict().items()):
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_quantized:
+        if type(tensor) not in _PLAIN_TENSORS or tensor.is_meta or tensor.is_quantized:
             raise ValueError(
                 f"the weight {name} is offloaded or in a packed format, so it cannot be fingerprinted: "
                 "name the weights with weights_version"
@@ -54,7 +64,3 @@ def _fingerprint(model: Any) -> str:
 def _adapters(model: Any) -> list[list[str]]:
     layers = (module for module in model.modules() if hasattr(type(module), "adapter_layer_names"))
     return [[repr(getattr(layer, name, None)) for name in _ADAPTER_SETTINGS] for layer in layers]
-
-
-def _without_local_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name not in _LOCAL_CONFIG_FIELDS}

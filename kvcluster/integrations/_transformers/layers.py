@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache
 
-from kvcluster.integrations._transformers.config import describe_model
+from kvcluster.integrations._transformers.config import cannot_cache, describe_model
+from kvcluster.integrations._transformers.trial import try_out
 from kvcluster.worker._slots.loose import shift_array
 from kvcluster.worker._slots.moves import Move
-
-_TRIAL_TOKENS = 3
 
 
 def new_cache() -> Any:
@@ -27,15 +26,24 @@ class Layers:
         self.kv = describe_model(model.config, dtype=model.dtype, block_size=block_size)
         self._arguments = inspect.signature(model.forward).parameters
         self.takes_positions = "position_ids" in self._arguments
-        self._devices = self._try_out()
+        if not {"cache", "attention_mask"} <= self._arguments.keys():
+            raise cannot_cache(model.config, "its forward takes no cache or no attention_mask")
+        self._devices = try_out(model, self.kv, self._first_cache)
+
+    def inputs(self, cache: Any, mask: Any) -> dict[str, Any]:
+        """The keywords with which `generate` goes on from a cache."""
+        inputs = {"cache": cache, "attention_mask": mask}
+        # Left to itself, a model with multi-axis RoPE would add the offsets of the last images that it saw.
+        return inputs | {"position_ids": (mask.long().cumsum(-1) - 1).clamp(min=0)} if self.takes_positions else inputs
 
     def feed(self, cache: Any, tokens: Sequence[int]) -> None:
-        """Run the model on tokens that follow those in the cache."""
-        options = {"logits_to_keep": 1} if "logits_to_keep" in self._arguments else {}
+        """Run the model on tokens that follow those in the cache, at the positions that `generate` gives them."""
+        input_ids, start = torch.tensor([tokens], device=self.model.device), cache.get_seq_length()
+        positions = torch.arange(start, start + len(tokens), device=input_ids.device)[None]
+        options = {"position_ids": positions, "logits_to_keep": 1}
+        known = {name: value for name, value in options.items() if name in self._arguments}
         with torch.no_grad():
-            self.model(
-                input_ids=torch.tensor([tokens], device=self.model.device), cache=cache, use_cache=True, **options
-            )
+            self.model(input_ids=input_ids, cache=cache, use_cache=True, **known)
 
     def make_cache(self, rows: Sequence[Any], paddings: Sequence[int]) -> Any:
         """A cache of rows `[layer, kv_factor, head, token, head_dim]`, each behind that many masked positions."""
@@ -63,23 +71,7 @@ class Layers:
                 layer.keys = shift_array(layer.keys, key_rope, move)
                 layer.values = shift_array(layer.values, value_rope, move)
 
-    def _try_out(self) -> list[Any]:
-        shape, latent_dim, cache = self.kv.shape, self.kv.mla_latent_dim, new_cache()
-        refusal = f"{self.model.config.model_type} cannot be cached"
-        if not {"cache", "attention_mask"} <= self._arguments.keys():
-            raise ValueError(f"{refusal}: its forward takes no cache or no attention_mask")
-        try:
-            with torch.autocast(self.model.device.type, enabled=False):
-                self.feed(cache, [0] * _TRIAL_TOKENS)
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{refusal}: it does not run with a plain DynamicCache ({error!r})") from error
-        widths = [shape.head_dim] * 2 if latent_dim is None else [latent_dim, shape.head_dim - latent_dim]
-        expected = [((1, shape.num_kv_heads, _TRIAL_TOKENS, width), self.model.dtype) for width in widths]
-        if len(cache.layers) != shape.num_layers:
-            raise ValueError(f"{refusal}: it caches {len(cache.layers)} layers, but its config has {shape.num_layers}")
-        for number, layer in enumerate(cache.layers):
-            is_plain = type(layer) is DynamicLayer and layer.is_initialized
-            found = [(tuple(side.shape), side.dtype) for side in (layer.keys, layer.values)] if is_plain else layer
-            if found != expected:
-                raise ValueError(f"{refusal}: layer {number} caches {found}, but its config says {expected}")
-        return [layer.keys.device for layer in cache.layers]
+    def _first_cache(self, tokens: Sequence[int]) -> Any:
+        cache = new_cache()
+        self.feed(cache, tokens)
+        return cache

@@ -16,7 +16,7 @@ from kvcluster.integrations._transformers.calls import Call, left_paddings, one_
 from kvcluster.integrations._transformers.conversation import Conversation
 from kvcluster.integrations._transformers.layers import Layers, new_cache
 from kvcluster.integrations._transformers.prefixes import SharedPrefix
-from kvcluster.worker._shape import check_count
+from kvcluster.worker._checks import check_count
 from kvcluster.worker._tree import PrefixTree, TreeStorage
 from kvcluster.worker._tree.nodes import WritePolicy
 from kvcluster.worker._tree.prompts import Salt
@@ -53,7 +53,7 @@ class CachedModel:
 
         def bind() -> Bound:
             layers = Layers(model, block_size)
-            shape = layers.kv.shape
+            shape, stamp = layers.kv.shape, identity.stamp(model)
             instance_id = identity.instance_id(model, shape, group, weights_version)
             pool = torch.empty(
                 (device_tokens // block_size, *shape.block_shape), dtype=model.dtype, device=model.device
@@ -62,10 +62,10 @@ class CachedModel:
             tree = PrefixTree(
                 shape, pool, host_tokens // block_size, storage, write_policy=write_policy, name=model.config.model_type
             )
-            return Bound(layers, instance_id, tree)
+            return Bound(layers, instance_id, tree, stamp)
 
         self.model = model
-        self._binding = Binding(model, bind, has_named_weights=weights_version is not None)
+        self._binding = Binding(bind, has_named_weights=weights_version is not None)
         self._warnings: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -106,12 +106,12 @@ class CachedModel:
             cache = _load(bound.layers, prefixes, paddings)
             if call.num_copies > 1:
                 cache.batch_repeat_interleave(call.num_copies)
-            output = self.model.generate(input_ids, **arguments | {"attention_mask": mask, "cache": cache})
+            output = self.model.generate(input_ids, **arguments | bound.layers.inputs(cache, mask))
             sequences = output if torch.is_tensor(output) else output.sequences
             if len(prompts) == call.num_copies == 1:
                 # The answer is the start of the next prompt. The last token has not been through the model.
                 prompts = [sequences[0, paddings[0] : cache.get_seq_length()].tolist()]
-            if not _length_obstacle(bound, cache.get_seq_length()):
+            if bound.is_current() and not _length_obstacle(bound, cache.get_seq_length()):
                 for row, (prefix, tokens, padding) in enumerate(zip(prefixes, prompts, paddings, strict=True)):
                     prefix.publish(cache, tokens, row * call.num_copies, padding)
         return output
@@ -125,7 +125,8 @@ class CachedModel:
             with closing(self._share(bound, tokens, salt, 1)) as prefix:
                 cache = _load(bound.layers, [prefix], [0])
                 bound.layers.feed(cache, tokens[prefix.num_hit_tokens :])
-                prefix.publish(cache, tokens)
+                if bound.is_current():
+                    prefix.publish(cache, tokens)
         return bound.tree.flush()
 
     def conversation(self, window: int | None = None, *, num_keep: int = 4, salt: Salt = None) -> Conversation:

@@ -38,7 +38,9 @@ class SharedPrefix:
         """A row of the cache holds exactly what the model computed for `tokens`. This ends the share."""
         if (request := self._request) is None:
             return
-        stop = min(len(tokens), self._max_tokens) // self._block_size * self._block_size
+        # A model may set a cache aside and fill another, as Phi-3 does at its original length.
+        num_computed = max(0, cache.get_seq_length() - padding)
+        stop = min(len(tokens), num_computed, self._max_tokens) // self._block_size * self._block_size
         with suppress(OutOfBlocksError):
             request.extend(tokens[len(request.tokens) : stop])
         stop = min(stop, len(request.tokens))

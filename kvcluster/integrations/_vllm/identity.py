@@ -12,12 +12,12 @@ from typing import Any
 import kvcluster
 from kvcluster._client.stub import Stub
 from kvcluster._contract.types import ModelDeployment
+from kvcluster.integrations._hf_config import without_local_fields
 from kvcluster.integrations._vllm import fingerprints
 from kvcluster.integrations._vllm.settings import Settings
 
 # The version of the keys' recipe and of the order of a block's bytes.
 _FORMAT = 1
-_LOCAL_CONFIG_FIELDS = ("_name_or_path", "_commit_hash", "transformers_version")
 _IMAGE_SETTINGS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -117,7 +117,7 @@ def _weights_of(model: Any, config: Any, settings: Settings) -> str:
 
 def _engine_traits(config: Any) -> dict[str, Any]:
     model, parallel = config.model_config, config.parallel_config
-    architecture = _canonical(_without_local_fields(model.hf_config.to_dict()))
+    architecture = _canonical(without_local_fields(model.hf_config.to_dict()))
     return {
         "architecture": architecture,
         # These kinds of position encoding choose their factors by the longest context.
@@ -129,12 +129,6 @@ def _engine_traits(config: Any) -> dict[str, Any]:
         "speculation": getattr(config.speculative_config, "method", None),
         "context_parallelism": [parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size],
     }
-
-
-def _without_local_fields(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {str(name): _without_local_fields(item) for name, item in value.items() if name not in _LOCAL_CONFIG_FIELDS}
 
 
 def _canonical(value: Any) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster.worker._arrays import as_numpy
-from kvcluster.worker._shape import check_count
+from kvcluster.worker._checks import check_count
 from kvcluster.worker._slots.kernels import Offsets, copy_tokens
 
 TILE_ROWS = 16

@@ -10,7 +10,7 @@ from kvcluster.worker._arrays import as_numpy, dtype_name, is_tensor
 from kvcluster.worker._shape import KVShape
 from kvcluster.worker._slots.layouts import Extents, PlainPlane
 from kvcluster.worker._slots.moves import Move, ShiftMode, plan_moves
-from kvcluster.worker._slots.rope import Rope
+from kvcluster.worker._slots.rope import Rope, paired_channels
 from kvcluster.worker._slots.rotation import KeyMover, key_refusal, per_layer, tables
 
 
@@ -45,7 +45,7 @@ def _shift_with_kernel(array: NDArray[Any], shape: KVShape, rope: Rope | None, d
 def _shift_with_torch(tensor: Any, rope: Rope | None, dst: int, src: int, count: int) -> None:
     moved = tensor[..., src : src + count, :].clone()
     if rope is not None:
-        firsts, seconds = (channels.tolist() for channels in rope.paired_channels(tensor.shape[-1]))
+        firsts, seconds = (channels.tolist() for channels in paired_channels(rope, tensor.shape[-1]))
         x, y = moved[..., firsts].float(), moved[..., seconds].float()
         cos, sin = x.new_tensor(tables(rope, dst - src, False))
         moved[..., firsts] = (x * cos - y * sin).to(moved.dtype)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from kvcluster._contract.errors import KVClusterError
 from kvcluster.worker._arrays import as_numpy, as_tensor, is_tensor
-from kvcluster.worker._shape import KVShape, check_count
+from kvcluster.worker._checks import check_count, check_type
+from kvcluster.worker._shape import KVShape
 from kvcluster.worker._slots.moves import Move, ShiftMode, discarding_move, plan_moves, unknown_sequence
 from kvcluster.worker._slots.rope import Rope
 from kvcluster.worker._slots.rotation import KeyMover, Rounding
@@ -26,13 +27,8 @@ _PIECE_TOKENS = 256
 class _Sequence:
     slot: int
     length: int
-    # The first position that holds a moved token. Whatever follows was computed after it, and is no prefix either.
+    # Where a shift first dropped a token. From there on, the slot no longer holds the text that it was given.
     shifted_from: int | None = None
-
-    def resize(self, length: int) -> None:
-        self.length = length
-        if self.shifted_from is not None and length <= self.shifted_from:
-            self.shifted_from = None
 
 
 class SlotManager:
@@ -60,8 +56,7 @@ class SlotManager:
         values: Any = None,
         as_torch: bool = False,
     ) -> None:
-        if not isinstance(shape, KVShape):
-            raise TypeError(f"shape must be a KVShape, got {shape!r:.80}")
+        check_type(shape, KVShape, "shape")
         check_count(num_slots, "num_slots")
         check_count(max_seq_len, "max_seq_len")
         if as_torch:
@@ -108,7 +103,7 @@ class SlotManager:
         check_count(seq_len, "seq_len", 0)
         if seq_id not in self._sequences or seq_len > self.max_seq_len:
             return False
-        self._sequences[seq_id].resize(int(seq_len))
+        self._sequences[seq_id].length = int(seq_len)
         return True
 
     def remove_tokens_at_end(self, seq_id: Hashable, num_tokens: int) -> None:
@@ -116,7 +111,7 @@ class SlotManager:
         check_count(num_tokens, "num_tokens", 0)
         if num_tokens > sequence.length:
             raise ValueError(f"sequence {seq_id!r:.80} has {sequence.length} tokens: cannot remove {num_tokens}")
-        sequence.resize(sequence.length - int(num_tokens))
+        sequence.length -= int(num_tokens)
 
     def free(self, seq_id: Hashable) -> None:
         """Release a slot, and zero all of it: an engine may have written past the recorded length."""
@@ -147,7 +142,7 @@ class SlotManager:
     def prefix_len(self, seq_id: Hashable) -> int:
         """How many leading tokens no shift has touched. Only these may be stored under a prefix key."""
         sequence = self._sequence(seq_id)
-        return sequence.length if sequence.shifted_from is None else sequence.shifted_from
+        return sequence.length if sequence.shifted_from is None else min(sequence.length, sequence.shifted_from)
 
     def append(self, seq_id: Hashable, keys: Any, values: Any = None) -> None:
         """Add tokens, as `[layer, head, token, head_dim]`, with keys turned for the positions that they take."""
@@ -168,7 +163,7 @@ class SlotManager:
             hits = request.read(start, stop)
             keys, *values = as_numpy(hits.cpu() if is_tensor(hits) else hits, "hits").swapaxes(0, 1)
             self._storage.write(sequence.slot, start, self._storage.encode(keys, values[0] if values else None))
-        sequence.length = request.num_hit_tokens
+        sequence.length, sequence.shifted_from = request.num_hit_tokens, None
         return sequence.length
 
     def publish(self, seq_id: Hashable, request: TreeRequest) -> int:
@@ -212,15 +207,15 @@ class SlotManager:
         for batch in [planned] if covers_all else [[move] for move in planned]:
             _, dst, src, count = batch[0]
             sequences = [self._sequences[move.seq_id] for move in batch]
-            if count and dst != src:
-                for sequence in sequences:
+            for sequence in sequences:
+                sequence.length = dst + count
+                if dst != src:
                     sequence.shifted_from = dst if sequence.shifted_from is None else min(dst, sequence.shifted_from)
+            if count and dst != src:
                 slots = [sequence.slot for sequence in sequences]
                 self._key_mover.move(slots, dst, src, count)
                 for plane in self._storage.unturned:
                     (plane.move_all if covers_all else plane.move)(slots, dst, src, count)
-            for sequence in sequences:
-                sequence.resize(dst + count)
 
     def make_room(self, seq_id: Hashable, num_keep: int = 4, num_discard: int | None = None) -> Move:
         """Keep the first tokens and drop the next ones: by default, half of the rest. Returns the move."""
@@ -229,6 +224,7 @@ class SlotManager:
         return move
 
     def _check_shape(self, request: TreeRequest) -> None:
+        check_type(request, TreeRequest, "request")
         if request.shape != self.shape:
             raise ValueError(f"the tree holds {request.shape}, but the slots hold {self.shape}")
 

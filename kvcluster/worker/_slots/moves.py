@@ -5,7 +5,7 @@ from enum import IntEnum
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kvcluster.worker._shape import check_count
+from kvcluster.worker._checks import check_count
 
 _AUTO_MIN_MOVES = 5
 

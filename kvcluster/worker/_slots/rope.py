@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster.worker._shape import check_count
+from kvcluster.worker._checks import check_count
 
 Pairing = Literal["half_split", "interleaved"]
 _Frequencies = NDArray[np.float64]
@@ -21,7 +21,7 @@ class Rope:
 
     `half_split` pairs channel `i` with `i + rotary_dim / 2`, and `interleaved` pairs `2i` with `2i + 1`. `scaling` is a
     Hugging Face `rope_scaling` mapping. Its attention factor is ignored, because stored keys already contain it.
-    `frequencies` are in radians per position. They are empty where `refusal` says why such keys cannot be shifted.
+    `frequencies` are in radians per position. They are empty where `shift_refusal` says why no shift is possible.
     """
 
     rotary_dim: int
@@ -30,7 +30,7 @@ class Rope:
     channels: Literal["first", "last"] = "first"
     scaling: Mapping[str, Any] | None = field(default=None, compare=False)
     frequencies: tuple[float, ...] = field(init=False, repr=False, default=())
-    refusal: str | None = field(init=False, repr=False, default=None)
+    shift_refusal: str | None = field(init=False, repr=False, default=None)
 
     def __post_init__(self) -> None:
         check_count(self.rotary_dim, "rotary_dim", 2)
@@ -44,16 +44,17 @@ class Rope:
         if not isinstance(self.scaling, Mapping | None):
             raise TypeError(f"scaling must be a mapping or None, got {self.scaling!r:.80}")
         scaling = self.scaling or {}
-        object.__setattr__(self, "refusal", _refusal(scaling))
-        if self.refusal is None:
+        object.__setattr__(self, "shift_refusal", _refusal(scaling))
+        if self.shift_refusal is None:
             object.__setattr__(self, "frequencies", tuple(_frequencies(self.rotary_dim, self.base, scaling).tolist()))
 
-    def paired_channels(self, head_dim: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The first and the second channel of each pair."""
-        start = 0 if self.channels == "first" else head_dim - self.rotary_dim
-        rotary = np.arange(start, start + self.rotary_dim)
-        half = self.rotary_dim // 2
-        return (rotary[:half], rotary[half:]) if self.pairing == "half_split" else (rotary[::2], rotary[1::2])
+
+def paired_channels(rope: Rope, head_dim: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The first and the second channel of each pair."""
+    start = 0 if rope.channels == "first" else head_dim - rope.rotary_dim
+    rotary = np.arange(start, start + rope.rotary_dim)
+    half = rope.rotary_dim // 2
+    return (rotary[:half], rotary[half:]) if rope.pairing == "half_split" else (rotary[::2], rotary[1::2])
 
 
 def scaling_type(scaling: Mapping[str, Any]) -> str:

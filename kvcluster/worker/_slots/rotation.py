@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from kvcluster.worker._checks import check_choice
 from kvcluster.worker._shape import KVShape
 from kvcluster.worker._slots.kernels import Offsets, turn_tokens
 from kvcluster.worker._slots.layouts import Plane, consecutive_spans
-from kvcluster.worker._slots.rope import Rope
+from kvcluster.worker._slots.rope import Rope, paired_channels
 from kvcluster.worker._slots.vectors import KERNEL_VIEWS
 
 Rounding = Literal["nearest", "truncated_tables", "truncated"]
@@ -28,8 +29,7 @@ class _Group(NamedTuple):
 
 class KeyMover:
     def __init__(self, shape: KVShape, keys: Plane, rope: Rope | Sequence[Rope | None] | None, rounding: Rounding):
-        if rounding not in get_args(Rounding):
-            raise ValueError(f"rounding must be one of {', '.join(get_args(Rounding))}, got {rounding!r:.80}")
+        check_choice(rounding, get_args(Rounding), "rounding")
         if rounding != "nearest" and shape.dtype != "bfloat16":
             raise ValueError(f"rounding={rounding!r} is for bfloat16 keys, not {shape.dtype}")
         ropes = None if rope is None else per_layer(shape, rope)
@@ -82,11 +82,11 @@ def key_refusal(shape: KVShape, ropes: list[Rope | None] | None) -> str | None:
         return "no rope was given, and keys with learned absolute positions cannot be moved"
     if shape.dtype not in KERNEL_VIEWS:
         return f"{shape.dtype} keys cannot be turned: only {', '.join(KERNEL_VIEWS)} can"
-    return next((each.refusal for each in ropes if each is not None and each.refusal), None)
+    return next((each.shift_refusal for each in ropes if each is not None and each.shift_refusal), None)
 
 
 def _group(rope: Rope, layers: list[int], channel_offsets: Offsets) -> _Group:
-    firsts, seconds = (channel_offsets[channels] for channels in rope.paired_channels(len(channel_offsets)))
+    firsts, seconds = (channel_offsets[channels] for channels in paired_channels(rope, len(channel_offsets)))
     runs: list[list[int]] = []
     for pair, (offset, gap) in enumerate(zip(firsts.tolist(), (seconds - firsts).tolist(), strict=True)):
         step = 2 if gap == 1 else 1

@@ -11,26 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster._contract.types import Int64Array
-from kvcluster.worker._arrays import as_numpy, as_tensor, is_tensor
+from kvcluster.worker._arrays import as_tensor
 from kvcluster.worker._transfer.strided import Copy, copy_all
 
 # A pool from `as_bits`, ids of its blocks that have been checked, and a host array with a row for each id.
-Pairing = tuple[Any, Int64Array, NDArray[Any]]
+BlockRows = tuple[Any, Int64Array, NDArray[Any]]
 
 
-def as_bits(array: Any, name: str) -> Any:
-    """A view as integers: numpy's for host memory, and torch's for a device's."""
-    if is_tensor(array) and not _is_on_host(array):
-        return array.detach().view(getattr(sys.modules["torch"], f"int{8 * array.element_size()}"))
-    host = as_numpy(array, name)
-    return host.view(f"int{8 * host.itemsize}")
-
-
-def _is_on_host(tensor: Any) -> bool:
-    return bool(tensor.device.type == "cpu")
-
-
-def gather(pairings: Iterable[Pairing]) -> None:
+def gather(pairings: Iterable[BlockRows]) -> None:
     """`rows[:] = pool[block_ids]` for each."""
     copies = []
     for pool, block_ids, rows in pairings:
@@ -41,7 +29,7 @@ def gather(pairings: Iterable[Pairing]) -> None:
     copy_all(copies, in_target_order=False)
 
 
-def scatter(pairings: Iterable[Pairing]) -> None:
+def scatter(pairings: Iterable[BlockRows]) -> None:
     """`pool[block_ids] = rows` for each."""
     copies = []
     for pool, block_ids, rows in pairings:

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster._contract.limits import MAX_SPECS
-from kvcluster.worker._transfer.routing import overlap, stages_of
-from kvcluster.worker._transfer.view import within
+from kvcluster.worker._transfer.routing import overlap, stages_of, within
 
 
 class Cover(NamedTuple):

@@ -16,10 +16,10 @@ import numpy as np
 from kvcluster._client.cache import Cache, Counters
 from kvcluster._client.stub import Stub
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
-from kvcluster._contract.limits import MAX_PINNED_KEYS, MAX_WRITE_TIMEOUT_S
+from kvcluster._contract.limits import MAX_PINNED_KEYS
 from kvcluster._contract.types import Int64Array
-from kvcluster.worker._shape import check_count
-from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible, check_layout
+from kvcluster.worker._checks import check_count, check_timeout, check_type
+from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible
 from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore
 from kvcluster.worker._transfer.view import ShardMemory, ShardView
 
@@ -54,7 +54,7 @@ class Handover:
         staging_bytes: int = STAGING_BYTES,
         **options: Any,
     ) -> None:
-        check_layout(prefill, "prefill")
+        check_type(prefill, ParallelLayout, "prefill")
         check_can_send(prefill)
         self.prefill = prefill
         self._store = ShardStore(stub, instance_id, prefill, layers_per_spec, staging_bytes, options)
@@ -161,8 +161,7 @@ class Handover:
 
 
 def _deadline_s(timeout_s: float) -> float:
-    if not 0 < timeout_s <= MAX_WRITE_TIMEOUT_S:
-        raise ValueError(f"timeout_s must be above 0 and at most {MAX_WRITE_TIMEOUT_S:g}, got {timeout_s}")
+    check_timeout(timeout_s)
     return time.monotonic() + timeout_s
 
 

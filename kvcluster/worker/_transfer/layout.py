@@ -4,13 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from kvcluster.worker._shape import KVShape, RnnShape, check_count
+from kvcluster.worker._arrays import (
+    numpy_dtype,
+)
+from kvcluster.worker._checks import check_count, check_type, store_count
+from kvcluster.worker._shape import KVShape, RnnShape
 from kvcluster.worker._transfer.routing import Counterparts, Mesh, find_counterparts, stages_of
 
 _KV_FIELDS = ("dtype", "attention", "head_dim", "block_size", "num_layers", "num_kv_heads")
 _RNN_FIELDS = (
     *("conv_dtype", "ssm_dtype", "d_state", "d_conv", "head_dim"),
-    *("n_groups", "num_layers", "n_heads", "sections"),
+    *("num_groups", "num_layers", "num_heads", "sections"),
 )
 
 
@@ -57,19 +61,27 @@ class Shard:
 
 
 def num_rnn_slices(rnn: RnnShape) -> int:
-    return math.gcd(rnn.n_heads, rnn.n_groups)
+    return math.gcd(rnn.num_heads, rnn.num_groups)
 
 
 def channels_per_slice(rnn: RnnShape) -> list[int]:
     """For each section of the conv state."""
-    inner, group = (count // num_rnn_slices(rnn) for count in (rnn.n_heads * rnn.head_dim, rnn.n_groups * rnn.d_state))
+    inner, group = (
+        count // num_rnn_slices(rnn) for count in (rnn.num_heads * rnn.head_dim, rnn.num_groups * rnn.d_state)
+    )
     return [inner, group, group] if rnn.sections == "xbc" else [group, group, inner]
 
 
 def state_shapes(rnn: RnnShape, num_layers: int, num_slices: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of the SSM and the conv state."""
-    ssm = num_layers, num_slices * rnn.n_heads // num_rnn_slices(rnn), rnn.head_dim, rnn.d_state
+    ssm = num_layers, num_slices * rnn.num_heads // num_rnn_slices(rnn), rnn.head_dim, rnn.d_state
     return ssm, (num_layers, num_slices * sum(channels_per_slice(rnn)), rnn.d_conv - 1)
+
+
+def state_bytes(rnn: RnnShape, num_layers: int, num_slices: int) -> tuple[int, int]:
+    """Of the SSM and the conv state."""
+    ssm, conv = state_shapes(rnn, num_layers, num_slices)
+    return math.prod(ssm) * numpy_dtype(rnn.ssm_dtype).itemsize, math.prod(conv) * numpy_dtype(rnn.conv_dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -91,11 +103,9 @@ class ParallelLayout:
     rnn_layers_per_pp: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.shape, KVShape):
-            raise TypeError(f"shape must be a KVShape, got {type(self.shape).__name__}")
+        check_type(self.shape, KVShape, "shape")
         for name in ("tp", "pp", "cp", "dp_size", "dp_rank"):
-            check_count(getattr(self, name), name, minimum=int(name != "dp_rank"))
-            object.__setattr__(self, name, int(getattr(self, name)))
+            store_count(self, name, minimum=int(name != "dp_rank"))
         if self.tp % self.dp_size:
             raise ValueError(f"dp_size ({self.dp_size}) must divide tp ({self.tp})")
         if self.dp_rank >= self.dp_size:
@@ -113,7 +123,8 @@ class ParallelLayout:
             return
         if num_rnn_slices(rnn) % width:
             raise ValueError(
-                f"tp / dp_size ({width}) must divide the RNN's n_heads ({rnn.n_heads}) and n_groups ({rnn.n_groups})"
+                f"tp / dp_size ({width}) must divide the RNN's num_heads ({rnn.num_heads}) "
+                f"and num_groups ({rnn.num_groups})"
             )
         self._settle_stages("rnn_layers_per_pp", rnn.num_layers)
 
@@ -157,6 +168,7 @@ class ParallelLayout:
     def counterparts(self, rank: int, peer: "ParallelLayout") -> Counterparts:
         """The ranks of `peer` that `rank` sends to or receives from. Compatibility is not checked."""
         self._check_rank(rank)
+        check_type(peer, ParallelLayout, "peer")
         return find_counterparts(self._mesh, peer._mesh, int(rank))
 
     @property
@@ -170,11 +182,6 @@ class ParallelLayout:
             raise ValueError(f"rank must be below pp * tp * cp ({self.world_size}), got {rank}")
 
 
-def check_layout(layout: ParallelLayout, name: str) -> None:
-    if not isinstance(layout, ParallelLayout):
-        raise TypeError(f"{name} must be a ParallelLayout, got {type(layout).__name__}")
-
-
 def check_can_send(sender: ParallelLayout) -> None:
     if sender.cp > 1:
         raise ValueError(f"a layout that sends or stores must have cp 1, got cp {sender.cp}")
@@ -182,8 +189,8 @@ def check_can_send(sender: ParallelLayout) -> None:
 
 def check_compatible(sender: ParallelLayout, receiver: ParallelLayout) -> list[str]:
     """Raise `ValueError`, naming the field, unless a cache can go from one to the other. Returns warnings."""
-    check_layout(sender, "the sender")
-    check_layout(receiver, "the receiver")
+    check_type(sender, ParallelLayout, "the sender")
+    check_type(receiver, ParallelLayout, "the receiver")
     _check_equal(sender.shape, receiver.shape, _KV_FIELDS, "")
     check_can_send(sender)
     narrow, wide = sorted(layout.tp // layout.dp_size for layout in (sender, receiver))

@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster.worker._arrays import as_numpy, is_tensor
-from kvcluster.worker._shape import KVShape, check_count
-from kvcluster.worker._transfer.copying import Pairing, gather, scatter
-from kvcluster.worker._transfer.layout import ParallelLayout, Shard, check_compatible, state_shapes
+from kvcluster.worker._arrays import (
+    as_numpy,
+    bits_dtype,
+    is_tensor,
+)
+from kvcluster.worker._checks import check_count
+from kvcluster.worker._shape import KVShape
+from kvcluster.worker._transfer.copying import BlockRows, gather, scatter
+from kvcluster.worker._transfer.layout import ParallelLayout, Shard, check_compatible, state_bytes, state_shapes
 from kvcluster.worker._transfer.routing import overlap
 from kvcluster.worker._transfer.strided import compile_copy
-from kvcluster.worker._transfer.view import ShardMemory, ShardView, bits_dtype, state_bytes
+from kvcluster.worker._transfer.view import ShardMemory, ShardView
 
 Bytes = NDArray[np.uint8]
 _NOTHING = range(0)
@@ -44,7 +49,7 @@ class _Piece(NamedTuple):
     def _kv_bytes(self) -> int:
         return math.prod(self._kv_shape) * bits_dtype(self.shape.dtype).itemsize
 
-    def pair(self, memory: ShardMemory, data: Bytes) -> Iterator[Pairing]:
+    def pair(self, memory: ShardMemory, data: Bytes) -> Iterator[BlockRows]:
         if self.layers:
             kv = data[: self._kv_bytes].view(bits_dtype(self.shape.dtype)).reshape(self._kv_shape)
             blocks = slice(self.blocks.start, self.blocks.stop, self.blocks.step)
@@ -70,12 +75,12 @@ class Resharder:
         self._has_state = sender.shape.rnn is not None and receiver.shape.rnn is not None
         compile_copy()
 
-    def send_bytes(self, rank: int, num_blocks: int) -> dict[int, int]:
+    def outgoing_bytes(self, rank: int, num_blocks: int) -> dict[int, int]:
         """The size of the piece from a sender's rank to each receiver's, for a request of `num_blocks`."""
         check_count(num_blocks, "num_blocks", minimum=0)
         return {peer: piece.num_bytes for peer, piece in self._outgoing(rank, num_blocks).items()}
 
-    def receive_bytes(self, rank: int, num_blocks: int) -> dict[int, int]:
+    def incoming_bytes(self, rank: int, num_blocks: int) -> dict[int, int]:
         """The size of the piece to a receiver's rank from each sender's, for a request of `num_blocks`."""
         check_count(num_blocks, "num_blocks", minimum=0)
         pieces = self._incoming(rank, self.receiver.shard(rank).num_blocks(num_blocks))
@@ -84,7 +89,7 @@ class Resharder:
     def format(self, rank: int, view: ShardView, out: Any = None) -> dict[int, Bytes]:
         """A sender's pieces, by receiving rank. Ranks that need the same bytes share one array.
 
-        The pieces lie in `out` if that is given. The sum of `send_bytes` is always enough.
+        The pieces lie in `out` if that is given. The sum of `outgoing_bytes` is always enough.
         """
         memory = ShardMemory(view, self.sender.shard(rank), None, to_fill=False, has_state=self._has_state)
         pieces = self._outgoing(rank, view.num_blocks)

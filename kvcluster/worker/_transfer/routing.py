@@ -67,6 +67,10 @@ def overlap(one: range, other: range) -> range:
     return range(start, max(start, min(one.stop, other.stop)))
 
 
+def within(part: range, whole: range) -> slice:
+    return slice(part.start - whole.start, part.stop - whole.start)
+
+
 def find_counterparts(own: Mesh, peer: Mesh, rank: int) -> Counterparts:
     kv = _route(own, peer, rank, own.layers_per_pp, peer.layers_per_pp)
     if kv.ranks:

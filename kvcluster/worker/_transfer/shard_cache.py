@@ -7,8 +7,8 @@ from kvcluster._client.cache import Counters
 from kvcluster._client.stub import Stub
 from kvcluster._contract.keys import as_int64, check_num_keys
 from kvcluster._contract.types import Int64Array, Integers, PutResult
-from kvcluster.worker._shape import check_count
-from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible, check_layout
+from kvcluster.worker._checks import check_count, check_type
+from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible
 from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore
 from kvcluster.worker._transfer.view import ShardMemory, ShardView
 
@@ -32,7 +32,7 @@ class ShardCache:
         staging_bytes: int = STAGING_BYTES,
         **options: Any,
     ) -> None:
-        check_layout(layout, "layout")
+        check_type(layout, ParallelLayout, "layout")
         self.layout, self.shard = layout, layout.shard(rank)
         # Without the state that belongs to them, a hybrid model's blocks are no prefix.
         if problems := check_compatible(ParallelLayout(layout.shape) if stored_by is None else stored_by, layout):

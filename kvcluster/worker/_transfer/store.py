@@ -16,12 +16,16 @@ from kvcluster._client.instances import check_text
 from kvcluster._client.stub import Stub
 from kvcluster._contract.limits import MAX_PARTS_PER_CALL
 from kvcluster._contract.types import Int64Array, ModelDeployment, PutResult, QueryType
-from kvcluster.worker._shape import check_count
-from kvcluster.worker._transfer.copying import Pairing, gather, scatter
+from kvcluster.worker._arrays import (
+    bits_dtype,
+)
+from kvcluster.worker._checks import check_count
+from kvcluster.worker._transfer.copying import BlockRows, gather, scatter
 from kvcluster.worker._transfer.grid import Cover, Grid, spec_name
-from kvcluster.worker._transfer.layout import ParallelLayout, Shard, num_rnn_slices, state_shapes
+from kvcluster.worker._transfer.layout import ParallelLayout, Shard, num_rnn_slices, state_bytes, state_shapes
+from kvcluster.worker._transfer.routing import within
 from kvcluster.worker._transfer.strided import compile_copy
-from kvcluster.worker._transfer.view import ShardMemory, bits_dtype, state_bytes, within
+from kvcluster.worker._transfer.view import ShardMemory
 
 STAGING_BYTES = 64 << 20
 _FORMAT = "shards/1"
@@ -174,7 +178,7 @@ class ShardStore:
         inner = shape.kv_factor, shape.block_size, shape.head_dim
         return cells.view(bits_dtype(shape.dtype)).reshape(*cells.shape[:3], *inner).transpose(0, 2, 3, 1, 4, 5)
 
-    def _pair_state(self, shard: Shard, memory: ShardMemory, cells: NDArray[np.uint8]) -> Iterator[Pairing]:
+    def _pair_state(self, shard: Shard, memory: ShardMemory, cells: NDArray[np.uint8]) -> Iterator[BlockRows]:
         """`cells` is `[slice, layer, byte]`, with the SSM state before the conv state."""
         rnn = self._shape.rnn
         assert rnn is not None

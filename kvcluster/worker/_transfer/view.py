@@ -1,6 +1,5 @@
 """Where one rank keeps one request's cache, and where parts of it lie."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +8,10 @@ from numpy.typing import NDArray
 
 from kvcluster._contract.keys import as_int64
 from kvcluster._contract.types import Integers
-from kvcluster.worker._arrays import dtype_name, is_tensor, numpy_dtype
-from kvcluster.worker._shape import RnnShape
-from kvcluster.worker._transfer.copying import Pairing, as_bits
-from kvcluster.worker._transfer.layout import Shard, channels_per_slice, num_rnn_slices, state_shapes
+from kvcluster.worker._arrays import as_bits, check_fillable, dtype_name, is_array
+from kvcluster.worker._transfer.copying import BlockRows
+from kvcluster.worker._transfer.layout import Shard, channels_per_slice, num_rnn_slices
+from kvcluster.worker._transfer.routing import within
 
 _AXES = ("block", "layer", "kv", "head", "token", "dim")
 _REQUIRED_AXES = {"block", "token", "dim"}
@@ -98,8 +97,7 @@ class ShardMemory:
         if to_fill:
             if shard.layers and len(np.unique(self._block_ids)) < len(self._block_ids):
                 raise ValueError("block_ids names a block twice, so it cannot be filled")
-            for bits in (*(pool.bits for pool in view._pools), *self._ssm, *self._conv):
-                _check_writable(bits)
+            check_fillable([*(pool.bits for pool in view._pools), *self._ssm, *self._conv], "an array to fill")
 
     def _check_kv(self, num_blocks: int) -> None:
         view, shard = self._view, self._shard
@@ -122,7 +120,7 @@ class ShardMemory:
         if num_layers and view.num_blocks < num_blocks:
             raise ValueError(f"the view has {view.num_blocks} blocks, but this rank holds {num_blocks} of the request")
 
-    def pair_kv(self, blocks: slice, layers: range, heads: range, data: NDArray[Any]) -> Iterator[Pairing]:
+    def pair_kv(self, blocks: slice, layers: range, heads: range, data: NDArray[Any]) -> Iterator[BlockRows]:
         """`data` is `[block, layer, kv, head, token, dim]`, as integers. `blocks` counts this rank's."""
         own_layers, own_heads = within(layers, self._shard.layers), within(heads, self._shard.heads)
         block_ids = self._block_ids[blocks]
@@ -132,11 +130,11 @@ class ShardMemory:
                 rows = data[:, start - own_layers.start : stop - own_layers.start, kv]
                 yield bits[:, start - held.start : stop - held.start, :, own_heads], block_ids, rows
 
-    def pair_state(self, layers: range, slices: range, ssm: NDArray[Any], conv: NDArray[Any]) -> Iterator[Pairing]:
+    def pair_state(self, layers: range, slices: range, ssm: NDArray[Any], conv: NDArray[Any]) -> Iterator[BlockRows]:
         """The arrays are what a rank with just these layers and slices would hold, as integers."""
         shard, rnn = self._shard, self._shard.shape.rnn
         assert rnn is not None
-        first, num_heads = slices.start - shard.rnn_slices.start, rnn.n_heads // num_rnn_slices(rnn)
+        first, num_heads = slices.start - shard.rnn_slices.start, rnn.num_heads // num_rnn_slices(rnn)
         for index, layer in enumerate(range(len(shard.rnn_layers))[within(layers, shard.rnn_layers)]):
             heads = slice(first * num_heads, (first + len(slices)) * num_heads)
             yield self._ssm[layer][None, heads], _ONLY_BLOCK, ssm[None, index]
@@ -147,20 +145,6 @@ class ShardMemory:
                 rows = conv[None, index, before * len(slices) : before * len(slices) + count]
                 yield self._conv[layer][None, own_start : own_start + count], _ONLY_BLOCK, rows
                 before += width
-
-
-def within(part: range, whole: range) -> slice:
-    return slice(part.start - whole.start, part.stop - whole.start)
-
-
-def bits_dtype(dtype: str) -> np.dtype[Any]:
-    return np.dtype(f"int{8 * numpy_dtype(dtype).itemsize}")
-
-
-def state_bytes(rnn: RnnShape, num_layers: int, num_slices: int) -> tuple[int, int]:
-    """Of the SSM and the conv state."""
-    ssm, conv = state_shapes(rnn, num_layers, num_slices)
-    return math.prod(ssm) * bits_dtype(rnn.ssm_dtype).itemsize, math.prod(conv) * bits_dtype(rnn.conv_dtype).itemsize
 
 
 def _parse_axes(axes: str | None, implied: Sequence[str]) -> list[str]:
@@ -179,7 +163,7 @@ def _parse_axes(axes: str | None, implied: Sequence[str]) -> list[str]:
 def _layers_of(state: Any, name: str) -> list[Any]:
     if isinstance(state, list | tuple):
         return list(state)
-    if not (isinstance(state, np.ndarray) or is_tensor(state)) or not state.ndim:
+    if not is_array(state) or not state.ndim:
         raise TypeError(f"{name} must be an array with layers first or a list, got {type(state).__name__}")
     return [state[layer] for layer in range(len(state))]
 
@@ -195,12 +179,3 @@ def _checked_state(layers: list[Any], name: str, shape: tuple[int, ...], dtype: 
                 f"but this rank holds {dtype} {shape[1:]}"
             )
     return all_bits
-
-
-def _check_writable(bits: Any) -> None:
-    if isinstance(bits, np.ndarray) and not bits.flags.writeable:
-        raise ValueError("an array to fill is read-only")
-    strides = bits.strides if isinstance(bits, np.ndarray) else bits.stride()
-    is_repeated = (stride == 0 and length > 1 for stride, length in zip(strides, bits.shape, strict=True))
-    if 0 not in bits.shape and any(is_repeated):
-        raise ValueError("an array to fill is broadcast, so its elements share memory")

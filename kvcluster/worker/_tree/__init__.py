@@ -5,7 +5,7 @@
 
 from kvcluster.worker._tree.core import OutOfBlocksError
 from kvcluster.worker._tree.nodes import CacheStatus
-from kvcluster.worker._tree.pools import AuxSpec
+from kvcluster.worker._tree.parts import AuxSpec
 from kvcluster.worker._tree.request import TreeRequest
 from kvcluster.worker._tree.stats import TreeStats
 from kvcluster.worker._tree.storage import TreeStorage

@@ -14,7 +14,8 @@ import numpy as np
 
 from kvcluster.worker._tree.core import Claim, OutOfBlocksError, TreeCore
 from kvcluster.worker._tree.nodes import SWAP2CPU, SWAP2GPU, CacheStatus, Copy
-from kvcluster.worker._tree.pools import Part, copy_block
+from kvcluster.worker._tree.parts import Part
+from kvcluster.worker._tree.pools import copy_block
 from kvcluster.worker._tree.stats import Meter
 from kvcluster.worker._tree.storage import StorageTier
 

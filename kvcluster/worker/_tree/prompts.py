@@ -1,27 +1,52 @@
 """A request's tokens and the keys of their full blocks, as both grow."""
 
-import struct
+import functools
 from collections.abc import Mapping
-from contextlib import suppress
 
 import numpy as np
 
-from kvcluster._contract.keys import as_int64, chain_root, check_num_keys, extend_chain
-from kvcluster._contract.types import Int64Array, Integers
+from kvcluster._contract.keys import chain_root, check_num_keys, extend_chain
+from kvcluster._contract.types import Int64Array
 
 Salt = str | bytes | None
 ExtraKeys = Mapping[int, bytes] | None
+
+_STRETCH_BLOCKS = 32
+
+
+class Hasher:
+    """Remembers the keys of recent stretches of tokens, since hashing them again would be most of a long match."""
+
+    def __init__(self, block_size: int, num_cached_blocks: int) -> None:
+        self.block_size = block_size
+        # Twice what the pools hold, so that a prefix that is still in them is rarely forgotten here.
+        self._recall = functools.lru_cache(2 * num_cached_blocks // _STRETCH_BLOCKS)(_hash_stretch)
+
+    def hash(self, tokens: Int64Array, salt: Salt, extra_keys: ExtraKeys) -> tuple[bytes, list[int]]:
+        """The state of the chain after the full blocks, and their keys."""
+        state, step = chain_root(self.block_size, salt), _STRETCH_BLOCKS * self.block_size
+        stop = 0 if extra_keys else len(tokens) // step * step
+        keys: list[int] = []
+        for start in range(0, stop, step):
+            state, stretch_keys = self._recall(state, tokens[start : start + step].tobytes(), self.block_size)
+            keys += stretch_keys
+        state, last_keys = extend_chain(state, tokens[stop:], self.block_size, extra_keys)
+        return state, keys + last_keys.tolist()
+
+
+def _hash_stretch(state: bytes, tokens: bytes, block_size: int) -> tuple[bytes, list[int]]:
+    state, keys = extend_chain(state, np.frombuffer(tokens, np.int64), block_size, None)
+    return state, keys.tolist()
 
 
 class Prompt:
     """The keys are those of `Cache.block_keys`. An extra key for a block that is not full yet waits for it."""
 
-    def __init__(self, tokens: Int64Array, block_size: int, salt: Salt, extra_keys: ExtraKeys) -> None:
-        check_num_keys(len(tokens) // block_size)
-        self._block_size = block_size
-        self._state, keys = extend_chain(chain_root(block_size, salt), tokens, block_size, extra_keys)
+    def __init__(self, tokens: Int64Array, hasher: Hasher, salt: Salt, extra_keys: ExtraKeys) -> None:
+        self._block_size = hasher.block_size
+        check_num_keys(len(tokens) // self._block_size)
+        self._state, self.keys = hasher.hash(tokens, salt, extra_keys)
         self._extra_keys = dict(extra_keys or {})
-        self.keys: list[int] = keys.tolist()
         self.num_tokens = len(tokens)
         # It doubles when it is full, so that a token a step costs no copy of the prompt.
         self._tokens = tokens.copy()
@@ -43,13 +68,3 @@ class Prompt:
             tail = self.tokens[num_full * self._block_size :]
             self._state, keys = extend_chain(self._state, tail, self._block_size, extra_keys)
             self.keys += keys.tolist()
-
-
-def as_tokens(tokens: Integers) -> Int64Array:
-    if tokens is None:
-        raise TypeError("tokens must be a flat sequence of integers, got None")
-    if type(tokens) is list and tokens and type(tokens[0]) is int:
-        # A tokenizer's list. numpy takes almost four times as long over it, which is half of a long prompt's match.
-        with suppress(struct.error):
-            return np.frombuffer(struct.pack(f"{len(tokens)}q", *tokens), np.int64)
-    return as_int64(tokens, "tokens")

@@ -6,11 +6,12 @@ from typing import Any, Self
 
 from kvcluster._contract.keys import check_num_keys
 from kvcluster._contract.types import Int64Array, Integers
-from kvcluster.worker._shape import KVShape, check_count
+from kvcluster.worker._checks import as_tokens, check_count
+from kvcluster.worker._shape import KVShape
 from kvcluster.worker._tree.core import Claim
 from kvcluster.worker._tree.mover import Mover
 from kvcluster.worker._tree.pools import Pool
-from kvcluster.worker._tree.prompts import Prompt, as_tokens
+from kvcluster.worker._tree.prompts import Prompt
 from kvcluster.worker._tree.stats import Hits
 
 FindPool = Callable[[str | None, int | None], Pool]

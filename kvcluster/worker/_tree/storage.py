@@ -10,8 +10,9 @@ from kvcluster._client.stub import Stub
 from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.limits import MAX_PARTS_PER_CALL
 from kvcluster._contract.types import Int64Array, ModelDeployment
+from kvcluster.worker._checks import check_type
 from kvcluster.worker._shape import KVShape
-from kvcluster.worker._tree.pools import Part
+from kvcluster.worker._tree.parts import Part
 
 # The version of the specs' names and of the order of their bytes.
 _FORMAT = 1
@@ -45,8 +46,7 @@ class StorageTier:
         num_ranks: int,
         timeout_s: float,
     ) -> None:
-        if not isinstance(where, TreeStorage):
-            raise TypeError(f"storage must be a TreeStorage, got {type(where).__name__}")
+        check_type(where, TreeStorage, "storage")
         by_name = {name: part.device for (_, name), part in parts.items()}
         specs = {f"{rank}_{name}": pool.block_bytes for rank in range(num_ranks) for name, pool in by_name.items()}
         # Equal sizes do not make two trees compatible, so the registration has the shapes and refuses others.

@@ -6,14 +6,15 @@ from typing import Any, Self, get_args
 
 import numpy as np
 
-from kvcluster._contract.limits import MAX_WRITE_TIMEOUT_S
 from kvcluster._contract.types import Integers
-from kvcluster.worker._shape import KVShape, check_count
+from kvcluster.worker._checks import as_tokens, check_choice, check_count, check_timeout, check_type
+from kvcluster.worker._shape import KVShape
 from kvcluster.worker._tree.core import Claim, OutOfBlocksError, TreeCore
 from kvcluster.worker._tree.mover import Mover
 from kvcluster.worker._tree.nodes import NO_BLOCK, SWAP2CPU, CacheStatus, WritePolicy
-from kvcluster.worker._tree.pools import KV, AuxSpec, Pool, make_parts
-from kvcluster.worker._tree.prompts import ExtraKeys, Prompt, Salt, as_tokens
+from kvcluster.worker._tree.parts import KV, AuxSpec, make_parts
+from kvcluster.worker._tree.pools import Pool
+from kvcluster.worker._tree.prompts import ExtraKeys, Hasher, Prompt, Salt
 from kvcluster.worker._tree.request import TreeRequest
 from kvcluster.worker._tree.stats import Hits, Meter, TreeStats
 from kvcluster.worker._tree.storage import StorageTier, TreeStorage
@@ -51,6 +52,7 @@ class PrefixTree:
         self._parts = make_parts(shape, device, host, list(aux), self.ranks)
         kv = self._parts[self.ranks[0], KV]
         self.num_device_blocks, self.num_host_blocks = kv.device.num_blocks, kv.host.num_blocks
+        self._hasher = Hasher(shape.block_size, self.num_device_blocks + self.num_host_blocks)
         tiers = Tiers(self.num_device_blocks, self.num_host_blocks, write_policy, write_threshold)
         # A write that hangs must let go of its blocks before a request that waits for them gives up.
         tier = None if storage is None else StorageTier(storage, shape, self._parts, num_ranks, timeout_s / 2)
@@ -200,7 +202,7 @@ class PrefixTree:
         return hits
 
     def _prompt(self, tokens: Integers, salt: Salt, extra_keys: ExtraKeys) -> Prompt:
-        return Prompt(as_tokens(tokens), int(self.shape.block_size), salt, extra_keys)
+        return Prompt(as_tokens(tokens), self._hasher, salt, extra_keys)
 
     def _pool(self, aux: str | None, rank: int | None) -> Pool:
         if rank is None and len(self.ranks) > 1:
@@ -221,19 +223,15 @@ class PrefixTree:
 
 
 def _check_settings(shape: KVShape, write_policy: str, write_threshold: int, timeout_s: float, name: str) -> None:
-    if not isinstance(shape, KVShape):
-        raise TypeError(f"shape must be a KVShape, got {type(shape).__name__}")
+    check_type(shape, KVShape, "shape")
     if shape.rnn is not None:
         raise ValueError(
             "a prefix tree cannot serve a model with recurrent state, which a block of KV does not restore"
         )
-    if write_policy not in get_args(WritePolicy):
-        raise ValueError(f"write_policy must be one of {', '.join(get_args(WritePolicy))}, got {write_policy!r:.80}")
+    check_choice(write_policy, get_args(WritePolicy), "write_policy")
     check_count(write_threshold, "write_threshold")
-    if not 0 < timeout_s <= MAX_WRITE_TIMEOUT_S:
-        raise ValueError(f"timeout_s must be above 0 and at most {MAX_WRITE_TIMEOUT_S:g}, got {timeout_s}")
-    if not isinstance(name, str):
-        raise TypeError(f"name must be text, got {type(name).__name__}")
+    check_timeout(timeout_s)
+    check_type(name, str, "name")
 
 
 def _own_ranks(num_ranks: int, ranks: Sequence[int] | None) -> tuple[int, ...]:
@@ -243,4 +241,4 @@ def _own_ranks(num_ranks: int, ranks: Sequence[int] | None) -> tuple[int, ...]:
         check_count(rank, "a rank", minimum=0)
     if not own or len(set(own)) < len(own) or max(own) >= num_ranks:
         raise ValueError(f"ranks must be different numbers below num_ranks ({num_ranks}), got {list(own)}")
-    return own
+    return tuple(map(int, own))

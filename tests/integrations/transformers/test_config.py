@@ -187,11 +187,8 @@ def test_keys_do_not_depend_on_the_length_up_to_stable_tokens(settings):
 
 
 def test_windows_and_latents():
-    llama, gemma, deepseek = (
-        describe_model(tiny_config(family), dtype="float32") for family in ("llama", "gemma2", "deepseek_v3")
-    )
-    assert (llama.max_positions, llama.sliding_window, llama.stable_tokens) == (256, None, None)
-    assert gemma.sliding_window == 4
+    llama, deepseek = (describe_model(tiny_config(family), dtype="float32") for family in ("llama", "deepseek_v3"))
+    assert (llama.max_positions, llama.stable_tokens) == (256, None)
     assert (deepseek.mla_latent_dim, deepseek.shape.head_dim, llama.mla_latent_dim) == (24, 40, None)
 
 

@@ -29,11 +29,11 @@ def exactly(num_tokens):
     return WITH_LOGITS | {"max_new_tokens": num_tokens, "min_new_tokens": num_tokens}
 
 
-@pytest.mark.parametrize("family", ["llama", "gptj", "deepseek_v3", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "gptj", "deepseek_v3", "mistral", "phi3"])
 def test_one_layer_answers_as_if_the_shortened_text_were_computed_again(family):
     """Nothing but positions carries over in a model of one layer, so there a shift is exact."""
-    settings = {"num_hidden_layers": 1} | ({"sliding_window": 6} if family == "mistral" else {})
-    model = make_model(family, **settings)
+    settings = {"mistral": {"sliding_window": 6}, "phi3": {"original_max_position_embeddings": WINDOW}}
+    model = make_model(family, num_hidden_layers=1, **settings.get(family, {}))
     chat, seen = start(wrap(model)), []
 
     def append(token):
@@ -61,7 +61,7 @@ def test_within_its_window_a_conversation_is_plain_generation():
     expected = model.generate(torch.cat([prompt(9), first, prompt(5, seed=1)], dim=1), **WITH_LOGITS)
     expected.sequences = expected.sequences[:, 20:]
     assert_same_output(second, expected)
-    assert lengths[0] == 6 and chat.window == 256 and not model._forward_pre_hooks
+    assert lengths[0] == 6 and chat.window == 256 and "prepare_inputs_for_generation" not in vars(model)
 
 
 @pytest.mark.parametrize("num_tokens", [10, 30])
@@ -105,7 +105,8 @@ def test_an_interrupted_turn_is_undone():
 
     with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         chat.generate(prompt(2, seed=1), **GREEDY)
-    assert chat.tokens == undisturbed.tokens and cached.tree.num_available_blocks == cached.tree.num_device_blocks
+    assert (chat.tokens, chat.num_shifts) == (undisturbed.tokens, 0)
+    assert cached.tree.num_available_blocks == cached.tree.num_device_blocks
     assert_same_output(*(each.generate(prompt(3, seed=2), **WITH_LOGITS) for each in (chat, undisturbed)))
 
 
@@ -130,7 +131,8 @@ def test_mistakes_are_named():
         (lambda: cached.conversation(5), "with num_keep=4, must be at least 6"),
         (lambda: chat.generate(**GREEDY), "first turn needs input_ids"),
         (lambda: chat.generate([3]), "pass max_new_tokens"),
-        (lambda: chat.generate([[3], [4]], **GREEDY), "one sequence"),
+        (lambda: chat.generate([[3], [4]], **GREEDY), "flat sequence"),
+        (lambda: chat.generate("Hello", **GREEDY), "integers, got str"),
         (lambda: chat.generate([3], num_beams=2, **GREEDY), "no beams"),
         (lambda: chat.generate([0, 3], attention_mask=[0, 1], **GREEDY), "no padding"),
         (lambda: chat.generate([3], use_cache=False, **GREEDY), "use_cache=False"),

@@ -17,7 +17,7 @@ from tests.integrations.transformers.rig import (  # noqa: E402
     make_model,
     prompt,
 )
-from tests.integrations.transformers.test_config import LONGROPE  # noqa: E402
+from tests.integrations.transformers.test_config import LONGROPE, TINY  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +154,64 @@ def test_the_instance_follows_the_weights_and_the_config_but_not_the_path(model,
     assert_same_output(cached.generate(prompt(12), **WITH_LOGITS), model.generate(prompt(12), **WITH_LOGITS))
     assert cached.tree.stats().hit_token_ratio == 0
     assert len(ids | {cached.instance_id}) == 4
+
+
+@pytest.mark.parametrize("way", ["generate", "prefill", "conversation"])
+def test_nothing_is_published_if_the_weights_change_during_a_call(model, way):
+    cached = wrap(model)
+    tree, options = cached.tree, {} if way == "prefill" else GREEDY
+    call = cached.conversation().generate if way == "conversation" else getattr(cached, way)
+
+    def change_weights(*_):
+        model.model.layers[1].self_attn.k_proj.weight.neg_()
+
+    with model.model.layers[0].register_forward_hook(change_weights):
+        call(prompt(12), **options)
+    assert tree.peek(prompt(12)[0]) == []
+
+
+def test_weights_that_are_buffers_name_the_instance_too(model):
+    model.model.layers[0].register_buffer("scale", torch.ones(1))
+    cached = wrap(model)
+    before = cached.instance_id
+    model.model.layers[0].scale += 1
+    assert cached.instance_id != before
+
+
+def test_a_cache_that_the_model_sets_aside_is_published_only_as_far_as_it_was_filled():
+    cached = wrap(make_model("phi3", original_max_position_embeddings=16))
+    batch = prompt(20).repeat(2, 1)
+    cached.prefill(batch[:1, :8])
+    assert first_step(cached, batch) == 20
+    assert len(cached.tree.peek(batch[0])) == 2
+    assert first_step(cached, batch[:1, :10]) == 2
+
+
+@pytest.mark.parametrize("way", ["generate", "prefill"])
+def test_offsets_that_an_earlier_image_left_behind_do_not_reach_the_blocks(way):
+    text = TINY | {"num_key_value_heads": 2, "initializer_range": 0.2}
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 3, 3]}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, initializer_range=0.2)
+    model = transformers.Qwen2VLForConditionalGeneration(config).eval()
+    cached = wrap(model)
+    cached.prefill(prompt(18)[:, :8])
+    model.model.rope_deltas = torch.tensor([[-5]])
+    cached.prefill(prompt(18)) if way == "prefill" else cached.generate(prompt(18), **GREEDY)
+    model.model.rope_deltas = None
+    assert first_step(cached, prompt(18)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_trial_finds_bidirectional_attention_that_the_config_hides(dtype):
+    model = make_model().to(dtype)
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+    with pytest.raises(ValueError, match="llama cannot be cached: its attention is bidirectional"):
+        wrap(model)
+    assert wrap(make_model("mixtral").to(dtype)).prefill(prompt(4))
+    with_dropout = make_model("gpt2").to(dtype).train()
+    assert wrap(with_dropout).instance_id and all(module.training for module in with_dropout.modules())
 
 
 def test_named_weights_must_not_change(model):

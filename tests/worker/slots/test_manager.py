@@ -141,7 +141,7 @@ def test_auto_takes_all_only_for_five_equal_moves_that_cover_every_sequence(num_
     assert plan_moves(ShiftMode.AUTO, moves, dict.fromkeys(range(num_live), 10)) == (moves, covers_all)
 
 
-def test_the_prefix_ends_at_the_earliest_shift_until_that_is_removed():
+def test_the_prefix_ends_at_the_earliest_shift_until_the_slot_is_freed():
     slots = make_slots()
     add_sequence(slots, 0, 16)
     slots.make_room(0, num_keep=6, num_discard=2)
@@ -151,12 +151,16 @@ def test_the_prefix_ends_at_the_earliest_shift_until_that_is_removed():
     slots.remove_tokens_at_end(0, 9)
     slots.apply(0, 12)
     assert slots.prefix_len(0) == 6
-    slots.remove_tokens_at_end(0, 6)
+    slots.remove_tokens_at_end(0, 8)
+    assert slots.prefix_len(0) == 4
     slots.apply(0, 12)
+    assert slots.prefix_len(0) == 6
+    slots.free(0)
+    slots.allocate(0, 12)
     assert slots.prefix_len(0) == 12
 
 
-RNN = RnnShape(num_layers=1, n_heads=1, head_dim=4, d_state=4, d_conv=4, n_groups=1)
+RNN = RnnShape(num_layers=1, num_heads=1, head_dim=4, d_state=4, d_conv=4, num_groups=1)
 
 
 @pytest.mark.parametrize(

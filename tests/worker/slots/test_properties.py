@@ -57,7 +57,7 @@ class Trial:
     def start(self, seq_id):
         self.slots.allocate(seq_id)
         empty, _ = random_tokens(self.slots.shape, 0)
-        self.expected[seq_id] = (empty, empty, [])
+        self.expected[seq_id] = (empty, empty, self.slots.max_seq_len)
         self.append(seq_id)
 
     def restart(self, seq_id):
@@ -65,8 +65,8 @@ class Trial:
         self.start(seq_id)
 
     def append(self, seq_id):
-        old_keys, old_values, clean = self.expected[seq_id]
-        room = self.slots.max_seq_len - len(clean)
+        old_keys, old_values, dropped_at = self.expected[seq_id]
+        room = self.slots.max_seq_len - old_keys.shape[2]
         count = self.rng.choice([room, self.rng.randint(0, room)])
         keys, values = random_tokens(self.slots.shape, count, self.rng.getrandbits(32))
         self.slots.append(seq_id, keys, values)
@@ -76,42 +76,42 @@ class Trial:
             values = (np.rint(floats / scales).astype(np.int8) * scales).astype(values.dtype)
         values = keys if values is None else values
         joined = np.concatenate([old_keys, keys], 2), np.concatenate([old_values, values], 2)
-        self.expected[seq_id] = (*joined, clean + [all(clean)] * count)
+        self.expected[seq_id] = (*joined, dropped_at)
 
     def shorten(self, seq_id):
-        keys, values, clean = self.expected[seq_id]
-        length = self.rng.randint(0, len(clean))
-        self.slots.remove_tokens_at_end(seq_id, len(clean) - length)
-        self.expected[seq_id] = keys[:, :, :length], values[:, :, :length], clean[:length]
+        keys, values, dropped_at = self.expected[seq_id]
+        length = self.rng.randint(0, keys.shape[2])
+        self.slots.remove_tokens_at_end(seq_id, keys.shape[2] - length)
+        self.expected[seq_id] = keys[:, :, :length], values[:, :, :length], dropped_at
 
     def shift(self, seq_id):
         rng, mode = self.rng, self.rng.choice(list(ShiftMode))
         if mode == ShiftMode.ALL or rng.random() < 0.5:
-            move = self.random_move(min(len(clean) for *_, clean in self.expected.values()))
+            move = self.random_move(min(keys.shape[2] for keys, *_ in self.expected.values()))
             moves = [(each, *move) for each in self.expected]
         else:
             chosen = rng.sample(list(self.expected), rng.randint(0, len(self.expected)))
-            moves = [(each, *self.random_move(len(self.expected[each][2]))) for each in chosen]
+            moves = [(each, *self.random_move(self.expected[each][0].shape[2])) for each in chosen]
         self.slots.shift(mode, [(seq_id, *move)] if mode == ShiftMode.ALL else moves)
         for each, dst, src, count in moves:
-            keys, values, clean = self.expected[each]
+            keys, values, dropped_at = self.expected[each]
             kept = [*range(dst), *range(src, src + count)]
             keys, values = keys[:, :, kept], values[:, :, kept]
             for layer, rope in zip(keys, self.ropes, strict=True):
                 layer[:, dst:] = turned(layer[:, dst:], rope, dst - src, self.rounding)
-            self.expected[each] = keys, values, clean[: dst + count] if dst == src else clean[:dst] + [False] * count
+            self.expected[each] = keys, values, dropped_at if dst == src else min(dropped_at, dst)
 
     def random_move(self, length):
         dst, src = sorted(self.rng.randint(0, length // self.rng.choice([1, 3])) for _ in range(2))
         return dst, src, self.rng.choice([length - src, self.rng.randint(0, length - src)])
 
     def check(self):
-        for seq_id, (keys, values, clean) in self.expected.items():
+        for seq_id, (keys, values, dropped_at) in self.expected.items():
             actual_keys, actual_values = self.slots.read(seq_id)
             assert_same_bits(actual_keys, keys)
             if self.slots.shape.attention != "mla":
                 assert_same_bits(actual_values, values)
-            assert self.slots.prefix_len(seq_id) == sum(clean)
+            assert self.slots.prefix_len(seq_id) == min(keys.shape[2], dropped_at)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 120, 40))

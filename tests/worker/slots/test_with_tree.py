@@ -66,6 +66,23 @@ def test_shifted_blocks_are_published_under_neither_text(tree):
         assert len(tree.peek(text)) == 1
 
 
+def test_what_follows_a_shift_that_moved_nothing_is_not_published_as_the_dropped_text(tree):
+    slots = slots_of()
+    add_sequence(slots, 0, len(TEXT))
+    with tree.acquire(TEXT) as request:
+        slots.make_room(0, num_keep=4, num_discard=len(TEXT) - 4)
+        slots.append(0, *random_tokens(SHAPE, 12, seed=1))
+        assert slots.publish(0, request) == 4
+        slots.remove_tokens_at_end(0, 16)
+        assert slots.fill(0, request) == 0
+    with tree.acquire(TEXT) as request:
+        assert slots.fill(0, request) == 4
+        slots.append(0, *random_tokens(SHAPE, 12, seed=2))
+        assert slots.publish(0, request) == 16
+    with pytest.raises(TypeError, match="request must be a TreeRequest, got PrefixTree"):
+        slots.publish(0, tree)
+
+
 def test_a_growing_sequence_publishes_again(tree):
     slots = slots_of()
     add_sequence(slots, 0, 10)

@@ -10,7 +10,7 @@ from kvcluster.worker._arrays import as_numpy, as_tensor, numpy_dtype
 
 AXES = ["block", "layer", "kv", "head", "token", "dim"]
 DENSE = KVShape(num_layers=5, num_kv_heads=4, head_dim=16, block_size=4)
-RNN = RnnShape(num_layers=7, n_heads=8, head_dim=4, d_state=8, d_conv=4, n_groups=4)
+RNN = RnnShape(num_layers=7, num_heads=8, head_dim=4, d_state=8, d_conv=4, num_groups=4)
 HYBRID = KVShape(num_layers=3, num_kv_heads=2, head_dim=16, block_size=4, rnn=RNN)
 
 
@@ -45,8 +45,8 @@ def whole_request(shape, num_blocks, seed=0):
     kv = random_bits(rng, (num_blocks, *shape.block_shape), shape.dtype)
     if rnn is None:
         return State(kv)
-    ssm = random_bits(rng, (rnn.num_layers, rnn.n_heads, rnn.head_dim, rnn.d_state), rnn.ssm_dtype)
-    conv_dim = rnn.n_heads * rnn.head_dim + 2 * rnn.n_groups * rnn.d_state
+    ssm = random_bits(rng, (rnn.num_layers, rnn.num_heads, rnn.head_dim, rnn.d_state), rnn.ssm_dtype)
+    conv_dim = rnn.num_heads * rnn.head_dim + 2 * rnn.num_groups * rnn.d_state
     return State(kv, ssm, random_bits(rng, (rnn.num_layers, conv_dim, rnn.d_conv - 1), rnn.conv_dtype))
 
 
@@ -62,7 +62,7 @@ def cut(whole, layout, rank):
     kv = np.split(np.repeat(kv, max(1, width // num_heads), axis=3), width, axis=3)[index]
     if rnn is None:
         return State(kv)
-    inner, group = rnn.n_heads * rnn.head_dim, rnn.n_groups * rnn.d_state
+    inner, group = rnn.num_heads * rnn.head_dim, rnn.num_groups * rnn.d_state
     ends = [inner, inner + group] if rnn.sections == "xbc" else [group, 2 * group]
     sections = np.split(whole.conv[stage(layout.rnn_layers_per_pp)], ends, axis=1)
     conv = np.concatenate([np.split(section, width, axis=1)[index] for section in sections], axis=1)
@@ -118,8 +118,8 @@ def random_layouts(rng):
     if rng.random() < 0.4:
         rnn = RnnShape(
             num_layers=pick(1, 4, 7),
-            n_heads=widths[-1] * pick(1, 2, 3),
-            n_groups=widths[-1] * pick(1, 2),
+            num_heads=widths[-1] * pick(1, 2, 3),
+            num_groups=widths[-1] * pick(1, 2),
             head_dim=pick(1, 4),
             d_state=pick(1, 8),
             d_conv=pick(1, 2, 4),

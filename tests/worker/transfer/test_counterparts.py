@@ -45,7 +45,7 @@ def test_counterparts_with_repeated_heads_and_uneven_stages():
 
 
 def test_counterparts_of_a_hybrid_model():
-    rnn = RnnShape(num_layers=12, n_heads=4, head_dim=2, d_state=2, d_conv=4, n_groups=2)
+    rnn = RnnShape(num_layers=12, num_heads=4, head_dim=2, d_state=2, d_conv=4, num_groups=2)
     shape = KVShape(num_layers=4, num_kv_heads=2, head_dim=8, rnn=rnn)
     own = ParallelLayout(shape, pp=2, layers_per_pp=[1, 3], rnn_layers_per_pp=[7, 5])
     peer = ParallelLayout(shape, tp=2, pp=3, layers_per_pp=[1, 1, 2], rnn_layers_per_pp=[4, 5, 3])

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvcluster.worker import KVShape, ParallelLayout, Resharder, RnnShape, ShardView
-from kvcluster.worker._transfer import copying, strided
+from kvcluster.worker import KVShape, ParallelLayout, Resharder, RnnShape, ShardView, _arrays
+from kvcluster.worker._transfer import strided
 from tests.worker.transfer.reference import DENSE, HYBRID, RNN, Engine, State, cut, random_layouts, whole_request
 
 
@@ -13,7 +13,7 @@ def test_random_pairs_of_layouts_arrive_bit_for_bit(memory, monkeypatch):
     if memory != "numpy":
         pytest.importorskip("torch")
     if memory == "device":
-        monkeypatch.setattr(copying, "_is_on_host", lambda tensor: False)
+        monkeypatch.setattr(_arrays, "_is_on_host", lambda tensor: False)
     for seed in range(100) if memory == "numpy" else range(200, 230):
         monkeypatch.setattr(strided, "_BYPASS_CACHE_BYTES", seed % 2 << 24)
         rng = np.random.default_rng(seed)
@@ -22,7 +22,7 @@ def test_random_pairs_of_layouts_arrive_bit_for_bit(memory, monkeypatch):
         whole, inboxes = whole_request(sender.shape, num_blocks, seed), {rank: {} for rank in receiver.ranks}
         for rank in sender.ranks:
             pieces = resharder.format(rank, Engine(rng, cut(whole, sender, rank), memory != "numpy").view)
-            assert {peer: len(piece) for peer, piece in pieces.items()} == resharder.send_bytes(rank, num_blocks)
+            assert {peer: len(piece) for peer, piece in pieces.items()} == resharder.outgoing_bytes(rank, num_blocks)
             for peer, piece in pieces.items():
                 inboxes[peer][rank] = piece.tobytes()
         for rank, inbox in inboxes.items():
@@ -30,7 +30,7 @@ def test_random_pairs_of_layouts_arrive_bit_for_bit(memory, monkeypatch):
             engine = Engine(rng, expected.blank(), memory != "numpy")
             resharder.unformat(rank, inbox, engine.view)
             assert engine.state() == expected, (seed, rank)
-            assert {peer: len(piece) for peer, piece in inbox.items()} == resharder.receive_bytes(rank, num_blocks)
+            assert {peer: len(piece) for peer, piece in inbox.items()} == resharder.incoming_bytes(rank, num_blocks)
             assert sum(map(len, inbox.values())) == sum(array.nbytes for array in expected.arrays())
 
 
@@ -49,7 +49,7 @@ def test_a_piece_is_kv_in_c_order_then_ssm_then_conv():
 )
 def test_conv_state_is_split_by_section(sections, channels):
     rnn = RnnShape(
-        num_layers=1, n_heads=4, head_dim=2, d_state=2, d_conv=2, n_groups=2, sections=sections, conv_dtype="uint8"
+        num_layers=1, num_heads=4, head_dim=2, d_state=2, d_conv=2, num_groups=2, sections=sections, conv_dtype="uint8"
     )
     shape = replace(HYBRID, rnn=rnn)
     whole = replace(whole_request(shape, 1), conv=np.arange(16, dtype=np.uint8).reshape(1, 16, 1))
@@ -98,7 +98,13 @@ def test_rnn_state_on_one_side_is_skipped_with_a_warning(side):
     [
         *{"dtype": "float16", "head_dim": 8, "block_size": 8, "num_layers": 4, "num_kv_heads": 4}.items(),
         *{"rnn.conv_dtype": "float32", "rnn.ssm_dtype": "float16", "rnn.d_state": 4, "rnn.d_conv": 3}.items(),
-        *{"rnn.head_dim": 8, "rnn.n_groups": 2, "rnn.num_layers": 2, "rnn.n_heads": 4, "rnn.sections": "qkv"}.items(),
+        *{
+            "rnn.head_dim": 8,
+            "rnn.num_groups": 2,
+            "rnn.num_layers": 2,
+            "rnn.num_heads": 4,
+            "rnn.sections": "qkv",
+        }.items(),
     ],
 )
 def test_a_differing_field_is_named(field, value):
@@ -125,7 +131,7 @@ ONE_HEAD = replace(DENSE, num_kv_heads=1)
         (ONE_HEAD, {"tp": 2}, {"tp": 3}, "must divide the other's"),
         (ONE_HEAD, {}, {"shape": replace(ONE_HEAD, attention="mla")}, "attention differs"),
         (HYBRID, {}, {"cp": 2}, "RNN state needs cp 1"),
-        (HYBRID, {"tp": 8}, {}, "n_groups"),
+        (HYBRID, {"tp": 8}, {}, "num_groups"),
     ],
 )
 def test_impossible_layouts_are_refused(shape, sender, receiver, cause):
@@ -146,6 +152,8 @@ def test_memory_that_does_not_fit_the_shard_is_refused():
         ({"kv": kv.view(np.float16)}, "dtype float16"),
         ({"kv": np.broadcast_to(kv, kv.shape)}, "read-only"),
         ({"kv": np.lib.stride_tricks.as_strided(kv.view(np.int16), strides=[0] * 6).view(kv.dtype)}, "broadcast"),
+        ({"kv": [kv[:, 0]] * 3}, "same memory as another"),
+        ({"ssm": [ssm[0]] * len(ssm)}, "same memory as another"),
         ({"axes": "block layer kv heads token dim"}, "axes must name"),
         ({"block_ids": [0, 1, 3]}, "block_ids has 3"),
         ({"block_ids": [0, 1, -1]}, "block_ids has -1"),
@@ -163,4 +171,4 @@ def test_a_rank_outside_the_requests_group_is_refused():
     with pytest.raises(ValueError, match="not in the DP group"):
         resharder.unformat(0, {}, State(whole_request(DENSE, 1).kv).view())
     with pytest.raises(ValueError, match="rank must be below"):
-        resharder.receive_bytes(2, 1)
+        resharder.incoming_bytes(2, 1)

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from kvcluster._contract.keys import block_keys
-from kvcluster.worker import KVShape, RnnShape
+from kvcluster.worker import KVShape, RnnShape, _arrays
 from kvcluster.worker._tree import AuxSpec, CacheStatus, OutOfBlocksError, PrefixTree, TreeStats, mover, pools
 from tests.worker.tree.engine import AUX, SHAPE, content, serve, tokens_of
 
@@ -71,8 +71,7 @@ def test_kv_and_aux_data_come_back_from_the_host(form, policy, monkeypatch):
             # Tokens before heads, as FlashAttention has them.
             device = [torch.zeros(2, 3, 4, 2, 8, dtype=torch.bfloat16).permute(1, 0, 3, 2, 4) for _ in range(2)]
         if form == "torch_as_accelerator":
-            bits = pools._bits
-            monkeypatch.setattr(pools, "_bits", lambda a: a.view(torch.int16) if torch.is_tensor(a) else bits(a))
+            monkeypatch.setattr(_arrays, "_is_on_host", lambda tensor: False)
     else:
         device = {"array": 3, "strided": layers_first.swapaxes(0, 1), "per_layer": list(layers_first)}[form]
     host_routing = np.zeros((8, 3, 4, 2), np.int32)
@@ -101,6 +100,19 @@ def test_a_request_grows_while_it_decodes_and_its_answer_becomes_a_prefix():
         assert len(tree.peek(tokens, "salt", extra_keys)) == 2
         request.commit()
     assert [len(tree.peek(tokens, *more)) for more in (("salt", extra_keys), ("salt",), ())] == [4, 2, 0]
+
+
+def test_remembered_stretches_give_the_keys_of_the_recipe():
+    tree, generator = PrefixTree(SHAPE, 128), random.Random(0)
+    for _ in range(100):
+        tokens = [token for _ in range(3) for token in [generator.randrange(2)] * 128][: generator.randrange(385)]
+        salt, extra_keys = generator.choice([None, "a"]), generator.choice([None, None, {40: b"image"}])
+        with tree.acquire(tokens, salt, extra_keys) as request:
+            request.extend([7] * 6)
+            expected = block_keys(request.tokens, 4, salt=salt, extra_keys=extra_keys)
+            assert request._prompt.keys == expected.tolist()
+    memory = tree._hasher._recall.cache_info()
+    assert memory.hits and memory.currsize == 8
 
 
 def test_nothing_is_cached_without_a_commit():
@@ -194,6 +206,10 @@ def pool(*shape, dtype="bfloat16"):
         ({"device": np.broadcast_to(pool(2, 2, 2, 4, 8), (2, 2, 2, 2, 4, 8))}, "read-only"),
         ({"device": pool(2, 2, 2, 2, 4, 8), "num_ranks": 2}, "mapping from rank"),
         ({"device": {0: 2, 1: 3}, "num_ranks": 2}, "has 3 blocks on rank 1, not 2"),
+        ({"device": [pool(2, 2, 2, 4, 8)] * 2}, "same memory as another"),
+        (dict.fromkeys(["device", "host"], pool(2, 2, 2, 2, 4, 8)), "same memory as another"),
+        ({"device": dict.fromkeys([0, 1], pool(2, 2, 2, 2, 4, 8)), "num_ranks": 2}, "same memory"),
+        ({"timeout_s": None}, "timeout_s must be a number"),
         ({"ranks": [1]}, "below num_ranks"),
         ({"aux": [AUX, AUX]}, "different names"),
         ({"aux": [AuxSpec("a", 1, 1, swap_buffer=np.zeros((5, 1, 4, 1), np.uint8))]}, "has 5 blocks"),
@@ -211,7 +227,7 @@ def test_mistakes_are_named_and_lose_nothing():
     for name in ("key", "value", "key_scale", "value_scale", "kv"):
         with pytest.raises(ValueError, match="cannot be named"):
             AuxSpec(name, 1, 1)
-    rnn = RnnShape(num_layers=1, n_heads=1, head_dim=1, d_state=1, d_conv=2, n_groups=1)
+    rnn = RnnShape(num_layers=1, num_heads=1, head_dim=1, d_state=1, d_conv=2, num_groups=1)
     with pytest.raises(ValueError, match="recurrent state"):
         PrefixTree(KVShape(num_layers=1, num_kv_heads=1, head_dim=2, rnn=rnn), 2)
     tree, kv = PrefixTree(SHAPE, 3), content(range(4))
