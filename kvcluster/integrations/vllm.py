@@ -98,10 +98,12 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Hello]) -> None:
         config, settings, geometry = self._vllm_config, self._settings, self._geometry
         ranks = {place: hello.rank for place, hello in metadata.items()}
-        identity = identify(config, settings.group, geometry.block_size, geometry.pages_per_block, ranks)
+        stub = settings.connect()
+        group = stub._meant_group(settings.group)
+        identity = identify(config, group, geometry.block_size, geometry.pages_per_block, ranks)
         transfer = config.kv_transfer_config
         role = Role(transfer.is_kv_consumer, transfer.is_kv_producer, config.speculative_config is not None)
-        lookups = Lookups(identity.open(settings.connect(), moves_blocks=False))
+        lookups = Lookups(identity.open(stub, moves_blocks=False))
         adapters = Adapters([getattr(config.lora_config, name, None) for name in _LORA_SETTINGS])
         self._planner = Planner(settings, role, geometry, self._ledger, lookups, adapters)
         self._unsent_identity = identity

@@ -11,6 +11,7 @@ from typing import Any
 
 import kvcluster
 from kvcluster._client.stub import Stub
+from kvcluster._contract.identity import identity_note
 from kvcluster._contract.types import ModelDeployment
 from kvcluster.integrations._hf_config import without_local_fields
 from kvcluster.integrations._vllm import fingerprints
@@ -79,8 +80,20 @@ def identify(
         tp_size=parallel.tensor_parallel_size,
         pp_size=parallel.pipeline_parallel_size,
         extra=digest.hexdigest(),
+        user_data=_note(config, [ranks[place] for place in sorted(ranks)]),
     )
     return Identity(f"vllm-{name}-{digest.hexdigest()[:24]}", group, block_size, specs, deployment, specs_by_token)
+
+
+def _note(config: Any, ranks: list[Rank]) -> str:
+    """The parts of the digest that no other field shows, so that `kvcluster explain` can name the one that differs."""
+    parts = {"format": _FORMAT} | json.loads(_canonical(_engine_traits(config)))
+    parts["architecture"] = json.loads(parts["architecture"])
+    for name in sorted({name for rank in ranks for name in rank.traits}):
+        # As text, since some have an entry for each layer.
+        values = [_canonical(rank.traits.get(name)) for rank in ranks]
+        parts[name] = values[0] if len(set(values)) == 1 else ", ".join(values)
+    return identity_note(parts)
 
 
 def unsupported(reason: str) -> ValueError:

@@ -12,6 +12,8 @@ from types import SimpleNamespace as Fields
 import numpy as np
 import pytest
 
+from kvcluster._client.instances import define_instance
+from kvcluster._contract.identity import differences
 from kvcluster._contract.keys import block_keys
 from kvcluster.integrations._vllm.adapters import Adapters
 from kvcluster.integrations._vllm.fingerprints import find_files, fingerprint, last_change_ns
@@ -39,6 +41,17 @@ def write_weights(folder, changed_byte=None, name="model.safetensors"):
 
 def instance_id(config=None, group="default", block_size=16, **traits):
     return identify(config or make_config(), group, block_size, [1], {(0, 0): Rank([64], traits)}).instance_id
+
+
+def test_what_keeps_two_engines_apart_can_be_named():
+    def definition(config, **traits):
+        found = identify(config, "default", 16, [1], {(0, 0): Rank([64], {"weights": ["a"], "vllm": "1"} | traits)})
+        return define_instance(found.group, found.instance_id, found.block_size, found.specs, found.model)
+
+    changed = make_config()
+    changed.model_config.hf_config.to_dict = lambda: make_config().model_config.hf_config.to_dict() | {"theta": 5}
+    found = differences(definition(make_config()), definition(changed, weights=["b"]))
+    assert {each.field: each.second for each in found} == {"engine.architecture.theta": "5", "engine.weights": '["b"]'}
 
 
 @pytest.mark.parametrize("swap", ["link", "folder", "nothing"])
