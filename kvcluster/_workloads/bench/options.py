@@ -16,6 +16,7 @@ class Section(StrEnum):
     SCALE = "scale"
     FAILOVER = "failover"
     DISK = "disk"
+    GATEWAY = "gateway"
     TREE = "tree"
     RESHARD = "reshard"
     SHIFT = "shift"

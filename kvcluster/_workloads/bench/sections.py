@@ -12,6 +12,7 @@ import kvcluster
 from kvcluster import KVClusterError
 from kvcluster._workloads.bench.disk import measure_disk
 from kvcluster._workloads.bench.failover import measure_failover
+from kvcluster._workloads.bench.gateway import measure_gateway
 from kvcluster._workloads.bench.load import measure_load
 from kvcluster._workloads.bench.lookups import measure_lookups
 from kvcluster._workloads.bench.network import bring_up_loopback
@@ -36,6 +37,7 @@ _WITHOUT_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
     Section.SCALE: measure_scale,
     Section.FAILOVER: measure_failover,
     Section.DISK: measure_disk,
+    Section.GATEWAY: measure_gateway,
     Section.TREE: measure_tree,
     Section.RESHARD: measure_reshard,
     Section.SHIFT: measure_shift,
