@@ -27,9 +27,7 @@ def as_int64(values: Any, what: str) -> Int64Array:
     if type(values) is list and values and type(values[0]) is int:
         # Such as a tokenizer's list, over which numpy takes almost four times as long.
         with suppress(struct.error, TypeError):
-            packed = np.empty(len(values), np.int64)
-            struct.pack_into(f"{len(values)}q", packed.data, 0, *values)
-            return packed
+            return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64).copy()
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()
     array = np.asarray(values)

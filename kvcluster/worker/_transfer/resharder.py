@@ -14,10 +14,10 @@ from kvcluster.worker._arrays import (
 )
 from kvcluster.worker._checks import check_count
 from kvcluster.worker._shape import KVShape
-from kvcluster.worker._transfer.copying import BlockRows, gather, scatter
+from kvcluster.worker._transfer.copying import gather, scatter
 from kvcluster.worker._transfer.layout import ParallelLayout, Shard, check_compatible, state_bytes, state_shapes
 from kvcluster.worker._transfer.routing import overlap
-from kvcluster.worker._transfer.strided import compile_copy
+from kvcluster.worker._transfer.strided import BlockRows, compile_copy
 from kvcluster.worker._transfer.view import ShardMemory, ShardView
 
 Bytes = NDArray[np.uint8]
@@ -101,7 +101,7 @@ class Resharder:
         data = {}
         for piece in distinct:
             data[piece], free = free[: piece.num_bytes], free[piece.num_bytes :]
-        gather(pairing for piece in distinct for pairing in piece.pair(memory, data[piece]))
+        gather(rows for piece in distinct for rows in piece.pair(memory, data[piece]))
         return {peer: data[piece] for peer, piece in pieces.items()}
 
     def unformat(self, rank: int, pieces: Mapping[int, Any], view: ShardView) -> None:
@@ -119,7 +119,7 @@ class Resharder:
                     f"the piece from rank {peer} has {len(data[peer])} bytes, "
                     f"but a view of {view.num_blocks} blocks needs {piece.num_bytes}"
                 )
-        scatter(pairing for peer, piece in expected.items() for pairing in piece.pair(memory, data[peer]))
+        scatter(rows for peer, piece in expected.items() for rows in piece.pair(memory, data[peer]))
 
     def _outgoing(self, rank: int, num_blocks: int) -> dict[int, _Piece]:
         own, (kv, rnn) = _holder(self.sender, rank), self.sender.counterparts(rank, self.receiver)

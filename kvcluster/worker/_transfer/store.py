@@ -20,11 +20,11 @@ from kvcluster.worker._arrays import (
     bits_dtype,
 )
 from kvcluster.worker._checks import check_count
-from kvcluster.worker._transfer.copying import BlockRows, gather, scatter
+from kvcluster.worker._transfer.copying import gather, scatter
 from kvcluster.worker._transfer.grid import Cover, Grid, spec_name
 from kvcluster.worker._transfer.layout import ParallelLayout, Shard, num_rnn_slices, state_bytes, state_shapes
 from kvcluster.worker._transfer.routing import within
-from kvcluster.worker._transfer.strided import compile_copy
+from kvcluster.worker._transfer.strided import BlockRows, compile_copy
 from kvcluster.worker._transfer.view import ShardMemory
 
 STAGING_BYTES = 64 << 20

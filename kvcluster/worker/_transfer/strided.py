@@ -6,7 +6,7 @@ belongs to; prefetching across the jumps; and not reading the lines that are ove
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numba
@@ -30,14 +30,8 @@ _BYPASS_CACHE_BYTES = 16 << 20
 # Stores that bypass the cache are slow on part of a line, so shorter stretches must begin on a line.
 _MIN_UNALIGNED_STRETCH_BYTES = 512
 
-
-class Copy(NamedTuple):
-    """`target[target_ids] = source[source_ids]`, with ids that have been checked."""
-
-    target: NDArray[Any]
-    target_ids: Int64Array
-    source: NDArray[Any]
-    source_ids: Int64Array
+# A pool from `as_bits`, ids of its blocks that have been checked, and a host array with a row for each id.
+BlockRows = tuple[Any, Int64Array, NDArray[Any]]
 
 
 class _Tiling(NamedTuple):
@@ -50,22 +44,35 @@ class _Tiling(NamedTuple):
     alignment: int
 
 
-def copy_all(copies: Iterable[Copy], *, in_target_order: bool) -> None:
-    rows: dict[_Tiling, tuple[list[Int64Array], list[Int64Array]]] = {}
-    # Only addresses go to the kernel, so the arrays must be held until it is done.
-    held = [copy for copy in copies if len(copy.target_ids) and copy.target.size]
-    for target, target_ids, source, source_ids in held:
-        assert (target.shape[1:], target.dtype, len(target_ids)) == (source.shape[1:], source.dtype, len(source_ids))
-        tiling = _tile(target.shape[1:], target.strides[1:], source.strides[1:], target.itemsize)
+def copy_all(copies: list[BlockRows], *, into_pool: bool) -> None:
+    """`rows[:] = pool[block_ids]` for each, or the reverse. The list holds the arrays, since only addresses go on."""
+    # With a pool per layer, hundreds of copies differ only in where they begin. They are planned together.
+    alike: dict[Hashable, list[BlockRows]] = {}
+    for pool, block_ids, rows in copies:
+        assert rows.shape == (len(block_ids), *pool.shape[1:]) and rows.dtype == pool.dtype
+        if rows.size:
+            form = id(block_ids), rows.shape, rows.strides, pool.strides, pool.itemsize
+            alike.setdefault(form, []).append((pool, block_ids, rows))
+    addresses: dict[_Tiling, list[list[Int64Array]]] = {}
+    for group in alike.values():
+        pool, block_ids, rows = group[0]
+        target, source = (pool, rows) if into_pool else (rows, pool)
+        tiling = _tile(rows.shape[1:], target.strides[1:], source.strides[1:], pool.itemsize)
         if tiling.run_bytes < _MIN_RUN_BYTES:
-            for target_id, source_id in zip(target_ids.tolist(), source_ids.tolist(), strict=True):
-                target[target_id] = source[source_id]
+            _copy_with_numpy(group, into_pool)
             continue
-        target_rows, source_rows = rows.setdefault(tiling, ([], []))
-        target_rows.append(target.ctypes.data + target_ids * target.strides[0])
-        source_rows.append(source.ctypes.data + source_ids * source.strides[0])
-    for tiling, (target_rows, source_rows) in rows.items():
-        _copy_rows(np.concatenate(target_rows), np.concatenate(source_rows), tiling, in_target_order)
+        in_pool = np.add.outer([each.ctypes.data for each, _, _ in group], block_ids * pool.strides[0])
+        in_rows = np.add.outer([each.ctypes.data for _, _, each in group], np.arange(len(rows)) * rows.strides[0])
+        addresses.setdefault(tiling, []).append([in_pool, in_rows] if into_pool else [in_rows, in_pool])
+    for tiling, pairs in addresses.items():
+        targets, sources = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
+        _copy_rows(targets, sources, tiling, in_target_order=into_pool)
+
+
+def _copy_with_numpy(copies: list[BlockRows], into_pool: bool) -> None:
+    for pool, block_ids, rows in copies:
+        for block_id, row in zip(block_ids.tolist(), rows, strict=True):
+            np.copyto(*((pool[block_id], row) if into_pool else (row, pool[block_id])))
 
 
 def compile_copy() -> None:

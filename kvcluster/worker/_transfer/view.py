@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from kvcluster._contract.keys import as_int64
 from kvcluster._contract.types import Integers
 from kvcluster.worker._arrays import as_bits, check_fillable, dtype_name, is_array
-from kvcluster.worker._transfer.copying import BlockRows
 from kvcluster.worker._transfer.layout import Shard, channels_per_slice, num_rnn_slices
 from kvcluster.worker._transfer.routing import within
+from kvcluster.worker._transfer.strided import BlockRows
 
 _AXES = ("block", "layer", "kv", "head", "token", "dim")
 _REQUIRED_AXES = {"block", "token", "dim"}
