@@ -16,7 +16,7 @@ _KNOWN_ARGUMENTS = frozenset(
 # These replace the decoding loop or its cache, change the prompt, or ask for what only a whole prefill computes.
 _UNCACHEABLE_SETTINGS = (
     *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp", "custom_generate"),
-    *("penalty_alpha", "dola_layers", "constraints", "force_words_ids", "cache_implementation"),
+    *("penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
     *("token_healing", "output_attentions", "output_hidden_states"),
 )
 
@@ -47,6 +47,9 @@ class Call:
         for name in _UNCACHEABLE_SETTINGS:
             if self.setting(name):
                 return f"the setting {name}"
+        # Gemma's checkpoints ask for "hybrid", which `generate` ignores.
+        if self.setting("cache_implementation") not in (None, "hybrid"):
+            return "the setting cache_implementation"
         if self.setting("use_cache") is False:
             return "use_cache=False"
         if (self.setting("num_beam_groups") or 1) > 1:

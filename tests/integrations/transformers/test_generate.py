@@ -100,6 +100,7 @@ def test_other_ways_to_decode(model, arguments):
         ({"position_ids": torch.arange(12)[None] * 2}, "the argument position_ids"),
         ({"attention_mask": torch.tensor([[1] * 5 + [0] + [1] * 6])}, "this attention mask"),
         ({"use_cache": False}, "use_cache=False"),
+        ({"cache_implementation": "static"}, "the setting cache_implementation"),
         ({"output_hidden_states": True}, "the setting output_hidden_states"),
         ({"prompt_lookup_num_tokens": 2}, "the setting prompt_lookup_num_tokens"),
     ],
@@ -110,6 +111,12 @@ def test_a_call_that_cannot_use_the_cache_neither_loads_nor_stores(model, argume
     with caplog.at_level(logging.WARNING, "kvcluster"):
         assert first_step(cached, prompt(12), **arguments) >= 12
     assert reason in caplog.text and len(cached.tree.peek(prompt(12)[0])) == 1
+
+
+def test_the_outdated_cache_setting_of_gemmas_checkpoints_is_no_obstacle():
+    cached = wrap(make_model("gemma2"))
+    cached.model.generation_config.cache_implementation = "hybrid"
+    assert [first_step(cached, prompt(10)) for _ in range(2)] == [10, 2]
 
 
 def test_embeddings_autocast_and_training_bypass_the_cache(model):
