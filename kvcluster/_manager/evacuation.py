@@ -212,7 +212,8 @@ class Evacuation:
     def _evict_for(self, parts: Records, targets: list[Link], num_earlier_rounds: int) -> bool:
         """A cache is usually full. The policy's victims are colder than these parts, or among them."""
         first = parts[parts["position"] == parts["position"][0]]
-        able = [link for link in targets if self._num_fitting(first, link, self._pools["limit_bytes"][link.number])]
+        limits = self._pools["limit_bytes"]
+        able = [link for link in targets if self._num_fitting(first, link, int(limits[link.number]))]
         if not able:
             return False
         least_bytes = min(int(self._sizes_in(first, link).sum()) - self._free_bytes(link) for link in able)
