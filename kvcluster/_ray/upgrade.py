@@ -48,7 +48,7 @@ def differences(roster: Roster, wanted: RunRecord) -> list[Difference]:
         for name, report in roster.reports().items()
         if report.address and report.node_id in live_ids and not (name in names and _is_current(roster, name))
     ]
-    return [Difference("actors", f"{_some_of(left, ', ')} with earlier code or settings", "up to date")] if left else []
+    return [Difference("the last upgrade", f"unfinished for {_some_of(left, ', ')}", "finished")] if left else []
 
 
 def upgrade(roster: Roster, admin: Admin, wish: Wish, on_differences: OnDifferences, show: Progress) -> RunRecord:

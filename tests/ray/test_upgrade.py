@@ -138,7 +138,9 @@ def test_a_quota_changes_without_replacing_an_actor(cluster):
     assert (pids(cluster), cluster.apply()) == (before, [])
 
 
-def test_an_interrupted_upgrade_is_finished_by_the_next(local, cluster, count_witnesses, tmp_path, monkeypatch):
+def test_an_interrupted_or_failed_upgrade_is_finished_by_the_next(
+    local, cluster, count_witnesses, tmp_path, monkeypatch
+):
     monkeypatch.setattr(upgrade, "_LOCK_PATIENCE_S", 0.5)
     settings = {"forget_pool_after_s": 600, "memory_bytes": "8MiB", "node_selector": {"tier": "gpu"}}
     settings |= {"gateway": True, "shared_files_path": str(tmp_path), **dict.fromkeys(GATEWAY_PORTS, 0)}
@@ -152,12 +154,24 @@ def test_an_interrupted_upgrade_is_finished_by_the_next(local, cluster, count_wi
 
     with pytest.raises(KeyboardInterrupt):
         bring_up(Wish.read(None, **settings), "none", interrupt, apply=True)
+    with pytest.raises(KVClusterError, match=r"the last upgrade is unfinished for pool-.*publisher"):
+        bring_up(Wish.read(None, **settings), "none", on_differences=print)
     assert count_witnesses() == 400
     leader = cluster.status().leader
     assert leader.pid not in before
 
-    [line] = cluster.apply(**settings)
-    assert line.startswith("actors: pool-") and "publisher" in line
+    with socket.socket() as thief:
+        thief.bind(("127.0.0.1", 0))
+        thief_port = settings["pool_port"] = thief.getsockname()[1]
+    with socket.socket() as thief:
+
+        def take_the_port(activity, _fraction):
+            if activity.startswith("Replacing pool"):
+                thief.bind(("127.0.0.1", thief_port))
+
+        with pytest.raises(KVClusterError, match=r"stopped part way: the pool on node .*\(pool_port\)"):
+            bring_up(Wish.read(None, **settings), "none", take_the_port, apply=True)
+        assert cluster.apply(**settings | {"pool_port": 0}) == [f"pool_port: {thief_port} -> 0"]
     status = cluster.status()
     # The spare that led meanwhile is gone, and the only manager is where clients knew it.
     assert [(each.pid, each.address) for each in status.managers] == [(leader.pid, addresses[0])]
