@@ -72,7 +72,9 @@ class Evacuation:
 
     def _run(self) -> Task[None]:
         seen_at_s, num_fruitless = self._now_s(), 0
-        while self._is_wanted() and num_fruitless < _MAX_FRUITLESS_PASSES and not self._is_emptied():
+        while (self._is_wanted() or self._has_moved_all()) and not self._is_emptied():
+            if num_fruitless >= _MAX_FRUITLESS_PASSES:
+                break
             started_s, num_moved = self._now_s(), self._progress.num_moved
             if (source := self._source()) is None:
                 if self._node_id not in nodes_with_pools(self._context) or started_s > seen_at_s + _ABSENCE_PATIENCE_S:
@@ -98,6 +100,12 @@ class Evacuation:
         drain = self._election.state.drains.get(self._node_id)
         self.until_s = -math.inf if drain is None else drain.until_s
         return self._context.reactor.wall_s() < self.until_s
+
+    def _has_moved_all(self) -> bool:
+        """Then the pool is about to be empty, which is worth recording also when the time has run out."""
+        if (source := self._source()) is None or self._node_id not in self._election.state.drains:
+            return False
+        return bool(self._pools["num_parts"][source.number] == self._pools["num_spare_parts"][source.number])
 
     def _is_emptied(self) -> bool:
         drain = self._election.state.drains.get(self._node_id)

@@ -133,7 +133,9 @@ def test_a_drain_that_ran_out_of_time_can_be_taken_up_again():
         client = world.client()
         first = client.drain(node, 0.0)
         assert (first.num_moved, first.num_left, first.problems) == (0, 3, ["the time ran out"])
-        assert client.drain(node).num_moved == 3
+        # This one ends while the originals are still kept for readers.
+        assert client.drain(node, 1.0).num_moved == 3
+        world.wait_for(lambda: world.state.drains[node].emptied_pool)
 
 
 def test_a_write_that_is_open_moves_once_it_has_finished():
