@@ -62,11 +62,11 @@ class DictStore:
 class LocalCluster:
     """Pool i is on the node `node-i`. A new cluster with the same name and `disk_path` is a restart of Ray."""
 
-    def __init__(self, num_pools=1, secret=None, **settings):
+    def __init__(self, num_pools=1, secret=None, run_id=None, store=None, **settings):
         defaults = {"name": f"test-{secrets.token_hex(4)}", "memory_bytes": 4 << 20, "num_managers": 1, "policy": "lru"}
         self.config = Config(**defaults | settings)
-        self.run = Run(secrets.token_hex(8), self.config, secret or secrets.token_hex(16))
-        self.store = DictStore()
+        self.run = Run(run_id or secrets.token_hex(8), self.config, secret or secrets.token_hex(16))
+        self.store = store or DictStore()
         self.managers, self.pools = {}, {}
         try:
             for index in range(num_pools):

@@ -1,0 +1,114 @@
+"""A small sample of each stored format. `python -m tests.compatibility.samples` writes this version's, before a release.
+
+A released sample is never written again, so what the functions here put into one must not change either.
+"""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+import kvcluster
+from kvcluster._contract.keys import as_int64, block_keys
+from kvcluster._contract.teams import group_secret
+from kvcluster._ray.runs import RunRecord
+from tests.events.support import PublishedCluster
+from tests.gateway.support import HttpClient, cluster_with_gateway, registration
+from tests.harness import LocalCluster, blocks_for
+
+FOLDER = Path(__file__).with_name("samples")
+SECRET = "a sample's secret, which guards nothing"
+NAME, BLOCK_BYTES = "sample", 100
+KEYS, REMOVED_KEY = [1, -2, 2**63 - 1], 77
+CONFIG = """\
+version = 1
+name = "prod"
+memory_bytes = "8GiB"
+disk_path = "/mnt/kv"
+disk_bytes = 500_000_000_000
+policy = "lru"
+gateway = true
+node_selector = { tier = "gpu" }
+
+[groups.chat]
+quota_bytes = "2GiB"
+key_hash = "tair"
+secret_version = 3
+
+[event_sinks."package.sinks:Sink"]
+path = "x"
+"""
+
+
+def derived_values():
+    """What users keep that is computed: keys from tokens, and groups' secrets."""
+    tokens = as_int64([101, 2023, 4373, 45595, 0, 2**40, 7, 8, 9], "tokens")
+    return {
+        "plain": block_keys(tokens, 4, "sha256", None, None).tolist(),
+        "salted": block_keys(tokens, 4, "sha256", "tenant-ä", {1: b"image"}).tolist(),
+        "tair": block_keys(tokens, 4, "tair", None, None).tolist(),
+        "group_secret": group_secret(SECRET, "chat/ü", 3),
+    }
+
+
+def pool_settings(folder, has_disk):
+    settings = {"name": NAME, "secret": SECRET, "memory_bytes": 4096, "max_blocks": 64, "shm_path": str(folder)}
+    return settings | ({"disk_path": str(folder / "disk"), "disk_bytes": 1 << 16} if has_disk else {})
+
+
+def open_cache(cluster):
+    return cluster.cache("model", BLOCK_BYTES, group="chat")
+
+
+def _fill(cluster):
+    cluster.admin.set_group("chat", kvcluster.GroupConfig(quota_bytes=2048))
+    cache = open_cache(cluster)
+    assert cache.put(KEYS, blocks_for(KEYS, BLOCK_BYTES)).num_stored == len(KEYS)
+    assert cache.put([REMOVED_KEY], blocks_for([REMOVED_KEY], BLOCK_BYTES)).num_stored == 1
+    assert cache.pin(KEYS[:2], 3600) and not cluster.stub.remove_cache("", "model", [REMOVED_KEY])
+    return cache
+
+
+def _write_running_cluster(folder):
+    """What an upgrade finds: an arena, and the records in Ray's GCS."""
+    with tempfile.TemporaryDirectory() as scratch, LocalCluster(**pool_settings(Path(scratch), False)) as cluster:
+        _fill(cluster)
+        cluster.crash_leader()
+        cluster.crash_pool(0)
+        shutil.copytree(scratch, folder)
+        config = cluster.config.model_copy(update={"shm_path": "/dev/shm"})
+        (folder / "run.json").write_bytes(RunRecord(run_id=cluster.run.run_id, config=config, secret=SECRET).encode())
+        # Without the announcements, which a test would otherwise dial.
+        keys = [key for key in cluster.store.keys("") if not key.startswith(("managers/", "pools/"))]
+        values = {key: cluster.store.get(key) for key in keys}
+        (folder / "store.msgpack").write_bytes(msgspec.msgpack.encode(values))
+
+
+def _write_all(folder):
+    (folder / "config.toml").write_text(CONFIG)
+    (folder / "derived.json").write_text(json.dumps(derived_values()))
+    _write_running_cluster(folder / "running")
+    with LocalCluster(**pool_settings(folder, True)) as cluster:
+        _fill(cluster)
+    with PublishedCluster(events_path=str(folder / "events")) as cluster:
+        cache = _fill(cluster)
+        cache.match([*KEYS, 5], num_tokens=17)
+        assert cluster.publisher.drain(60)
+    with (
+        cluster_with_gateway(folder / "shared", name=NAME) as cluster,
+        closing(HttpClient(cluster.gateway.endpoints)) as client,
+    ):
+        client.ok("RegisterInstance", **registration("model"))
+        client.write("model", [*KEYS, REMOVED_KEY])
+        client.ok("RemoveCache", instance_id="model", block_keys=[REMOVED_KEY])
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as name, tarfile.open(FOLDER / f"{kvcluster.__version__}.tar.xz", "w:xz") as tar:
+        _write_all(Path(name))
+        tar.add(name, ".")

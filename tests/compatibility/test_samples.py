@@ -1,0 +1,78 @@
+"""What any release has stored opens, whole, in this one."""
+
+import json
+import tarfile
+from contextlib import closing
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import pytest
+
+import kvcluster
+from kvcluster._contract.config import load_config
+from kvcluster._optimizer.traces import read_trace
+from kvcluster._ray.runs import read_run
+from tests.compatibility import samples
+from tests.compatibility.samples import BLOCK_BYTES, KEYS, NAME, REMOVED_KEY
+from tests.gateway.support import HttpClient, cluster_with_gateway
+from tests.harness import DictStore, LocalCluster, blocks_for
+
+
+@pytest.fixture(params=sorted(samples.FOLDER.iterdir()), ids=lambda path: path.name)
+def sample(request, tmp_path):
+    with tarfile.open(request.param) as tar:
+        tar.extractall(tmp_path, filter=lambda member, _: member.replace(uid=None, gid=None, uname=None, gname=None))
+    return tmp_path
+
+
+def assert_whole(cluster):
+    status = cluster.status()
+    assert [(group.name, group.quota_bytes) for group in status.groups if group.quota_bytes] == [("chat", 2048)]
+    assert [(instance.instance_id, instance.num_blocks) for instance in status.instances] == [("model", len(KEYS))]
+    cache, out = samples.open_cache(cluster), np.zeros((len(KEYS), BLOCK_BYTES), np.uint8)
+    assert cache.get(KEYS, out) == len(KEYS) and (out == blocks_for(KEYS, BLOCK_BYTES)).all()
+    assert cache.match([REMOVED_KEY]) == 0
+
+
+def test_this_version_has_a_sample():
+    assert (samples.FOLDER / f"{kvcluster.__version__}.tar.xz").exists()
+
+
+def test_keys_and_secrets_are_derived_as_before(sample):
+    assert samples.derived_values().items() >= json.loads((sample / "derived.json").read_text()).items()
+
+
+def test_configuration(sample):
+    config = load_config(sample / "config.toml")
+    assert (config.name, config.memory_bytes, config.disk_bytes, config.gateway) == ("prod", 8 << 30, 5 * 10**11, True)
+    assert config.groups == {"chat": kvcluster.GroupConfig(quota_bytes=2 << 30, key_hash="tair", secret_version=3)}
+    assert (config.node_selector, config.event_sinks) == ({"tier": "gpu"}, {"package.sinks:Sink": {"path": "x"}})
+
+
+def test_disk_tier(sample):
+    with LocalCluster(**samples.pool_settings(sample, has_disk=True)) as cluster:
+        assert_whole(cluster)
+
+
+def test_arena_and_records_of_a_running_cluster(sample):
+    folder, store = sample / "running", DictStore()
+    record = read_run(SimpleNamespace(get=lambda _: (folder / "run.json").read_bytes()), NAME)
+    assert (record.secret, record.config.memory_bytes) == (samples.SECRET, 4096)
+    for key, value in msgspec.msgpack.decode((folder / "store.msgpack").read_bytes()).items():
+        store.put(key, value)
+    with LocalCluster(run_id=record.run_id, store=store, **samples.pool_settings(folder, has_disk=False)) as cluster:
+        assert_whole(cluster)
+
+
+def test_event_log(sample):
+    requests = list(read_trace(sample / "events"))
+    assert [(each.keys.tolist(), each.num_tokens) for each in requests][-1] == ([*KEYS, 5], 17)
+
+
+def test_shared_files(sample):
+    with (
+        cluster_with_gateway(sample / "shared", name=NAME) as cluster,
+        closing(HttpClient(cluster.gateway.endpoints)) as client,
+    ):
+        assert (client.count("model", KEYS), client.count("model", [REMOVED_KEY])) == (len(KEYS), 0)
