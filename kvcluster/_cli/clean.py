@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from kvcluster._cli.admin_options import AsJson, ConfigFile
 from kvcluster._cli.printing import printable
 from kvcluster._cli.settings import read_flags
 from kvcluster._contract.config import load_config
@@ -18,12 +19,10 @@ def clean(
     shm_path: Annotated[
         str | None, typer.Option("--shm-path", metavar="FOLDER", help="Where arenas are.", show_default="/dev/shm")
     ] = None,
-    config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
-    ] = None,
+    config_file: ConfigFile = None,
     force: Annotated[bool, typer.Option("--force", help="Also remove arenas whose pool may be restarting.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Remove this machine's orphaned arenas. Needs no Ray, and never removes the arena of a running pool."""
     config = load_config(config_file, **read_flags({"name": name, "shm_path": shm_path}))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvcluster._cli.admin_options import AsJson, ConfigFile, Name
 from kvcluster._cli.printing import print_status, printable
 from kvcluster._cli.progress import progress_bar
 from kvcluster._cli.settings import read_flags, with_setting_flags
@@ -17,18 +18,14 @@ from kvcluster._contract.config import Config, load_config
 if TYPE_CHECKING:
     from kvcluster._ray.cluster import Cluster
 
-_ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")]
-_Name = Annotated[str | None, typer.Option("--name", help="The cluster's name.", show_default="default")]
-_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
 
 @with_setting_flags
 def up(
-    config_file: _ConfigFile = None,
+    config_file: ConfigFile = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Upgrade a running cluster to this code and these settings.")
     ] = False,
-    as_json: _AsJson = False,
+    as_json: AsJson = False,
     **flags: str | bool | None,
 ) -> None:
     """Start a cluster that lasts until `down`, or mend the running one. Starts a local Ray if none is running."""
@@ -51,9 +48,9 @@ def up(
 
 def down(
     purge: Annotated[bool, typer.Option("--purge", help="Also delete the disk tier and shared files.")] = False,
-    name: _Name = None,
-    config_file: _ConfigFile = None,
-    as_json: _AsJson = False,
+    name: Name = None,
+    config_file: ConfigFile = None,
+    as_json: AsJson = False,
 ) -> None:
     """Stop a cluster, and the local Ray if `up` started that and no other cluster is on it."""
     config = _load(config_file, name)
@@ -71,18 +68,18 @@ def down(
             print("Its stored data is deleted.")
 
 
-def status(name: _Name = None, config_file: _ConfigFile = None, as_json: _AsJson = False) -> None:
+def status(name: Name = None, config_file: ConfigFile = None, as_json: AsJson = False) -> None:
     """Show a cluster's managers, pools, groups and instances."""
     _show(_attach(config_file, name), as_json)
 
 
 def env(
-    name: _Name = None,
+    name: Name = None,
     group: Annotated[
         str | None, typer.Option("--group", help="Print this group's own secret in place of the admin secret.")
     ] = None,
-    config_file: _ConfigFile = None,
-    as_json: _AsJson = False,
+    config_file: ConfigFile = None,
+    as_json: AsJson = False,
 ) -> None:
     """Print the variables with which clients connect without Ray. They include the cluster's secret."""
     variables = _attach(config_file, name).client_env(group)
