@@ -1,8 +1,9 @@
 """`groups`, `instances`, `pins` and `hand-over`."""
 
+import shlex
 import time
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,7 +11,6 @@ from kvcluster._cli import admin_options as o
 from kvcluster._cli.admin_input import read_prefix
 from kvcluster._cli.explain import explain
 from kvcluster._cli.printing import print_groups, print_instances, print_table, printable
-from kvcluster._contract.groups import group_config
 from kvcluster._contract.sizes import format_size
 
 _Group = Annotated[str, typer.Argument(metavar="GROUP", help="The group's name.")]
@@ -59,16 +59,9 @@ def _set_group(
     as_json: o.AsJson = False,
 ) -> None:
     """Create a group, or change it. What is not given stays as it is."""
-    changes: dict[str, Any] = {"secret_version": secret_version} | ({} if key_hash is None else {"key_hash": key_hash})
-    if quota is not None:
-        changes["quota_bytes"] = None if quota.strip().lower() == "none" else quota
-    group_config(**changes)
-    admin = o.open_admin(name, config_file)
-    present = [
-        each.model_dump(include={"quota_bytes", "key_hash"}) for each in admin.status().groups if each.name == group
-    ]
-    admin.set_group(group, group_config(**(present[0] if present else {}) | changes))
-    o.print_json(admin.group(group)) if as_json else print_groups([admin.group(group)])
+    quota_bytes = ... if quota is None else None if quota.strip().lower() == "none" else quota
+    status = o.open_admin(name, config_file).change_group(group, quota_bytes, key_hash, secret_version)
+    o.print_json(status) if as_json else print_groups([status])
 
 
 @_groups.command("rotate")
@@ -79,13 +72,11 @@ def _rotate_secret(
     admin = o.open_admin(name, config_file)
     admin.rotate_secret(group)
     status = admin.group(group)
-    advice = (
-        f"Set the group's secret_version = {status.secret_version} in the configuration, so that this outlasts `down`."
-    )
     _report(
         as_json,
         status,
-        f"The old secret of group {group} has ended; `kvcluster env --group` prints the new one. {advice}",
+        f"The old secret has ended; `kvcluster env --group {shlex.quote(group)}` prints the new one. "
+        f"Set the group's secret_version = {status.secret_version} in the configuration, so that this outlasts `down`.",
     )
 
 
@@ -94,8 +85,14 @@ def _remove_group(
     group: _Group, name: o.Name = None, config_file: o.ConfigFile = None, as_json: o.AsJson = False
 ) -> None:
     """Remove a group that has no instances, and end its secret."""
-    o.open_admin(name, config_file).remove_group(group)
-    _report(as_json, {"name": group, "removed": True}, f"Group {group} is removed.")
+    admin = o.open_admin(name, config_file)
+    version = admin.group(group).secret_version + 1
+    admin.remove_group(group)
+    _report(
+        as_json,
+        {"name": group, "removed": True, "secret_version": version},
+        f"Group {group} is removed. If you make it again after `down`, give it secret_version = {version}.",
+    )
 
 
 @_instances.command("list")
@@ -183,7 +180,7 @@ def _renew_pins(
     as_json: o.AsJson = False,
 ) -> None:
     """Give an instance's pins a new time limit."""
-    count = o.open_admin(name, config_file).change_pins(instance_id, last_key, o.parse_duration(ttl))
+    count = o.open_admin(name, config_file).renew_pins(instance_id, o.parse_duration(ttl), last_key)
     _report(as_json, {"instance_id": instance_id, "num_pins": count}, f"Pins renewed: {count}.")
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kvcluster._cli.admin_options import AsJson, print_json
 from kvcluster._cli.printing import printable
 
 # A wheel has the files beside this module. A checkout has them at its root.
@@ -14,6 +15,7 @@ _SOURCES = (Path(__file__).parent / "dashboard_files", Path(__file__).parents[2]
 def dashboards(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.", show_default=False)],
     force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write the Grafana dashboards, their provisioning files, and Prometheus's configuration and alert rules."""
     source = next((each for each in _SOURCES if each.is_dir()), None)
@@ -28,6 +30,7 @@ def dashboards(
         for path, content in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-            print(printable(str(path)))
     except OSError as error:
         raise ValueError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+    names = [str(path) for path in files]
+    print_json({"files": names}) if as_json else print("\n".join(map(printable, names)))

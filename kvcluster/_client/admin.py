@@ -4,13 +4,15 @@ With a group's secret they see that group only, and those that change groups or 
 """
 
 from collections.abc import Mapping
-from typing import cast
+from types import EllipsisType
+from typing import Any, cast
 
 from kvcluster._client.explanation import Explanation, explain
 from kvcluster._client.instances import check_integer, check_text
 from kvcluster._client.stub import Stub
 from kvcluster._contract.config import GroupConfig, KeyHash
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
+from kvcluster._contract.groups import group_config
 from kvcluster._contract.identity import Difference, differences
 from kvcluster._contract.keys import as_int64, block_keys, check_num_keys
 from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus, Status
@@ -50,6 +52,18 @@ class Admin:
         name = check_text(name, "a group's name")
         self._do(m.SetGroup(0, name, group.quota_bytes, group.key_hash, None, group.secret_version))
 
+    def change_group(
+        self, name: str, quota_bytes: int | str | EllipsisType | None, key_hash: str | None, secret_version: int
+    ) -> GroupStatus:
+        """Like `set_group`, but a quota of `...` and a key hash of None stay as they are."""
+        present = next((group for group in self.status().groups if group.name == name), GroupConfig())
+        settings: dict[str, Any] = {
+            "quota_bytes": present.quota_bytes if quota_bytes is ... else quota_bytes,
+            "key_hash": present.key_hash if key_hash is None else key_hash,
+        }
+        self.set_group(name, group_config(**settings, secret_version=secret_version))
+        return self.group(name)
+
     def remove_group(self, name: str) -> None:
         self._do(m.RemoveGroup(0, check_text(name, "a group's name"), self._session.new_call_id()))
 
@@ -74,8 +88,11 @@ class Admin:
         self._do(m.RemoveInstance(0, check_text(instance_id, "instance_id"), self._session.new_call_id()))
 
     def trim_instance(self, instance_id: str, begin_s: float | None = None, end_s: float | None = None) -> None:
-        if code := self._stub._trim(check_text(instance_id, "instance_id"), begin_s, end_s):
-            raise KVClusterError(self._stub.last_error, code)
+        for in_files in (False, True):
+            code = self._stub._trim(check_text(instance_id, "instance_id"), begin_s, end_s, in_files)
+            # Without the gateway there are no shared files, and a group's secret does not reach them.
+            if code and not (in_files and code is ClientErrorCode.ER_SERVICE_UNSUPPORTED):
+                raise KVClusterError(self._stub.last_error, code)
 
     def pins(self, group: str | None = None) -> list[PinStatus]:
         reply = self._session.call(a.ListPins(0), a.PinList, self._deadline_s())
@@ -94,6 +111,11 @@ class Admin:
             )
         self._do(m.Pin(0, "", instance.uid, m.blob(all_keys), 0, float(ttl_s)))
         return int(all_keys[-1])
+
+    def renew_pins(self, instance_id: str, ttl_s: float, last_key: int | None) -> int:
+        if not ttl_s > 0:
+            raise ValueError("a pin needs a time limit above 0")
+        return self.change_pins(instance_id, last_key, ttl_s)
 
     def change_pins(self, instance_id: str, last_key: int | None, ttl_s: float) -> int:
         """Give one of an instance's pins, or all, a new time limit, or with 0 end them. Returns how many there were."""

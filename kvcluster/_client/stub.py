@@ -15,7 +15,7 @@ from kvcluster._client.session import Session
 from kvcluster._client.subscription import Subscription
 from kvcluster._contract import limits, masks
 from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
-from kvcluster._contract.definition import check_definition, check_name
+from kvcluster._contract.definition import InstanceDefinition, check_definition, check_name
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.keys import as_int64, block_keys, check_num_keys
 from kvcluster._contract.records import ROW
@@ -36,6 +36,7 @@ from kvcluster._contract.types import (
     WriteLocation,
 )
 from kvcluster._wire import messages as m
+from kvcluster._wire.file_messages import InFiles
 from kvcluster._wire.messages import array, blob
 from kvcluster._wire.sockets import split_address
 
@@ -60,7 +61,6 @@ _Value = TypeVar("_Value")
 _Reply = TypeVar("_Reply", bound=m.Message)
 _OK = ClientErrorCode.ER_OK
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
-_MAX_TRACE_ID_CHARS = 256
 _MAX_TIMEOUT_S = 86400.0
 
 
@@ -181,10 +181,7 @@ class Stub:
         definition = define_instance(
             instance_group, instance_id, block_size, specs, model_deployment, groups, default_query_type
         )
-        check_definition(definition)
-        instance = self._session.call(m.Register(0, definition), m.Registration, self._deadline_s())
-        self._instances[instance_id] = instance
-        return instance.storage_configs
+        return self._register(definition, self._deadline_s()).storage_configs
 
     @_with_code(lambda: None)
     def get_instance_info(self, trace_id: str, instance_id: str) -> InstanceInfo | None:
@@ -289,7 +286,7 @@ class Stub:
         success_block: BlockMask,
         locations: Sequence[Location] | None = None,
     ) -> None:
-        names = self._registered_id(instance_id), check_text(write_session_id, "write_session_id")
+        names = check_text(instance_id, "instance_id"), check_text(write_session_id, "write_session_id")
         # An absent mask is as invalid as a negative offset, and the manager says so once it has found the write.
         success = -1 if success_block is None else masks.pack_mask(success_block)
         request = m.FinishWrite(0, _label(trace_id), *names, success, self._session.new_call_id())
@@ -348,13 +345,15 @@ class Stub:
         return Subscription(self._session, num_recent, self.timeout_s)
 
     @_only_code
-    def _trim(self, instance_id: str | None, begin_s: float | None, end_s: float | None) -> None:
+    def _trim(
+        self, instance_id: str | None, begin_s: float | None, end_s: float | None, in_files: bool = False
+    ) -> None:
         if instance_id is None and (begin_s, end_s) != (None, None):
             raise ValueError("a time range needs an instance_id")
         times_us = [None if s is None else round(max(-1.0, min(float(s), 1e12)) * 1e6) for s in (begin_s, end_s)]
-        instance_id = None if instance_id is None else self._registered_id(instance_id)
+        instance_id = None if instance_id is None else check_text(instance_id, "instance_id")
         request = m.Trim(0, instance_id, times_us[0], times_us[1], self._session.new_call_id())
-        self._session.call(request, m.Done, self._deadline_s())
+        self._session.call(InFiles(0, request) if in_files else request, m.Done, self._deadline_s())
 
     def _inspect(
         self, trace_id: str, instance_id: str, keys: Integers | None, tokens: Integers | None, block_mask: BlockMask
@@ -407,10 +406,18 @@ class Stub:
         own = read_secret(self._session.finder.secret).group
         return own if own is not None and group == DEFAULT_GROUP else group
 
-    def _registered_id(self, instance_id: str) -> str:
-        """It differs once the admin secret has joined an instance that a group's secret has registered."""
-        known = self._instances.get(check_text(instance_id, "instance_id"))
-        return check_text(instance_id, "instance_id") if known is None else known.definition.instance_id
+    def _register(self, definition: InstanceDefinition, deadline_s: float) -> m.Registration:
+        check_definition(definition)
+        instance = self._session.call(m.Register(0, definition), m.Registration, deadline_s)
+        # Later calls name only the id, which may be, or become, that of another group's instance.
+        if instance.definition.instance_id != definition.instance_id:
+            raise KVClusterError(
+                f"group {definition.group!r} has registered {definition.instance_id!r} with its own secret; "
+                f"with the admin secret, use the id {instance.definition.instance_id!r}",
+                ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY,
+            )
+        self._instances[definition.instance_id] = instance
+        return instance
 
     def _describe(self, instance_id: str, deadline_s: float) -> m.Registration:
         self._instances.pop(instance_id, None)
@@ -430,5 +437,5 @@ def _query(query_type: QueryType, mask: masks.PackedMask, sw_size: int) -> m.Que
 
 
 def _label(trace_id: object) -> str:
-    label = str(trace_id)[:_MAX_TRACE_ID_CHARS]
+    label = str(trace_id)[: limits.MAX_TRACE_ID_CHARS]
     return label if label.isascii() else label.encode(errors="replace").decode()

@@ -26,10 +26,8 @@ class Explanations(Feature):
         return {Explain: self._explain}
 
     def _explain(self, request: Explain) -> Task[Explained]:
-        instance, keys = (
-            self._index.catalog.named(request.instance_id, request.for_group),
-            array(request.keys, np.int64),
-        )
+        instance = self._index.catalog.named(request.instance_id, request.for_group)
+        keys = array(request.keys, np.int64)
         if len(keys) > limits.MAX_KEYS_PER_CALL:
             raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
         blocks = self._index.find(instance, keys)

@@ -52,7 +52,9 @@ class HandingOver(Feature):
         raise KVClusterError(f"{standbys[0].announcement.name} did not take over, so {election.me.name} still leads")
 
     def _standbys(self, request: HandOver) -> list[Peer]:
-        return [peer for peer in self._election.ready_standbys() if request.successor in ("", peer.announcement.name)]
+        """Those on a node that is being drained come last."""
+        peers = [peer for peer in self._election.ready_standbys() if request.successor in ("", peer.announcement.name)]
+        return sorted(peers, key=lambda peer: peer.announcement.node_id in self._election.state.drains)
 
     def _wait(self, condition: Callable[[], object], patience_s: float) -> Task[None]:
         give_up_at_s = self._now_s() + patience_s

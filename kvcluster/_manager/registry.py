@@ -3,6 +3,7 @@
 from itertools import chain, count
 from typing import get_args
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from kvcluster._contract import limits
@@ -77,11 +78,12 @@ class Registry:
     def set_group(self, name: str, group: Group, min_secret_version: int = 0) -> Task[None]:
         _check_version(min_secret_version)
         lowest = {name: min_secret_version}
+        ends_a_secret = min_secret_version > self._election.state.secret_versions.get(name, 0)
         yield from self._election.change_state(
             lambda state: with_group(state, name, group).with_secret_versions(lowest)
         )
         yield from self._context.index.reclaim(self._context.reactor.now_s())
-        yield from self._context.save_registry()
+        yield from self._see_rotation_through() if ends_a_secret else self._context.save_registry()
 
     def rotate_secret(self, name: str, version: int) -> Task[None]:
         _check_version(version)
@@ -91,6 +93,10 @@ class Registry:
             return state.with_secret_versions({name: version})
 
         yield from self._election.change_state(edit)
+        yield from self._see_rotation_through()
+
+    def _see_rotation_through(self) -> Task[None]:
+        """Wait until no pool that can be reached, and no earlier leader, admits the old secret."""
         yield from self._context.links.sync()
         yield from self._context.save_registry()
         yield from self._context.outlast_predecessor()
@@ -145,8 +151,13 @@ def _registered_as(state: State, new: InstanceDefinition, is_by_group: bool) -> 
 
 
 def _own_instance(state: State, uid: int, new: InstanceDefinition) -> Instance:
-    if len(_instances_in(state, new.group)) >= limits.MAX_OWN_INSTANCES:
+    definitions = [state.instances[name].definition for name in _instances_in(state, new.group)]
+    if len(definitions) >= limits.MAX_OWN_INSTANCES:
         raise KVClusterError(f"group {new.group!r} is at its limit of {limits.MAX_OWN_INSTANCES} instances")
+    if len(msgpack.encode([*definitions, new])) > limits.MAX_OWN_INSTANCES_BYTES:
+        raise KVClusterError(
+            f"the definitions of group {new.group!r} are limited to {limits.MAX_OWN_INSTANCES_BYTES} bytes together"
+        )
     # The admin secret may have given that very id to an instance of another group.
     wanted = listed_id(new.group, new.instance_id)
     candidates = chain([wanted], (f"{wanted}~{number}" for number in count(2)))

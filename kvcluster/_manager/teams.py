@@ -6,8 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kvcluster._contract import limits
 from kvcluster._contract.config import DEFAULT_GROUP
-from kvcluster._contract.errors import ClientErrorCode, KVClusterError
+from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._contract.teams import claim_of, listed_id
 from kvcluster._manager.catalog import unknown_instance
 from kvcluster._manager.context import Context
@@ -20,6 +21,7 @@ from kvcluster._wire import messages as m
 # No instance has it, so another group's instance fails exactly as a removed one does.
 _NO_UID = 0
 _CALL_ID_BITS = 63
+_MAX_SPEC_GROUP_CHARS = 16 << 20
 
 
 @dataclass
@@ -35,13 +37,13 @@ class Teams:
         self._by_claim: dict[bytes, _Team] = {}
         self._access = a.Access(context.epoch, {})
         self._rules: dict[type, tuple[Callable[[_Team, Any], None], ...]] = {
-            m.Query: (self._own_uid,),
-            m.StartWrite: (self._own_uid,),
+            m.Query: (self._own_uid, _cut_query),
+            m.StartWrite: (self._own_uid, _cut_write),
             m.Inspect: (self._own_uid,),
             m.ReportBad: (self._own_uid,),
             m.Remove: (self._own_uid, self._own_call),
             m.Pin: (self._own_uid, self._own_call),
-            m.FinishWrite: (self._own_instance_id, self._own_call),
+            m.FinishWrite: (self._own_instance_id, self._own_call, _cut_trace_id),
             m.Trim: (self._own_instance_id, self._own_call),
             m.RemoveInstance: (self._own_instance_id, self._own_call),
             a.ChangePins: (self._own_instance_id, self._own_call),
@@ -125,6 +127,28 @@ class Teams:
 
 def _own_view(team: _Team, request: m.Register | m.Describe | m.GetStatus | a.ListPins | a.Explain) -> None:
     request.for_group = team.group
+
+
+# These requests become events as they are, in batches with other groups' events, which must fit in a frame.
+
+
+def _cut_trace_id(_: _Team, request: m.KeysRequest | m.FinishWrite) -> None:
+    request.trace_id = request.trace_id[: limits.MAX_TRACE_ID_CHARS]
+
+
+def _cut_query(team: _Team, request: m.Query) -> None:
+    _cut_trace_id(team, request)
+    if isinstance(request.mask, bytes):
+        request.mask = request.mask[: limits.MAX_KEYS_PER_CALL]
+
+
+def _cut_write(team: _Team, request: m.StartWrite) -> None:
+    _cut_trace_id(team, request)
+    request.node_id = request.node_id[: limits.MAX_NAME_CHARS]
+    if request.specs is not None:
+        request.spec_groups = []
+    elif sum(map(len, request.spec_groups)) > _MAX_SPEC_GROUP_CHARS:
+        raise invalid_argument(f"a write's spec group names are limited to {_MAX_SPEC_GROUP_CHARS} characters together")
 
 
 def _needs_admin(what: str, team: _Team) -> KVClusterError:

@@ -61,7 +61,7 @@ def only_of_clients(data: bytes) -> bytes:
     """Encoded changes, without those that name an owner or are not a client's to count."""
     try:
         changes = decode_changes(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError, MemoryError):
         return b""
     counts = [
         each for each in changes.counts if not each[1] and each[0] in METRICS and METRICS[each[0]].owner == INSTANCE

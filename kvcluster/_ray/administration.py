@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from types import EllipsisType
 
 from kvcluster._client.admin import Admin
 from kvcluster._client.explanation import Explanation
 from kvcluster._contract.config import KeyHash
-from kvcluster._contract.groups import group_config
 from kvcluster._contract.identity import Difference
 from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus
 from kvcluster._contract.types import Integers
@@ -18,29 +18,31 @@ class Administration(ABC):
         return self._running_admin().status().groups
 
     def set_group(
-        self, name: str, quota_bytes: int | str | None = None, key_hash: KeyHash = "sha256", *, secret_version: int = 0
-    ) -> None:
-        """Create an instance group, or replace its settings. The version of its secret only ever rises."""
-        group = group_config(quota_bytes=quota_bytes, key_hash=key_hash, secret_version=secret_version)
-        self._running_admin().set_group(name, group)
+        self,
+        group: str,
+        *,
+        quota_bytes: int | str | EllipsisType | None = ...,
+        key_hash: KeyHash | None = None,
+        secret_version: int = 0,
+    ) -> GroupStatus:
+        """Create a group, or change it. What is not given stays as it is, and a quota of None lifts the quota.
 
-    def set_quota(self, group: str, quota_bytes: int | str | None) -> None:
-        """Change an existing group's quota and nothing else. None lifts it."""
-        admin = self._running_admin()
-        admin.set_group(group, group_config(quota_bytes=quota_bytes, key_hash=admin.group(group).key_hash))
+        The version of its secret only ever rises.
+        """
+        return self._running_admin().change_group(group, quota_bytes, key_hash, secret_version)
 
     def rotate_secret(self, group: str) -> str:
         """End a group's secret, also on the connections that are open, and return its new one."""
         return self._running_admin().rotate_secret(group)
 
-    def remove_group(self, name: str) -> None:
+    def remove_group(self, group: str) -> None:
         """Remove a group that has no instances, and end its secret."""
-        self._running_admin().remove_group(name)
+        self._running_admin().remove_group(group)
 
     def list_instances(self, group: str | None = None) -> list[InstanceStatus]:
         return self._running_admin().instances(group)
 
-    def trim_instance(self, instance_id: str, begin_s: float | None = None, end_s: float | None = None) -> None:
+    def trim_instance(self, instance_id: str, *, begin_s: float | None = None, end_s: float | None = None) -> None:
         """Remove an instance's blocks: all, or those written between two times, in seconds since 1970."""
         self._running_admin().trim_instance(instance_id, begin_s, end_s)
 
@@ -65,7 +67,7 @@ class Administration(ABC):
 
     def renew_pins(self, instance_id: str, ttl_s: float, last_key: int | None = None) -> int:
         """Give an instance's pins, or the one with this last key, a new time limit. Returns how many there were."""
-        return self._running_admin().change_pins(instance_id, last_key, ttl_s)
+        return self._running_admin().renew_pins(instance_id, ttl_s, last_key)
 
     def unpin(self, instance_id: str, last_key: int | None = None) -> int:
         """End an instance's pins, or the one with this last key. Returns how many there were."""

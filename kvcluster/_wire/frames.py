@@ -29,7 +29,8 @@ def check_length(num_bytes: int) -> int:
 def decode_body(body: bytes | bytearray | memoryview) -> Message:
     try:
         return decoder.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError) as error:
+    # A decoder may allocate whatever length a list claims.
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError, MemoryError) as error:
         raise ProtocolError(f"malformed message: {error}") from None
 
 

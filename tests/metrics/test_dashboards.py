@@ -59,5 +59,6 @@ def test_the_command_writes_every_file_and_keeps_changed_ones(tmp_path):
     refused = write_dashboards(target)
     assert refused.returncode == 1 and "--force" in refused.stderr and edited.read_text() == "mine"
     assert "Not a directory" in write_dashboards(edited).stderr
-    assert write_dashboards(target, "--force").returncode == 0
+    written = json.loads(write_dashboards(target, "--force", "--json").stdout)["files"]
+    assert str(edited) in written and len(written) == len(files_in(FOLDER))
     assert files_in(target) == files_in(FOLDER)

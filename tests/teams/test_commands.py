@@ -4,12 +4,17 @@ import json
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from kvcluster._cli import main
 from kvcluster._cli.admin_input import read_integers
 from kvcluster._ray.administration import Administration
+from kvcluster._wire import file_messages as f
+from kvcluster._wire import messages as m
+from tests.harness import LocalCluster
 from tests.teams.support import Team
+from tests.wire.support import soon
 
 
 @pytest.fixture
@@ -36,7 +41,8 @@ def test_groups(run):
     assert "secret_version = 2" in run("groups", "rotate", name)
     assert "a\\x1b[31m" in run("groups", "list")
     assert "quota_bytes" in run("groups", "set", name, "--quota", "much", fails=True)
-    run("groups", "remove", name)
+    assert run("groups", "set", name, "--secret-version", 5, "--json")["key_hash"] == "tair"
+    assert "secret_version = 6" in run("groups", "remove", name)
     assert name not in [group["name"] for group in run("groups", "list", "--json")]
     assert "does not exist" in run("groups", "rotate", name, fails=True)
 
@@ -54,6 +60,7 @@ def test_instances_pins_and_explain(run, cluster, tmp_path):
 
     assert run("pins", "add", instance, "--tokens", tokens, "--ttl", "10m", "--json")["last_key"] == keys[-1]
     assert run("pins", "renew", instance, "--last-key", keys[-1], "--ttl", "2d", "--json")["num_pins"] == 1
+    assert "above 0" in run("pins", "renew", instance, "--ttl", "0", fails=True)
     (pin,) = run("pins", "list", "--group", team.group, "--json")
     assert (pin["num_blocks"], pin["num_cached_blocks"]) == (3, 2) and pin["until_s"] > time.time() + 86400
     assert str(keys[-1]) in run("pins", "list", secret=team.secret)
@@ -85,7 +92,8 @@ def test_the_methods_of_cluster(cluster):
     methods, team = Methods(), Team(cluster)
     instance = team.listed_id
     team.put([1, 2])
-    methods.set_quota(team.group, "1MiB")
+    methods.set_group(team.group, quota_bytes="1MiB")
+    assert methods.set_group(team.group, key_hash="sha256").quota_bytes == 1 << 20
     assert [group.quota_bytes for group in methods.list_groups() if group.name == team.group] == [1 << 20]
     assert methods.pin(instance, 60, keys=[1, 2]) == 2 and methods.renew_pins(instance, 600) == 1
     assert [pin.last_key for pin in methods.list_pins(team.group)] == [2] and methods.unpin(instance, 2) == 1
@@ -94,6 +102,23 @@ def test_the_methods_of_cluster(cluster):
     assert [each.num_blocks for each in methods.list_instances(team.group)] == [0]
     assert methods.rotate_secret(team.group) != team.secret
     assert methods.hand_over() == cluster.status().leader
+
+
+def test_a_trim_also_removes_the_blocks_in_shared_files(tmp_path):
+    with LocalCluster(gateway=True, shared_files_path=str(tmp_path)) as cluster:
+        cache, keys = cluster.cache("llama"), m.blob(np.array([1]))
+        uid = cache._instance.uid
+
+        def in_files(request, reply_type):
+            return cluster.stub._session.call(f.InFiles(0, request), reply_type, soon())
+
+        in_files(m.StartWrite(0, "", uid, keys, 0, "write", 60, 0, "", []), f.Placed)
+        in_files(m.FinishWrite(0, "", "llama", "write", None, 1), m.Done)
+        query = m.Query(0, "", uid, keys, 0, 2, 0, 0, True)
+        cluster.admin.trim_instance("llama", end_s=1)
+        assert in_files(query, m.Count).count == 1
+        cluster.admin.trim_instance("llama")
+        assert in_files(query, m.Count).count == 0
 
 
 @pytest.mark.parametrize(

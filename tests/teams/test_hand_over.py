@@ -1,12 +1,15 @@
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from kvcluster import KVClusterError
 from kvcluster._client.admin import Admin
+from kvcluster._contract.directory import Announcement
 from kvcluster._manager import handover
-from kvcluster._manager.election import Election
+from kvcluster._manager.election import Election, Peer
+from kvcluster._wire.admin_messages import HandOver
 from tests.harness import LocalCluster, blocks_for, wait_until
 
 
@@ -42,6 +45,14 @@ def test_the_successor_can_be_named_and_a_standby_has_nothing_to_hand_over():
         assert cluster.admin.hand_over(away_from=last) == cluster.admin.hand_over(to=first.name) == first
         cluster.cache().match([1])  # A change of the state that the successor has not polled yet.
         assert cluster.admin.hand_over(to=last).name == last
+
+
+def test_a_standby_on_a_draining_node_is_the_last_choice():
+    peers = [Peer(Announcement(name, "", f"node of {name}", 0)) for name in "ab"]
+    election = SimpleNamespace(ready_standbys=lambda: peers, state=SimpleNamespace(drains={"node of a"}))
+    feature = handover.HandingOver(SimpleNamespace(election=election, reactor=SimpleNamespace(now_s=None)), int)
+    assert feature._standbys(HandOver(0, "", "", 0)) == peers[::-1]
+    assert feature._standbys(HandOver(0, "", "a", 0)) == peers[:1]
 
 
 def test_the_old_leader_stays_out_for_as_long_as_asked():

@@ -156,6 +156,33 @@ def test_the_admin_secret_and_the_groups_share_the_groups_instances(cluster):
     assert (team.cache.match(KEYS), lookalike.match(KEYS), team.cache.counters.num_faults) == (0, 3, 0)
 
 
+def test_an_admins_plain_stub_cannot_give_one_id_two_meanings(cluster):
+    team, stub = Team(cluster, "two-meanings"), cluster.connect()
+    team.put(KEYS)
+    shape = 4, dict(team.cache._instance.definition.specs), MODEL
+    assert stub.register_instance("", "default", "two-meanings", *shape)[0] is OK
+    assert stub.register_instance("", team.group, "two-meanings", *shape)[0] is not OK
+    assert repr(team.listed_id) in stub.last_error
+    assert stub.register_instance("", team.group, team.listed_id, *shape)[0] is OK
+    for instance_id, num_hits in (("two-meanings", 0), (team.listed_id, 3)):
+        assert len(stub.get_cache_location("", instance_id, QueryType.QT_PREFIX_MATCH, KEYS)[1]) == num_hits
+
+
+def test_a_team_cannot_swell_the_events_that_it_shares_a_queue_with(cluster):
+    team, keys, long = Team(cluster), m.blob(np.array(KEYS)), "x" * (1 << 20)
+    term = cluster.managers[int(cluster.status().leader.name[-1])]._manager.term
+    claim = read_secret(team.secret).claim
+    for request in (
+        m.Query(0, long, team.uid, keys, 0, 2, long.encode(), 0, True),
+        m.StartWrite(0, long, team.uid, keys, 0, "swollen", 60, 0, long, [long], [0]),
+        m.FinishWrite(0, long, "llama", "swollen", None, 1),
+    ):
+        term.teams.confine(claim, request)
+        assert len(encode_frame(request)) < len(long) / 2
+    reply = team.ask_leader(m.StartWrite(0, "", team.uid, keys, 0, "swollen", 60, 0, "", [long] * 17))
+    assert "characters together" in reply.text
+
+
 def test_a_call_id_or_write_id_takes_nothing_from_another_group(cluster):
     victim, other = Team(cluster), Team(cluster, "other")
     keys = m.blob(np.array(KEYS))

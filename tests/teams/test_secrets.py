@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvcluster import GroupConfig, KVClusterError, Stub
+from kvcluster import Config, GroupConfig, KVClusterError, Stub
 from kvcluster._client.admin import Admin
 from kvcluster._contract import limits
 from kvcluster._contract.teams import group_secret, listed_id, read_secret
@@ -10,6 +10,7 @@ from kvcluster._manager.registry import with_group
 from kvcluster._manager.state import Group, State
 from kvcluster._wire import messages as m
 from tests.harness import LocalCluster, wait_until
+from tests.manager.rig import Client, Rig
 from tests.teams.support import Team
 from tests.wire.support import ask, dial, soon
 
@@ -95,6 +96,25 @@ def test_a_group_cannot_take_every_instance(cluster, monkeypatch):
     team = Team(cluster)
     assert team.stub.register_instance("", "default", "more", 4, {"kv": 8}, {"model_name": "m", "dtype": "d"})[0]
     assert "at its limit of 1 instances" in team.stub.last_error
+
+
+def test_a_group_cannot_swell_the_registry(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OWN_INSTANCES_BYTES", 30_000)
+    stub, model = Team(cluster).stub, {"model_name": "m" * 20_000, "dtype": "d"}
+    assert not stub.register_instance("", "default", "first", 4, {"kv": 8}, model)[0]
+    assert stub.register_instance("", "default", "second", 4, {"kv": 8}, model)[0]
+    assert "limited to 30000 bytes together" in stub.last_error
+
+
+def test_raising_a_secrets_version_outlasts_the_last_leader_as_a_rotation_does():
+    rig = Rig(Config(num_managers=1, policy="lru", max_blocks=64), [1 << 20])
+    context = rig.manager.term.context
+    context.predecessor_gone_at_s = context.reactor.now_s() + 1
+    rig.manager.on_message(client := Client(), m.SetGroup(0, "default", None, "sha256", 1, min_secret_version=1))
+    rig.advance(0.5)
+    assert not client.replies
+    rig.advance(0.75)
+    assert type(client.replies.popleft()) is m.Done
 
 
 @pytest.mark.parametrize("name", ["a", "a.b", "a/b", "a%2Fb", " \n'$(x)🙂"])
