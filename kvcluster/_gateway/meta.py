@@ -9,7 +9,7 @@ import numpy as np
 
 from kvcluster._client.stub import Stub, _label
 from kvcluster._contract import masks
-from kvcluster._contract.definition import check_definition, check_name
+from kvcluster._contract.definition import check_name
 from kvcluster._contract.errors import invalid_argument
 from kvcluster._contract.shared_files import URI_SCHEMES, Storage
 from kvcluster._contract.types import Int64Array
@@ -48,9 +48,7 @@ class MetaCalls:
 
     def _register(self, request: Proto, caller: Caller) -> Fields:
         definition = definition_of(request)
-        check_definition(definition)
-        instance = self._session.call(m.Register(0, definition), m.Registration, caller.deadline_s)
-        self._stub._instances[request.instance_id] = instance
+        self._stub._register(definition, caller.deadline_s)
         listed = self._session.call(f.ListStorages(0, definition.group), f.StorageList, caller.deadline_s)
         configs = [_storage_config(status) for status in listed.storages if status.storage.kind != "dummy"]
         return {"storage_configs": json.dumps(configs, ensure_ascii=False, separators=(",", ":"))}
@@ -101,7 +99,7 @@ class MetaCalls:
     def _finish_write(self, request: Proto, caller: Caller) -> Fields:
         # An absent mask is as invalid as a negative offset, and the leader says so once it has found the write.
         success = _packed(request.success_blocks) if request.success_blocks.WhichOneof("info") else -1
-        names = _label(request.trace_id), self._stub._registered_id(request.instance_id), request.write_session_id
+        names = _label(request.trace_id), request.instance_id, request.write_session_id
         finish = m.FinishWrite(0, *names, success, self._session.new_call_id())
         self._session.call(_in_files(finish), m.Done, caller.deadline_s)
         return {}
@@ -112,13 +110,13 @@ class MetaCalls:
         return {}
 
     def _trim(self, request: Proto, caller: Caller) -> Fields:
-        instance = self._stub._describe(request.instance_id, caller.deadline_s)
+        self._stub._describe(request.instance_id, caller.deadline_s)  # An unknown instance is the first error.
         strategy = enum_name(request, "strategy")
         if strategy == "TS_UNSPECIFIED":
             raise invalid_argument("the strategy is unspecified")
         if strategy != "TS_REMOVE_ALL_CACHE":
             raise unsupported(f"the strategy {strategy} is not supported; use TS_REMOVE_ALL_CACHE")
-        trim = m.Trim(0, instance.definition.instance_id, None, None, self._session.new_call_id())
+        trim = m.Trim(0, request.instance_id, None, None, self._session.new_call_id())
         self._session.call(_in_files(trim), m.Done, caller.deadline_s)
         return {}
 

@@ -9,6 +9,7 @@ from http.client import HTTPConnection
 from typing import Any
 
 import grpc
+import requests
 
 from kvcluster import KVClusterError
 from kvcluster._contract.types import Int64Array
@@ -55,8 +56,14 @@ def _measure(rig: Rig, endpoints: Mapping[str, str]) -> Iterator[Row]:
     with (
         grpc.insecure_channel(endpoints["rpc"], [("grpc.enable_http_proxy", 0)]) as channel,
         closing(HTTPConnection(*split_address(endpoints["http"]), timeout=_TIMEOUT_S)) as connection,
+        requests.Session() as session,
     ):
-        clients: dict[str, _Client] = {"gRPC": partial(_over_grpc, channel), "HTTP": partial(_over_http, connection)}
+        session.trust_env = False
+        clients: dict[str, _Client] = {
+            "gRPC": partial(_over_grpc, channel),
+            "HTTP": partial(_over_http, connection),
+            "HTTP with `requests`": partial(_with_requests, session, f"http://{endpoints['http']}"),
+        }
         rig.announce(f"Indexing {count_text(num_blocks)} blocks in shared files")
         _fill(clients["HTTP"], num_blocks)
         rig.announce("Timing the gateway")
@@ -117,6 +124,16 @@ def _over_http(connection: HTTPConnection, name: str, fields: dict[str, Any]) ->
 
     duration_s, data = timed(post, json.dumps(fields).encode())
     reply = json.loads(data)
+    _check(name, reply["header"])
+    return duration_s, reply
+
+
+def _with_requests(
+    session: requests.Session, url: str, name: str, fields: dict[str, Any]
+) -> tuple[float, dict[str, Any]]:
+    """As tair-kvcache's connectors call. Here the client's work on JSON is timed too."""
+    url += _METHODS[name].http_path
+    duration_s, reply = timed(lambda: session.post(url, json=fields, timeout=_TIMEOUT_S).json())
     _check(name, reply["header"])
     return duration_s, reply
 
