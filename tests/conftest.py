@@ -8,6 +8,11 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Long files first, so that parallel workers end together."""
+    items.sort(key=lambda item: not {"workloads", "ray", "faults"} & set(item.nodeid.split("/")))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_settings_from_outside():
     """The developer's own cluster and settings must not reach the tests."""
@@ -15,3 +20,19 @@ def _no_settings_from_outside():
         for name in [name for name in os.environ if name.startswith("KVCLUSTER_") or name == "RAY_ADDRESS"]:
             patch.delenv(name)
         yield
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A real model in float32, and its tokenizer."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, local_files_only=True)
+        return model.eval(), AutoTokenizer.from_pretrained(name, local_files_only=True)
+    except (ImportError, OSError) as error:
+        if os.environ.get("REQUIRE_MODEL") == "1":
+            raise
+        pytest.skip(f"needs transformers, and {name} in the Hugging Face cache: {error}")

@@ -1,7 +1,5 @@
 """SmolLM2-135M-Instruct in float32."""
 
-import os
-
 import pytest
 import ray
 
@@ -9,29 +7,19 @@ import kvcluster
 from kvcluster._ray.local import LocalRay
 from tests.ray.support import shm_folder
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "The password of the garden gate is violet walrus. What is the password of the garden gate?"
 GREEDY = {"do_sample": False, "max_new_tokens": 12}
 
 
-@pytest.fixture(scope="module")
-def smollm():
-    try:
-        import torch
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, local_files_only=True)
-        tokenizer = AutoTokenizer.from_pretrained(MODEL, local_files_only=True)
-    except (ImportError, OSError) as error:
-        if os.environ.get("REQUIRE_MODEL") == "1":
-            raise
-        pytest.skip(f"needs transformers, and {MODEL} in the Hugging Face cache: {error}")
+@pytest.fixture
+def asked(smollm):
+    model, tokenizer = smollm
     messages = [{"role": "user", "content": QUESTION}]
     return model, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
-def test_one_actor_prefills_and_another_generates_the_same_tokens(smollm):
-    model, input_ids = smollm
+def test_one_actor_prefills_and_another_generates_the_same_tokens(asked):
+    model, input_ids = asked
 
     @ray.remote(num_cpus=0)
     class Engine:
@@ -53,7 +41,7 @@ def test_one_actor_prefills_and_another_generates_the_same_tokens(smollm):
             return self.cached.generate(input_ids, **options).tolist(), steps[0], self.cached.tree.stats()
 
     with LocalRay(), shm_folder() as shm, kvcluster.start(memory_bytes=16 << 20, num_managers=1, shm_path=str(shm)):
-        prefiller, decoder = Engine.remote(MODEL), Engine.remote(MODEL)
+        prefiller, decoder = Engine.remote(model.name_or_path), Engine.remote(model.name_or_path)
         assert ray.get(prefiller.prefill.remote(input_ids))
         ray.kill(prefiller)
         tokens, num_computed, stats = ray.get(decoder.generate.remote(input_ids, GREEDY))
@@ -62,12 +50,12 @@ def test_one_actor_prefills_and_another_generates_the_same_tokens(smollm):
     assert stats.num_storage_hit_tokens == num_hits == input_ids.shape[1] - num_computed >= 32
 
 
-def test_after_a_shift_the_first_layers_keys_equal_a_recompute(smollm):
+def test_after_a_shift_the_first_layers_keys_equal_a_recompute(asked):
     import torch
 
     from kvcluster.integrations.transformers import CachedModel
 
-    model, input_ids = smollm
+    model, input_ids = asked
     cached = CachedModel(model, device_tokens=256)
     chat = cached.conversation(window=input_ids.shape[1] + 4)
     shifted = chat.generate(input_ids, min_new_tokens=12, return_dict_in_generate=True, **GREEDY).cache

@@ -1,27 +1,8 @@
 """A real model's KV goes from TP 3, PP 1 to TP 1, PP 2."""
 
-import os
-
-import pytest
-
 from kvcluster.worker import Handover, KVShape, ParallelLayout, ShardView
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 6
-
-
-@pytest.fixture
-def smollm():
-    try:
-        import torch
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, local_files_only=True)
-        return model.eval(), AutoTokenizer.from_pretrained(MODEL, local_files_only=True)
-    except (ImportError, OSError) as error:
-        if os.environ.get("REQUIRE_MODEL") == "1":
-            raise
-        pytest.skip(f"needs transformers, and {MODEL} in the Hugging Face cache: {error}")
 
 
 def test_generation_goes_on_from_kv_that_changed_layout(cluster, smollm):
