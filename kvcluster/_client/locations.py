@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Self, overload
 from urllib.parse import parse_qsl, quote, urlsplit
 
@@ -14,6 +15,7 @@ from kvcluster._wire import messages as m
 from kvcluster._wire.messages import array
 
 STORAGE_TYPE = "kvcluster"
+_KEY_RANGE = 1 << 64
 
 
 class PartUri(NamedTuple):
@@ -28,10 +30,8 @@ class PartUri(NamedTuple):
     size: int
 
     def location_spec(self, instance: m.Registration) -> LocationSpec:
-        name = instance.definition.specs[self.spec][0]
-        path = f"{_segment(instance.definition.instance_id)}/{_segment(name)}/{self.key % (1 << 64):x}"
-        query = f"size={self.size}&generation={self.generation}&slot={self.slot}&spec={self.spec}&uid={self.uid}"
-        return LocationSpec(name, f"{STORAGE_TYPE}://{self.pool_id}/{path}?{query}")
+        name, template = _template(instance, self.pool_id, self.spec, self.size)
+        return LocationSpec(name, template % (self.key % _KEY_RANGE, self.generation, self.slot))
 
     @classmethod
     def parse(cls, uri: str) -> Self:
@@ -48,6 +48,13 @@ class PartUri(NamedTuple):
 
     def row(self, pool_number: int) -> Records:
         return np.array([(self.key, self.generation, 0, self.slot, self.size, self.spec, pool_number)], ROW)
+
+
+def _template(instance: m.Registration, pool_id: str, spec: int, size: int) -> tuple[str, str]:
+    """A spec's name, and its URIs in one pool, with gaps for the key, the generation and the slot."""
+    name = instance.definition.specs[spec][0]
+    folder = f"{STORAGE_TYPE}://{pool_id}/{_segment(instance.definition.instance_id)}/{_segment(name)}"
+    return name, f"{folder.replace('%', '%%')}/%x?size={size}&generation=%d&slot=%d&spec={spec}&uid={instance.uid}"
 
 
 def _segment(name: str) -> str:
@@ -70,6 +77,7 @@ class Locations(Sequence[Location]):
     ) -> None:
         self._instance, self._pools, self._reply, self._specs = instance, pools, reply, specs
         self._positions, self._length = positions, len(positions)
+        self._templates: dict[tuple[int, int], tuple[str, str]] = {}
 
     def __len__(self) -> int:
         return self._length
@@ -84,17 +92,14 @@ class Locations(Sequence[Location]):
         if isinstance(index, slice):
             return [self[each] for each in range(self._length)[index]]
         index = range(self._length)[index]
-        if self._reply.hits and not self._reply.hits[index]:
-            return [LocationSpec(self._instance.definition.specs[spec][0], "") for spec in self._specs]
         rows, starts = self._rows_and_starts
-        instance, pools = self._instance, self._pools.by_number
-        return [
-            PartUri(pools[pool].pool_id, instance.uid, key, spec, generation, slot, size).location_spec(instance)
-            for key, generation, _, slot, size, spec, pool in rows[starts[index] : starts[index + 1]].tolist()
-        ]
+        return self._unless_missed(index, self._parts(rows[starts[index] : starts[index + 1]]))
 
     def __iter__(self) -> Iterator[Location]:
-        return map(self.__getitem__, range(self._length))
+        rows, starts = self._rows_and_starts
+        parts = self._parts(rows)
+        locations = [parts[start:stop] for start, stop in pairwise(starts)]
+        return map(self._unless_missed, range(self._length), locations) if self._reply.hits else iter(locations)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | tuple | Locations) and list(self) == list(other)
@@ -104,6 +109,20 @@ class Locations(Sequence[Location]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
+
+    def _unless_missed(self, index: int, parts: Location) -> Location:
+        if self._reply.hits and not self._reply.hits[index]:
+            return [LocationSpec(self._instance.definition.specs[spec][0], "") for spec in self._specs]
+        return parts
+
+    def _parts(self, rows: Records) -> list[LocationSpec]:
+        parts, templates = [], self._templates
+        for key, generation, _, slot, size, spec, pool in rows.tolist():
+            if (pool, spec) not in templates:
+                templates[pool, spec] = _template(self._instance, self._pools.by_number[pool].pool_id, spec, size)
+            name, template = templates[pool, spec]
+            parts.append(LocationSpec(name, template % (key % _KEY_RANGE, generation, slot)))
+        return parts
 
     @cached_property
     def _rows_and_starts(self) -> tuple[Records, list[int]]:

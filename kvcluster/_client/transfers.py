@@ -194,7 +194,7 @@ class Transfer:
         if len(checksums) < len(rows):
             # The write has been cancelled, in part at least. Giving up all of it keeps the checksums in step.
             return checksums[:0]
-        return copy_parts(rows, self.uid, self.spans_of(rows), target)
+        return copy_parts(rows, self.uid, self.spans_of(rows), target, to_arena=True)
 
     def _stream_to(self, connection: Connection, rows: Records) -> NDArray[np.uint64]:
         checksums = [np.empty(0, np.uint64)]

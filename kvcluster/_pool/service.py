@@ -51,7 +51,7 @@ class PoolService:
             arena.header["supervisor"] = find_supervisor(node.supervisor_pid)
             self._directory = self._open_directory(arena)
             _compile_kernels(self._directory)
-            arena.prefault()
+            arena.prefault(is_new=True)
             self.address = self._reactor.address
             self.pool_id = arena.pool_id
             announce = partial(

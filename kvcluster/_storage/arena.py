@@ -54,7 +54,7 @@ _FLOCK = struct.Struct("hhqqi")
 _BYTES_PER_RESERVED_SLOT = 16 << 10
 _MAX_GROWTH_ROWS = 1 << 15
 _PREFAULT_STEP_BYTES = 4 << 20
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -119,13 +119,17 @@ class Arena:
             self.refresh()
         return True
 
-    def prefault(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
-        """Map every page now. A page that is first touched by a copy makes that copy six times slower."""
+    def prefault(self, is_wanted: Callable[[], bool] = lambda: True, *, is_new: bool = False) -> None:
+        """Map every page now. A page that is first touched by a copy makes that copy six times slower.
+
+        Pages that have been written once can be mapped as for reading, which is three times faster and allows writes.
+        """
+        advice = _MADV_POPULATE_WRITE if is_new else _MADV_POPULATE_READ
         for start in range(0, self.memory_bytes, _PREFAULT_STEP_BYTES):
             num_bytes = min(_PREFAULT_STEP_BYTES, self.memory_bytes - start)
             if not is_wanted():
                 return
-            if _madvise(self.data_address + start, num_bytes, _MADV_POPULATE_WRITE):
+            if _madvise(self.data_address + start, num_bytes, advice):
                 self.data[start : start + num_bytes : mmap.PAGESIZE].max()  # Before Linux 5.14.
 
     def claim_mapping_id(self) -> int:

@@ -17,6 +17,8 @@ _NO_SPANS = np.empty((0, 2), np.int64)
 _MIN_STRIPES = 3
 # A copy of this size leaves the cache anyway, so it may as well not read the lines that it overwrites.
 _BYPASS_CACHE_BYTES = 16 << 20
+# An arena's free space is in no cache to begin with, and its next reader is another process.
+_BYPASS_CACHE_TO_ARENA_BYTES = 1 << 20
 
 
 def hash_parts(rows: Records, instance_uid: int, source: Int64Array) -> NDArray[np.uint64]:
@@ -24,9 +26,12 @@ def hash_parts(rows: Records, instance_uid: int, source: Int64Array) -> NDArray[
     return copy_parts(rows, instance_uid, source, _NO_SPANS)
 
 
-def copy_parts(rows: Records, instance_uid: int, source: Int64Array, target: Int64Array) -> NDArray[np.uint64]:
+def copy_parts(
+    rows: Records, instance_uid: int, source: Int64Array, target: Int64Array, to_arena: bool = False
+) -> NDArray[np.uint64]:
     """Copy the parts from one list of spans to another, and return the checksums of the copies."""
-    return _copy_parts(rows, instance_uid, source, target, SECRET, np.empty(16, np.uint64))
+    bypass_bytes = _BYPASS_CACHE_TO_ARENA_BYTES if to_arena else _BYPASS_CACHE_BYTES
+    return _copy_parts(rows, instance_uid, source, target, bypass_bytes, SECRET, np.empty(16, np.uint64))
 
 
 @nogil_kernel
@@ -35,6 +40,7 @@ def _copy_parts(
     instance_uid: int,
     source: Int64Array,
     target: Int64Array,
+    bypass_cache_bytes: int,
     secret_bytes: NDArray[np.uint8],
     scratch: NDArray[np.uint64],
 ) -> NDArray[np.uint64]:
@@ -73,7 +79,7 @@ def _copy_parts(
                 step = new_stripes * STRIPE_BYTES
                 if not len(target):
                     xxh3.absorb(lanes, round_secret, read_at, 0, new_stripes)
-                elif total_bytes >= _BYPASS_CACHE_BYTES and write_at % 16 == 0:
+                elif total_bytes >= bypass_cache_bytes and write_at % 16 == 0:
                     xxh3.absorb_and_stream(lanes, round_secret, read_at, write_at, new_stripes)
                 else:
                     xxh3.absorb_and_copy(lanes, round_secret, read_at, write_at, new_stripes)
