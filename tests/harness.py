@@ -11,7 +11,7 @@ from kvcluster._client.admin import Admin
 from kvcluster._contract.run import Node, Run
 from kvcluster._manager.service import ManagerService
 from kvcluster._pool.service import PoolService
-from kvcluster._storage.arena import delete_unlocked_arenas
+from kvcluster._storage.orphans import delete_unlocked_arenas
 
 MODEL = ModelDeployment(model_name="model", dtype="bf16")
 

@@ -137,7 +137,7 @@ class Config(BaseModel):
             if self.admin_rpc_port != self.rpc_port:
                 ports["admin_rpc_port"] = self.admin_rpc_port
         for index in range(self.num_managers):
-            ports[f"manager_port + {index}" if index else "manager_port"] = self.port_of_manager(index)
+            ports[f"manager_port + {index}" if index else "manager_port"] = port_of_manager(self, index)
         users: dict[int, str] = {}
         for name, port in ports.items():
             if port > 65535:
@@ -146,9 +146,10 @@ class Config(BaseModel):
                 raise ValueError(f"{users[port]} and {name} are both {port}")
         return self
 
-    def port_of_manager(self, index: int) -> int:
-        """0 for any, as for the spare that stands in for an only manager during an upgrade."""
-        return self.manager_port + index if self.manager_port and index < self.num_managers else 0
+
+def port_of_manager(config: Config, index: int) -> int:
+    """0 for any, as for the spare that stands in for an only manager during an upgrade."""
+    return config.manager_port + index if config.manager_port and index < config.num_managers else 0
 
 
 def load_config(source: Config | str | os.PathLike[str] | None = None, /, **settings: Any) -> Config:
@@ -235,6 +236,9 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         text = environment.get(variable, "").strip()
         # KVCLUSTER_VERSION is what a Dockerfile calls the release to install.
         if not text or name == "version":
+            continue
+        # Kubernetes sets KVCLUSTER_METRICS_PORT=tcp://... in every pod beside a Service named kvcluster-metrics.
+        if name.endswith("_port") and text.startswith("tcp://"):
             continue
         try:
             values[name] = json.loads(text) if isinstance(field.default, dict) else text

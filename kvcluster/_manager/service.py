@@ -7,7 +7,7 @@ from random import SystemRandom
 
 import numpy as np
 
-from kvcluster._contract.config import Config, PolicyName
+from kvcluster._contract.config import Config, PolicyName, port_of_manager
 from kvcluster._contract.definition import InstanceDefinition
 from kvcluster._contract.directory import Announcement, announce_manager, announced_managers, manager_name
 from kvcluster._contract.run import Node, Run, Store
@@ -53,7 +53,7 @@ class ManagerService:
 
 
 def _listen(run: Run, store: Store, node: Node, index: int) -> SocketReactor:
-    if port := run.config.port_of_manager(index):
+    if port := port_of_manager(run.config, index):
         with naming_the_port("manager_port", node.host, port):
             return SocketReactor(node.host, run.secret, port)
     # Clients without Ray know only addresses, so a manager that restarts takes its old port if it can.

@@ -18,7 +18,8 @@ from kvcluster._pool.mover import compile_mover
 from kvcluster._pool.pool import Pool
 from kvcluster._pool.resize import carry_over
 from kvcluster._pool.tiered import TieredDirectory
-from kvcluster._storage.arena import Arena, own_arena
+from kvcluster._storage.adoption import own_arena
+from kvcluster._storage.arena import Arena
 from kvcluster._storage.checksum import hash_parts
 from kvcluster._storage.disk_folder import DiskFolder, claim_folder, purge_unlocked_folders
 from kvcluster._storage.lookup import compile_lookup

@@ -177,23 +177,23 @@ class Pool(_Host["PoolService"]):
 
     def stop(self, purge: bool) -> None:
         """Save to disk or purge it, and delete the arena. Safe to repeat."""
-        from kvcluster._storage.arena import delete_unlocked_arenas
+        from kvcluster._storage.orphans import delete_unlocked_arenas
 
         if not self._is_stopped:
             self._service.stop(purge)
             self._is_stopped = True
-        delete_unlocked_arenas(self._roster.record.config)
+        delete_unlocked_arenas(self._roster.record.config, self._roster.record.run_id)
 
     def _start(self, run: Run, node: Node) -> "PoolService":
         from kvcluster._pool.service import PoolService
 
         self._labels = next(other.labels for other in live_nodes() if other.node_id == node.node_id)
-        memory_bytes = pool_memory_bytes(self._labels, run.config)
+        self._memory_bytes = pool_memory_bytes(self._labels, run.config)
         with compiling("pool"):
-            return PoolService(run, self._roster.store, node, memory_bytes)
+            return PoolService(run, self._roster.store, node, self._memory_bytes)
 
     def _details(self) -> dict[str, Any]:
-        return {"formats": format_versions()}
+        return {"formats": format_versions(), "memory_bytes": self._memory_bytes}
 
     def _make_way(self) -> None:
         if not self._is_stopped:

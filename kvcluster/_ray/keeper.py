@@ -90,7 +90,7 @@ class Keeper:
             _kill(descendants)
         try:
             for config in configs:
-                from kvcluster._storage.arena import delete_unlocked_arenas
+                from kvcluster._storage.orphans import delete_unlocked_arenas
 
                 delete_unlocked_arenas(config)
         finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import ray
 
-from kvcluster._contract.config import Config
+from kvcluster._contract.config import Config, port_of_manager
 from kvcluster._contract.directory import announced_pools
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import Status
@@ -77,7 +77,7 @@ def _check_node(
                     with naming_the_port(setting, host, port):
                         socket.create_server((host, port), family=family_of(host)).close()
             if role_of(name) == "pool":
-                from kvcluster._storage.arena import check_room
+                from kvcluster._storage.adoption import check_room
 
                 check_room(config, pool_memory_bytes(labels, config), pool_id)
             elif role_of(name) == "publisher":
@@ -102,7 +102,7 @@ def _check_sinks(config: Config) -> None:
 def _fixed_ports(name: str, config: Config) -> list[tuple[str, str, int]]:
     host, role = ray.util.get_node_ip_address(), role_of(name)  # type: ignore[no-untyped-call]
     if role == "manager":
-        return [("manager_port", host, config.port_of_manager(int(name.removeprefix(MANAGER_PREFIX))))]
+        return [("manager_port", host, port_of_manager(config, int(name.removeprefix(MANAGER_PREFIX))))]
     if role == "gateway":
         settings = ("rpc_port", "http_port", "admin_rpc_port", "admin_http_port")
         return [(setting, config.gateway_host, getattr(config, setting)) for setting in settings]

@@ -39,6 +39,8 @@ class Report(msgspec.Struct, frozen=True):
     num_crashes: int = 0
     fingerprint: str = ""
     formats: dict[str, int] = {}
+    # A pool's.
+    memory_bytes: int = 0
     # The gateway's.
     endpoints: dict[str, str] = {}
 

@@ -53,14 +53,14 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     outcomes |= _stop(roster, MANAGER_PREFIX, _MANAGER_TIMEOUT_S if orderly else 0)
     pool_nodes = {POOL_PREFIX + node.node_id: node.node_id for node in live_nodes() if is_selected(node, config)}
     outcomes |= dict.fromkeys(pool_nodes, "it was not running")
-    outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(config) if orderly else 0, purge)
+    outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(roster) if orderly else 0, purge)
     troubles = {actor: trouble for actor, trouble in outcomes.items() if trouble}
     _kill_all(roster, "")
     leftovers = _leftovers(roster.reports(), troubles, pool_nodes)
     # A pool that stops in order withdraws its announcement, so this also finds those of nodes that have died.
     for pool in announced_pools(roster.store):
         leftovers.setdefault(pool.node_id, [])
-    unswept = _sweep_nodes(config, leftovers, purge)
+    unswept = _sweep_nodes(config, run_id, leftovers, purge)
     if purge and config.gateway:
         _purge_files_from_the_head(config)
 
@@ -90,7 +90,7 @@ def _end(roster: Roster, name: str, method: str, *arguments: Any) -> None:
     if (handle := roster.handle(name)) is None:
         return
     report = roster.last_report(name)
-    timeout_s = _pool_timeout_s(roster.record.config) if role_of(name) == "pool" else _PUBLISHER_TIMEOUT_S
+    timeout_s = _pool_timeout_s(roster) if role_of(name) == "pool" else _PUBLISHER_TIMEOUT_S
     try:
         ray.get(getattr(handle, method).remote(*arguments), timeout=timeout_s)
         report = None
@@ -104,12 +104,12 @@ def _end(roster: Roster, name: str, method: str, *arguments: Any) -> None:
 
 def clean_up_after(config: Config, purge: bool) -> None:
     """Delete what a cluster that is not running has left on this machine, and with `purge` on Ray's other nodes."""
-    _sweep(config, [], purge)
+    _sweep(config, None, [], purge)
     if purge and config.gateway:
         _purge_files(config)
     if purge and ray.is_initialized():
         node_ids = [node.node_id for node in live_nodes() if is_selected(node, config)]
-        _report_unswept(config, _sweep_nodes(config, {node_id: [] for node_id in node_ids}, purge), purge)
+        _report_unswept(config, _sweep_nodes(config, None, {node_id: [] for node_id in node_ids}, purge), purge)
 
 
 def _purge_files_from_the_head(config: Config) -> None:
@@ -137,10 +137,11 @@ def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -> 
     raise Unreached(f"cluster {config.name!r} is down, but {count} not reached ({nodes}); {advice}")
 
 
-def _pool_timeout_s(config: Config) -> float:
-    if config.disk_path is None:
+def _pool_timeout_s(roster: Roster) -> float:
+    if roster.record.config.disk_path is None:
         return _POOL_TIMEOUT_S
-    return _DISK_TIMEOUT_S + config.disk_bytes / _SLOWEST_DISK_BYTES_PER_S
+    memory_bytes = max((report.memory_bytes for report in roster.reports(POOL_PREFIX).values()), default=0)
+    return _DISK_TIMEOUT_S + memory_bytes / _SLOWEST_DISK_BYTES_PER_S
 
 
 def _stop(roster: Roster, prefix: str, timeout_s: float, *arguments: Any) -> dict[str, str]:
@@ -179,7 +180,9 @@ def _leftovers(
     return leftovers
 
 
-def _sweep_nodes(config: Config, leftovers: Mapping[str, list[Report]], purge: bool) -> dict[str, str]:
+def _sweep_nodes(
+    config: Config, run_id: str | None, leftovers: Mapping[str, list[Report]], purge: bool
+) -> dict[str, str]:
     """Clean up on these nodes. Returns why, for each one where that failed."""
     nodes = {node["NodeID"]: node for node in ray.nodes()}  # type: ignore[no-untyped-call]
     machine_of = {key: (node["NodeManagerAddress"], node["NodeManagerHostname"]) for key, node in nodes.items()}
@@ -190,7 +193,7 @@ def _sweep_nodes(config: Config, leftovers: Mapping[str, list[Report]], purge: b
         if node_id in nodes and machine_of[node_id] in live_on:
             # The machine of a dead node may have joined again as another.
             target = node_id if nodes[node_id]["Alive"] else live_on[machine_of[node_id]]
-            calls[label] = run_on(target, _sweep, config, reports, purge)
+            calls[label] = run_on(target, _sweep, config, run_id, reports, purge)
         else:
             failures[label] = "it has left Ray"
     deadline_s = time.monotonic() + _SWEEP_TIMEOUT_S
@@ -206,12 +209,12 @@ def _sweep_nodes(config: Config, leftovers: Mapping[str, list[Report]], purge: b
     return failures
 
 
-def _sweep(config: Config, reports: list[Report], purge: bool) -> None:
-    from kvcluster._storage.arena import delete_unlocked_arenas
+def _sweep(config: Config, run_id: str | None, reports: list[Report], purge: bool) -> None:
     from kvcluster._storage.disk_folder import purge_unlocked_folders
+    from kvcluster._storage.orphans import delete_unlocked_arenas
 
     _end_processes(reports)
-    delete_unlocked_arenas(config)
+    delete_unlocked_arenas(config, run_id)
     if purge:
         purge_unlocked_folders(config)
 

@@ -5,7 +5,7 @@ import sys
 
 from kvcluster import Config
 from kvcluster._contract.run import Run
-from kvcluster._storage.arena import own_arena
+from kvcluster._storage.adoption import own_arena
 from kvcluster._storage.orphans import remove_orphans
 from kvcluster._storage.supervisors import find_supervisor
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvcluster._storage import arena
+from kvcluster._storage.adoption import own_arena
 from tests.client.support import assert_gets
 from tests.harness import LocalCluster, blocks_for, wait_until
 
@@ -53,7 +53,7 @@ def test_another_file_at_the_arenas_path_is_left_alone(other, tmp_path):
         elif other == "a short file":
             path.write_bytes(b"kvcarena")
         else:
-            arena.own_arena(cluster.run, "elsewhere", 1 << 20).path.rename(path)
+            own_arena(cluster.run, "elsewhere", 1 << 20).path.rename(path)
         cache, keys = cluster.cache(stub=cluster.connect()), range(64)
         assert cache.put(keys, blocks_for(keys, 4096)) == (64, 0, 0)
         assert_gets(cache, keys)

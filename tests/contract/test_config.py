@@ -41,6 +41,7 @@ def test_keywords_beat_the_environment_which_beats_the_file(tmp_path, monkeypatc
     monkeypatch.setenv("KVCLUSTER_MEMORY_BYTES", "1MiB")
     monkeypatch.setenv("KVCLUSTER_NODE_SELECTOR", '{"tier": "gpu"}')
     monkeypatch.setenv("KVCLUSTER_VERSION", "0.1.0")
+    monkeypatch.setenv("KVCLUSTER_METRICS_PORT", "tcp://10.96.0.7:9479")  # From a Service in Kubernetes.
     config = load_config(path, name="from-keyword")
     assert (config.name, config.memory_bytes, config.node_selector) == ("from-keyword", 1 << 20, {"tier": "gpu"})
     assert config.model_fields_set == {"name", "memory_bytes", "node_selector", "shm_path", "groups"}

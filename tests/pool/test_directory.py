@@ -10,7 +10,7 @@ from kvcluster import Config
 from kvcluster._contract.records import ENTRY, GRANTED, ROW, STORED
 from kvcluster._contract.run import Run
 from kvcluster._pool.directory import STREAM_HOLDER, Directory
-from kvcluster._storage.arena import own_arena
+from kvcluster._storage.adoption import own_arena
 from kvcluster._storage.lookup import find_parts
 from tests.harness import blocks_for
 

@@ -14,7 +14,7 @@ from kvcluster._contract.records import ENTRY
 from kvcluster._contract.run import Run
 from kvcluster._pool.pool import Pool
 from kvcluster._pool.tiered import TieredDirectory, rows_of
-from kvcluster._storage.arena import own_arena
+from kvcluster._storage.adoption import own_arena
 from kvcluster._storage.checksum import hash_parts
 from kvcluster._storage.disk_table import RECORD, read_records, write_records
 from kvcluster._wire import codec

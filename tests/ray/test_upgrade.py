@@ -98,7 +98,10 @@ def replaying(node_ids, shm):
     def clean():
         reasons = Counter()
         while not stop.wait(0.05):
-            reasons.update(verdict.kept_because.rpartition(" ")[2] or "removed" for verdict in remove_orphans(shm))
+            for verdict in remove_orphans(shm):
+                reasons.update(
+                    removed=int(not verdict.kept_because), restarting=int("restarting" in verdict.kept_because)
+                )
         return reasons
 
     with ThreadPoolExecutor() as threads:

@@ -5,7 +5,10 @@ import pytest
 
 from kvcluster import Config, KVClusterError
 from kvcluster._contract.run import Run
-from kvcluster._storage.arena import delete_unlocked_arenas, map_arena, own_arena
+from kvcluster._storage.adoption import own_arena
+from kvcluster._storage.arena import map_arena
+from kvcluster._storage.orphans import delete_unlocked_arenas
+from kvcluster._storage.supervisors import find_supervisor
 
 
 def run_in(folder, run_id="run", name="name"):
@@ -51,6 +54,23 @@ def test_cleaning_up_spares_live_arenas_and_other_clusters(tmp_path):
     other.disown()
     delete_unlocked_arenas(run_in(tmp_path, name="a").config)
     assert set(tmp_path.iterdir()) == {live.path, other.path}
+
+
+def test_a_restarting_pool_keeps_its_arena_from_another_cluster_of_the_same_name(tmp_path):
+    def restarting(run_id, node_id):
+        arena = own_arena(run_in(tmp_path, run_id), node_id, 4096)
+        arena.header["supervisor"] = find_supervisor(os.getpid())
+        arena.disown()
+        return arena.path
+
+    theirs, ours = restarting("theirs", "their-node"), restarting("ours", "our-node")
+    delete_unlocked_arenas(run_in(tmp_path).config)
+    assert set(tmp_path.iterdir()) == {theirs, ours}
+    delete_unlocked_arenas(run_in(tmp_path).config, "ours")
+    assert set(tmp_path.iterdir()) == {theirs}
+    # A node has one pool of a name, so nothing else can return to this arena.
+    successor = restarting("later", "their-node")
+    assert set(tmp_path.iterdir()) == {successor}
 
 
 def test_a_client_maps_only_a_whole_file_with_the_token(tmp_path):
