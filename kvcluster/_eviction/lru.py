@@ -24,15 +24,15 @@ _MAX_VICTIMS = 4096
 class LruPolicy:
     def __init__(self, blocks: Records) -> None:
         self._blocks = blocks
-        self._links = reserve(len(blocks) + MAX_GROUPS, _LINK)
+        self.links = reserve(len(blocks) + MAX_GROUPS, _LINK)
         heads = np.arange(-MAX_GROUPS, 0)
-        self._links["warmer"][heads] = self._links["colder"][heads] = heads
+        self.links["warmer"][heads] = self.links["colder"][heads] = heads
         self._victims = np.empty(_MAX_VICTIMS, np.int32)
         self._num_touches = 0
 
     def on_lookup(self, chain: Int32Array, now_s: float) -> None:
         self._num_touches += 1
-        _touch(self._blocks, self._links, chain, self._num_touches)
+        _touch(self._blocks, self.links, chain, self._num_touches)
 
     on_write = on_lookup
 
@@ -40,21 +40,21 @@ class LruPolicy:
         self.on_lookup(blocks[::-1].copy(), now_s)
 
     def on_release(self, blocks: Int32Array) -> None:
-        _release(self._blocks, self._links, blocks)
+        _release(self._blocks, self.links, blocks)
 
     def forget(self, blocks: Int32Array) -> None:
-        _forget(self._blocks, self._links, blocks)
+        _forget(self._blocks, self.links, blocks)
 
     def evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> Int32Array:
-        num_victims = _evict(self._blocks, self._links, queue, num_bytes, num_blocks, self._victims)
+        num_victims = _evict(self._blocks, self.links, queue, num_bytes, num_blocks, self._victims)
         return self._victims[:num_victims].copy()
 
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
-        return self._links["used_at"][blocks].astype(np.float64)
+        return self.links["used_at"][blocks].astype(np.float64)
 
     def worth(self, queue: int, now_s: float) -> float:
-        coldest = self._links["warmer"][-1 - queue]
-        return float(self._links["used_at"][coldest]) if coldest > 0 else math.inf
+        coldest = self.links["warmer"][-1 - queue]
+        return float(self.links["used_at"][coldest]) if coldest > 0 else math.inf
 
 
 @subroutine

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.types import Int32Array
+from kvcluster._contract.types import Int32Array, Records
 
 
 class Policy(Protocol):
@@ -15,6 +15,9 @@ class Policy(Protocol):
     tree's rows, and changes them only through `leave_parent`. It never evicts a block that `is_evictable` refuses,
     and it evicts a block that was just looked up last, so that a promised hit can still be loaded.
     """
+
+    # Its own row for each block, zero until the block is known.
+    links: Records
 
     def on_lookup(self, chain: Int32Array, now_s: float) -> None:
         """A query hit these blocks, in request order."""

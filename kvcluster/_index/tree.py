@@ -75,6 +75,11 @@ def expect_blocks(tree: Tree, num_blocks: int) -> None:
         tree.totals["bucket_mask"] = (1 << (num_buckets - 1).bit_length()) - 1
 
 
+def buckets_for(tree: Tree, start: int, stop: int) -> Int32Array:
+    """The buckets that the tree adds while it grows from `start` to `stop` blocks."""
+    return tree.buckets[int(_BUCKETS_PER_BLOCK * start) : int(_BUCKETS_PER_BLOCK * stop)]
+
+
 @subroutine
 def bucket_of(tree: Tree, instance: int, key: int) -> int:
     # Callers may use 1, 2, 3 as keys, so mix them (splitmix64's finaliser).

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kvcluster._contract import limits
 from kvcluster._contract.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, NO_POOL, ROW
 from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._contract.writes import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NEVER_SKIPPED, NO_SPEC_SET, UNWRITABLE
@@ -22,6 +23,7 @@ from kvcluster._index.tree import attach, bucket_of, find, find_all, find_or_add
 from kvcluster._native import kernel, prefetch, subroutine
 
 _PREFETCH_DISTANCE = 16
+_MAX_SPECS = limits.MAX_SPECS
 
 
 @subroutine
@@ -173,6 +175,23 @@ def serve(table: Table, instance: int, rows: Records) -> Int32Array:
             served[num_served] = block
             num_served += 1
     return served[:num_served]
+
+
+@kernel
+def instances_of(entries: Records, sorted_uids: Int64Array, numbers: Int32Array, spec_bytes: Int64Array) -> Int32Array:
+    """Each entry's instance, or 0 if it has none or does not fit it. The last uid is above all others."""
+    found, place = np.empty(len(entries), np.int32), 0
+    for index in range(len(entries)):
+        entry = entries[index]
+        if sorted_uids[place] != entry.instance_uid:
+            place, stop = 0, len(sorted_uids) - 1
+            while place < stop:
+                middle = (place + stop) // 2
+                place, stop = (middle + 1, stop) if sorted_uids[middle] < entry.instance_uid else (place, middle)
+        is_known = sorted_uids[place] == entry.instance_uid and entry.spec < _MAX_SPECS and entry.num_bytes > 0
+        fits = is_known and spec_bytes[numbers[place] * _MAX_SPECS + entry.spec] == entry.num_bytes
+        found[index] = numbers[place] if fits else 0
+    return found
 
 
 @kernel

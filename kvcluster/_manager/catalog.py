@@ -8,6 +8,7 @@ from kvcluster._contract import limits
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._contract.types import Int32Array, Records
 from kvcluster._index.table import Table
+from kvcluster._index.writes import instances_of
 from kvcluster._manager.state import Instance, State
 
 
@@ -105,13 +106,7 @@ class Catalog:
 
     def numbers_of(self, entries: Records) -> Int32Array:
         """Each entry's instance number, or 0 if it is not a part that a registered instance could have."""
-        uids, specs = entries["instance_uid"], np.minimum(entries["spec"], limits.MAX_SPECS - 1)
-        places = self._sorted_uids.searchsorted(uids)
-        numbers = self._numbers_by_uid[places]
-        sizes = self._spec_bytes[numbers * limits.MAX_SPECS + specs]
-        is_known = (self._sorted_uids[places] == uids) & (specs == entries["spec"])
-        numbers *= is_known & (sizes == entries["num_bytes"]) & (sizes > 0)
-        return numbers
+        return instances_of(entries, self._sorted_uids, self._numbers_by_uid, self._spec_bytes)
 
     def _sort_uids(self) -> None:
         uids = sorted(self.by_uid)

@@ -73,6 +73,8 @@ class Election:
         # The leader clears this while it reaches no pool, so that a standby that cannot hear it may take over.
         self.is_useful = True
         self.store_error = ""
+        # The size of the leader's index, as it last told this standby.
+        self.num_indexed_parts = 0
         self._num_managers = run.config.num_managers
         self._token, self._store, self._reactor, self._on_state = token, store, reactor, on_state
         self._lease_end_s = self._poll_at_s = -math.inf
@@ -137,6 +139,7 @@ class Election:
         peer.is_awaited, peer.heard_at_s, peer.epoch = False, self._reactor.now_s(), reply.epoch
         if reply.leader == reply.name and reply.epoch >= self.state.epoch:
             self._leader_seen_at_s, self._is_leader_gone = peer.heard_at_s, False
+            self.num_indexed_parts = reply.num_parts
         self.learn_of_epoch(reply.epoch)
         # A standby that knows only an earlier epoch may have restarted, and forgotten that it led in a later one.
         if self.leads and reply.epoch == self.epoch:

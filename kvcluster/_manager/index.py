@@ -1,7 +1,7 @@
 """The leader's index: the block table and the eviction policy, kept in step. It does no I/O."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,15 @@ class Index:
         self._num_parts = self.table.totals["num_parts"]
         self._template = np.zeros(1, ENTRY)
         self._template_fields = tuple(self._template[name] for name in ("generation", "instance_uid", "created_us"))
+
+    @property
+    def num_parts(self) -> int:
+        return int(self._num_parts[0])
+
+    def memory_for(self, start: int, stop: int) -> list[NDArray[Any]]:
+        """The rows that these parts, counted from 0, take in an index that is being loaded. They begin as zeros."""
+        tables = self._tree.blocks, self.table.parts, self._policy.links
+        return [*(rows[start:stop] for rows in tables), tree.buckets_for(self._tree, start, stop)]
 
     def group_bytes(self, queue: int) -> int:
         return int(self._used_bytes[FIRST_QUEUE_USAGE + queue])
@@ -148,7 +157,7 @@ class Index:
                 if not self._evict(queue, excess_bytes, 0, now_s):
                     num_rows = _whole_blocks(rows, _rows_within(rows, new_bytes - excess_bytes))
                     break
-        while (excess_parts := int(self._num_parts[0]) - (len(rows) - num_rows) - self._max_parts) > 0:
+        while (excess_parts := self.num_parts - (len(rows) - num_rows) - self._max_parts) > 0:
             if not self._evict_for(queue, 0, max(1, excess_parts // instance.num_specs), now_s):
                 return _whole_blocks(rows, max(0, num_rows - excess_parts))
         return num_rows
@@ -249,7 +258,7 @@ class Index:
         """List a pool's entries, but for the unwanted ones and those of unknown instances. Returns which it took."""
         numbers = self.catalog.numbers_of(entries)
         taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
-        taken[max(0, self._max_parts - int(self._num_parts[0])) :] = False
+        taken[max(0, self._max_parts - self.num_parts) :] = False
         if not taken.all():
             entries, numbers = entries[taken], numbers[taken]
         new_blocks, older = writes.load(self.table, entries, numbers, self.catalog.queue_of_instance, pool)

@@ -9,6 +9,7 @@ from kvcluster._contract.directory import Announcement
 from kvcluster._contract.run import Run, Store
 from kvcluster._manager.election import LEASE_S, Election
 from kvcluster._manager.outbox import Outbox
+from kvcluster._manager.spare_index import SpareIndex
 from kvcluster._manager.term import Term
 from kvcluster._wire import messages as m
 from kvcluster._wire.admin_messages import Campaign
@@ -25,14 +26,14 @@ class Manager:
         self.after_term: Callable[[], object] = lambda: None
         self._has_term_ended = False
         self._run, self._reactor, self._random = run, reactor, random
-        self._outbox = Outbox(reactor)
+        self._outbox, self._spare = Outbox(reactor), SpareIndex(run.config)
         self._election = Election(run, me, 1 + random.getrandbits(62), store, reactor, self._on_state)
         self._ticked_at_s = reactor.now_s()
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
         term = self.term
         if type(message) is m.WhoLeads:
-            channel.send(self._leadership())
+            channel.send(self._leadership(0 if term is None else term.context.index.num_parts))
         elif type(message) is m.Leadership:
             self._election.on_message(channel, message)
         elif type(message) is m.Tap or channel is self._outbox.channel:
@@ -89,6 +90,8 @@ class Manager:
         self._election.on_tick()
         if self.term is not None:
             self.term.on_tick()
+        else:
+            self._spare.grow_towards(self._election.num_indexed_parts)
         self._outbox.on_tick(self._election.epoch, self.term is not None and not self.term.obstacle())
 
     def work(self) -> bool:
@@ -106,13 +109,15 @@ class Manager:
         if election.leads:
             _log.info("%s leads in epoch %d", election.me.name, election.epoch)
             gone_at_s = -math.inf if election.state.number == 1 else self._reactor.now_s() + LEASE_S
-            self.term = Term(self._run, election, self._reactor, self._random, gone_at_s, self._outbox)
+            self.term = Term(self._run, election, self._reactor, self._random, gone_at_s, self._outbox, self._spare)
 
-    def _leadership(self) -> m.Leadership:
+    def _leadership(self, num_parts: int = 0) -> m.Leadership:
         election, state = self._election, self._election.state
         leader = state.leader.name if state.leader and state.epoch == election.epoch else ""
         if self.term is None and leader == election.me.name:
             leader = ""  # That was an earlier process of this name.
         reason = "this manager is a standby" if self.term is None else self.term.obstacle()
         managers = [election.me, *(peer.announcement for peer in election.peers.values())]
-        return m.Leadership(election.epoch, state.run_id, election.me.name, leader, managers, not reason, reason)
+        return m.Leadership(
+            election.epoch, state.run_id, election.me.name, leader, managers, not reason, reason, num_parts
+        )

@@ -21,7 +21,6 @@ from kvcluster._manager.feature import Feature
 from kvcluster._manager.files.feature import shared_files
 from kvcluster._manager.gauges import TermGauges
 from kvcluster._manager.handover import HandingOver
-from kvcluster._manager.index import Index
 from kvcluster._manager.links import Links
 from kvcluster._manager.lookups import Lookups, target
 from kvcluster._manager.membership import Membership
@@ -32,6 +31,7 @@ from kvcluster._manager.registry import Registry, check_group
 from kvcluster._manager.removals import Removals
 from kvcluster._manager.replies import Replies
 from kvcluster._manager.report import build_status, seen_by_group
+from kvcluster._manager.spare_index import SpareIndex
 from kvcluster._manager.state import Group
 from kvcluster._manager.tasks import Task
 from kvcluster._manager.teams import Teams
@@ -55,10 +55,11 @@ class Term:
         random: Random,
         predecessor_gone_at_s: float,
         outbox: Outbox,
+        spare: SpareIndex,
     ) -> None:
         self.epoch = epoch = election.epoch
         config = run.config
-        index = Index(config.policy, config.max_blocks, first_generation=epoch << GENERATION_EPOCH_SHIFT)
+        index = spare.take(first_generation=epoch << GENERATION_EPOCH_SHIFT)
         self.links = Links(index, reactor, epoch, first_version=random.getrandbits(62))
         self._outbox, self._recorder, self._now_s = outbox, Recorder(outbox, index, reactor, epoch), reactor.now_s
         self.context = context = Context(config, epoch, reactor, random, election, index, self.links, self._recorder)

@@ -70,6 +70,8 @@ class Leadership(Message):
     managers: list[Announcement]
     is_serving: bool
     reason: str = ""
+    # The size of its index, for a standby to prepare for.
+    num_parts: int = 0
 
 
 class Register(Message):

@@ -48,10 +48,10 @@ cache = kvcluster.Cache(kvcluster.connect(timeout_s=60), "instance", 4, {{"kv": 
 cache.match([1])
 copy_parts = transfers.copy_parts
 
-def stop_and_copy(*arguments):
+def stop_and_copy(*arguments, **options):
     transfers.copy_parts = copy_parts
     os.kill(os.getpid(), signal.SIGSTOP)
-    return copy_parts(*arguments)
+    return copy_parts(*arguments, **options)
 
 transfers.copy_parts = stop_and_copy
 print(cache.put([1, 2], blocks_for([1, 2], {BLOCK_BYTES})).num_failed)

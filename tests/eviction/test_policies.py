@@ -253,7 +253,7 @@ def test_the_calls_of_one_request_count_as_one_use():
         for stop in (len(chain) - 1, len(chain), len(chain)):
             harness.write([next(other_keys)])
             harness.write(chain[:stop])
-        return harness.policy._links["num_uses"][harness.find(chain)].tolist()
+        return harness.policy.links["num_uses"][harness.find(chain)].tolist()
 
     assert request(first) == [1] * 4
     assert request(second) == [2] * 6

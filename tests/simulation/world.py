@@ -317,14 +317,14 @@ class World:
         patch.setattr(logger, "handlers", [_LogHandler(scheduler)])
 
     def _interruptible(self, copy_parts):
-        def copy(rows, uid, source, target):
+        def copy(rows, uid, source, target, **options):
             process, untouched = self.scheduler.current, gather(target)
             if self.roles[process].before_copy:
                 self.roles[process].before_copy()
             process.sleep(0.002 * self.random.random())
             if gather(target) != untouched:
                 raise ViolationError(2, f"{process.name} is about to overwrite the next owner of its extent")
-            return copy_parts(rows, uid, source, target)
+            return copy_parts(rows, uid, source, target, **options)
 
         return copy
 

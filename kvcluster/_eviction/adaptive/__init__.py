@@ -23,36 +23,36 @@ class AdaptivePolicy:
 
     def __init__(self, blocks: Records, min_history: int = MIN_ENTRIES) -> None:
         self._blocks = blocks
-        self._links = new_links(len(blocks))
+        self.links = new_links(len(blocks))
         self._state = reserve(1, STATE)
         self._history = new_history(self._state, len(blocks), min_history)
         self._victims = np.empty(_MAX_VICTIMS, np.int32)
 
     def on_lookup(self, chain: Int32Array, now_s: float) -> None:
-        uses.look_up(self._blocks, self._links, self._state, chain)
+        uses.look_up(self._blocks, self.links, self._state, chain)
 
     def on_write(self, chain: Int32Array, now_s: float) -> None:
-        uses.write(self._blocks, self._links, self._state, self._history, chain)
+        uses.write(self._blocks, self.links, self._state, self._history, chain)
         # Also when there is nothing to learn yet, so that a first write leaves nothing to compile later.
         forecast.advance(self._state)
 
     def on_load(self, blocks: Int32Array, now_s: float) -> None:
-        uses.load(self._blocks, self._links, self._state, blocks)
+        uses.load(self._blocks, self.links, self._state, blocks)
 
     def on_release(self, blocks: Int32Array) -> None:
-        victims.release(self._blocks, self._links, self._state, blocks)
+        victims.release(self._blocks, self.links, self._state, blocks)
 
     def forget(self, blocks: Int32Array) -> None:
-        victims.forget(self._blocks, self._links, self._state, blocks)
+        victims.forget(self._blocks, self.links, self._state, blocks)
 
     def evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> Int32Array:
         num_victims = victims.evict(
-            self._blocks, self._links, self._state, self._history, queue, num_bytes, num_blocks, self._victims
+            self._blocks, self.links, self._state, self._history, queue, num_bytes, num_blocks, self._victims
         )
         return self._victims[:num_victims].copy()
 
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
-        return victims.heat(self._links, self._state, blocks)
+        return victims.heat(self.links, self._state, blocks)
 
     def worth(self, queue: int, now_s: float) -> float:
-        return victims.next_victim(self._links, self._state, queue)[1]
+        return victims.next_victim(self.links, self._state, queue)[1]
