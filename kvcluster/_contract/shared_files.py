@@ -46,6 +46,15 @@ class GroupPolicy(msgspec.Struct, frozen=True):
     as_given: bytes = b""
 
 
+def check_fits_a_uri(root_path: str) -> None:
+    """Some clients decode URIs and others do not, and tair-kvcache's take all before an `@` for a user's name."""
+    if re.search(r"[?#%@\x00-\x1f\x7f]", root_path) or len(root_path.encode()) > MAX_ROOT_BYTES:
+        raise ValueError(
+            f"it goes into URIs, so it must be at most {MAX_ROOT_BYTES} bytes, without '?', '#', '%', '@' or control "
+            f"characters; got {root_path!r:.200}"
+        )
+
+
 def checked_storage(storage: Storage) -> Storage:
     """The storage with its settings in their normal form, in which the root ends with a slash."""
     name, root_path = storage.name, storage.root_path
@@ -53,14 +62,14 @@ def checked_storage(storage: Storage) -> Storage:
         raise _unsupported(storage.kind)
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}", name):
         raise invalid_argument(f"a storage's name must be 1 to 128 letters, digits, '_', '.' or '-', got {name!r:.200}")
-    # Some clients decode URIs and others do not, so a root must read the same either way.
-    if not re.fullmatch(r"/[^?#%\x00-\x1f\x7f]*", root_path) or len(os.fsencode(root_path)) > MAX_ROOT_BYTES:
-        raise invalid_argument(
-            f"root_path must be an absolute path of at most {MAX_ROOT_BYTES} bytes, without '?', '#', '%' or control "
-            f"characters, got {root_path!r:.200}"
-        )
+    if not os.path.isabs(root_path):
+        raise invalid_argument(f"root_path must be an absolute path, got {root_path!r:.200}")
+    try:
+        check_fits_a_uri(root_path)
+    except ValueError as error:
+        raise invalid_argument(f"root_path: {error}") from None
     if not 0 <= storage.keys_per_file <= MAX_KEYS_PER_FILE:
-        raise invalid_argument(f"key_count_per_file must be at most {MAX_KEYS_PER_FILE}, got {storage.keys_per_file}")
+        raise invalid_argument(f"key_count_per_file must be 0 to {MAX_KEYS_PER_FILE}, got {storage.keys_per_file}")
     root_path = os.path.join(os.path.normpath("/" + root_path.lstrip("/")), "")
     return Storage(name, storage.kind, root_path, max(1, storage.keys_per_file))
 

@@ -14,6 +14,10 @@ def policy_of(group: Proto) -> GroupPolicy:
     settings: dict[str, Any] = {}
     if group.HasField("quota"):
         settings["capacity_bytes"] = group.quota.capacity
+        settings["capacity_bytes_by_kind"] = {
+            enum_name(quota, "storage_type").removeprefix("ST_").lower(): quota.capacity
+            for quota in group.quota.quota_config
+        }
     if cache.meta_indexer_config.max_key_count:
         settings["max_keys"] = cache.meta_indexer_config.max_key_count
     if cache.data_storage_strategy:
@@ -23,14 +27,7 @@ def policy_of(group: Proto) -> GroupPolicy:
         settings["delete_delay_ms"] = reclaim.delay_before_delete_ms
     if reclaim.HasField("trigger_strategy"):
         settings["watermark"] = reclaim.trigger_strategy.used_percentage
-    quotas = group.quota.quota_config
-    return GroupPolicy(
-        version=group.version,
-        candidates=list(group.storage_candidates),
-        capacity_bytes_by_kind={enum_name(q, "storage_type").removeprefix("ST_").lower(): q.capacity for q in quotas},
-        as_given=group.SerializeToString(),
-        **settings,
-    )
+    return GroupPolicy(group.version, list(group.storage_candidates), as_given=group.SerializeToString(), **settings)
 
 
 def group_of(name: str, policy: GroupPolicy) -> Proto:

@@ -23,8 +23,10 @@ _AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?", re.AS
 
 class Endpoint(NamedTuple):
     host: str
-    rpc_port: int
-    http_port: int
+    meta_rpc_port: int
+    meta_http_port: int
+    admin_rpc_port: int
+    admin_http_port: int
 
 
 class _Sighting(NamedTuple):
@@ -53,18 +55,27 @@ class LeadershipCalls:
     def _cluster_info(self, _: Proto, caller: Caller) -> Fields:
         if not (leader := self._look().leader):
             return {"self_node_id": _OWN_NAME}
-        host, rpc_port, http_port = self._endpoint
-        if reached := _AUTHORITY.fullmatch(caller.authority):
-            # Behind a forwarded port or a service's name, only the client knows an address that works for it.
-            host, http_port = reached[1], int(reached[2] or 80)
-        elif ":" in host:
-            host = f"[{host}]"  # Clients append a port to it.
-        endpoint = {"node_id": leader, "host": host, "meta_rpc_port": rpc_port, "meta_http_port": http_port}
+        endpoint = self._endpoint_for(leader, caller, "meta_http_port")
+        del endpoint["admin_rpc_port"], endpoint["admin_http_port"]
         return {"self_node_id": leader, "leader_node_id": leader, "leader_endpoint": endpoint}
 
-    def _manager_info(self, _: Proto, __: Caller) -> Fields:
+    def _manager_info(self, _: Proto, caller: Caller) -> Fields:
         leader, time_us, _ = self._look()
-        return {"info_updated_time": time_us, "self_node_id": leader or _OWN_NAME, "leader_node_id": leader}
+        return {
+            "info_updated_time": time_us,
+            "self_node_id": leader or _OWN_NAME,
+            "leader_node_id": leader,
+            "leader_endpoint": self._endpoint_for(leader, caller, "admin_http_port") if leader else None,
+        }
+
+    def _endpoint_for(self, leader: str, caller: Caller, http_port_name: str) -> Fields:
+        endpoint = self._endpoint._asdict() | {"node_id": leader}
+        if reached := _AUTHORITY.fullmatch(caller.authority):
+            # Behind a forwarded port or a service's name, only the client knows an address that works for it.
+            endpoint |= {"host": reached[1], http_port_name: int(reached[2] or 80)}
+        elif ":" in self._endpoint.host:
+            endpoint["host"] = f"[{self._endpoint.host}]"  # Clients append a port to it.
+        return endpoint
 
     def _health(self, _: Proto, __: Caller) -> Fields:
         leader, time_us, _ = self._look()

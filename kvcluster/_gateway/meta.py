@@ -14,6 +14,7 @@ from kvcluster._contract.errors import invalid_argument
 from kvcluster._contract.shared_files import URI_SCHEMES, Storage
 from kvcluster._contract.types import Int64Array
 from kvcluster._gateway.calls import Caller, Fields, Handler, unsupported
+from kvcluster._gateway.groups import group_of
 from kvcluster._gateway.inspection import detail_fields, meta_fields
 from kvcluster._gateway.instances import definition_of, info_fields
 from kvcluster._gateway.locations import FileLocations, Layout
@@ -48,10 +49,13 @@ class MetaCalls:
 
     def _register(self, request: Proto, caller: Caller) -> Fields:
         definition = definition_of(request)
-        self._stub._register(definition, caller.deadline_s)
-        listed = self._session.call(f.ListStorages(0, definition.group), f.StorageList, caller.deadline_s)
-        configs = [_storage_config(status) for status in listed.storages if status.storage.kind != "dummy"]
-        return {"storage_configs": json.dumps(configs, ensure_ascii=False, separators=(",", ":"))}
+        instance = self._stub._register(definition, caller.deadline_s)
+        settings = self._session.call(f.KeepInstance(0, instance.uid), f.InstanceSettings, caller.deadline_s)
+        configs = [_storage_config(status) for status in settings.storages if status.storage.kind != "dummy"]
+        return {
+            "storage_configs": json.dumps(configs, ensure_ascii=False, separators=(",", ":")),
+            "extra_info": group_of(definition.group, settings.policy).extra_info,
+        }
 
     def _describe(self, request: Proto, caller: Caller) -> Fields:
         check_name(request.instance_id, "instance_id")

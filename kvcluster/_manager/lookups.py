@@ -23,11 +23,21 @@ _NOTHING_SKIPPED = np.zeros(0, np.bool_)
 _INSPECTION_SLICE_KEYS = 128
 
 
-def target(catalog: Catalog, request: m.KeysRequest) -> tuple[ListedInstance, Int64Array]:
-    """The instance and the keys that a request is about."""
-    instance = catalog.by_uid.get(request.uid)
+def listed_instance(catalog: Catalog, uid: int) -> ListedInstance:
+    instance = catalog.by_uid.get(uid)
     if instance is None:
         raise KVClusterError("the instance has been removed", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+    return instance
+
+
+def check_num_parts(num_parts: int) -> None:
+    if num_parts > limits.MAX_PARTS_PER_CALL:
+        raise invalid_argument(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs, got {num_parts}")
+
+
+def target(catalog: Catalog, request: m.KeysRequest) -> tuple[ListedInstance, Int64Array]:
+    """The instance and the keys that a request is about."""
+    instance = listed_instance(catalog, request.uid)
     instance.is_used = True
     keys = array(request.keys, np.int64)
     if len(keys) > limits.MAX_KEYS_PER_CALL:
@@ -61,8 +71,8 @@ class Lookups:
             return m.Count(self._epoch, num_hits)
 
         specs, links = instance.spec_numbers(request.specs), self._links
-        if num_hits * len(specs) > limits.MAX_PARTS_PER_CALL:
-            raise invalid_argument(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
+        # Only a prefix match leaves out its misses. Otherwise the caller spells out every spec of each.
+        check_num_parts((num_hits if query_type == _PREFIX_MATCH else len(keys)) * len(specs))
         rows = blob(locate(self._index.table, chain, skipped, specs))
         pools = None if request.pools_version == links.version else links.addresses
         hits = m.NO_BYTES if query_type == _PREFIX_MATCH else blob(chain != 0)
@@ -76,8 +86,7 @@ class Lookups:
         locations: Callable[[int], list[m.InspectedLocation]] | None = None,
     ) -> Task[m.Inspected]:
         positions = np.flatnonzero(~masks.selected(request.mask, len(keys)))
-        if len(positions) * instance.num_specs > limits.MAX_PARTS_PER_CALL:
-            raise invalid_argument(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
+        check_num_parts(len(positions) * instance.num_specs)
         found: list[tuple[int, list[m.InspectedLocation]]] = []
         for start in range(0, len(positions), _INSPECTION_SLICE_KEYS):
             if start:

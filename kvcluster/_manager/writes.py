@@ -16,6 +16,7 @@ from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.holders import Holder, Holders
 from kvcluster._manager.index import Allocation, Index, WriteRequest
+from kvcluster._manager.lookups import check_num_parts
 from kvcluster._manager.replies import Replies
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
@@ -132,10 +133,7 @@ class Writes:
             max_parts = max(0, len(keys) - max(0, request.offset)) * len(specs)
         elif request.spec_groups:
             skip_rule, set_of_key = NEEDS_ONE_LOCATION, self._sets_of(instance, keys, request.spec_groups)
-        if max_parts > limits.MAX_PARTS_PER_CALL:
-            raise invalid_argument(
-                f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs, got {max_parts}"
-            )
+        check_num_parts(max_parts)
         preferred = self._links.number_on_node.get(request.node_id, NO_POOL)
         return WriteRequest(keys, spec_sets, set_of_key, skip_rule, max_parts, preferred, request.specs is not None)
 

@@ -18,7 +18,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 @contextlib.contextmanager
 def opened_folder(root: str, names: Sequence[str], create: bool = False) -> Iterator[int]:
-    """A descriptor of the folder. New folders get the root's permissions, so whoever may write there may use them."""
+    """A descriptor of the folder. Whoever may write to the root may use the new ones."""
     folder = os.open(root, _FOLDER)
     try:
         for name in names:
@@ -26,8 +26,7 @@ def opened_folder(root: str, names: Sequence[str], create: bool = False) -> Iter
             parent, folder = folder, os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=folder)
             try:
                 if is_new:
-                    with contextlib.suppress(PermissionError):  # Some file systems have no modes.
-                        os.fchmod(folder, stat.S_IMODE(os.fstat(parent).st_mode))
+                    _copy_access(os.fstat(parent), folder)
                     os.fsync(parent)
             finally:
                 os.close(parent)
@@ -44,13 +43,22 @@ def _make_folder(name: str, parent: int) -> bool:
     return True
 
 
-def make_folders(root: str, wanted: Folders) -> dict[int, str]:
+def _copy_access(parent: os.stat_result, folder: int) -> None:
+    """As far as this user may, and the file system has owners and modes."""
+    with contextlib.suppress(OSError):
+        os.fchown(folder, -1, parent.st_gid)
+        os.fchown(folder, parent.st_uid, -1)
+    with contextlib.suppress(PermissionError):
+        os.fchmod(folder, stat.S_IMODE(parent.st_mode))
+
+
+def make_folders(root: str, wanted: Folders, on_step: Callable[[], None]) -> dict[int, str]:
     """Returns why that failed, by uid."""
     problems = {}
     for (uid, _), names in wanted.items():
         try:
             with opened_folder(root, names, create=True):
-                pass
+                on_step()
         except OSError as error:
             cause = "it is a link or a file" if error.errno in (errno.ENOTDIR, errno.ELOOP) else error.strerror
             problems[uid] = f"cannot use the folder {os.path.join(root, *names)}: {cause}"

@@ -62,9 +62,7 @@ class AddStorage(Message):
 
 
 class ListStorages(Message):
-    """All storages, or a group's candidates."""
-
-    group: str | None = None
+    pass
 
 
 class StorageStatus(msgspec.Struct, frozen=True):
@@ -75,6 +73,19 @@ class StorageStatus(msgspec.Struct, frozen=True):
 
 class StorageList(Message):
     storages: list[StorageStatus]
+
+
+class KeepInstance(Message):
+    """Sent after `Register`, for a client that will not register again. The instance then never expires."""
+
+    uid: int
+
+
+class InstanceSettings(Message):
+    """`storages` are all that the instance's locations can be on: its group's candidates, and the former ones."""
+
+    storages: list[StorageStatus]
+    policy: GroupPolicy
 
 
 class CreateFileGroup(Message):

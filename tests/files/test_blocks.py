@@ -5,6 +5,7 @@ import re
 import pytest
 
 from kvcluster import KVClusterError
+from kvcluster._wire import file_messages as f
 from kvcluster._wire import messages as m
 from tests.files.rig import PREFIX, SPEC_BYTES, WINDOW, Cluster, data_files, offset_of, path_of, paths_of
 
@@ -86,6 +87,9 @@ def test_min_replicas_raises_the_number_of_locations_that_skip_a_block(cluster):
     assert cluster.group().used_bytes == 4 * SPEC_BYTES
     with pytest.raises(KVClusterError, match="min_replica_count is limited"):
         instance.start([1], min_replicas=17)
+    wide = cluster.instance("wide", specs=[f"tp{rank:02}" for rank in range(64)])
+    with pytest.raises(KVClusterError, match="8192 keys times specs"):
+        wide.start(range(129), min_replicas=2)
 
 
 def test_file_stays_until_its_last_block_has_gone_and_the_delay_has_passed(cluster, root):
@@ -150,6 +154,26 @@ def test_instance_with_files_does_not_expire(root, file_system):
     cluster.instance("empty")
     cluster.advance(6)
     assert list(cluster.leader.manager.term.context.election.state.instances) == ["full"]
+
+
+@pytest.mark.parametrize("is_home_late", [False, True])
+def test_instance_of_a_gateway_client_never_expires(root, file_system, is_home_late):
+    file_system.failing = {root} if is_home_late else set()
+    cluster = Cluster(root, forget_instance_after_s=1)
+    cluster.ask(f.KeepInstance(0, cluster.instance("kept").uid))
+    file_system.failing.clear()
+    cluster.advance(1.2)
+    cluster.restart()
+    cluster.instance("other")
+    cluster.advance(6)
+    assert list(cluster.leader.manager.term.context.election.state.instances) == ["kept"]
+
+
+def test_misses_count_towards_the_size_of_a_reply(cluster):
+    instance = cluster.instance(specs=[f"tp{rank:03}" for rank in range(256)])
+    assert instance.find(range(4097), query_type=PREFIX) == {}
+    with pytest.raises(KVClusterError, match="keys times specs"):
+        instance.find(range(4097))
 
 
 def test_dummy_storage_checks_that_files_exist(cluster, tmp_path):

@@ -7,7 +7,10 @@ from urllib.parse import quote
 import pytest
 
 from kvcluster import KVClusterError
+from kvcluster._manager.files.feature import SharedFiles
+from kvcluster._manager.files.lane import PATIENCE_S
 from kvcluster._storage.shared_paths import folder_name, is_folder_name
+from kvcluster._wire.interfaces import TICK_S
 from tests.files.rig import data_files, paths_of
 
 ODD_NAMES = [
@@ -62,6 +65,26 @@ def test_folders_get_the_roots_permissions(cluster, root):
     root.chmod(0o777)
     (path,) = paths_of(cluster.instance().start([1]).uris)
     assert {folder.stat().st_mode & 0o777 for folder in path.parents[:2]} == {0o777}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+def test_folders_get_the_roots_owner_and_group(cluster, root):
+    os.chown(root, 1234, 5678)
+    (path,) = paths_of(cluster.instance().start([1]).uris)
+    assert {(folder.stat().st_uid, folder.stat().st_gid) for folder in path.parents[:2]} == {(1234, 5678)}
+
+
+def test_making_many_folders_slowly_is_not_taken_for_a_hang(cluster, monkeypatch):
+    instance, real_mkdir = cluster.instance(specs=["tp0", "tp1", "tp2"]), os.mkdir
+    (files,) = [each for each in cluster.leader.manager.term._features if isinstance(each, SharedFiles)]
+
+    def slow_mkdir(*arguments, **options):
+        for _ in range(round(PATIENCE_S / 3 / TICK_S)):
+            files._storages.by_name["nfs_01"].lane.on_tick()
+        real_mkdir(*arguments, **options)
+
+    monkeypatch.setattr(os, "mkdir", slow_mkdir)
+    assert list(instance.put([1])) == [1]
 
 
 def test_link_in_place_of_a_folder_fails_only_that_instances_writes(cluster, root, tmp_path):

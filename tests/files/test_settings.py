@@ -32,7 +32,7 @@ def test_cluster_without_the_gateway_has_no_shared_files(root):
 
 
 def test_presets(cluster, root):
-    (status,) = cluster.ask(f.ListStorages(0, "default")).storages
+    (status,) = cluster.ask(f.ListStorages(0)).storages
     assert (status.storage.name, status.storage.root_path, status.storage.keys_per_file) == ("nfs_01", f"{root}/", 8)
     policy = cluster.group().policy
     assert (policy.capacity_bytes, policy.max_keys, policy.watermark) == (30 * 10**9, 10**6, 0.8)
@@ -46,6 +46,7 @@ def test_presets(cluster, root):
         ("../up", "{}/new", "nfs", "INVALID_ARGUMENT", "name"),
         ("new", "relative", "nfs", "INVALID_ARGUMENT", "absolute"),
         ("new", "{}/what?", "nfs", "INVALID_ARGUMENT", "without '?'"),
+        ("new", "{}/me@corp", "nfs", "INVALID_ARGUMENT", "'@'"),
         ("new", "{}/nul\0", "nfs", "INVALID_ARGUMENT", "control"),
         ("new", "{}/file/below", "nfs", "INVALID_ARGUMENT", "Not a directory"),
     ],

@@ -46,7 +46,27 @@ def test_a_group_may_name_a_storage_that_is_added_later(admin, meta, name, tmp_p
     assert location["location_specs"][0]["uri"].startswith(f"dummy://{name}{tmp_path}/{name}/tp0/7b_")
 
 
-@pytest.mark.parametrize("kind", ["local", "threefs", "mooncake", "tair_mem_pool", "vcnsthreefs"])
+def test_a_new_client_is_told_of_a_former_candidate_that_has_blocks(admin, meta, name, tmp_path):
+    admin.ok("AddStorage", storage={"global_unique_name": name, "nfs": {"root_path": str(tmp_path)}})
+    admin.ok("CreateInstanceGroup", instance_group=group_with(name, storage_candidates=[name]))
+    meta.ok("RegisterInstance", **registration(name, group=name))
+    meta.write(name, [1])
+    admin.ok("UpdateInstanceGroup", instance_group=group_with(name, version=2), current_version=1)
+    configs = json.loads(meta.ok("RegisterInstance", **registration(name, group=name))["storage_configs"])
+    assert meta.count(name, [1]) == 1
+    assert [config["global_unique_name"] for config in configs] == ["nfs_01", name]
+
+
+def test_a_group_passes_on_its_extra_info_and_has_the_preset_quotas(admin, meta, name):
+    admin.ok("CreateInstanceGroup", instance_group=group_with(name, extra_info='{"a": 1}'))
+    assert meta.ok("RegisterInstance", **registration(name, group=name))["extra_info"] == '{"a": 1}'
+    own, preset = (admin.ok("GetInstanceGroup", name=each)["instance_group"] for each in (name, "default"))
+    assert own["quota"] == preset["quota"]
+
+
+@pytest.mark.parametrize(
+    "kind", ["local", "threefs", "mooncake", "tair_mem_pool", "vcnsthreefs", "vineyard", "event_report"]
+)
 def test_other_storage_types_are_refused_by_name(admin, name, kind):
     reply = admin.call("AddStorage", storage={"global_unique_name": name, kind: {"mountpoint": "/3fs"}})
     assert code_of(reply) == "UNSUPPORTED" and kind in text_of(reply)

@@ -135,15 +135,16 @@ def test_the_metadata_calls(cluster, call, name):
     assert call("GetClusterInfo", {2: name}) == {2: [b"manager-0"], 3: [b"manager-0"], 4: [endpoint]}
 
 
-def test_the_administrative_calls(call, name, tmp_path):
+def test_the_administrative_calls(cluster, call, name, tmp_path):
     storage = {1: name, 6: {1: f"{tmp_path}/", 2: 3}}
     call("/AddStorage", {2: storage})
     assert encode(storage) in call("/ListStorage", {})[2]
+    call("/AddStorage", {2: {1: f"{name}-dummy", 9: storage[6]}})
     reclaim = {1: name, 2: 1, 3: {1: 11, 2: 0.5}, 7: 12}
     group = {1: name, 2: [name], 3: "quota", 4: 13, 5: {1: 1000, 2: {1: 4, 2: 900}}, 6: {1: reclaim, 2: 4, 3: {1: 2}}}
     call("/CreateInstanceGroup", {2: group | {8: 1}})
-    call("/UpdateInstanceGroup", {2: group | {7: "data", 8: 2}, 3: 1})
-    assert call("/GetInstanceGroup", {2: name}) == {2: [encode(group | {7: "data", 8: 2})]}
+    call("/UpdateInstanceGroup", {2: group | {7: "data", 8: 2, 9: "extra"}, 3: 1})
+    assert call("/GetInstanceGroup", {2: name}) == {2: [encode(group | {7: "data", 8: 2, 9: "extra"})]}
     # Unknown fields would come back too, so this shows that they have been understood.
     parsed = schema.methods_of(schema.ADMIN)["GetInstanceGroup"].response_class.FromString(
         encode({2: group | {7: "d"}})
@@ -152,6 +153,7 @@ def test_the_administrative_calls(call, name, tmp_path):
     assert parsed.SerializeToString() == encode({2: group | {7: "d"}})
 
     assert call("/RegisterInstance", {2: name, 3: name} | instance_fields()) == {}
+    assert call("RegisterInstance", {2: name, 3: name} | instance_fields())[3] == [b"extra"]
     call("StartWriteCache", {2: name, 3: packed(1, 2, 3), 6: 60}, code=3)
     info = {2: [encode({1: name, 2: name, 3: name} | instance_fields())]}
     assert call("/GetInstanceInfo", {2: name}) == call("/ListInstanceInfo", {2: name}) == info
@@ -161,7 +163,9 @@ def test_the_administrative_calls(call, name, tmp_path):
     health = call("/CheckHealth", {})
     assert health.pop(4)[0] > 10**12 and health == {2: [1], 3: [1]}
     managers = call("/GetManagerClusterInfo", {})
-    assert managers.pop(2) and managers == {4: [b"manager-0"], 5: [b"manager-0"]}
+    addresses = [cluster.gateway.endpoints[kind] for kind in ("rpc", "http", "admin_rpc", "admin_http")]
+    endpoint = {1: "manager-0", 2: "127.0.0.1"} | {n: int(each.split(":")[1]) for n, each in enumerate(addresses, 3)}
+    assert managers.pop(2) and managers == {4: [b"manager-0"], 5: [b"manager-0"], 6: [encode(endpoint)]}
     call("/UpdateLeaderElectorConfig", {2: 1500})
     assert call("/GetLeaderElectorConfig", {}) == {2: [1500]}
 

@@ -1,4 +1,4 @@
-"""Adding storages, and the groups' settings for shared files."""
+"""The settings of storages, groups and instances for shared files."""
 
 import contextlib
 
@@ -10,6 +10,7 @@ from kvcluster._manager.context import Context
 from kvcluster._manager.files.home import Home
 from kvcluster._manager.files.lane import Lane
 from kvcluster._manager.files.storages import Storages
+from kvcluster._manager.lookups import listed_instance
 from kvcluster._manager.registry import check_group, with_group
 from kvcluster._manager.state import Group, State
 from kvcluster._manager.tasks import Task
@@ -51,15 +52,27 @@ class Administration:
         yield from context.save_registry()
         yield from self._storages.wait_for([storage.name])
 
-    def list_storages(self, request: f.ListStorages) -> Task[f.StorageList]:
-        storages, state = self._storages, self._election.state
-        names = list(storages.by_name)
-        if request.group is not None:
-            check_group(state, request.group)
-            names = [name for name in dict.fromkeys(state.files.policy_of(request.group).candidates) if name in names]
+    def list_storages(self, _: f.ListStorages) -> Task[f.StorageList]:
+        return f.StorageList(self._context.epoch, (yield from self._statuses(list(self._storages.by_name))))
+
+    def keep_instance(self, request: f.KeepInstance) -> Task[f.InstanceSettings]:
+        def edit(state: State) -> State:
+            kept = (state.files.kept_uids | {request.uid}) & {instance.uid for instance in state.instances.values()}
+            return replace(state, files=replace(state.files, kept_uids=kept))
+
+        group = listed_instance(self._context.index.catalog, request.uid).group.name
+        if request.uid not in self._election.state.files.kept_uids:
+            yield from self._election.change_state(edit)
+        yield from self._home.save()
+        files = self._election.state.files
+        statuses = yield from self._statuses(files.storages_of(group))
+        return f.InstanceSettings(self._context.epoch, statuses, files.policy_of(group))
+
+    def _statuses(self, names: list[str]) -> Task[list[f.StorageStatus]]:
+        storages = self._storages
+        names = [name for name in dict.fromkeys(names) if name in storages.by_name]
         yield from storages.wait_for(names)
-        listed = [f.StorageStatus(storages.by_name[name].storage, storages.problem(name)) for name in names]
-        return f.StorageList(self._context.epoch, listed)
+        return [f.StorageStatus(storages.by_name[name].storage, storages.problem(name)) for name in names]
 
     def create_group(self, request: f.CreateFileGroup) -> Task[None]:
         name = request.name

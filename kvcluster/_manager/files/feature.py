@@ -43,6 +43,7 @@ class SharedFiles(Feature):
         return {
             f.AddStorage: self._administration.add_storage,
             f.ListStorages: self._administration.list_storages,
+            f.KeepInstance: self._administration.keep_instance,
             f.CreateFileGroup: self._administration.create_group,
             f.UpdateFileGroup: self._administration.update_group,
             f.GetFileGroup: self._administration.get_group,
@@ -64,7 +65,7 @@ class SharedFiles(Feature):
         return [f"the storage {each.name} at {each.root_path} is unavailable: {why}" for each, why in problems if why]
 
     def keeps_alive(self, uid: int) -> bool:
-        return self._blocks.may_have_blocks(uid)
+        return uid in self._context.election.state.files.kept_uids or self._blocks.may_have_blocks(uid)
 
     def on_state(self) -> None:
         self._index.on_state()

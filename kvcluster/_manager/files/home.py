@@ -49,7 +49,8 @@ class Home:
             if earlier is not None:
                 state, files = _merged(state, earlier), earlier.files
             epoch = max(state.epoch, inheritance.epoch + 1)
-            return replace(state, epoch=epoch, files=replace(files, restored_in=state.run_id))
+            files = replace(files, restored_in=state.run_id, kept_uids=files.kept_uids | state.files.kept_uids)
+            return replace(state, epoch=epoch, files=files)
 
         yield from self._election.change_state(edit)
 

@@ -65,7 +65,7 @@ class Log:
         parts = np.frombuffer(b"".join([piece.tobytes() for piece in pieces]), FILE_PART)
         self._directory.append(parts, self._folders)
         granted = set(owners(parts[parts["entry"]["state"] == GRANTED]))
-        return make_folders(self._root, {owner: self._folders[owner] for owner in granted})
+        return make_folders(self._root, {owner: self._folders[owner] for owner in granted}, self._lane.step)
 
     def is_wasteful(self, num_live_parts: int) -> bool:
         segments = self._directory.segments

@@ -18,6 +18,8 @@ class FileSettings(msgspec.Struct, frozen=True):
     policies: dict[str, GroupPolicy] = {}
     # By group: storages that are no longer candidates, but may still have its blocks.
     former_candidates: dict[str, list[str]] = {}
+    # The instances that the gateway has registered. Its clients do that only once, so these never expire.
+    kept_uids: frozenset[int] = frozenset()
 
     def policy_of(self, group: str) -> GroupPolicy:
         return self.policies.get(group, _PRESET_POLICY)

@@ -25,7 +25,8 @@ from kvcluster._wire.interfaces import Channel
 from kvcluster._wire.messages import blob
 
 _MAX_REPLICAS = 16
-_MAX_REPLICATED_KEYS = 4096
+# Replicas are counted part by part, in Python, while the leader serves nobody else.
+_MAX_REPLICATED_PARTS = 8192
 
 
 class _Grant(NamedTuple):
@@ -53,9 +54,12 @@ class FileWrites(Writes):
     ) -> Task[Placed]:
         if request.specs is not None:
             raise invalid_argument("a write to shared files names spec groups, not specs")
-        if min_replicas > _MAX_REPLICAS or (min_replicas > 1 and len(keys) > _MAX_REPLICATED_KEYS):
+        if min_replicas > _MAX_REPLICAS or (
+            min_replicas > 1 and len(keys) * instance.num_specs > _MAX_REPLICATED_PARTS
+        ):
             raise invalid_argument(
-                f"min_replica_count is limited to {_MAX_REPLICAS}, and above 1 to calls of {_MAX_REPLICATED_KEYS} keys"
+                f"min_replica_count is limited to {_MAX_REPLICAS}, and above 1 to calls of {_MAX_REPLICATED_PARTS} "
+                "keys times specs"
             )
         self._min_replicas = min_replicas
         self.start(channel, request, instance, keys)
