@@ -34,10 +34,13 @@ def subroutine(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Compile a function that only kernels call, and that allocates no array.
 
     It has no Python entry point, which halves its compile time, and does not count references, which would
-    otherwise cost two atomic operations per array and call. Compiled code does not tell numpy's scalars from
-    Python's, so the type checker is not shown the parameters.
+    otherwise cost two atomic operations per array and call. It is always inlined, since a call would copy seven words
+    per array. Compiled code does not tell numpy's scalars from Python's, so the type checker is not shown the
+    parameters.
     """
-    compile_function = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")
+    compile_function = numba.njit(
+        no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, forceinline=True, error_model="numpy"
+    )
     return cast(Callable[..., _Result], compile_function(function))
 
 
