@@ -70,9 +70,9 @@ spec:
                         KVCLUSTER_ADDRESS=kvcluster:9480,kvcluster-pools:9481
                         kvcluster drain --self --timeout 120s >/proc/1/fd/1 2>&1
               resources:
-                # /dev/shm 21Gi + tasks and actors 8Gi + Ray's and kvcluster's processes 3Gi.
-                requests: { cpu: "8", memory: 32Gi }
-                limits: { memory: 32Gi }
+                # /dev/shm 21Gi + tasks and actors 8Gi + Ray's and kvcluster's processes 3Gi + Ray's margin 2Gi.
+                requests: { cpu: "8", memory: 34Gi }
+                limits: { memory: 34Gi }
               volumeMounts:
                 - { name: shm, mountPath: /dev/shm }
                 - { name: secret, mountPath: /etc/kvcluster/secret, readOnly: true }
@@ -96,5 +96,5 @@ spec:
             - name: ray
               image: example.com/llm:1.0
               resources:
-                requests: { cpu: "8", memory: 14Gi }
-                limits: { memory: 14Gi }
+                requests: { cpu: "8", memory: 15Gi }
+                limits: { memory: 15Gi }

@@ -12,6 +12,7 @@ data:
     publisher_port = 9480
     pool_port = 9481
   # Runs at every start of the head, so a new head brings kvcluster back.
+  # KubeRay sets RAY_ADDRESS, so `up` fails until Ray answers, and starts no Ray of its own.
   start.sh: |
     until kvcluster up --apply --config "$(dirname "$0")/kvcluster.toml"; do
       sleep 5

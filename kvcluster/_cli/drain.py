@@ -10,7 +10,7 @@ from kvcluster._cli.progress import progress_bar
 from kvcluster._contract.sizes import format_size
 
 if TYPE_CHECKING:
-    from kvcluster._ray.drains import DrainReport
+    from kvcluster._client.drains import DrainReport
     from kvcluster._wire.drain_messages import DrainProgress
 
 _Node = Annotated[str | None, typer.Argument(metavar="NODE", help="A Ray node id, a prefix of one, or its address.")]
@@ -29,7 +29,7 @@ def drain(
     if is_self == (node is not None):
         raise typer.BadParameter("give either NODE or --self")
     timeout_s = parse_duration(timeout)
-    from kvcluster._ray import drains
+    from kvcluster._client import drains
 
     admin = open_admin(name, config_file)
     node = drains.own_node(admin.status()) if node is None else node

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import EllipsisType
 
+from kvcluster._client import drains
 from kvcluster._client.admin import Admin
 from kvcluster._client.explanation import Explanation
 from kvcluster._contract.config import KeyHash
 from kvcluster._contract.identity import Difference
 from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus
 from kvcluster._contract.types import Integers
-from kvcluster._ray import drains
 
 
 class Administration(ABC):

@@ -17,11 +17,11 @@ from kvcluster._ray.actors import job_environment, open_roster
 from kvcluster._ray.administration import Administration
 from kvcluster._ray.changes import Difference, Wish, complete, setting_differences
 from kvcluster._ray.discovery import ByName, not_running
-from kvcluster._ray.drain_watcher import check_autoscaling
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER
+from kvcluster._ray.placement import check_selector
 from kvcluster._ray.release import Release, this_release
-from kvcluster._ray.roster import Handle, Roster, describe_failure
+from kvcluster._ray.roster import Handle, Roster, describe_failure, live_nodes
 from kvcluster._ray.runs import RunRecord, find_managers, read_run, reread_run
 from kvcluster._ray.startup import Progress, wait_until_serving
 from kvcluster._ray.teardown import Unreached, clean_up_after, tear_down
@@ -239,7 +239,7 @@ def _start_new(wish: Wish, fallback: session.Fallback, show: Progress) -> Cluste
     gcs = Gcs.of_this_process(_GCS_TIMEOUT_S)
     proposal = proposal.model_copy(update={"release": this_release(job_environment())})
     try:
-        check_autoscaling(proposal.config)
+        check_selector(live_nodes(), proposal.config)
         record = _claim_name(gcs, proposal)
         cluster = Cluster(record, is_owner=record.run_id == proposal.run_id)
         if cluster._is_owner:

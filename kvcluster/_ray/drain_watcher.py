@@ -1,4 +1,4 @@
-"""What the leader does about nodes that are leaving, and about an autoscaler."""
+"""What the leader does about nodes that are leaving, or that an autoscaler should be free to remove."""
 
 import logging
 import time
@@ -8,23 +8,18 @@ from typing import Any
 
 import ray
 
+from kvcluster._client import drains
 from kvcluster._client.admin import Admin
 from kvcluster._client.stub import Stub
-from kvcluster._contract.config import Config
 from kvcluster._contract.errors import KVClusterError
-from kvcluster._ray import drains
 from kvcluster._ray.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK
-from kvcluster._ray.placement import RayNode, check_selector, nodes_unfit_for_managers
-from kvcluster._ray.roster import Roster, live_nodes
+from kvcluster._ray.placement import RayNode, nodes_unfit_for_managers
+from kvcluster._ray.roster import Roster
 from kvcluster._wire.drain_messages import MAX_DRAIN_TIMEOUT_S, DrainProgress
 
 # Kept back from Ray's deadline, for the leader to leave.
 _HAND_OVER_S = 3.0
 _log = logging.getLogger(__name__)
-
-
-def check_autoscaling(config: Config) -> None:
-    check_selector(live_nodes(), config)
 
 
 class DrainWatcher:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -130,7 +131,8 @@ def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -> 
     if not unswept:
         return
     nodes = "; ".join(f"{node}: {cause}" for node, cause in sorted(unswept.items()))
-    advice = "run `kvcluster clean` there to remove any arena"
+    place = f" --shm-path {shlex.quote(config.shm_path)}" * (config.shm_path != Config().shm_path)
+    advice = f"run `kvcluster clean{place}` there to remove any arena"
     if purge and config.disk_path is not None:
         advice += f", and delete the cluster's folders in {config.disk_path}"
     count = "1 node was" if len(unswept) == 1 else f"{len(unswept)} nodes were"

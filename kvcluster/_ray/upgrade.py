@@ -11,17 +11,17 @@ from typing import Any
 
 import ray
 
+from kvcluster._client import drains
 from kvcluster._client.admin import Admin
 from kvcluster._contract.config import DEFAULT_GROUP, Config, GroupConfig
 from kvcluster._contract.directory import manager_name, withdraw_manager
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import Status
-from kvcluster._ray import drains, preflight, teardown
+from kvcluster._ray import preflight, teardown
 from kvcluster._ray.actors import job_environment, open_roster
 from kvcluster._ray.changes import Difference, Wish, code_differences, fingerprint, obstacles, setting_differences
-from kvcluster._ray.drain_watcher import check_autoscaling
 from kvcluster._ray.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK, role_of, shortened
-from kvcluster._ray.placement import place_manager
+from kvcluster._ray.placement import check_selector, place_manager
 from kvcluster._ray.publisher import place_publisher
 from kvcluster._ray.reconciler import wanted_actors
 from kvcluster._ray.release import this_release
@@ -108,7 +108,7 @@ class _Upgrade:
 
     def run(self) -> None:
         self._show("Checking the nodes", 0.0)
-        check_autoscaling(self._config)
+        check_selector(live_nodes(), self._config)
         if reasons := self._obstacles():
             raise KVClusterError(f"nothing was changed: {_some_of(reasons, '; ')}")
         try:
@@ -219,21 +219,25 @@ class _Upgrade:
 
     def _remove_unwanted(self, prefix: str) -> None:
         wanted = wanted_actors(self._config, live_nodes())
-        for name in {*self._roster.names(prefix), *self._roster.reports(prefix)} - {*wanted, UPGRADE_LOCK}:
+        unwanted = sorted({*self._roster.names(prefix), *self._roster.reports(prefix)} - {*wanted, UPGRADE_LOCK})
+        self._drain([name for name in unwanted if role_of(name) == "pool" and self._is_running(name)])
+        for name in unwanted:
             self._show(f"Removing {shortened(name)}", 1.0)
             if role_of(name) == "manager":
                 self._relieve(name)
-            elif role_of(name) == "pool" and self._is_running(name):
-                self._drain(name.removeprefix(POOL_PREFIX))
             teardown.remove(self._roster, name)
             if role_of(name) == "manager":
                 withdraw_manager(self._roster.store, name)
             self._roster.forget(name)
 
-    def _drain(self, node_id: str) -> None:
-        report = drains.drain(self._admin, node_id, drains.DEFAULT_TIMEOUT_S)
-        if report.num_left:
-            raise KVClusterError(f"node {node_id[:12]} still has {report.num_left} blocks: {report.problems[0]}")
+    def _drain(self, pools: list[str]) -> None:
+        if pools:
+            self._show("Draining the nodes that have left the selection", 1.0)
+        node_ids = [name.removeprefix(POOL_PREFIX) for name in pools]
+        for report in drains.drain_together(self._admin, node_ids, drains.DEFAULT_TIMEOUT_S):
+            if report.num_left:
+                left = f"node {report.node_id[:12]} still has {report.num_left} blocks"
+                raise KVClusterError(f"{left}: {report.problems[0]}")
 
     def _wait_for(self, what: str, is_done: Callable[[Status], bool]) -> None:
         deadline_s, problem = time.monotonic() + START_TIMEOUT_S, ""

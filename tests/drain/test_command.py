@@ -7,7 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kvcluster._cli import app
-from kvcluster._ray import drains
+from kvcluster._client import drains
+from kvcluster._client.admin import Admin
 from tests.harness import LocalCluster, blocks_for
 
 
@@ -39,6 +40,16 @@ def test_a_disk_tier_moves_with_several_instances_and_sizes(tmp_path):
         for cache, (keys, blocks) in stored.items():
             out = np.zeros_like(blocks)
             assert cache.get(keys, out) == len(keys) and (out == blocks).all()
+
+
+def test_nodes_that_leave_together_send_each_other_nothing():
+    with LocalCluster(3) as cluster:
+        keys = np.arange(50)
+        cluster.cache(node_id="node-2").put(keys, blocks_for(keys, 4096))
+        # The roomiest target is then the other node that leaves.
+        cluster.cache(node_id="node-0").put([99], blocks_for([99], 4096))
+        reports = drains.drain_together(Admin(cluster.stub), ["node-2", "node-1"], 60)
+        assert [(report.num_moved, report.num_left) for report in reports] == [(50, 0), (0, 0)]
 
 
 def test_self_is_the_one_node_on_this_machine():

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from kvcluster._client import drains
 from kvcluster._contract.records import FREE, ROW
 from kvcluster._manager import evacuation, index
-from kvcluster._ray import drains
 from kvcluster._wire import messages as m
 from kvcluster._wire.drain_messages import Copied, Copy, HashOpen
 from tests.simulation.audit import audit

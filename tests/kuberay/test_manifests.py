@@ -109,5 +109,6 @@ def test_the_pools_group_is_fixed_and_has_memory_for_all_that_it_holds(config):
     (shm,) = (volume["emptyDir"] for volume in pod_of(name)["volumes"] if volume["name"] == "shm")
     shm_bytes, resources = parse_size(shm["sizeLimit"] + "B"), container_of(name)["resources"]
     assert shm_bytes >= 1.03 * config.memory_bytes + int(parameters["object-store-memory"])
-    assert parse_size(resources["limits"]["memory"] + "B") >= shm_bytes + int(parameters["memory"]) + (3 << 30)
+    # Ray kills workers beyond 95% of the limit.
+    assert 0.95 * parse_size(resources["limits"]["memory"] + "B") >= shm_bytes + int(parameters["memory"]) + (3 << 30)
     assert resources["requests"]["memory"] == resources["limits"]["memory"]

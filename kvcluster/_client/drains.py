@@ -1,6 +1,6 @@
-"""Draining a node, from the administrator's side. It needs no Ray."""
+"""Draining a node, from the administrator's side."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from numbers import Real
 
 import psutil
@@ -76,6 +76,14 @@ def drain(
         new_leader=new_leader,
         problems=problems,
     )
+
+
+def drain_together(admin: Admin, node_ids: Sequence[str], timeout_s: float) -> Iterator[DrainReport]:
+    """Drain one node after the other. None of them takes blocks meanwhile, which would then move twice."""
+    for node_id in node_ids:
+        start_drain(admin, node_id, 0)
+    for node_id in node_ids:
+        yield drain(admin, node_id, timeout_s)
 
 
 def undrain(admin: Admin, node: str) -> str:
