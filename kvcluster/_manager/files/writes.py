@@ -1,6 +1,7 @@
 """What a write to shared files adds to any write: the choice of a storage, quotas that refuse, and replicas."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -78,11 +79,12 @@ class FileWrites(Writes):
         if self._min_replicas <= 1:
             return wanted
         seen = set()
+        specs_by_location = cache(lambda block: [{spec for spec, _ in each.parts} for each in self._locations(block)])
         for position, block in enumerate(self._index.find(instance, keys).tolist()):
             spec_set = int(wanted.set_of_key[position])
             needed = set(np.flatnonzero(wanted.spec_sets[max(0, spec_set)]).tolist())
             needed = set() if wanted.skip_rule == NEEDS_ANY_LOCATION else needed
-            num_replicas = sum(needed <= {spec for spec, _ in each.parts} for each in self._locations(block))
+            num_replicas = sum(needed <= specs for specs in specs_by_location(block))
             if num_replicas >= self._min_replicas or (keys[position], spec_set) in seen:
                 wanted.set_of_key[position] = NO_SPEC_SET
             seen.add((keys[position], spec_set))
