@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from kvcluster._contract import limits
+from kvcluster._contract.shared_files import check_fits_a_uri
 from kvcluster._contract.sizes import parse_size
 
 DEFAULT_GROUP = "default"
@@ -123,8 +124,8 @@ class Config(BaseModel):
     @field_validator("shared_files_path")
     @classmethod
     def _check_fits_a_uri(cls, path: str | None) -> str | None:
-        if path is not None and re.search(r"[?#%\x00-\x1f\x7f]", path):
-            raise ValueError(f"it goes into URIs, so it cannot hold ?, #, % or a control character; got {path!r:.80}")
+        if path is not None:
+            check_fits_a_uri(path)
         return path
 
     @model_validator(mode="after")

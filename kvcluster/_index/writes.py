@@ -29,6 +29,17 @@ _MAX_SPECS = limits.MAX_SPECS
 @subroutine
 def _one_location_has(table: Table, block: int, specs: BoolArray, num_specs: int) -> bool:
     first_part = table.tree.blocks[block].first_part
+    # Newest first, each location is one run of the list, and one pass will do. A block can have thousands.
+    part, last_generation, num_found, is_ordered = first_part, 1 << 62, 0, True
+    while part:
+        generation = table.parts[part].generation
+        is_ordered &= generation <= last_generation
+        num_found = (num_found if generation == last_generation else 0) + specs[table.parts[part].spec]
+        if num_found == num_specs:
+            return True
+        part, last_generation = table.parts[part].next, generation
+    if is_ordered:
+        return False
     candidate, last_generation = first_part, 0
     while candidate:
         generation = table.parts[candidate].generation

@@ -68,6 +68,7 @@ def test_ports_that_may_be_equal():
         (b"manager_port = 65535", "65536, which is no port"),
         (b"gateway = true\nhttp_port = 6381", "rpc_port and http_port are both 6381"),
         (b'shared_files_path = "/a#b"', "goes into URIs"),
+        (b'shared_files_path = "/home/me@corp"', "goes into URIs"),
         (b"version = 2", "version"),
         (b"cold_start_wait_s = nan", "cold_start_wait_s"),
         ('shm_path = "é"'.encode("latin-1"), "save it as UTF-8"),

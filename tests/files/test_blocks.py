@@ -1,5 +1,6 @@
 """Writing, finding, inspecting and removing blocks in shared files."""
 
+import itertools
 import re
 
 import pytest
@@ -75,6 +76,15 @@ def test_spec_groups_make_locations_that_queries_merge_and_inspection_shows(clus
     assert shown == {1: [(True, [first[2][0]]), (False, [second.uris[2][1]])], 2: []}
     instance.finish(instance.fill(second))
     assert instance.find([2]) == {2: first[2] | second.uris[2]}
+
+
+def test_block_with_a_thousand_locations(cluster):
+    specs = [f"{number:02}" for number in range(46)]
+    pairs = {first + second: [first, second] for first, second in itertools.combinations(specs, 2)}
+    instance = cluster.instance(specs=specs, spec_groups=pairs.items())
+    for _ in range(2):
+        instance.start([1] * len(pairs), spec_groups=pairs)
+        assert cluster.group().used_bytes == 2 * len(pairs) * SPEC_BYTES
 
 
 def test_min_replicas_raises_the_number_of_locations_that_skip_a_block(cluster):
