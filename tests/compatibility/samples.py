@@ -1,4 +1,4 @@
-"""A small sample of each stored format. `python -m tests.compatibility.samples` writes this version's, before a release.
+"""A small sample of each stored format. `python -m tests.compatibility.samples` writes this version's.
 
 A released sample is never written again, so what the functions here put into one must not change either.
 """
