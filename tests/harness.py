@@ -1,6 +1,7 @@
 """A whole cluster in this process: real sockets, threads and shared memory, but a dict in place of Ray."""
 
 import secrets
+import socket
 import threading
 import time
 
@@ -22,6 +23,11 @@ def wait_until(condition, timeout_s=30.0):
         assert time.monotonic() < deadline_s, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def blocks_for(keys, num_bytes):

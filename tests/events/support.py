@@ -1,6 +1,5 @@
 """A cluster in this process with its publisher, and the sinks that the tests configure."""
 
-import socket
 import threading
 import urllib.request
 from typing import ClassVar
@@ -12,14 +11,9 @@ from kvcluster._contract.events import EVENT_VERSION, Event
 from kvcluster._contract.run import Node
 from kvcluster.events import Sink
 from kvcluster.events._service import PublisherService
-from tests.harness import LocalCluster, blocks_for, wait_until
+from tests.harness import LocalCluster, blocks_for, free_port, wait_until
 
 BLOCK_BYTES = 4096
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def fetch(url):

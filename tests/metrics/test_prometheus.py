@@ -20,7 +20,8 @@ from kvcluster._ray.local import LocalRay
 from kvcluster._workloads.replay.chat import generate_chats
 from kvcluster._workloads.replay.options import ReplayOptions
 from kvcluster._workloads.replay.run import Replay
-from tests.events.support import fetch, free_port, take_until
+from tests.events.support import fetch, take_until
+from tests.harness import free_port
 from tests.ray.support import is_running, open_cache, shm_folder, wait_for
 
 pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's prometheus")

@@ -10,7 +10,8 @@ from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.endpoint import Endpoint
 from kvcluster._metrics.tally import Changes, Tally, decode_changes
 from kvcluster._metrics.totals import FORGET_AFTER_S, OTHER_OWNER, Totals
-from tests.events.support import fetch, free_port, total
+from tests.events.support import fetch, total
+from tests.harness import free_port
 
 
 def text_of(totals):

@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import shake_128
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from kvcluster._client.cache import Cache, Counters
+from kvcluster._client.cache import Cache
 from kvcluster._client.stub import Stub
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.limits import MAX_PINNED_KEYS
 from kvcluster._contract.types import Int64Array
 from kvcluster.worker._checks import check_count, check_timeout, check_type
 from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible
-from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore
+from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore, StoreOwner
 from kvcluster.worker._transfer.view import ShardMemory, ShardView
 
 _FIRST_PAUSE_S = 0.001
@@ -37,7 +37,7 @@ class Ticket:
     num_tokens: int
 
 
-class Handover:
+class Handover(StoreOwner):
     """The way out of one prefill deployment. docs/transfer.md is the guide.
 
     It can be shared between threads, and pickled. `options` are those of `Cache`. A fault of the cluster raises
@@ -58,21 +58,6 @@ class Handover:
         check_can_send(prefill)
         self.prefill = prefill
         self._store = ShardStore(stub, instance_id, prefill, layers_per_spec, staging_bytes, options)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Let go of the staging buffer, mappings and connections. Later calls reopen them."""
-        self._store.close()
-
-    @property
-    def counters(self) -> Counters:
-        """A copy of the totals so far, for KV and RNN state together."""
-        return self._store.counters
 
     def reserve(self, num_tokens: int, ttl_s: float = 60.0) -> Ticket:
         """Make room for one request. What is not released within `ttl_s` is left to eviction."""

@@ -1,19 +1,18 @@
 """One rank's handle on prefixes that deployments of any layout share."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
-from kvcluster._client.cache import Counters
 from kvcluster._client.stub import Stub
 from kvcluster._contract.keys import as_int64, check_num_keys
 from kvcluster._contract.types import Int64Array, Integers, PutResult
 from kvcluster.worker._checks import check_count, check_type
 from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible
-from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore
+from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore, StoreOwner
 from kvcluster.worker._transfer.view import ShardMemory, ShardView
 
 
-class ShardCache:
+class ShardCache(StoreOwner):
     """Stores and loads one rank's shard of a model's blocks. docs/transfer.md is the guide.
 
     As with `Cache`, whose `options` it takes, any fault of the cluster is a miss or a failed put. `stored_by` is the
@@ -43,21 +42,6 @@ class ShardCache:
             if "location_spec_infos" not in str(error):
                 raise
             raise ValueError(f"{error}; its clients must agree on the shape, layers_per_spec and stored_by") from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Let go of the staging buffer, mappings and connections. Later calls reopen them."""
-        self._store.close()
-
-    @property
-    def counters(self) -> Counters:
-        """A copy of the totals so far, for KV and RNN state together."""
-        return self._store.counters
 
     def block_keys(
         self, tokens: Integers, salt: str | bytes | None = None, extra_keys: Mapping[int, bytes] | None = None

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,7 @@ from kvcluster._client.instances import check_text
 from kvcluster._client.stub import Stub
 from kvcluster._contract.limits import MAX_PARTS_PER_CALL
 from kvcluster._contract.types import Int64Array, ModelDeployment, PutResult, QueryType
-from kvcluster.worker._arrays import (
-    bits_dtype,
-)
+from kvcluster.worker._arrays import bits_dtype
 from kvcluster.worker._checks import check_count
 from kvcluster.worker._transfer.copying import gather, scatter
 from kvcluster.worker._transfer.grid import Cover, Grid, spec_name
@@ -187,3 +185,24 @@ class ShardStore:
             ssm = data[:, :ssm_bytes].view(bits_dtype(rnn.ssm_dtype)).reshape(ssm_shape)
             conv = data[:, ssm_bytes:].view(bits_dtype(rnn.conv_dtype)).reshape(conv_shape)
             yield from memory.pair_state(shard.rnn_layers, range(column, column + 1), ssm, conv)
+
+
+class StoreOwner:
+    """What `Handover` and `ShardCache` have in common."""
+
+    _store: ShardStore
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the staging buffer, mappings and connections. Later calls reopen them."""
+        self._store.close()
+
+    @property
+    def counters(self) -> Counters:
+        """A copy of the totals so far, for KV and RNN state together."""
+        return self._store.counters

@@ -2,14 +2,13 @@
 
 import json
 import os
-import socket
 import sys
 import urllib.request
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness import LocalCluster, wait_until
+from tests.harness import LocalCluster, free_port, wait_until
 from tests.integrations.vllm.engines import (
     ARGUMENTS,
     ENVIRONMENT,
@@ -24,8 +23,7 @@ require_vllm()
 
 class Server:
     def __init__(self, cluster, model):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self._url, self._opener = (
             f"http://127.0.0.1:{port}",
             urllib.request.build_opener(urllib.request.ProxyHandler({})),
