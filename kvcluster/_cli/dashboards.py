@@ -13,7 +13,7 @@ _SOURCES = (Path(__file__).parent / "dashboard_files", Path(__file__).parents[2]
 
 
 def dashboards(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.", show_default=False)],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write them.", show_default=False)],
     force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -19,7 +19,7 @@ _Node = Annotated[str | None, typer.Argument(metavar="NODE", help="A Ray node id
 def drain(
     node: _Node = None,
     is_self: Annotated[bool, typer.Option("--self", help="The node on this machine, or in this pod.")] = False,
-    timeout: Annotated[str, typer.Option("--timeout", metavar="TIME", help="How long blocks may move.")] = "300s",
+    timeout: Annotated[str, typer.Option("--timeout", metavar="DURATION", help="How long blocks may move.")] = "300s",
     undo: Annotated[bool, typer.Option("--undo", help="Place blocks on the node again.")] = False,
     name: Name = None,
     config_file: ConfigFile = None,

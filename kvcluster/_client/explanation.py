@@ -21,7 +21,7 @@ Cause = Literal[
     "evicted",
     "removed",
     "trimmed",
-    "write_failed",
+    "save_dropped",
     "pool_absent",
     "lost",
     "unknown",
@@ -33,7 +33,7 @@ _REASONS: dict[Cause, str] = {
     "evicted": "it was evicted, for lack of room in the cluster or in the group's quota",
     "removed": "it was removed by its key",
     "trimmed": "it was written, and the instance has been trimmed",
-    "write_failed": "its last write failed, expired or found no room",
+    "save_dropped": "its last write failed, expired or found no room",
     "pool_absent": "it was written, and a pool that may hold it is absent",
     "lost": "it was written, and has since been lost with a pool, damaged, or dropped with its instance",
     "unknown": "it is not cached, and the publisher, which keeps the history of blocks, cannot say why",
@@ -42,7 +42,7 @@ _CAUSE_OF_HISTORY: dict[str, Cause] = {
     "never_stored": "never_stored",
     "evicted": "evicted",
     "removed": "removed",
-    "save_dropped": "write_failed",
+    "save_dropped": "save_dropped",
     "other": "lost",
 }
 _PUBLISHER_PATIENCE_S = 2.0

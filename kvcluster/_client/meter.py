@@ -61,7 +61,7 @@ class Meter:
             # Blocks may have gone between the `match` and now.
             num_promised = max(num_located, _num_promised(query))
         if num_loaded < num_promised:
-            self._add(metric.CLIENT_BLOCKS, "load_failed", num_promised - num_loaded)
+            self._add(metric.CLIENT_BLOCKS, "failed_load", num_promised - num_loaded)
             if query.specs and 0 in query.specs:
                 self._add(metric.MISS_TOKENS, "failed_load", (num_promised - num_loaded) * self._block_size)
         self._observe(self._get_timer, started_s)

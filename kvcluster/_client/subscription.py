@@ -39,6 +39,7 @@ class Subscription:
             if session.now_s() + 2 * _RETRY_S >= deadline_s:
                 raise problem
             session.network.sleep(_RETRY_S)
+        # How many of the first events are from before the subscription.
         self.num_recent = len(self._events)
 
     def __enter__(self) -> Self:

@@ -100,7 +100,7 @@ CLIENT_BLOCKS = _define(
     "client_blocks_total",
     "Blocks that get and put handled.",
     INSTANCE,
-    outcome=("loaded", "load_failed", "stored", "skipped", "save_dropped"),
+    outcome=("loaded", "failed_load", "stored", "skipped", "save_dropped"),
 )
 CLIENT_FALLBACKS = _define("counter", "client_fallbacks_total", "Faults that a Cache hid from its engine.", INSTANCE)
 CLIENT_TIMEOUTS = _define("counter", "client_timeouts_total", "Look-ups that got no answer from a leader.", INSTANCE)

@@ -1,5 +1,6 @@
 """All that users' programs may rely on, a line each. `python -m tests.compatibility.surface` records it."""
 
+import ast
 import dataclasses
 import enum
 import inspect
@@ -74,11 +75,20 @@ def _members(cls):
         fields = {}
     yield from ((name, "", annotation) for name, annotation in fields.items() if not name.startswith("_"))
     for base in filter(_is_ours, cls.__mro__):
+        yield from ((name, "", None) for name in _attributes(base))
         for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if inspect.isfunction(function) and (name in _PROTOCOLS or not name.startswith("_")):
                 text = "" if isinstance(member, property) else _parameters(function)
                 yield name, text, _hints(function).get("return")
+
+
+def _attributes(cls):
+    """The public names that its methods assign to `self`."""
+    for node in ast.walk(ast.parse(inspect.getsource(cls))):
+        is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if is_assigned and ast.unparse(node.value) == "self" and not node.attr.startswith("_"):
+            yield node.attr
 
 
 def _hints(value):
@@ -118,9 +128,10 @@ def _metrics():
     for metric in METRICS.values():
         labels = [metric.owner, metric.variant and f"{metric.variant}={'|'.join(metric.variants)}"]
         yield f"metric {PREFIX}{metric.name} {metric.kind} {' '.join(filter(None, labels))}".strip()
-    yield from (f"metric vllm:kvcluster_{name}" for name in COUNTERS)
+    yield from (f"metric vllm:kvcluster_{name}_total" for name in COUNTERS)
     for metric in vars(tree_stats._metrics()).values():
-        yield f"metric {metric._name} {metric._type} {' '.join(metric._labelnames)}"
+        suffix = "_total" if metric._type == "counter" else ""
+        yield f"metric {metric._name}{suffix} {metric._type} {' '.join(metric._labelnames)}"
 
 
 def _routes():

@@ -32,7 +32,7 @@ def test_it_tells_where_the_prefix_stops_and_why(cluster):
     write = team.stub.start_write_cache("", "llama", keys)[1]
     assert explain(team, keys=keys) == (1, "being_written")
     team.stub.finish_write_cache("", "llama", write.write_session_id, 0)
-    assert explain(team, keys=keys) == (1, "write_failed")
+    assert explain(team, keys=keys) == (1, "save_dropped")
     team.admin.trim_instance("llama")
     assert explain(team, keys=keys) == (0, "trimmed")
 
