@@ -59,11 +59,15 @@ class LocalRay:
             self.address, self.token_path, self.dashboard_url = (
                 head[key] for key in ("address", "token_path", "dashboard_url")
             )
-            for _ in range(self._num_nodes - len(head["node_ids"])):
-                self.add_node()
+            # While the head is alone: Ray 2.49 attaches a driver to any node with its address, which may be killed.
             loopback.join(self.address, self.token_path)
             control.connected_folder = self.folder
+            for _ in range(self._num_nodes - len(head["node_ids"])):
+                self.add_node()
         except BaseException:
+            if control.connected_folder == self.folder:
+                control.connected_folder = None
+                loopback.leave()
             if self._keeper is not None and self._keeper.poll() is None:
                 self.stop()
             elif not self._lasting:
