@@ -14,7 +14,7 @@ from kvcluster._client.stub import Stub
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._ray.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK
 from kvcluster._ray.placement import RayNode, nodes_unfit_for_managers
-from kvcluster._ray.roster import Roster
+from kvcluster._ray.roster import Roster, draining_nodes
 from kvcluster._wire.drain_messages import MAX_DRAIN_TIMEOUT_S, DrainProgress
 
 # Kept back from Ray's deadline, for the leader to leave.
@@ -37,7 +37,7 @@ class DrainWatcher:
     def step(self, nodes: Sequence[RayNode]) -> list[RayNode]:
         """Returns the nodes for the reconciler: marked if they are drained, and without those that we have let go."""
         live_ids = {node.node_id for node in nodes}
-        leaving = {node_id: due_ms for node_id, due_ms in _ray_draining_nodes().items() if node_id in live_ids}
+        leaving = {node_id: due_ms for node_id, due_ms in draining_nodes().items() if node_id in live_ids}
         self._started &= leaving.keys()
         self._stopping = {node_id: call for node_id, call in self._stopping.items() if node_id in leaving}
         try:
@@ -93,9 +93,3 @@ class DrainWatcher:
                 return False
             self._stopping[node_id] = pool.stop.remote(False)
         return bool(ray.wait([self._stopping[node_id]], timeout=0)[0])
-
-
-def _ray_draining_nodes() -> dict[str, int]:
-    """Each one's deadline in milliseconds of wall-clock time, or 0. Ray has no public call for this."""
-    deadlines: dict[str, int] = ray._private.state.state.get_draining_nodes()
-    return deadlines

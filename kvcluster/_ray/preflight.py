@@ -17,7 +17,7 @@ from kvcluster._ray.compiling import warm_up
 from kvcluster._ray.names import MANAGER_PREFIX, role_of
 from kvcluster._ray.placement import pool_memory_bytes
 from kvcluster._ray.release import Release, format_versions, this_release
-from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes, run_on
+from kvcluster._ray.roster import Report, Roster, describe_error, draining_nodes, live_nodes, run_on
 from kvcluster._ray.startup import POLL_S, START_TIMEOUT_S
 from kvcluster._wire.sockets import family_of, naming_the_port
 
@@ -45,10 +45,14 @@ def group_obstacles(running: Config, wanted: Config, status: Status) -> Iterator
 
 def node_obstacles(roster: Roster, node_of: Mapping[str, str]) -> list[str]:
     """Ask each node whether these actors could start there."""
+    nodes = live_nodes()
+    # Ray starts nothing on such a node, and its own error says that the node does not exist.
+    if leaving := sorted(draining_nodes().keys() & node_of.values() & {node.node_id for node in nodes}):
+        return [f"Ray is draining node {node_id[:12]}, so try again once it has left" for node_id in leaving]
     record, reports = roster.record, roster.reports().values()
     pool_ids = {pool.node_id: pool.name for pool in announced_pools(roster.store)}
     calls = {}
-    for node in live_nodes():
+    for node in nodes:
         if names := [name for name, node_id in node_of.items() if node_id == node.node_id]:
             pids = [report.pid for report in reports if report.node_id == node.node_id and report.address]
             facts = names, node.labels, pool_ids.get(node.node_id), pids

@@ -53,6 +53,12 @@ def live_nodes() -> list[RayNode]:
     ]
 
 
+def draining_nodes() -> dict[str, int]:
+    """Each one's deadline in milliseconds of wall-clock time, or 0. Ray has no public call for this."""
+    deadlines: dict[str, int] = ray._private.state.state.get_draining_nodes()
+    return deadlines
+
+
 def on_node(node_id: str, soft: bool = False) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=soft, _spill_on_unavailable=soft)
 
