@@ -29,6 +29,7 @@ _OPTIONS = [
     # Clients may ping as often as they like, and one whose host has vanished is dropped.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_permit_without_calls", 1),
 ]
 
 
