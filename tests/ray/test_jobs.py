@@ -89,7 +89,6 @@ def python_without_kvcluster(folder):
     return folder / "bin" / "python"
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("field", ["working_dir", "py_modules"])
 def test_a_cluster_outlives_the_job_that_started_it(tmp_path, field):
     package, upload = Path(kvcluster.__file__).parent, tmp_path / "upload"

@@ -191,7 +191,10 @@ def fuzz_pool(values, count, cluster, connection, _):
         "data": lambda: rng.randbytes(64 * rng.randrange(4)),
     }
     address, num_accepted = cluster.pools[0].address, 0
-    for step in range(count):
+    for step in range(10 * count):
+        # How many get past the first checks depends on timing, so it goes on until enough have.
+        if step >= count and num_accepted > count / 20:
+            break
         if step % 10 == 0:
             keys = np.arange(step, step + 4).tobytes()
             started = ask(connection, m.StartWrite(0, "", uid, keys, 0, f"w{step}", 1.0, 0, "", []))

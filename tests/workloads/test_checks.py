@@ -107,8 +107,10 @@ def test_a_replay_on_a_running_cluster_removes_its_instance(private):
 def test_bench_neither_disturbs_nor_overfills_a_running_cluster(private):
     before = private.cluster.status()
     with closing(Rig(BenchOptions(cluster=before.name), False, print)) as rig:
-        rows = [row for section in Section for row in measure(section, rig)]
-    assert [row.verdict for row in rows] == ["skipped"] * len(Section)
+        # The worker's sections use no cluster.
+        sections = [each for each in Section if each not in (Section.TREE, Section.RESHARD, Section.SHIFT)]
+        rows = [row for section in sections for row in measure(section, rig)]
+    assert [row.verdict for row in rows] == ["skipped"] * len(sections)
     assert "would evict" in rows[0].note and "private cluster" in rows[-1].note
     after = private.cluster.status()
     assert (after.leader, after.instances) == (before.leader, before.instances)

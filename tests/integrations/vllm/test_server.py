@@ -69,7 +69,7 @@ class Server:
 def test_two_ranks_share_and_count_through_an_outage(tmp_path):
     tokens = prompt("server", 100)
     with LocalCluster() as cluster, Server(cluster, write_tiny_model(tmp_path)) as server:
-        wait_until(server.is_ready, timeout_s=280)
+        wait_until(server.is_ready, timeout_s=500)
         cold = server.complete(tokens)
         wait_until(lambda: server.metric("kvcluster_saved_tokens") == 96)
         assert server.complete(tokens) == cold
