@@ -1,7 +1,7 @@
 """A progress bar on stderr, for commands that take a while."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 
 @contextmanager
@@ -12,14 +12,13 @@ def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
 
     console = Console(stderr=True)
     columns = (SpinnerColumn(), BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    progress = Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
-    )
+    progress = Progress(*columns, console=console, transient=True, refresh_per_second=4)
     task = progress.add_task("Loading", total=1.0)
 
     def show(text: str, fraction: float | None) -> None:
         # rich stops the clock of a task that is complete, and work can follow the last request.
         progress.update(task, description=text, completed=None if fraction is None else min(fraction, 0.999))
 
-    with progress:
+    # Older releases of rich print an empty line even for a bar that is disabled.
+    with progress if console.is_terminal else nullcontext():
         yield show
