@@ -30,14 +30,14 @@ class LruPolicy:
         self._victims = np.empty(_MAX_VICTIMS, np.int32)
         self._num_touches = 0
 
-    def on_lookup(self, chain: Int32Array, now_s: float) -> None:
+    def on_lookup(self, chain: Int32Array) -> None:
         self._num_touches += 1
         _touch(self._blocks, self.links, chain, self._num_touches)
 
     on_write = on_lookup
 
-    def on_load(self, blocks: Int32Array, now_s: float) -> None:
-        self.on_lookup(blocks[::-1].copy(), now_s)
+    def on_load(self, blocks: Int32Array) -> None:
+        self.on_lookup(blocks[::-1].copy())
 
     def on_release(self, blocks: Int32Array) -> None:
         _release(self._blocks, self.links, blocks)
@@ -45,14 +45,14 @@ class LruPolicy:
     def forget(self, blocks: Int32Array) -> None:
         _forget(self._blocks, self.links, blocks)
 
-    def evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> Int32Array:
+    def evict(self, queue: int, num_bytes: int, num_blocks: int) -> Int32Array:
         num_victims = _evict(self._blocks, self.links, queue, num_bytes, num_blocks, self._victims)
         return self._victims[:num_victims].copy()
 
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
         return self.links["used_at"][blocks].astype(np.float64)
 
-    def worth(self, queue: int, now_s: float) -> float:
+    def worth(self, queue: int) -> float:
         coldest = self.links["warmer"][-1 - queue]
         return float(self.links["used_at"][coldest]) if coldest > 0 else math.inf
 

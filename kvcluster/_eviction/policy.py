@@ -19,13 +19,13 @@ class Policy(Protocol):
     # Its own row for each block, zero until the block is known.
     links: Records
 
-    def on_lookup(self, chain: Int32Array, now_s: float) -> None:
+    def on_lookup(self, chain: Int32Array) -> None:
         """A query hit these blocks, in request order."""
 
-    def on_write(self, chain: Int32Array, now_s: float) -> None:
+    def on_write(self, chain: Int32Array) -> None:
         """A write named these blocks, in request order. Some may be new to the policy."""
 
-    def on_load(self, blocks: Int32Array, now_s: float) -> None:
+    def on_load(self, blocks: Int32Array) -> None:
         """These blocks were found in a pool, oldest first. Nothing is known of their use."""
 
     def on_release(self, blocks: Int32Array) -> None:
@@ -34,7 +34,7 @@ class Policy(Protocol):
     def forget(self, blocks: Int32Array) -> None:
         """These distinct blocks are going, though not by eviction. Calls `leave_parent` for each."""
 
-    def evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> Int32Array:
+    def evict(self, queue: int, num_bytes: int, num_blocks: int) -> Int32Array:
         """Choose victims until both amounts are reached, and call `leave_parent` for each.
 
         One call may stop early to bound its time. It returns nothing only if nothing in the queue can go.
@@ -43,5 +43,5 @@ class Policy(Protocol):
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
         """How much each of these live blocks deserves to stay. Only the order matters."""
 
-    def worth(self, queue: int, now_s: float) -> float:
+    def worth(self, queue: int) -> float:
         """How much the queue's next victim deserves to stay. Only the order among queues matters."""

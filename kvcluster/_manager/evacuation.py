@@ -228,7 +228,7 @@ class Evacuation:
         batch_bytes = int(parts["num_bytes"].sum()) - sum(max(0, self._free_bytes(link)) for link in targets)
         index = self._index
         queue, num_evicted = int(index.table.tree.blocks["queue"][first["block"][0]]), sum(index.catalog.num_evicted)
-        has_evicted = index.make_room(queue, max(least_bytes, batch_bytes), num_earlier_rounds, self._now_s())
+        has_evicted = index.make_room(queue, max(least_bytes, batch_bytes), num_earlier_rounds)
         self._progress.num_evicted += sum(index.catalog.num_evicted) - num_evicted
         return has_evicted
 

@@ -85,16 +85,15 @@ class Index:
         skipped: BoolArray,
         window: int,
         min_specs: int,
-        now_s: float,
     ) -> tuple[Int32Array, int]:
         chain, num_hits = queries.match(self._tree, instance.number, keys, query_type, skipped, window, min_specs)
-        self._policy.on_lookup(chain, now_s)
+        self._policy.on_lookup(chain)
         return chain, num_hits
 
     def find(self, instance: ListedInstance, keys: Int64Array) -> Int32Array:
         return tree.find_all(self._tree, instance.number, keys)
 
-    def allocate(self, instance: ListedInstance, request: WriteRequest, wall_s: float, now_s: float) -> Allocation:
+    def allocate(self, instance: ListedInstance, request: WriteRequest, wall_s: float) -> Allocation:
         """List and place the parts that a write must make, evicting as needed. They are held until `serve`.
 
         Where there is no room for all, the write gets the leading blocks that fit if it `takes_any_prefix`, and
@@ -108,14 +107,14 @@ class Index:
         chain, rows, entries, part_ids = writes.begin(
             self.table, instance.number, queue, keys, spec_sets, set_of_key, skip_rule, self._template, max_parts
         )
-        self._policy.on_write(chain, now_s)
-        num_rows = self._fit_limits(instance, rows, takes_any_prefix, now_s) if len(rows) else 0
+        self._policy.on_write(chain)
+        num_rows = self._fit_limits(instance, rows, takes_any_prefix) if len(rows) else 0
         num_placed = num_rounds = 0
         while num_placed < num_rows:
             num_placed, missing_bytes = writes.place(
                 self.table, rows[:num_rows], entries, part_ids, num_placed, preferred_pool, self.num_pools
             )
-            if not missing_bytes or not self.make_room(queue, missing_bytes, num_rounds, now_s):
+            if not missing_bytes or not self.make_room(queue, missing_bytes, num_rounds):
                 break
             num_rounds += 1
         if num_placed == len(rows):
@@ -124,7 +123,7 @@ class Index:
         self.drop_generations(instance, rows[num_kept:])
         return Allocation(rows[:num_kept], entries[:num_kept], len(np.unique(rows["position"][num_kept:])))
 
-    def make_room(self, queue: int, missing_bytes: int, num_earlier_rounds: int, now_s: float) -> bool:
+    def make_room(self, queue: int, missing_bytes: int, num_earlier_rounds: int) -> bool:
         """Evict for blocks of this queue that fit in no pool. Returns whether anything could go.
 
         Victims in a pool that is being drained make no room, and a long run of them would take a round each. So later
@@ -133,13 +132,13 @@ class Index:
         if num_earlier_rounds:
             surplus_bytes = int(self._used_bytes[FIRST_QUEUE_USAGE:].sum()) - self.capacity_bytes
             missing_bytes = max(missing_bytes, min(surplus_bytes, missing_bytes << min(num_earlier_rounds, 40)))
-        return self._evict_for(queue, missing_bytes, 0, now_s)
+        return self._evict_for(queue, missing_bytes, 0)
 
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
         """Higher for the blocks that deserve more to stay, and highest for pinned ones."""
         return np.where(self._tree.blocks["num_holds"][blocks] > 0, np.inf, self._policy.heat(blocks))
 
-    def _fit_limits(self, instance: ListedInstance, rows: Records, takes_any_prefix: bool, now_s: float) -> int:
+    def _fit_limits(self, instance: ListedInstance, rows: Records, takes_any_prefix: bool) -> int:
         """Evict what the quota and the index's size demand. Returns how many rows may stay."""
         queue, quota_bytes = instance.group.queue, instance.group.quota_bytes
         limit_bytes = self.capacity_bytes if quota_bytes is None else min(quota_bytes, self.capacity_bytes)
@@ -154,15 +153,15 @@ class Index:
             # A write makes room only for itself. `reclaim` deals with a quota that was lowered.
             target_bytes = max(quota_bytes + surplus_bytes, self.group_bytes(queue) - new_bytes)
             while (excess_bytes := self.group_bytes(queue) - target_bytes) > 0:
-                if not self._evict(queue, excess_bytes, 0, now_s):
+                if not self._evict(queue, excess_bytes, 0):
                     num_rows = _whole_blocks(rows, _rows_within(rows, new_bytes - excess_bytes))
                     break
         while (excess_parts := self.num_parts - (len(rows) - num_rows) - self._max_parts) > 0:
-            if not self._evict_for(queue, 0, max(1, excess_parts // instance.num_specs), now_s):
+            if not self._evict_for(queue, 0, max(1, excess_parts // instance.num_specs)):
                 return _whole_blocks(rows, max(0, num_rows - excess_parts))
         return num_rows
 
-    def _evict_for(self, writer: int, num_bytes: int, num_blocks: int, now_s: float) -> bool:
+    def _evict_for(self, writer: int, num_bytes: int, num_blocks: int) -> bool:
         """Evict from the groups that have no claim to their space, and failing that from the writer's own."""
         groups = self.catalog.groups
         if len(groups) > 1:
@@ -170,19 +169,19 @@ class Index:
             for group in groups.values():
                 excess_bytes = self.group_bytes(group.queue) - (group.quota_bytes or 0)
                 if excess_bytes > 0:
-                    candidates.append((self._policy.worth(group.queue, now_s), group.queue, excess_bytes))
+                    candidates.append((self._policy.worth(group.queue), group.queue, excess_bytes))
             for _, queue, excess_bytes in sorted(candidates):
                 used_bytes, num_cached = self.table.usage[FIRST_QUEUE_USAGE + queue].item()
                 amounts = min(num_bytes, excess_bytes), num_blocks
                 if num_blocks and excess_bytes < used_bytes:
                     # Asked for in bytes, the blocks stop at the group's quota.
                     amounts = min(num_blocks * used_bytes // num_cached, excess_bytes), 0
-                if self._evict(queue, *amounts, now_s):
+                if self._evict(queue, *amounts):
                     return True
-        return self._evict(writer, num_bytes, num_blocks, now_s)
+        return self._evict(writer, num_bytes, num_blocks)
 
-    def _evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> bool:
-        victims = self._policy.evict(queue, num_bytes, num_blocks, now_s)
+    def _evict(self, queue: int, num_bytes: int, num_blocks: int) -> bool:
+        victims = self._policy.evict(queue, num_bytes, num_blocks)
         if not len(victims):
             return False
         self.on_evicting(victims)
@@ -192,11 +191,11 @@ class Index:
         self.on_freed(rows)
         return True
 
-    def reclaim(self, now_s: float) -> Iterator[None]:
+    def reclaim(self) -> Iterator[None]:
         """Bring each group within its quota, a slice at a time."""
         for group in list(self.catalog.groups.values()):
             while group.quota_bytes is not None and (excess := self.group_bytes(group.queue) - group.quota_bytes) > 0:
-                if not self._evict(group.queue, min(excess, max(_RECLAIM_SLICE_BYTES, excess // 1024)), 0, now_s):
+                if not self._evict(group.queue, min(excess, max(_RECLAIM_SLICE_BYTES, excess // 1024)), 0):
                     break
                 yield
 
@@ -254,7 +253,7 @@ class Index:
         space["granule_bytes"], space["num_slots"] = granule_bytes, num_slots
         tree.expect_blocks(self._tree, expected_blocks)
 
-    def load(self, pool: int, entries: Records, unwanted: BoolArray | None, now_s: float) -> BoolArray:
+    def load(self, pool: int, entries: Records, unwanted: BoolArray | None) -> BoolArray:
         """List a pool's entries, but for the unwanted ones and those of unknown instances. Returns which it took."""
         numbers = self.catalog.numbers_of(entries)
         taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
@@ -262,7 +261,7 @@ class Index:
         if not taken.all():
             entries, numbers = entries[taken], numbers[taken]
         new_blocks, older = writes.load(self.table, entries, numbers, self.catalog.queue_of_instance, pool)
-        self._policy.on_load(new_blocks, now_s)
+        self._policy.on_load(new_blocks)
         if len(older):
             self.found_twice.append(older)
         return taken

@@ -49,7 +49,7 @@ def target(catalog: Catalog, request: m.KeysRequest) -> tuple[ListedInstance, In
 
 class Lookups:
     def __init__(self, context: Context, index: Index | None = None, holders: Holders | None = None) -> None:
-        self._index, self._epoch, self._now_s = index or context.index, context.epoch, context.reactor.now_s
+        self._index, self._epoch = index or context.index, context.epoch
         self._links = context.links
         self._holders: Holders = holders or context.links
 
@@ -66,7 +66,7 @@ class Lookups:
             skipped = masks.selected(request.mask, len(keys))
         min_specs = instance.num_specs if request.needs_every_spec else 1
         window = request.window if query_type == _WINDOW else 0
-        chain, num_hits = self._index.match(instance, keys, query_type, skipped, window, min_specs, self._now_s())
+        chain, num_hits = self._index.match(instance, keys, query_type, skipped, window, min_specs)
         if request.specs is None:
             return m.Count(self._epoch, num_hits)
 

@@ -181,7 +181,7 @@ class Membership:
 
         def load(message: m.Entries) -> None:
             entries = array(message.entries, ENTRY)
-            taken = index.load(number, entries, self._removals.selects(link.pool_id, entries), self._now_s())
+            taken = index.load(number, entries, self._removals.selects(link.pool_id, entries))
             is_free[entries["slot"]] = ~taken
             if not taken.all():
                 rows = np.zeros(len(entries), ROW)

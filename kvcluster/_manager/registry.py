@@ -82,7 +82,7 @@ class Registry:
         yield from self._election.change_state(
             lambda state: with_group(state, name, group).with_secret_versions(lowest)
         )
-        yield from self._context.index.reclaim(self._context.reactor.now_s())
+        yield from self._context.index.reclaim()
         yield from self._see_rotation_through() if ends_a_secret else self._context.save_registry()
 
     def rotate_secret(self, name: str, version: int) -> Task[None]:

@@ -230,7 +230,7 @@ class Term:
 
     def _reclaim(self) -> Task[None]:
         self._is_reclaiming = True
-        yield from self._index.reclaim(self.context.reactor.now_s())
+        yield from self._index.reclaim()
         self._is_reclaiming = False
 
     def _forget_bad_parts(self, _: Channel, request: m.ReportBad) -> m.Done:

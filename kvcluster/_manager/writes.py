@@ -89,11 +89,10 @@ class Writes:
             raise invalid_argument("a write needs a timeout, and an id of at most 64 characters")
         self.expire()
         is_cache = request.specs is not None
-        now_s = self._now_s()
-        rows, _, num_unplaced = self._grant(channel, request, instance, self._plan(request, instance, keys), now_s)
+        rows, _, num_unplaced = self._grant(channel, request, instance, self._plan(request, instance, keys))
         timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
         owner = channel if is_cache else None
-        write = _OpenWrite(instance, rows, num_unplaced, now_s + timeout_s, self._holders.by_number, owner)
+        write = _OpenWrite(instance, rows, num_unplaced, self._now_s() + timeout_s, self._holders.by_number, owner)
         self._context.recorder.write_started(instance, request, rows, num_unplaced)
         if len(rows):
             self._open[request.write_id] = write
@@ -106,10 +105,10 @@ class Writes:
                     self._empty.popitem(last=False)
 
     def _grant(
-        self, channel: Channel, request: m.StartWrite, instance: ListedInstance, wanted: WriteRequest, now_s: float
+        self, channel: Channel, request: m.StartWrite, instance: ListedInstance, wanted: WriteRequest
     ) -> Allocation:
         """Allocate the write's parts, and tell its client and their holders."""
-        allocation = self._index.allocate(instance, wanted, self._context.reactor.wall_s(), now_s)
+        allocation = self._index.allocate(instance, wanted, self._context.reactor.wall_s())
         rows, entries, num_unplaced = allocation
         if num_unplaced and request.specs is None:
             raise self._no_room(instance)

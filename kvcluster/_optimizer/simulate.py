@@ -16,7 +16,7 @@ _QUEUE = 0
 
 
 class SimulatedCache:
-    """Sizes are in any one unit. Policies keep their own time, so the clock stands still."""
+    """Sizes are in any one unit."""
 
     def __init__(self, make_policy: Callable[[Records], Policy], capacity: int, max_blocks: int) -> None:
         self._tree = new_tree(max_blocks)
@@ -27,13 +27,13 @@ class SimulatedCache:
     def look_up(self, ids: Int32Array, is_local: BoolArray, is_prefix_match: bool) -> int:
         """The number of hits, local ones included."""
         chain, num_hits = _match(self._tree, ids, is_local, is_prefix_match)
-        self._policy.on_lookup(chain, 0.0)
+        self._policy.on_lookup(chain)
         return num_hits
 
     def write(self, ids: Int32Array, block_size: int) -> None:
         """Of a chain that is larger than the cache, the front is kept."""
         chain, added = _add(self._tree, ids[: self._capacity // block_size], block_size)
-        self._policy.on_write(chain, 0.0)
+        self._policy.on_write(chain)
         self._used += len(added) * block_size
         self._make_room()
         _let_go(self._tree.blocks, added)
@@ -43,7 +43,7 @@ class SimulatedCache:
 
     def _make_room(self) -> None:
         while self._used > self._capacity:
-            victims = self._policy.evict(_QUEUE, self._used - self._capacity, 0, 0.0)
+            victims = self._policy.evict(_QUEUE, self._used - self._capacity, 0)
             if len(victims) == 0:
                 return
             self._used -= _size_of(self._tree.blocks, victims)

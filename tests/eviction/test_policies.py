@@ -52,7 +52,7 @@ class Harness:
 
     def look_up(self, keys, queue=0, is_prefix_match=True):
         chain = self.find(keys[: self.num_hits(keys, queue)] if is_prefix_match else keys, queue)
-        self.policy.on_lookup(ids(chain), 0.0)
+        self.policy.on_lookup(ids(chain))
         self._touch(chain, queue)
         return len(chain)
 
@@ -61,7 +61,7 @@ class Harness:
         added = [block for block in dict.fromkeys(chain) if block not in self.live]
         self.holds[added] += 1
         self.parents |= {block: int(self.tree.blocks["parent"][block]) for block in chain}
-        self.policy.on_write(ids(chain), 0.0)
+        self.policy.on_write(ids(chain))
         self._touch(chain, queue)
         while self.capacity and len(self.live) > self.capacity and self.evict(queue, 0, len(self.live) - self.capacity):
             pass
@@ -73,7 +73,7 @@ class Harness:
         chain = _add_chain(self.tree, queue, np.array(keys, np.int64), queue + 1).tolist()
         self.parents |= {block: int(self.tree.blocks["parent"][block]) for block in chain}
         added = [block for block in dict.fromkeys(chain) if block not in self.live]
-        self.policy.on_load(ids(added), 0.0)
+        self.policy.on_load(ids(added))
         self._touch(added[::-1], queue)
 
     def release(self, blocks):
@@ -89,7 +89,7 @@ class Harness:
         return [b for b, q in self.live.items() if q == queue and b not in with_children and not self.holds[b]]
 
     def evict(self, queue, num_bytes, num_blocks):
-        victims = self.policy.evict(queue, num_bytes, num_blocks, 0.0).tolist()
+        victims = self.policy.evict(queue, num_bytes, num_blocks).tolist()
         assert len(victims) <= max(num_blocks, math.ceil(num_bytes / (queue + 1)))
         assert victims or not self.evictable(queue)
         assert all(self.live[victim] == queue and not self.holds[victim] for victim in victims)
@@ -163,7 +163,7 @@ def test_random_calls_never_lose_a_block_or_evict_one_that_must_stay(policy, see
     for queue in range(3):
         while harness.evict(queue, 0, 50):
             pass
-        assert harness.policy.worth(queue, 0.0) == math.inf
+        assert harness.policy.worth(queue) == math.inf
     assert not harness.live
     assert harness.tree.totals["num_blocks"][0] == 0
     if policy != "lru":
@@ -232,15 +232,15 @@ def test_an_idle_queue_is_worth_less_than_a_busy_one(policy):
     harness = Harness(policy)
     harness.write([1, 2], queue=1)
     harness.write([1, 2], queue=0)
-    assert harness.policy.worth(1, 0.0) < harness.policy.worth(0, 0.0) < harness.policy.worth(2, 0.0) == math.inf
+    assert harness.policy.worth(1) < harness.policy.worth(0) < harness.policy.worth(2) == math.inf
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_loaded_blocks_go_oldest_first(policy):
     harness = Harness(policy)
     blocks = [int(_add_chain(harness.tree, 0, np.array([key]), 1)[0]) for key in range(5)]
-    harness.policy.on_load(ids(blocks), 0.0)
-    assert harness.policy.evict(0, 0, 5, 0.0).tolist() == blocks
+    harness.policy.on_load(ids(blocks))
+    assert harness.policy.evict(0, 0, 5).tolist() == blocks
 
 
 def test_the_calls_of_one_request_count_as_one_use():

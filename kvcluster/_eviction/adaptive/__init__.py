@@ -28,15 +28,15 @@ class AdaptivePolicy:
         self._history = new_history(self._state, len(blocks), min_history)
         self._victims = np.empty(_MAX_VICTIMS, np.int32)
 
-    def on_lookup(self, chain: Int32Array, now_s: float) -> None:
+    def on_lookup(self, chain: Int32Array) -> None:
         uses.look_up(self._blocks, self.links, self._state, chain)
 
-    def on_write(self, chain: Int32Array, now_s: float) -> None:
+    def on_write(self, chain: Int32Array) -> None:
         uses.write(self._blocks, self.links, self._state, self._history, chain)
         # Also when there is nothing to learn yet, so that a first write leaves nothing to compile later.
         forecast.advance(self._state)
 
-    def on_load(self, blocks: Int32Array, now_s: float) -> None:
+    def on_load(self, blocks: Int32Array) -> None:
         uses.load(self._blocks, self.links, self._state, blocks)
 
     def on_release(self, blocks: Int32Array) -> None:
@@ -45,7 +45,7 @@ class AdaptivePolicy:
     def forget(self, blocks: Int32Array) -> None:
         victims.forget(self._blocks, self.links, self._state, blocks)
 
-    def evict(self, queue: int, num_bytes: int, num_blocks: int, now_s: float) -> Int32Array:
+    def evict(self, queue: int, num_bytes: int, num_blocks: int) -> Int32Array:
         num_victims = victims.evict(
             self._blocks, self.links, self._state, self._history, queue, num_bytes, num_blocks, self._victims
         )
@@ -54,5 +54,5 @@ class AdaptivePolicy:
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
         return victims.heat(self.links, self._state, blocks)
 
-    def worth(self, queue: int, now_s: float) -> float:
+    def worth(self, queue: int) -> float:
         return victims.next_victim(self.links, self._state, queue)[1]

@@ -97,7 +97,7 @@ class Mount:
         for start in range(0, num_slots, _SLICE_PARTS):
             entries = self.ledger.parts["entry"][start : min(num_slots, start + _SLICE_PARTS)].copy()
             unwanted, removed = (entries["state"] != STORED) | self._are_strays(entries), were_removed(entries)
-            taken = index.load(self.number, entries, unwanted if removed is None else unwanted | removed, self._now_s())
+            taken = index.load(self.number, entries, unwanted if removed is None else unwanted | removed)
             is_free[entries["slot"]] = ~taken
             self._charge(entries)
             self._release(entries["slot"][~taken])

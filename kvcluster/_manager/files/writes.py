@@ -91,12 +91,12 @@ class FileWrites(Writes):
         return wanted._replace(skip_rule=NEVER_SKIPPED)
 
     def _grant(
-        self, channel: Channel, request: m.StartWrite, instance: ListedInstance, wanted: WriteRequest, now_s: float
+        self, channel: Channel, request: m.StartWrite, instance: ListedInstance, wanted: WriteRequest
     ) -> Allocation:
         choice = self._choose_storage(instance.group.name)
         wanted = wanted._replace(preferred_pool=choice.number if isinstance(choice, Mount) else NO_POOL)
         # Only the allocation shows whether there is anything to write, and a write of nothing is never refused.
-        allocation = self._index.allocate(instance, wanted, self._context.reactor.wall_s(), now_s)
+        allocation = self._index.allocate(instance, wanted, self._context.reactor.wall_s())
         rows, entries, num_unplaced = allocation
         if len(rows) or num_unplaced:
             try:
