@@ -1,10 +1,11 @@
 """Files of token ids or keys, as people save them: JSON, or integers with anything usual between them."""
 
-import codecs
 import json
 import re
-import sys
+from pathlib import Path
 from typing import Any
+
+from kvcluster._contract.text import name_of_file, read_text_file
 
 _MAX_BYTES = 64 << 20
 # As in an answer of vLLM's /tokenize, a tokenizer's output and an event.
@@ -30,27 +31,15 @@ def read_prefix(tokens_file: str | None, keys_file: str | None) -> tuple[list[in
 
 def read_integers(path: str, what: str) -> list[int]:
     """`what` is "tokens" or "keys". Raises `ValueError` with the file's name and the cause."""
+    file = None if path == "-" else Path(path)
+    text = read_text_file(file, _MAX_BYTES).strip()
     try:
-        text = _read_text(path).strip()
         numbers = _from_object(text, what) if text.startswith("{") else _from_text(text)
         if not numbers:
             raise ValueError(f"it has no {what}")
     except ValueError as error:
-        raise ValueError(f"cannot read {'standard input' if path == '-' else path}: {error}") from None
+        raise ValueError(f"cannot read {name_of_file(file)}: {error}") from None
     return numbers
-
-
-def _read_text(path: str) -> str:
-    try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise ValueError(error.strerror) from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"it is not UTF-8 text (byte {error.start})") from None
 
 
 def _from_object(text: str, what: str) -> list[int]:

@@ -1,13 +1,12 @@
 """A flag for each field of `Config`, so that a new setting needs no change here."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from kvcluster._contract.config import Config
+from kvcluster._contract.config import Config, setting_from_text
 from kvcluster._contract.sizes import format_size
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -38,12 +37,8 @@ def with_setting_flags(command: _Command) -> _Command:
 
 
 def read_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that were given. `Config` converts and checks all but the tables."""
-    return {
-        name: _read_table(name, text) if isinstance(_FIELDS[name].default, dict) else text
-        for name, text in flags.items()
-        if text is not None
-    }
+    """The settings that were given."""
+    return {name: setting_from_text(name, text, _flag(name)) for name, text in flags.items() if text is not None}
 
 
 def _flag(name: str) -> str:
@@ -65,16 +60,3 @@ def _annotation(name: str) -> Any:
         _flag(name), metavar=metavar, help=description, show_default=False, rich_help_panel="Settings"
     )
     return Annotated[str | None, option]
-
-
-def _read_table(name: str, text: str) -> Any:
-    if name == "node_selector" and not text.lstrip().startswith("{"):
-        pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
-        labels = {key.strip(): value.strip() for key, equals, value in pairs if equals and key.strip()}
-        if len(labels) != len(pairs):
-            raise ValueError(f"{_flag(name)} takes KEY=VALUE pairs with commas between, each key once; got {text!r}")
-        return labels
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{_flag(name)} must be a JSON object: {error}") from None

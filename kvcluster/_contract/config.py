@@ -1,7 +1,7 @@
 """A cluster's settings, from TOML, the environment and keywords or flags."""
 
-import codecs
 import difflib
+import ipaddress
 import json
 import os
 import re
@@ -25,10 +25,10 @@ from pydantic import (
 from kvcluster._contract import limits
 from kvcluster._contract.shared_files import check_fits_a_uri
 from kvcluster._contract.sizes import parse_size
+from kvcluster._contract.text import read_text_file
 
 DEFAULT_GROUP = "default"
 ENV_PREFIX = "KVCLUSTER_"
-_MAX_FILE_BYTES = 1 << 20
 
 KeyHash = Literal["sha256", "tair"]
 PolicyName = Literal["adaptive", "lru"]
@@ -40,8 +40,17 @@ def _read_size(value: Any) -> Any:
     return parse_size(value) if isinstance(value, str) else value
 
 
+def _refuse_bool(value: Any) -> Any:
+    """pydantic would read `metrics_port = true` as port 1."""
+    if isinstance(value, bool):
+        raise ValueError(f"{value!r} is not a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_refuse_bool)]
+Seconds = Annotated[float, BeforeValidator(_refuse_bool)]
 Size = Annotated[int, BeforeValidator(_read_size), Field(ge=0, le=1 << 50)]
-Port = Annotated[int, Field(ge=0, le=65535)]
+Port = Annotated[Count, Field(ge=0, le=65535)]
 GroupName = Annotated[str, StringConstraints(min_length=1, max_length=limits.MAX_NAME_CHARS)]
 SinkName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$", max_length=limits.MAX_NAME_CHARS)]
 
@@ -55,8 +64,11 @@ class GroupConfig(BaseModel):
         default=None, description="The most that the group may hold, and its guaranteed share."
     )
     key_hash: KeyHash = Field(default="sha256", description="How tokens become keys.")
-    secret_version: int = Field(
-        default=0, ge=0, le=1 << 31, description="The lowest version of the group's secret that is accepted."
+    secret_version: Count = Field(
+        default=0,
+        ge=0,
+        le=limits.MAX_SECRET_VERSION,
+        description="The lowest version of the group's secret that is accepted.",
     )
 
 
@@ -78,17 +90,17 @@ class Config(BaseModel):
     groups: dict[GroupName, GroupConfig] = Field(
         default={}, max_length=limits.MAX_GROUPS - 1, description="Instance groups."
     )
-    num_managers: int = Field(default=2, ge=1, le=7, description="One leader, and the rest as standbys.")
-    max_blocks: int = Field(
+    num_managers: Count = Field(default=2, ge=1, le=7, description="One leader, and the rest as standbys.")
+    max_blocks: Count = Field(
         default=1 << 26, ge=16, le=1 << 29, description="The most blocks indexed, counting each spec."
     )
-    cold_start_wait_s: float = Field(
+    cold_start_wait_s: Seconds = Field(
         default=30.0, ge=0, description="How long disk tiers wait for their peers after a restart."
     )
-    forget_pool_after_s: float = Field(
+    forget_pool_after_s: Seconds = Field(
         default=3600.0, gt=0, description="How long a lost pool's blocks may still come back."
     )
-    forget_instance_after_s: float = Field(
+    forget_instance_after_s: Seconds = Field(
         default=86400.0, gt=0, description="How long an instance may stay empty and idle before it is removed."
     )
     secret_file: str | None = Field(
@@ -121,6 +133,15 @@ class Config(BaseModel):
             raise ValueError("disk_path and disk_bytes go together: set both or neither")
         return self
 
+    @model_validator(mode="after")
+    def _check_shared_files(self) -> Self:
+        if self.gateway and self.shared_files_path is None and not is_loopback(self.gateway_host):
+            raise ValueError(
+                f"a gateway on {self.gateway_host} needs shared_files_path, a folder that all nodes and clients "
+                "share: other machines cannot open the default, which is in this one's temporary folder"
+            )
+        return self
+
     @field_validator("shared_files_path")
     @classmethod
     def _check_fits_a_uri(cls, path: str | None) -> str | None:
@@ -146,6 +167,13 @@ class Config(BaseModel):
             if port and users.setdefault(port, name) != name:
                 raise ValueError(f"{users[port]} and {name} are both {port}")
         return self
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def port_of_manager(config: Config, index: int) -> int:
@@ -204,21 +232,6 @@ def describe_invalid(error: ValidationError) -> str:
     return "; ".join(problems)
 
 
-def read_text_file(path: Path) -> str:
-    """Read a small file in any encoding that editors and shells save with a byte-order mark, or plain UTF-8."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than {_MAX_FILE_BYTES} bytes")
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-
-
 def _read_toml(path: Path) -> dict[str, Any]:
     text = read_text_file(path).replace("\r\n", "\n").replace("\r", "\n")
     try:
@@ -232,7 +245,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for name, field in Config.model_fields.items():
+    for name in Config.model_fields:
         variable = ENV_PREFIX + name.upper()
         text = environment.get(variable, "").strip()
         # KVCLUSTER_VERSION is what a Dockerfile calls the release to install.
@@ -241,8 +254,21 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         # Kubernetes sets KVCLUSTER_METRICS_PORT=tcp://... in every pod beside a Service named kvcluster-metrics.
         if name.endswith("_port") and text.startswith("tcp://"):
             continue
-        try:
-            values[name] = json.loads(text) if isinstance(field.default, dict) else text
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{variable} must be a JSON object: {error}") from None
+        values[name] = setting_from_text(name, text, variable)
     return values
+
+
+def setting_from_text(name: str, text: str, given_as: str) -> Any:
+    """A flag's or a variable's value. `Config` converts and checks all but the tables."""
+    if not isinstance(Config.model_fields[name].default, dict):
+        return text
+    if name == "node_selector" and not text.lstrip().startswith("{"):
+        pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
+        labels = {key.strip(): value.strip() for key, equals, value in pairs if equals and key.strip()}
+        if len(labels) != len(pairs):
+            raise ValueError(f"{given_as} takes KEY=VALUE pairs with commas between, each key once; got {text!r}")
+        return labels
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{given_as} must be a JSON object: {error}") from None

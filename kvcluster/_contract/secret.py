@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from kvcluster._contract.config import read_text_file
 from kvcluster._contract.teams import read_secret
+from kvcluster._contract.text import read_text_file
 
 _MIN_ADMIN_SECRET_CHARS = 16
 

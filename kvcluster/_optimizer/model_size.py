@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kvcluster._contract.config import read_text_file
+from kvcluster._contract.text import read_text_file
 
 _BYTES_BY_DTYPE = {
     **dict.fromkeys(("float32", "fp32", "float"), 4),

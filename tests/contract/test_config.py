@@ -48,6 +48,19 @@ def test_keywords_beat_the_environment_which_beats_the_file(tmp_path, monkeypatc
     assert load_config(Config(num_managers=3)).model_dump(exclude_unset=True) == {"num_managers": 3}
 
 
+def test_a_variable_takes_what_its_flag_takes(monkeypatch):
+    monkeypatch.setenv("KVCLUSTER_NODE_SELECTOR", "tier=gpu, zone=a")
+    assert load_config().node_selector == {"tier": "gpu", "zone": "a"}
+    monkeypatch.setenv("KVCLUSTER_NODE_SELECTOR", "gpu")
+    with pytest.raises(ValueError, match="KVCLUSTER_NODE_SELECTOR takes KEY=VALUE"):
+        load_config()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.2", "::1", "localhost"])
+def test_a_gateway_on_loopback_needs_no_shared_folder(host):
+    assert Config(gateway=True, gateway_host=host).shared_files_path is None
+
+
 def test_ports_that_may_be_equal():
     assert Config(gateway=True, rpc_port=7000, admin_rpc_port=7000, http_port=0, admin_http_port=0).gateway
     assert Config(pool_port=6381).pool_port == Config().rpc_port
@@ -69,6 +82,11 @@ def test_ports_that_may_be_equal():
         (b"gateway = true\nhttp_port = 6381", "rpc_port and http_port are both 6381"),
         (b'shared_files_path = "/a#b"', "goes into URIs"),
         (b'shared_files_path = "/home/me@corp"', "goes into URIs"),
+        (b'gateway = true\ngateway_host = "0.0.0.0"', "on 0.0.0.0 needs shared_files_path"),
+        (b'gateway = true\ngateway_host = "head"', "on head needs shared_files_path"),
+        (b"metrics_port = true", "metrics_port: True is not a number"),
+        (b"forget_pool_after_s = true", "not a number"),
+        (b"groups.chat.secret_version = true", "not a number"),
         (b"version = 2", "version"),
         (b"cold_start_wait_s = nan", "cold_start_wait_s"),
         ('shm_path = "é"'.encode("latin-1"), "save it as UTF-8"),
