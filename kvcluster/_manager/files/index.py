@@ -71,7 +71,7 @@ class FileIndex(Index):
         if not excess_bytes and not excess_keys:
             return False
         slice_bytes = min(excess_bytes, _MAX_VICTIMS * self.group_bytes(group.queue) // num_keys)
-        return self._evict(group.queue, slice_bytes, min(excess_keys, _MAX_VICTIMS), self._context.reactor.now_s())
+        return self._evict(group.queue, slice_bytes, min(excess_keys, _MAX_VICTIMS))
 
     def _record_eviction(self, victims: Int32Array) -> None:
         blocks = self.table.tree.blocks
