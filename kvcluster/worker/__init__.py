@@ -2,7 +2,7 @@
 
 from kvcluster.worker._shape import KVShape, RnnShape
 from kvcluster.worker._slots import Move, Rope, ShiftMode, SlotManager
-from kvcluster.worker._transfer import Handover, ParallelLayout, Resharder, ShardCache, ShardView, Ticket
+from kvcluster.worker._transfer import ParallelLayout, RequestRelay, Resharder, ShardCache, ShardView, Ticket
 from kvcluster.worker._tree import (
     AuxSpec,
     CacheStatus,
@@ -16,12 +16,12 @@ from kvcluster.worker._tree import (
 __all__ = [
     "AuxSpec",
     "CacheStatus",
-    "Handover",
     "KVShape",
     "Move",
     "OutOfBlocksError",
     "ParallelLayout",
     "PrefixTree",
+    "RequestRelay",
     "Resharder",
     "RnnShape",
     "Rope",

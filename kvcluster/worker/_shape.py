@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvcluster.worker._arrays import dtype_name, numpy_dtype
-from kvcluster.worker._checks import store_count
+from kvcluster.worker._checks import check_choice, store_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +25,7 @@ class RnnShape:
     def __post_init__(self) -> None:
         for name in ("num_layers", "num_heads", "head_dim", "d_state", "d_conv", "num_groups"):
             store_count(self, name)
-        if self.sections not in ("xbc", "qkv"):
-            raise ValueError(f"sections must be 'xbc' or 'qkv', got {self.sections!r:.80}")
+        check_choice(self.sections, ("xbc", "qkv"), "sections")
         for name in ("conv_dtype", "ssm_dtype"):
             object.__setattr__(self, name, dtype_name(getattr(self, name)))
 
@@ -49,8 +48,7 @@ class KVShape:
     def __post_init__(self) -> None:
         for name in ("num_layers", "num_kv_heads", "head_dim", "block_size"):
             store_count(self, name)
-        if self.attention not in ("default", "mla"):
-            raise ValueError(f"attention must be 'default' or 'mla', got {self.attention!r:.80}")
+        check_choice(self.attention, ("default", "mla"), "attention")
         if self.attention == "mla" and self.num_kv_heads != 1:
             raise ValueError(f"MLA has one latent head, but num_kv_heads is {self.num_kv_heads}")
         if not isinstance(self.rnn, RnnShape | None):

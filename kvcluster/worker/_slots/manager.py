@@ -217,7 +217,7 @@ class SlotManager:
                 for plane in self._storage.unturned:
                     (plane.move_all if covers_all else plane.move)(slots, dst, src, count)
 
-    def make_room(self, seq_id: Hashable, num_keep: int = 4, num_discard: int | None = None) -> Move:
+    def make_room(self, seq_id: Hashable, *, num_keep: int = 4, num_discard: int | None = None) -> Move:
         """Keep the first tokens and drop the next ones: by default, half of the rest. Returns the move."""
         move = discarding_move(seq_id, self.seq_len(seq_id), num_keep, num_discard)
         self.shift(ShiftMode.ONLY_VALID, [move])

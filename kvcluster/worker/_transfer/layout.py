@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from kvcluster.worker._arrays import (
-    numpy_dtype,
-)
+from kvcluster.worker._arrays import numpy_dtype
 from kvcluster.worker._checks import check_count, check_type, store_count
 from kvcluster.worker._shape import KVShape, RnnShape
 from kvcluster.worker._transfer.routing import Counterparts, Mesh, find_counterparts, stages_of

@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster.worker._arrays import (
-    as_numpy,
-    bits_dtype,
-    is_tensor,
-)
+from kvcluster.worker._arrays import as_numpy, bits_dtype, is_tensor
 from kvcluster.worker._checks import check_count
 from kvcluster.worker._shape import KVShape
 from kvcluster.worker._transfer.copying import gather, scatter

@@ -1,9 +1,9 @@
 """One rank's handle on prefixes that deployments of any layout share."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from kvcluster._client.stub import Stub
+from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.keys import as_int64, check_num_keys
 from kvcluster._contract.types import Int64Array, Integers, PutResult
 from kvcluster.worker._checks import check_count, check_type
@@ -15,8 +15,8 @@ from kvcluster.worker._transfer.view import ShardMemory, ShardView
 class ShardCache(StoreOwner):
     """Stores and loads one rank's shard of a model's blocks. docs/transfer.md is the guide.
 
-    As with `Cache`, whose `options` it takes, any fault of the cluster is a miss or a failed put. `stored_by` is the
-    layout whose stages decide the specs, which matters only where a spec has several layers.
+    As with `Cache`, whose last four keywords it takes, any fault of the cluster is a miss or a failed put. `stored_by`
+    is the layout whose stages decide the specs, which matters only where a spec has several layers.
     """
 
     def __init__(
@@ -29,13 +29,17 @@ class ShardCache(StoreOwner):
         stored_by: ParallelLayout | None = None,
         layers_per_spec: int = 1,
         staging_bytes: int = STAGING_BYTES,
-        **options: Any,
+        group: str = DEFAULT_GROUP,
+        node_id: str | None = None,
+        shared_memory: bool = True,
+        timeout_s: float | None = None,
     ) -> None:
         check_type(layout, ParallelLayout, "layout")
         self.layout, self.shard = layout, layout.shard(rank)
         # Without the state that belongs to them, a hybrid model's blocks are no prefix.
         if problems := check_compatible(ParallelLayout(layout.shape) if stored_by is None else stored_by, layout):
             raise ValueError(f"stored_by describes another model: {problems[0]}")
+        options = {"group": group, "node_id": node_id, "shared_memory": shared_memory, "timeout_s": timeout_s}
         try:
             self._store = ShardStore(stub, instance_id, stored_by or layout, layers_per_spec, staging_bytes, options)
         except ValueError as error:
@@ -69,18 +73,18 @@ class ShardCache(StoreOwner):
             return PutResult(result.num_stored - 1, result.num_skipped, 1)
         return PutResult(0, result.num_skipped - 1, 1)
 
-    def get(self, keys: Integers, view: ShardView, start: int = 0) -> int:
-        """Load this rank's share of the blocks from `start` on. The view begins at the request's first block.
+    def get(self, keys: Integers, view: ShardView, *, first_block: int = 0) -> int:
+        """Load this rank's share of the blocks from `first_block` on. The view always begins at block 0.
 
         Returns the length of the prefix that this rank now has, so the least result of all ranks is ready. A hybrid
         model's rank gets all of `keys` with the RNN state at their end, or returns 0.
         """
         all_keys, shard = _checked(keys), self.shard
-        check_count(start, "start", minimum=0)
-        if start > len(all_keys):
-            raise ValueError(f"start must be at most the number of keys ({len(all_keys)}), got {start}")
+        check_count(first_block, "first_block", minimum=0)
+        if first_block > len(all_keys):
+            raise ValueError(f"first_block must be at most the number of keys ({len(all_keys)}), got {first_block}")
         memory = ShardMemory(view, shard, shard.num_blocks(len(all_keys)), to_fill=True, has_state=True)
-        num_ready = self._store.get_kv(all_keys, shard, memory, start)
+        num_ready = self._store.get_kv(all_keys, shard, memory, first_block)
         if self._store.state is None:
             return num_ready
         is_complete = 0 < num_ready == len(all_keys) and self._store.get_state(all_keys[-1:], shard, memory)

@@ -188,7 +188,7 @@ class ShardStore:
 
 
 class StoreOwner:
-    """What `Handover` and `ShardCache` have in common."""
+    """What `RequestRelay` and `ShardCache` have in common."""
 
     _store: ShardStore
 

@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcluster.worker._arrays import (
-    check_fillable,
-    dtype_name,
-)
+from kvcluster.worker._arrays import check_fillable, dtype_name
 from kvcluster.worker._checks import check_count
 from kvcluster.worker._shape import KVShape
 from kvcluster.worker._tree.pools import Pool

@@ -7,14 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster.worker._arrays import (
-    as_bits,
-    as_tensor,
-    check_fillable,
-    is_array,
-    is_tensor,
-    numpy_dtype,
-)
+from kvcluster.worker._arrays import as_bits, as_tensor, check_fillable, is_array, is_tensor, numpy_dtype
 from kvcluster.worker._checks import check_count
 
 

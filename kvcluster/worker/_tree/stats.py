@@ -13,7 +13,7 @@ from kvcluster.worker._tree.nodes import CacheStatus
 from kvcluster.worker._tree.tiers import Tiers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TreeStats:
     """A token counts for the tier where its match found it. Input tokens include partial blocks."""
 

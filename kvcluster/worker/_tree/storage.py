@@ -64,7 +64,7 @@ class StorageTier:
             shape.block_size,
             specs,
             model,
-            where.group,
+            group=where.group,
             node_id=where.node_id,
             shared_memory=where.shared_memory,
             timeout_s=min(timeout_s, getattr(where.stub, "timeout_s", timeout_s)),

@@ -152,11 +152,11 @@ class PrefixTree:
         with self._mover.locked() as core:
             return core.num_available
 
-    def device_pool(self, aux: str | None = None, rank: int | None = None) -> Any:
+    def device_pool(self, *, aux: str | None = None, rank: int | None = None) -> Any:
         """The memory that block ids refer to, as it was given or allocated."""
         return self._pool(aux, rank).given
 
-    def stats(self, reset: bool = False) -> TreeStats:
+    def stats(self, *, reset: bool = False) -> TreeStats:
         """The hits since the tree was made, or since the last call with `reset`."""
         with self._mover.locked():
             stats = self._meter.stats

@@ -6,7 +6,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import kvcluster
 from kvcluster._ray.local import LocalRay
-from kvcluster.worker import Handover, ParallelLayout, ShardCache, ShardView
+from kvcluster.worker import ParallelLayout, RequestRelay, ShardCache, ShardView
 from tests.ray.support import MEMORY_BYTES, shm_folder
 from tests.worker.transfer.reference import DENSE, HYBRID, State, cut, whole_request
 
@@ -33,13 +33,13 @@ def test_requests_and_prefixes_cross_two_nodes(nodes):
 
         def prefill(self, name, layout, ticket, keys, arrays):
             view = self._view(arrays)
-            Handover(self.stub, name, layout, node_id=self.node_id).send(ticket, self.rank, view)
+            RequestRelay(self.stub, name, layout, node_id=self.node_id).send(ticket, self.rank, view)
             return ShardCache(self.stub, f"{name}-prefixes", layout, self.rank, node_id=self.node_id).put(keys, view)
 
         def decode(self, name, prefill, layout, ticket, blank):
             arrays = [array.copy() for array in blank]
-            handover = Handover(self.stub, name, prefill, node_id=self.node_id)
-            handover.receive(ticket, layout, self.rank, self._view(arrays), timeout_s=120)
+            relay = RequestRelay(self.stub, name, prefill, node_id=self.node_id)
+            relay.receive(ticket, layout, self.rank, self._view(arrays), timeout_s=120)
             return arrays
 
         def load(self, name, layout, keys, blank):
@@ -57,8 +57,8 @@ def test_requests_and_prefixes_cross_two_nodes(nodes):
         "dense": (ParallelLayout(DENSE, pp=2, layers_per_pp=[1, 4]), ParallelLayout(DENSE, cp=2)),
     }
     for name, (prefill, decode) in pairs.items():
-        whole, handover = whole_request(prefill.shape, 3), Handover(stub, name, prefill)
-        ticket, shards = handover.reserve(num_tokens=10, ttl_s=300), [cut(whole, decode, rank) for rank in range(2)]
+        whole, relay = whole_request(prefill.shape, 3), RequestRelay(stub, name, prefill)
+        ticket, shards = relay.reserve(num_tokens=10, ttl_s=300), [cut(whole, decode, rank) for rank in range(2)]
         received = [
             actor.decode.remote(name, prefill, decode, ticket, shard.blank().arrays())
             for actor, shard in zip(receivers, shards, strict=True)
@@ -69,7 +69,7 @@ def test_requests_and_prefixes_cross_two_nodes(nodes):
         ]
         assert ray.get(stored) == [(3, 0, 0)] * 2
         assert [State(*arrays) for arrays in ray.get(received)] == shards
-        assert handover.release(ticket)
+        assert relay.release(ticket)
         for actor, shard in zip(receivers, shards, strict=True):
             num_ready, counters, arrays = ray.get(actor.load.remote(name, decode, keys, shard.blank().arrays()))
             assert (num_ready, State(*arrays)) == (3, shard)

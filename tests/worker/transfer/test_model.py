@@ -1,6 +1,6 @@
 """A real model's KV goes from TP 3, PP 1 to TP 1, PP 2."""
 
-from kvcluster.worker import Handover, KVShape, ParallelLayout, ShardView
+from kvcluster.worker import KVShape, ParallelLayout, RequestRelay, ShardView
 
 BLOCK_SIZE = 6
 
@@ -30,8 +30,8 @@ def test_generation_goes_on_from_kv_that_changed_layout(cluster, smollm):
         block_size=BLOCK_SIZE,
     )
     prefill, decode = ParallelLayout(shape, tp=3), ParallelLayout(shape, pp=2)
-    handover = Handover(cluster.stub, "smollm", prefill)
-    ticket, num_blocks = handover.reserve(num_tokens), -(-num_tokens // BLOCK_SIZE)
+    relay = RequestRelay(cluster.stub, "smollm", prefill)
+    ticket, num_blocks = relay.reserve(num_tokens), -(-num_tokens // BLOCK_SIZE)
 
     def in_blocks(states, head):
         padded = torch.nn.functional.pad(states[0, head, :num_tokens], (0, 0, 0, -num_tokens % BLOCK_SIZE))
@@ -39,12 +39,12 @@ def test_generation_goes_on_from_kv_that_changed_layout(cluster, smollm):
 
     for rank in prefill.ranks:
         pools = [(in_blocks(layer.keys, rank), in_blocks(layer.values, rank)) for layer in computed.layers]
-        handover.send(ticket, rank, ShardView(pools, axes="block token dim"))
+        relay.send(ticket, rank, ShardView(pools, axes="block token dim"))
     stages = []
     for rank in decode.ranks:
         num_layers = len(decode.shard(rank).layers)
         pool = torch.zeros(num_layers, 2, num_blocks, BLOCK_SIZE, shape.num_kv_heads, shape.head_dim)
-        handover.receive(ticket, decode, rank, ShardView(pool, axes="layer kv block token head dim"))
+        relay.receive(ticket, decode, rank, ShardView(pool, axes="layer kv block token head dim"))
         stages.append(pool.flatten(2, 3)[:, :, None, :num_tokens].transpose(3, 4))
     layers = torch.cat(stages)
 

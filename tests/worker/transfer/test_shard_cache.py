@@ -47,7 +47,7 @@ def test_a_repeated_head_is_stored_once_and_any_layout_may_add_blocks(cluster):
         assert ShardCache(cluster.stub, "shared", narrow, rank).put(KEYS, cut(whole, narrow, rank).view()) == (2, 4, 0)
     with pickle.loads(pickle.dumps(ShardCache(cluster.stub, "shared", ParallelLayout(DENSE), 0))) as cache:
         target = whole.blank()
-        assert cache.get(KEYS, target.view(), start=2) == 6
+        assert cache.get(KEYS, target.view(), first_block=2) == 6
         assert not target.kv[:2].view(np.int16).any() and target.kv[2:].tobytes() == whole.kv[2:].tobytes()
         assert read_bytes(cache) == whole.kv[2:].nbytes
 
@@ -78,7 +78,7 @@ def test_a_hybrid_prefix_ends_where_all_of_its_state_is(cluster):
     assert cache.get(KEYS, target.view()) == 0 and not target.ssm.any()
     assert cache.get(KEYS[:2], target.view()) == 2 and target == early
     store(cluster.stub, "hybrid", writer, whole, ranks=[1, 3])
-    assert cache.match(KEYS) == cache.get(KEYS, target.view(), start=6) == 6 and target == whole
+    assert cache.match(KEYS) == cache.get(KEYS, target.view(), first_block=6) == 6 and target == whole
     cluster.admin.remove_instance("hybrid/rnn")
     assert cache.match(KEYS) == 0
 
@@ -117,8 +117,8 @@ def test_mistakes_are_refused(cluster):
         ShardCache(cluster.stub, "mistakes", ParallelLayout(DENSE, cp=2), 0).put(KEYS, whole.view())
     with pytest.raises(ValueError, match="the view has 5 blocks"):
         cache.get(KEYS, whole.view())
-    with pytest.raises(ValueError, match="start must be at most"):
-        cache.get(KEYS[:2], whole.view(), start=3)
+    with pytest.raises(ValueError, match="first_block must be at most"):
+        cache.get(KEYS[:2], whole.view(), first_block=3)
     with pytest.raises(TypeError, match="ShardView"):
         cache.put(KEYS, whole.kv)
 

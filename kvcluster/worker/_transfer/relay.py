@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import shake_128
-from typing import Any
 
 import numpy as np
 
 from kvcluster._client.cache import Cache
 from kvcluster._client.stub import Stub
+from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.limits import MAX_PINNED_KEYS
 from kvcluster._contract.types import Int64Array
@@ -37,11 +37,11 @@ class Ticket:
     num_tokens: int
 
 
-class Handover(StoreOwner):
+class RequestRelay(StoreOwner):
     """The way out of one prefill deployment. docs/transfer.md is the guide.
 
-    It can be shared between threads, and pickled. `options` are those of `Cache`. A fault of the cluster raises
-    `KVClusterError`, since a request cannot go on without its cache.
+    It can be shared between threads, and pickled. The last four keywords are those of `Cache`. A fault of the cluster
+    raises `KVClusterError`, since a request cannot go on without its cache.
     """
 
     def __init__(
@@ -52,14 +52,18 @@ class Handover(StoreOwner):
         *,
         layers_per_spec: int = 1,
         staging_bytes: int = STAGING_BYTES,
-        **options: Any,
+        group: str = DEFAULT_GROUP,
+        node_id: str | None = None,
+        shared_memory: bool = True,
+        timeout_s: float | None = None,
     ) -> None:
         check_type(prefill, ParallelLayout, "prefill")
         check_can_send(prefill)
         self.prefill = prefill
+        options = {"group": group, "node_id": node_id, "shared_memory": shared_memory, "timeout_s": timeout_s}
         self._store = ShardStore(stub, instance_id, prefill, layers_per_spec, staging_bytes, options)
 
-    def reserve(self, num_tokens: int, ttl_s: float = 60.0) -> Ticket:
+    def reserve(self, num_tokens: int, *, ttl_s: float = 60.0) -> Ticket:
         """Make room for one request. What is not released within `ttl_s` is left to eviction."""
         check_count(num_tokens, "num_tokens")
         if num_tokens > (limit := MAX_PINNED_KEYS * self.prefill.shape.block_size):
@@ -75,7 +79,7 @@ class Handover(StoreOwner):
                 )
         return ticket
 
-    def send(self, ticket: Ticket, rank: int, view: ShardView, timeout_s: float = 30.0) -> None:
+    def send(self, ticket: Ticket, rank: int, view: ShardView, *, timeout_s: float = 30.0) -> None:
         """Every prefill rank that holds the request calls this. On return its memory is free. Safe to repeat."""
         deadline_s, keys, shard = _deadline_s(timeout_s), self._keys(ticket), self.prefill.shard(rank)
         memory = ShardMemory(view, shard, len(keys), to_fill=False, has_state=True)
@@ -90,7 +94,7 @@ class Handover(StoreOwner):
             raise KVClusterError(f"rank {rank} could not send the request within {timeout_s:g} s; {_SEE_LOG}")
 
     def receive(
-        self, ticket: Ticket, decode: ParallelLayout, rank: int, view: ShardView, timeout_s: float = 30.0
+        self, ticket: Ticket, decode: ParallelLayout, rank: int, view: ShardView, *, timeout_s: float = 30.0
     ) -> list[str]:
         """Every decode rank that will hold the request calls this, before or after it is sent. Returns warnings.
 
