@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kvcluster._cli.options import AsJson
 from kvcluster._cli.progress import progress_bar
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._workloads.bench.options import BenchOptions, Section
@@ -26,7 +27,7 @@ def bench(
         bool,
         typer.Option("--allow-open-ports", help="Run Mooncake even where its ports cannot be hidden from the network."),
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure kvcluster beside Mooncake, Redis and the machine's limits, and print a Markdown table."""
     options = BenchOptions(only or [], quick, cluster, disk_path, allow_open_ports)

@@ -1,16 +1,13 @@
 """`clean`."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvcluster._cli.admin_options import AsJson, ConfigFile
-from kvcluster._cli.printing import printable
-from kvcluster._cli.settings import read_flags
-from kvcluster._contract.config import load_config
+from kvcluster._cli.options import AsJson, ConfigFile, read_config
+from kvcluster._cli.printing import print_json, printable
 from kvcluster._contract.sizes import format_size
 
 
@@ -25,7 +22,7 @@ def clean(
     as_json: AsJson = False,
 ) -> None:
     """Remove this machine's orphaned arenas. Needs no Ray, and never removes the arena of a running pool."""
-    config = load_config(config_file, **read_flags({"name": name, "shm_path": shm_path}))
+    config = read_config(config_file, name=name, shm_path=shm_path)
     from kvcluster._storage.orphans import remove_orphans
 
     folder = Path(config.shm_path).expanduser()
@@ -36,7 +33,7 @@ def clean(
         removed, kept = (
             [each for each in arenas if bool(each["kept_because"]) == is_kept] for is_kept in (False, True)
         )
-        print(json.dumps({"removed": removed, "kept": kept, "dry_run": dry_run}))
+        print_json({"removed": removed, "kept": kept, "dry_run": dry_run})
         return
     for verdict in verdicts:
         action = "Kept" if verdict.kept_because else "Would remove" if dry_run else "Removed"

@@ -1,6 +1,5 @@
 """`up`, `down`, `status` and `env`."""
 
-import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -9,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvcluster._cli.admin_options import AsJson, ConfigFile, Name
-from kvcluster._cli.printing import print_status, printable
+from kvcluster._cli.options import AsJson, ConfigFile, Name, read_config
+from kvcluster._cli.printing import print_json, print_status, printable
 from kvcluster._cli.progress import progress_bar
 from kvcluster._cli.settings import read_flags, with_setting_flags
-from kvcluster._contract.config import Config, load_config
 
 if TYPE_CHECKING:
     from kvcluster._ray.cluster import Cluster
@@ -53,7 +51,7 @@ def down(
     as_json: AsJson = False,
 ) -> None:
     """Stop a cluster, and the local Ray if `up` started that and no other cluster is on it."""
-    config = _load(config_file, name)
+    config = read_config(config_file, name=name)
     with progress_bar() as show:
         show(f"Stopping cluster {config.name}", None)
         from kvcluster._ray.cluster import take_down
@@ -61,7 +59,7 @@ def down(
         _silence_ray()
         was_running = take_down(config, purge)
     if as_json:
-        print(json.dumps({"name": config.name, "was_running": was_running, "purged": purge}))
+        print_json({"name": config.name, "was_running": was_running, "purged": purge})
     else:
         print(f"Cluster {config.name} is down." if was_running else f"Cluster {config.name} was not running.")
         if purge:
@@ -84,15 +82,11 @@ def env(
     """Print the variables with which clients connect without Ray. They include the cluster's secret."""
     variables = _attach(config_file, name).client_env(group)
     exports = (f"export {variable}={shlex.quote(value)}" for variable, value in variables.items())
-    print(json.dumps(variables) if as_json else "\n".join(exports))
-
-
-def _load(config_file: Path | None, name: str | None) -> Config:
-    return load_config(config_file, **read_flags({"name": name}))
+    print_json(variables) if as_json else print("\n".join(exports))
 
 
 def _attach(config_file: Path | None, name: str | None) -> "Cluster":
-    config = _load(config_file, name)
+    config = read_config(config_file, name=name)
     from kvcluster._ray.cluster import attach
 
     _silence_ray()
@@ -106,7 +100,4 @@ def _silence_ray() -> None:
 
 
 def _show(cluster: "Cluster", as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(cluster.status().model_dump(), indent=2))
-    else:
-        print_status(cluster.status())
+    (print_json if as_json else print_status)(cluster.status())

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from kvcluster._cli.admin_options import AsJson, print_json
-from kvcluster._cli.printing import printable
+from kvcluster._cli.options import AsJson
+from kvcluster._cli.printing import print_json, printable
 
 # A wheel has the files beside this module. A checkout has them at its root.
 _SOURCES = (Path(__file__).parent / "dashboard_files", Path(__file__).parents[2] / "dashboards")

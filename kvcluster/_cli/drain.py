@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvcluster._cli.admin_options import AsJson, ConfigFile, Name, open_admin, parse_duration, print_json
-from kvcluster._cli.printing import printable
+from kvcluster._cli.options import AsJson, ConfigFile, Name, open_admin
+from kvcluster._cli.printing import print_json, print_result, printable
 from kvcluster._cli.progress import progress_bar
+from kvcluster._cli.times import parse_duration
 from kvcluster._contract.sizes import format_size
+from kvcluster._metrics.definitions import NODE_ID_CHARS
 
 if TYPE_CHECKING:
     from kvcluster._client.drains import DrainReport
@@ -34,13 +36,10 @@ def drain(
     admin = open_admin(name, config_file)
     node = drains.own_node(admin.status()) if node is None else node
     if node is None:
-        print("null" if as_json else "No pool or manager runs on this machine, so there is nothing to drain.")
+        print_result(as_json, None, "No pool or manager runs on this machine, so there is nothing to drain.")
     elif undo:
         node_id = drains.undrain(admin, node)
-        if as_json:
-            print_json({"node_id": node_id})
-        else:
-            print(f"Node {printable(node_id[:12])} takes blocks again.")
+        print_result(as_json, {"node_id": node_id}, f"Node {node_id[:NODE_ID_CHARS]} takes blocks again.")
     else:
         with progress_bar() as show:
             report = drains.drain(admin, node, timeout_s, lambda progress: show(*_describe(progress)))
@@ -54,7 +53,8 @@ def _describe(progress: "DrainProgress") -> tuple[str, float]:
 
 
 def _print_report(report: "DrainReport") -> None:
-    print(f"Node {printable(report.node_id[:12])} {'is not clear yet' if report.problems else 'is drained'}.")
+    state = "is not clear yet" if report.problems else "is drained"
+    print(f"Node {printable(report.node_id[:NODE_ID_CHARS])} {state}.")
     print(f"  moved    {report.num_moved:,} blocks, {format_size(report.moved_bytes)}")
     print(f"  left     {report.num_left:,} blocks, {format_size(report.left_bytes)}")
     if report.num_evicted:

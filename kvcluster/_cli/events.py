@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvcluster._cli import admin_options as o
+from kvcluster._cli import options as o
 
 if TYPE_CHECKING:
     from kvcluster._client.subscription import Subscription

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvcluster._cli import admin_options as o
-from kvcluster._cli.admin_input import read_prefix
-from kvcluster._cli.printing import print_table, printable
+from kvcluster._cli import options as o
+from kvcluster._cli.prefix_files import read_prefix
+from kvcluster._cli.printing import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from kvcluster._client.explanation import Explanation
@@ -28,11 +28,11 @@ def explain(
         raise ValueError("give one instance with --tokens or --keys, or two instances and neither")
     if other_id is not None:
         differences = o.open_admin(name, config_file).compare_instances(instance_id, other_id)
-        o.print_json(differences) if as_json else _print_differences(instance_id, other_id, differences)
+        print_json(differences) if as_json else _print_differences(instance_id, other_id, differences)
         return
     keys, tokens = read_prefix(tokens_file, keys_file)
     explanation = o.open_admin(name, config_file).explain(instance_id, keys, tokens, salt)
-    o.print_json(explanation) if as_json else _print_explanation(explanation)
+    print_json(explanation) if as_json else _print_explanation(explanation)
 
 
 def _print_explanation(found: "Explanation") -> None:

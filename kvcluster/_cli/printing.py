@@ -1,18 +1,29 @@
-"""Output for people. Whatever a user has named is printed as text, never as markup or terminal codes."""
+"""What commands print. Whatever a user has named is printed as text, never as markup or terminal codes."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from pydantic import BaseModel
+
+from kvcluster._cli.times import format_time
 from kvcluster._contract.sizes import format_size
+from kvcluster._metrics.definitions import NODE_ID_CHARS
 
 if TYPE_CHECKING:
-    from kvcluster._contract.status import GroupStatus, InstanceStatus, Status
-
-_ID_CHARS = 12
+    from kvcluster._contract.status import GroupStatus, InstanceStatus, PinStatus, Status
 
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=BaseModel.model_dump))
+
+
+def print_result(as_json: bool, result: object, text: str) -> None:
+    print_json(result) if as_json else print(printable(text))
 
 
 def print_status(status: "Status") -> None:
@@ -20,7 +31,7 @@ def print_status(status: "Status") -> None:
     print(f"Cluster {status.name}: {used}, policy {status.policy}, {status.num_open_writes} open writes")
     print_table(
         ("MANAGER", "ROLE", "NODE", "ADDRESS", "PID", "EPOCH"),
-        ((m.name, m.role, m.node_id[:_ID_CHARS], m.address, m.pid, m.epoch) for m in status.managers),
+        ((m.name, m.role, m.node_id[:NODE_ID_CHARS], m.address, m.pid, m.epoch) for m in status.managers),
         is_section=True,
     )
     print_table(
@@ -28,9 +39,9 @@ def print_status(status: "Status") -> None:
         (
             (
                 *(
-                    p.pool_id[:_ID_CHARS],
+                    p.pool_id[:NODE_ID_CHARS],
                     "draining" if p.is_draining else p.state,
-                    p.node_id[:_ID_CHARS],
+                    p.node_id[:NODE_ID_CHARS],
                     p.address,
                     p.pid,
                 ),
@@ -75,6 +86,22 @@ def print_groups(groups: Iterable["GroupStatus"], is_section: bool = False) -> N
 def print_instances(instances: Iterable["InstanceStatus"], is_section: bool = False) -> None:
     rows = ((i.instance_id, i.group, i.model_name, i.block_size, i.num_blocks, _size(i.used_bytes)) for i in instances)
     print_table(("INSTANCE", "GROUP", "MODEL", "BLOCK SIZE", "BLOCKS", "USED"), rows, is_section)
+
+
+def print_pins(pins: Iterable["PinStatus"]) -> None:
+    rows = (
+        (
+            p.instance_id,
+            p.group,
+            p.last_key,
+            p.num_blocks,
+            p.num_cached_blocks,
+            _size(p.pinned_bytes),
+            format_time(p.until_s),
+        )
+        for p in pins
+    )
+    print_table(("INSTANCE", "GROUP", "LAST KEY", "BLOCKS", "CACHED", "SIZE", "UNTIL"), rows)
 
 
 def _capacity(num_bytes: int | None, present_bytes: int) -> str:

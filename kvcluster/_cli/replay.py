@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from kvcluster._cli.options import AsJson
 from kvcluster._cli.progress import progress_bar
+from kvcluster._cli.times import parse_duration
 from kvcluster._contract.config import Config
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.sizes import parse_size
@@ -27,10 +29,12 @@ def replay(
     requests: Annotated[
         int | None, _option(f"Use only this many requests. Default: all, or {DEFAULT_NUM_REQUESTS} generated.", "N")
     ] = None,
-    duration: Annotated[float | None, _option("Loop the workload, with new keys each lap.", "SECONDS")] = None,
+    duration: Annotated[
+        str | None, _option("Loop the workload, with new keys each lap: such as 600 or 10m.", "DURATION")
+    ] = None,
     seed: Annotated[int, _option("Seeds the generated chats and the faults. Default: 0.", "N")] = 0,
     cluster: Annotated[str | None, _option("Use this running cluster instead of a private one.", "NAME")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     capacity_blocks: Annotated[
         int | None, _option(f"Blocks in memory, in total. Default: {DEFAULT_CAPACITY_BLOCKS}.", "N", _PRIVATE)
     ] = None,
@@ -52,7 +56,7 @@ def replay(
         block_bytes=_size("--block-bytes", block_bytes),
         num_workers=workers,
         num_requests=requests,
-        duration_s=duration,
+        duration_s=None if duration is None else parse_duration(duration),
         seed=seed,
         capacity_blocks=capacity_blocks,
         policy=policy,

@@ -100,11 +100,17 @@ class Admin:
         return [PinStatus.model_validate(pin) for pin in reply.pins if name in (None, pin["group"])]
 
     def pin(
-        self, instance_id: str, ttl_s: float, keys: Integers | None, tokens: Integers | None, salt: str | bytes | None
+        self,
+        instance_id: str,
+        ttl_s: float,
+        keys: Integers | None,
+        tokens: Integers | None,
+        salt: str | bytes | None,
+        extra_keys: Mapping[int, bytes] | None = None,
     ) -> int:
         """Returns the pin's last key."""
         instance = self._describe(instance_id)
-        all_keys = _keys_of(instance, keys, tokens, salt, None)
+        all_keys = _keys_of(instance, keys, tokens, salt, extra_keys)
         if not len(all_keys) or not ttl_s > 0:
             raise ValueError(
                 f"a pin needs a full block of {instance.definition.block_size} tokens, and a time limit above 0"

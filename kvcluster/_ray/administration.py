@@ -43,7 +43,7 @@ class Administration(ABC):
         return self._running_admin().instances(group)
 
     def trim_instance(self, instance_id: str, *, begin_s: float | None = None, end_s: float | None = None) -> None:
-        """Remove an instance's blocks: all, or those written between two times, in seconds since 1970."""
+        """Remove an instance's blocks: all, or those written from `begin_s` and before `end_s`, since 1970."""
         self._running_admin().trim_instance(instance_id, begin_s, end_s)
 
     def remove_instance(self, instance_id: str) -> None:
@@ -61,23 +61,24 @@ class Administration(ABC):
         tokens: Integers | None = None,
         keys: Integers | None = None,
         salt: str | bytes | None = None,
+        extra_keys: Mapping[int, bytes] | None = None,
     ) -> int:
         """Keep a prefix from eviction for a time. Returns its last key, by which the pin is known."""
-        return self._running_admin().pin(instance_id, ttl_s, keys, tokens, salt)
+        return self._running_admin().pin(instance_id, ttl_s, keys, tokens, salt, extra_keys)
 
-    def renew_pins(self, instance_id: str, ttl_s: float, last_key: int | None = None) -> int:
+    def renew_pins(self, instance_id: str, ttl_s: float, *, last_key: int | None = None) -> int:
         """Give an instance's pins, or the one with this last key, a new time limit. Returns how many there were."""
         return self._running_admin().renew_pins(instance_id, ttl_s, last_key)
 
-    def unpin(self, instance_id: str, last_key: int | None = None) -> int:
+    def unpin(self, instance_id: str, *, last_key: int | None = None) -> int:
         """End an instance's pins, or the one with this last key. Returns how many there were."""
         return self._running_admin().change_pins(instance_id, last_key, 0)
 
-    def hand_over(self, to: str | None = None) -> ManagerStatus:
+    def hand_over(self, *, to: str | None = None) -> ManagerStatus:
         """Have the standby of that name, or any, take over from the leader. Returns the new leader once it serves."""
         return self._running_admin().hand_over(to)
 
-    def drain(self, node: str, timeout_s: float = drains.DEFAULT_TIMEOUT_S) -> drains.DrainReport:
+    def drain(self, node: str, *, timeout_s: float = drains.DEFAULT_TIMEOUT_S) -> drains.DrainReport:
         """Stop placing blocks on a node, move its blocks to the other pools, hottest first, and move the leader off it.
 
         `node` is a Ray node id, a prefix of one, or the node's address. Blocks that did not move stay readable.

@@ -124,7 +124,7 @@ class Cluster(Administration):
         self._upgrade(wish, found.extend, lambda *_: None)
         return [str(difference) for difference in found]
 
-    def down(self, purge: bool = False) -> None:
+    def down(self, *, purge: bool = False) -> None:
         """Stop the cluster, and the Ray that was started for it. `purge` deletes the disk tier and shared files.
 
         Raises `KVClusterError`, once all else is done, if a node that had a pool could not be reached.
@@ -187,7 +187,7 @@ def _find(name: str) -> Cluster | None:
 def take_down(config: Config, purge: bool) -> bool:
     """Stop the cluster that `config` names. Returns whether there was one."""
     if (cluster := _find(config.name)) is not None:
-        cluster.down(purge)
+        cluster.down(purge=purge)
         return True
     try:
         if purge and config.disk_path is None and not config.gateway:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kvcluster._cli import main
-from kvcluster._cli.admin_input import read_integers
+from kvcluster._cli.prefix_files import read_integers
 from kvcluster._ray.administration import Administration
 from kvcluster._wire import file_messages as f
 from kvcluster._wire import messages as m
@@ -34,13 +34,13 @@ def run(cluster, monkeypatch, capsys):
 
 def test_groups(run):
     name = "a\x1b[31m"
-    assert run("groups", "set", name, "--key-hash", "tair", "--quota", "1MiB", "--json")["quota_bytes"] == 1 << 20
-    changed = run("groups", "set", name, "--quota", "none", "--json")
+    assert run("groups", "set", name, "--key-hash", "tair", "--quota-bytes", "1MiB", "--json")["quota_bytes"] == 1 << 20
+    changed = run("groups", "set", name, "--quota-bytes", "none", "--json")
     assert (changed["quota_bytes"], changed["key_hash"]) == (None, "tair")
     assert run("groups", "rotate", name, "--json")["secret_version"] == 1
     assert "secret_version = 2" in run("groups", "rotate", name)
     assert "a\\x1b[31m" in run("groups", "list")
-    assert "quota_bytes" in run("groups", "set", name, "--quota", "much", fails=True)
+    assert "quota_bytes" in run("groups", "set", name, "--quota-bytes", "much", fails=True)
     assert run("groups", "set", name, "--secret-version", 5, "--json")["key_hash"] == "tair"
     assert "secret_version = 6" in run("groups", "remove", name)
     assert name not in [group["name"] for group in run("groups", "list", "--json")]
@@ -68,9 +68,9 @@ def test_instances_pins_and_explain(run, cluster, tmp_path):
     assert run("pins", "remove", "llama", "--json", secret=team.secret)["num_pins"] == 1
     assert run("pins", "list", "--json") == []
 
-    assert run("instances", "trim", instance, "--before", "1h", "--json")["num_blocks"] == 2
-    assert "not a time" in run("instances", "trim", instance, "--before", "20300131", fails=True)
-    assert run("instances", "trim", instance, "--since", "2001-01-01T00:00Z", "--json")["num_blocks"] == 0
+    assert run("instances", "trim", instance, "--end", "1h", "--json")["num_blocks"] == 2
+    assert "not a time" in run("instances", "trim", instance, "--end", "20300131", fails=True)
+    assert run("instances", "trim", instance, "--begin", "2001-01-01T00:00Z", "--json")["num_blocks"] == 0
     assert instance in run("instances", "list")
     run("instances", "remove", instance)
     assert run("instances", "list", "--group", team.group, "--json") == []
@@ -96,7 +96,9 @@ def test_the_methods_of_cluster(cluster):
     assert methods.set_group(team.group, key_hash="sha256").quota_bytes == 1 << 20
     assert [group.quota_bytes for group in methods.list_groups() if group.name == team.group] == [1 << 20]
     assert methods.pin(instance, 60, keys=[1, 2]) == 2 and methods.renew_pins(instance, 600) == 1
-    assert [pin.last_key for pin in methods.list_pins(team.group)] == [2] and methods.unpin(instance, 2) == 1
+    assert [pin.last_key for pin in methods.list_pins(team.group)] == [2] and methods.unpin(instance, last_key=2) == 1
+    covered = {"salt": "tenant", "extra_keys": {0: b"image"}}
+    assert methods.pin(instance, 60, tokens=range(8), **covered) == team.cache.block_keys(range(8), **covered)[-1]
     assert methods.explain(instance, keys=[1, 2]).cause == "none" and not methods.compare_instances(instance, instance)
     methods.trim_instance(instance)
     assert [each.num_blocks for each in methods.list_instances(team.group)] == [0]

@@ -1,16 +1,12 @@
-"""What the commands that talk to a running cluster share."""
+"""The options that commands share, and the cluster that they choose."""
 
-import json
-import math
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import BaseModel
 
 from kvcluster._cli.settings import read_flags
-from kvcluster._contract.config import load_config
+from kvcluster._contract.config import Config, load_config
 
 if TYPE_CHECKING:
     from kvcluster._client.admin import Admin
@@ -26,7 +22,10 @@ Salt = Annotated[str | None, typer.Option("--salt", help="The salt that goes wit
 
 # Removals wait for pools, and a hand-over for a whole index to be rebuilt.
 _TIMEOUT_S = 30.0
-_SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def read_config(config_file: Path | None, **flags: str | None) -> Config:
+    return load_config(config_file, **read_flags(flags))
 
 
 def open_stub(name: str | None, config_file: Path | None) -> "Stub":
@@ -34,7 +33,7 @@ def open_stub(name: str | None, config_file: Path | None) -> "Stub":
     from kvcluster._connect import connect
 
     if name is not None or config_file is not None:
-        name = load_config(config_file, **read_flags({"name": name})).name
+        name = read_config(config_file, name=name).name
     return connect(name)
 
 
@@ -46,15 +45,3 @@ def open_admin(name: str | None, config_file: Path | None) -> "Admin":
     admin.status()  # A cluster that is not there is reported soon.
     stub.timeout_s = _TIMEOUT_S
     return admin
-
-
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=BaseModel.model_dump))
-
-
-def parse_duration(text: str) -> float:
-    """In seconds."""
-    parts = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhd]?)\s*", text, re.ASCII)
-    if parts is None or not math.isfinite(float(parts[1])):
-        raise ValueError(f"{text!r:.80} is not a duration; write it as 90s, 15m, 2h or 7d")
-    return float(parts[1]) * _SECONDS_BY_UNIT[parts[2]]
