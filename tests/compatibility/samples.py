@@ -8,14 +8,20 @@ import shutil
 import tarfile
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
+import numpy as np
 
 import kvcluster
 from kvcluster._contract.keys import as_int64, block_keys
 from kvcluster._contract.teams import group_secret
 from kvcluster._ray.runs import RunRecord
+from kvcluster._wire import frames, handshake, messages
+from kvcluster.integrations._vllm.keys import KeyChain
+from kvcluster.worker import AuxSpec, KVShape, ParallelLayout, PrefixTree, RnnShape, ShardCache, ShardView, TreeStorage
 from tests.events.support import PublishedCluster
 from tests.gateway.support import HttpClient, cluster_with_gateway, registration
 from tests.harness import LocalCluster, blocks_for
@@ -24,6 +30,10 @@ FOLDER = Path(__file__).with_name("samples")
 SECRET = "a sample's secret, which guards nothing"
 NAME, BLOCK_BYTES = "sample", 100
 KEYS, REMOVED_KEY = [1, -2, 2**63 - 1], 77
+TOKENS = [101, 2023, 4373, 45595, 0, 2**40, 7, 8, 9]
+SHAPE = KVShape(num_layers=2, num_kv_heads=2, head_dim=2, dtype="float16", block_size=4)
+RNN = RnnShape(num_layers=2, num_heads=2, head_dim=2, d_state=2, d_conv=3, num_groups=2, conv_dtype="float16")
+QUERY = messages.Query(3, "trace", -7, messages.blob(np.array(KEYS)), 17, 2, b"\1\0", 0, True)
 CONFIG = """\
 version = 1
 name = "prod"
@@ -46,11 +56,14 @@ path = "x"
 
 def derived_values():
     """What users keep that is computed: keys from tokens, and groups' secrets."""
-    tokens = as_int64([101, 2023, 4373, 45595, 0, 2**40, 7, 8, 9], "tokens")
+    tokens = as_int64(TOKENS, "tokens")
+    image = SimpleNamespace(modality="image", identifier="ab", mm_position=SimpleNamespace(offset=5, length=2))
+    request = SimpleNamespace(all_token_ids=TOKENS, cache_salt="tenant", mm_features=[image])
     return {
         "plain": block_keys(tokens, 4, "sha256", None, None).tolist(),
         "salted": block_keys(tokens, 4, "sha256", "tenant-ä", {1: b"image"}).tolist(),
         "tair": block_keys(tokens, 4, "tair", None, None).tolist(),
+        "vllm": KeyChain(request, 4, "update", "adapter").up_to(len(TOKENS)).tolist(),
         "group_secret": group_secret(SECRET, "chat/ü", 3),
     }
 
@@ -62,6 +75,60 @@ def pool_settings(folder, has_disk):
 
 def open_cache(cluster):
     return cluster.cache("model", BLOCK_BYTES, group="chat")
+
+
+def worker_settings(folder):
+    return pool_settings(folder, has_disk=True) | {"name": "workers", "disk_path": str(folder / "workers")}
+
+
+def counting(shape, dtype):
+    """No two elements are equal, so any change of order shows."""
+    return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+
+
+def open_tree(cluster):
+    aux = [AuxSpec("routing", num_layers=2, per_token_size=3, dtype="int16")]
+    return PrefixTree(SHAPE, 8, storage=TreeStorage(cluster.stub, "tree"), aux=aux)
+
+
+def tree_data():
+    """The KV and the aux data of the full blocks."""
+    return counting((2, 2, 2, 8, 2), np.float16), counting((2, 8, 3), np.int16)
+
+
+def open_shards(cluster):
+    return ShardCache(cluster.stub, "shards", ParallelLayout(replace(SHAPE, rnn=RNN)), 0)
+
+
+def shard_data(shard):
+    """The KV of two blocks, and the SSM and conv state."""
+    kv = counting((2, *shard.block_shape), np.float16)
+    return kv, counting(shard.ssm_shape, np.float32), counting(shard.conv_shape, np.float16)
+
+
+def _write_workers_blocks(cluster):
+    kv, routing = tree_data()
+    with open_tree(cluster) as tree, tree.acquire(TOKENS) as request:
+        request.write(kv, 0)
+        request.write(routing, 0, aux="routing")
+        request.commit(8)
+    with open_shards(cluster) as shards:
+        kv, ssm, conv = shard_data(shards.shard)
+        assert shards.put(shards.block_keys(TOKENS), ShardView(kv, ssm=ssm, conv=conv)).num_stored == 2
+
+
+def _connection():
+    """A group's handshake, and a frame."""
+    secret = group_secret(SECRET, "chat", 0)
+    hello = handshake.new_hello(secret)
+    challenge, proof = handshake.challenge_for(hello, SECRET)
+    return {
+        "secret": secret,
+        "hello": hello,
+        "challenge": challenge,
+        "proof": proof,
+        "frame": frames.encode_frame(QUERY),
+    }
 
 
 def _fill(cluster):
@@ -91,9 +158,12 @@ def _write_running_cluster(folder):
 def _write_all(folder):
     (folder / "config.toml").write_text(CONFIG)
     (folder / "derived.json").write_text(json.dumps(derived_values()))
+    (folder / "wire.msgpack").write_bytes(msgspec.msgpack.encode(_connection()))
     _write_running_cluster(folder / "running")
     with LocalCluster(**pool_settings(folder, True)) as cluster:
         _fill(cluster)
+    with LocalCluster(**worker_settings(folder)) as cluster:
+        _write_workers_blocks(cluster)
     with PublishedCluster(events_path=str(folder / "events")) as cluster:
         cache = _fill(cluster)
         cache.match([*KEYS, 5], num_tokens=17)

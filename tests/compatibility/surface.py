@@ -15,9 +15,18 @@ import typer
 
 import kvcluster
 from kvcluster._cli import app
+from kvcluster._contract import events, records
+from kvcluster._contract.config import ENV_PREFIX
 from kvcluster._gateway import schema
 from kvcluster._metrics.definitions import METRICS, PREFIX
+from kvcluster._optimizer import plan
+from kvcluster._ray.placement import MEMORY_LABEL
 from kvcluster._wire import codec
+from kvcluster._wire.file_messages import PLACE
+from kvcluster._workloads.bench import rows as bench
+from kvcluster._workloads.bench.options import Section
+from kvcluster._workloads.replay import report as replay
+from kvcluster._workloads.replay.options import Fault
 from kvcluster.integrations._vllm.ledger import COUNTERS
 from kvcluster.integrations._vllm.settings import Settings
 from kvcluster.worker._tree import stats as tree_stats
@@ -26,16 +35,18 @@ RECORD = Path(__file__).with_name("surface.txt")
 PACKAGES = ["kvcluster", "kvcluster.events", "kvcluster.worker", "kvcluster.integrations.transformers"]
 _ONLY_RETURNED = {
     "kvcluster.Cluster",
+    "kvcluster.Stub",
+    "kvcluster.worker.TreeStats",
     "kvcluster.worker.TreeRequest",
     "kvcluster.integrations.transformers.Conversation",
 }
+_REPORTS = {"<optimize --json>": plan.Report, "<replay --json>": replay.Report, "<bench --json>": bench.Results}
 _PROTOCOLS = {"__init__", "__enter__", "__aenter__", "__iter__", "__len__", "__getitem__", "__call__"}
 
 
 def surface():
-    return sorted(
-        {*_python(), *_command_line(typer.main.get_command(app), "kvcluster"), *_metrics(), *_routes(), *_messages()}
-    )
+    commands = _command_line(typer.main.get_command(app), "kvcluster")
+    return sorted({*_python(), *commands, *_settings(), *_events(), *_metrics(), *_routes(), *_messages()})
 
 
 def _python():
@@ -44,7 +55,7 @@ def _python():
         for package in PACKAGES
         for name in import_module(package).__all__
     ]
-    yield from (f"vllm-setting {name}" for name in Settings.model_fields)
+    pending += _REPORTS.items()
     seen = {value for _, value in pending if inspect.isclass(value)}
     while pending:
         name, value = pending.pop(0)
@@ -52,10 +63,12 @@ def _python():
             yield f"python {name}{_parameters(value) if callable(value) else ''}"
             continue
         yield f"python {name}"
-        for member, text, annotation in _members(value):
+        for member, text, annotation, arguments in _members(value):
             if member == "__init__" and (name.startswith("<") or name in _ONLY_RETURNED):
                 continue
             yield f"python {name}.{member}{text}"
+            for where, hint in [("", annotation), *((f"({key}=)", hint) for key, hint in arguments.items())]:
+                yield from (f"python {name}.{member}{where} may be {choice!r}" for choice in _choices(hint))
             # What a public call returns is public too, although it has no name to be imported by.
             for found in _our_classes(annotation):
                 if found not in seen:
@@ -65,7 +78,7 @@ def _python():
 
 def _members(cls):
     if issubclass(cls, enum.Enum):
-        yield from ((member.name, f" = {member.value!r}", None) for member in cls)
+        yield from ((member.name, f" = {member.value!r}", None, {}) for member in cls)
         return
     if issubclass(cls, pydantic.BaseModel):
         fields = {name: field.annotation for name, field in cls.model_fields.items()}
@@ -73,14 +86,20 @@ def _members(cls):
         fields = _hints(cls)
     else:
         fields = {}
-    yield from ((name, "", annotation) for name, annotation in fields.items() if not name.startswith("_"))
+    for index, (name, annotation) in enumerate(fields.items()):
+        if not name.startswith("_"):
+            # Callers unpack tuples, so their order counts.
+            yield name, f" at {index}" if issubclass(cls, tuple) else "", annotation, {}
+    if cls.__module__.startswith("kvcluster._workloads"):
+        return  # Users see only the JSON.
     for base in filter(_is_ours, cls.__mro__):
-        yield from ((name, "", None) for name in _attributes(base))
+        yield from ((name, "", None, {}) for name in _attributes(base))
         for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if inspect.isfunction(function) and (name in _PROTOCOLS or not name.startswith("_")):
                 text = "" if isinstance(member, property) else _parameters(function)
-                yield name, text, _hints(function).get("return")
+                hints = _hints(function)
+                yield name, text, hints.pop("return", None), hints
 
 
 def _attributes(cls):
@@ -109,6 +128,12 @@ def _our_classes(annotation):
         yield from _our_classes(argument)
 
 
+def _choices(annotation):
+    if typing.get_origin(annotation) is typing.Literal:
+        return typing.get_args(annotation)
+    return [choice for argument in typing.get_args(annotation) for choice in _choices(argument)]
+
+
 def _parameters(function):
     parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
     text = str(inspect.Signature([each for each in parameters if each.name not in ("self", "cls")]))
@@ -122,6 +147,26 @@ def _command_line(command, path):
         yield from (f"command {path} {name if name.startswith('-') else name.upper()}" for name in names)
     for name, child in getattr(command, "commands", {}).items():
         yield from _command_line(child, f"{path} {name}")
+
+
+def _settings():
+    """What users write into scripts, manifests and engines' configurations."""
+    variables = {ENV_PREFIX + name.upper() for name in kvcluster.Config.model_fields if name != "version"}
+    for path in Path(kvcluster.__file__).parent.rglob("*.py"):
+        variables.update(re.findall(rf'"({ENV_PREFIX}[A-Z_]+)"', path.read_text()))
+    yield from (f"variable {name}" for name in variables)
+    for flag, choices in {"bench --only": Section, "replay --fault": Fault, "optimize --policy": plan.POLICIES}.items():
+        yield from (f"command kvcluster {flag} {choice}" for choice in choices)
+    yield f"node-label {MEMORY_LABEL}"
+    yield from (f"vllm-setting {name}" for name in Settings.model_fields)
+    # Importing it would need vLLM.
+    connector = Path(kvcluster.__file__).parent / "integrations/vllm.py"
+    names = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", connector.read_text(), re.MULTILINE | re.DOTALL)[1])
+    yield from (f"vllm-connector kvcluster.integrations.vllm.{name}" for name in names)
+
+
+def _events():
+    yield from (f"event {value}" for name, value in vars(events).items() if name.isupper() and isinstance(value, str))
 
 
 def _metrics():
@@ -145,9 +190,20 @@ def _routes():
 
 def _messages():
     """Each release serves the previous one's clients, so fields may only be appended."""
-    for message in msgspec.inspect.type_info(codec.decoder.type).types:
-        yield f"wire {message.tag} needs {sum(field.required for field in message.fields)}"
-        yield from (f"wire {message.tag} {index} {field.name}" for index, field in enumerate(message.fields))
+    pending, seen = [msgspec.inspect.type_info(codec.decoder.type)], set()
+    while pending:
+        info = pending.pop()
+        if not isinstance(info, msgspec.inspect.StructType):
+            pending += [*getattr(info, "types", ()), *getattr(info, "item_types", ())]
+            pending += [getattr(info, name) for name in ("item_type", "value_type") if hasattr(info, name)]
+        elif (name := info.tag or f"<{info.cls.__name__}>") not in seen:
+            seen.add(name)
+            yield f"wire {name} needs {sum(field.required for field in info.fields)}"
+            yield from (f"wire {name} {index} {field.name}" for index, field in enumerate(info.fields))
+            pending += [field.type for field in info.fields]
+    for name, record in {"ROW": records.ROW, "ENTRY": records.ENTRY, "PLACE": PLACE}.items():
+        yield f"wire <{name}> takes {record.itemsize}"
+        yield from (f"wire <{name}> {offset} {field} {kind.str}" for field, (kind, offset) in record.fields.items())
 
 
 if __name__ == "__main__":

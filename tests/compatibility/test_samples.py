@@ -13,6 +13,8 @@ import kvcluster
 from kvcluster._contract.config import load_config
 from kvcluster._optimizer.traces import read_trace
 from kvcluster._ray.runs import read_run
+from kvcluster._wire import frames, handshake
+from kvcluster.worker import ShardView
 from tests.compatibility import samples
 from tests.compatibility.samples import BLOCK_BYTES, KEYS, NAME, REMOVED_KEY
 from tests.gateway.support import HttpClient, cluster_with_gateway
@@ -63,6 +65,25 @@ def test_arena_and_records_of_a_running_cluster(sample):
         store.put(key, value)
     with LocalCluster(run_id=record.run_id, store=store, **samples.pool_settings(folder, has_disk=False)) as cluster:
         assert_whole(cluster)
+
+
+def test_blocks_of_the_prefix_tree_and_of_shards(sample):
+    with LocalCluster(**samples.worker_settings(sample)) as cluster:
+        with samples.open_tree(cluster) as tree, tree.acquire(samples.TOKENS) as request:
+            assert all(map(np.array_equal, (request.read(), request.read(aux="routing")), samples.tree_data()))
+        with samples.open_shards(cluster) as shards:
+            expected = samples.shard_data(shards.shard)
+            kv, ssm, conv = map(np.zeros_like, expected)
+            assert shards.get(shards.block_keys(samples.TOKENS), ShardView(kv, ssm=ssm, conv=conv)) == 2
+            assert all(map(np.array_equal, (kv, ssm, conv), expected))
+
+
+def test_handshake_and_frames(sample):
+    wire = msgspec.msgpack.decode((sample / "wire.msgpack").read_bytes())
+    assert handshake.proof_for(wire["hello"], wire["challenge"], wire["secret"]) == wire["proof"]
+    challenge, proof = handshake.challenge_for(wire["hello"], samples.SECRET)
+    assert handshake.proof_for(wire["hello"], challenge, wire["secret"]) == proof
+    assert frames.FrameParser().feed(wire["frame"]) == [samples.QUERY]
 
 
 def test_event_log(sample):
