@@ -166,21 +166,14 @@ def _twin_of(table: Table, block: int, part: int, after_generation: int) -> int:
 
 
 @subroutine
-def supersede_twin(table: Table, block: int) -> int:
-    """If the part that was listed last has a twin, make the older one spare, and return its generation. Else 0."""
-    owner = table.tree.blocks[block]
-    part = owner.first_part + 0
+def supersede_twin(table: Table, block: int, part: int) -> int:
+    """If the part has a twin, make the older one spare, and return its generation. Else 0."""
     twin = _twin_of(table, block, part, np.int64(0))
     if not twin or table.totals[0].num_spare_parts >= MAX_SPARE_PARTS:
         return 0
-    if table.parts[twin].generation < table.parts[part].generation:
-        part = twin
-    else:
-        # Look-ups take the first part of a spec, which must not be the one that is about to go.
-        owner.first_part = table.parts[part].next
-        table.parts[part].next, table.parts[twin].next = table.parts[twin].next, part
-    set_spare(table, block, part, np.bool_(True))
-    return int(table.parts[part].generation)
+    older = twin if table.parts[twin].generation < table.parts[part].generation else part
+    set_spare(table, block, older, np.bool_(True))
+    return int(table.parts[older].generation)
 
 
 @kernel

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvcluster._contract.limits import MAX_PINNED_KEYS
 from kvcluster._contract.types import Int32Array, Int64Array, Records
 from kvcluster._native import kernel, prefetch, reserve, subroutine
 
@@ -33,6 +34,9 @@ BLOCK = np.dtype(
     ],
     align=True,
 )
+# A block whose root was looked for, and that root. It holds until a block is deleted, and so loses its parent.
+_SHORTCUT = np.dtype([("block", "i4"), ("ancestor", "i4"), ("num_deletions", "i8")])
+_NUM_SHORTCUTS = 1 << 12
 _TOTALS = np.dtype(
     [
         ("num_blocks", "i8"),
@@ -41,13 +45,15 @@ _TOTALS = np.dtype(
         ("num_buckets", "i8"),
         # The smallest power of two that is at least num_buckets, less one.
         ("bucket_mask", "i8"),
-        # The last block whose root was looked for, and that root. Along a chain it makes the search O(1).
-        ("climbed_from", "i8"),
-        ("climbed_to", "i8"),
+        ("num_deletions", "i8"),
+        # By the block's low bits. Without them, mending chains that lie across pools takes the square of their length.
+        ("shortcuts", _SHORTCUT, (_NUM_SHORTCUTS,)),
     ]
 )
 _BUCKETS_PER_BLOCK = 1.5
 _PREFETCH_BATCH = 64
+# A new leader's tree already has the pinned keys.
+_MAX_REHASHED_ROWS = MAX_PINNED_KEYS + 1
 
 
 class Tree(NamedTuple):
@@ -65,14 +71,6 @@ def new_tree(max_blocks: int) -> Tree:
     )
     tree.totals["num_rows"] = tree.totals["num_buckets"] = 1
     return tree
-
-
-def expect_blocks(tree: Tree, num_blocks: int) -> None:
-    """Size an empty tree's buckets at once, which spares a bulk load the splitting."""
-    if tree.totals["num_blocks"][0] == 0:
-        num_buckets = max(1, min(len(tree.buckets), int(_BUCKETS_PER_BLOCK * num_blocks)))
-        tree.totals["num_buckets"] = num_buckets
-        tree.totals["bucket_mask"] = (1 << (num_buckets - 1).bit_length()) - 1
 
 
 def buckets_for(tree: Tree, start: int, stop: int) -> Int32Array:
@@ -116,6 +114,30 @@ def find_all(tree: Tree, instance: int, keys: Int64Array) -> Int32Array:
 
 
 @subroutine
+def _link(tree: Tree, block: int) -> None:
+    row = tree.blocks[block]
+    bucket = bucket_of(tree, row.instance + 0, row.key)
+    row.next = tree.buckets[bucket]
+    tree.buckets[bucket] = block
+
+
+@kernel
+def expect_blocks(tree: Tree, num_blocks: int) -> None:
+    """Give a small tree its buckets at once, which spares a bulk load the splitting."""
+    totals, num_buckets = tree.totals[0], min(len(tree.buckets), int(_BUCKETS_PER_BLOCK * num_blocks))
+    if totals.num_rows > _MAX_REHASHED_ROWS or num_buckets < 2 * totals.num_buckets:
+        return
+    for row in tree.blocks[: totals.num_rows]:
+        tree.buckets[bucket_of(tree, row.instance + 0, row.key)] = 0
+    totals.num_buckets = num_buckets
+    while totals.bucket_mask < num_buckets - 1:
+        totals.bucket_mask = 2 * totals.bucket_mask + 1
+    for block in range(totals.num_rows):
+        if tree.blocks[block].instance:
+            _link(tree, block)
+
+
+@subroutine
 def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
     """A new block is a ghost: the caller gives it bytes, a child or a hold."""
     block = find(tree, instance, key)
@@ -130,9 +152,7 @@ def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
         totals.num_rows += 1
     row = tree.blocks[block]
     row.key, row.instance, row.queue = key, instance, queue
-    bucket = bucket_of(tree, instance, key)
-    row.next = tree.buckets[bucket]
-    tree.buckets[bucket] = block
+    _link(tree, block)
     totals.num_blocks += 1
     while totals.num_buckets < _BUCKETS_PER_BLOCK * totals.num_blocks:
         # Split: the bucket that one more bit of the hash would divide gives some blocks to a new one.
@@ -144,11 +164,8 @@ def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
         moving = tree.buckets[source]
         tree.buckets[source] = 0
         while moving:
-            moved = tree.blocks[moving]
-            following = moved.next
-            bucket = bucket_of(tree, moved.instance + 0, moved.key)
-            moved.next = tree.buckets[bucket]
-            tree.buckets[bucket] = moving
+            following = tree.blocks[moving].next
+            _link(tree, moving + 0)
             moving = following
     return block
 
@@ -162,10 +179,13 @@ def attach(tree: Tree, block: int, parent: int) -> None:
     if tree.blocks[block].num_children:
         root = parent
         while tree.blocks[root].parent:
-            root = totals.climbed_to if root == totals.climbed_from else tree.blocks[root].parent
+            known = totals.shortcuts[root & (_NUM_SHORTCUTS - 1)]
+            is_known = known.block == root and known.num_deletions == totals.num_deletions
+            root = known.ancestor if is_known else tree.blocks[root].parent
         if root == block:
             return
-        totals.climbed_from, totals.climbed_to = block, root
+        known = totals.shortcuts[block & (_NUM_SHORTCUTS - 1)]
+        known.block, known.ancestor, known.num_deletions = block, root, totals.num_deletions
     tree.blocks[block].parent = parent
     tree.blocks[parent].num_children += 1
 
@@ -207,7 +227,7 @@ def free_if_unused(tree: Tree, block: int) -> None:
 @kernel
 def delete(tree: Tree, departed: Int32Array) -> None:
     """Free blocks that the policy has evicted or forgotten, or keep them as ghosts."""
-    tree.totals[0].climbed_from = 0
+    tree.totals[0].num_deletions += 1
     for block in departed:
         prefetch(tree.buckets, bucket_of(tree, tree.blocks[block].instance + 0, tree.blocks[block].key))
     for block in departed:

@@ -19,38 +19,24 @@ from kvcluster._index.table import (
     set_previous_key,
     take_slot,
 )
-from kvcluster._index.tree import attach, bucket_of, find, find_all, find_or_add
+from kvcluster._index.tree import Tree, attach, bucket_of, find, find_all, find_or_add
 from kvcluster._native import kernel, prefetch, subroutine
 
-_PREFETCH_DISTANCE = 16
+_LOAD_BATCH = 256
+_PREFETCHED_LEVELS = 3
 _MAX_SPECS = limits.MAX_SPECS
 
 
 @subroutine
 def _one_location_has(table: Table, block: int, specs: BoolArray, num_specs: int) -> bool:
-    first_part = table.tree.blocks[block].first_part
-    # Newest first, each location is one run of the list, and one pass will do. A block can have thousands.
-    part, last_generation, num_found, is_ordered = first_part, 1 << 62, 0, True
+    """The list is newest first, so each location is one run of it."""
+    part, last_generation, num_found = table.tree.blocks[block].first_part, 0, 0
     while part:
-        generation = table.parts[part].generation
-        is_ordered &= generation <= last_generation
-        num_found = (num_found if generation == last_generation else 0) + specs[table.parts[part].spec]
+        listed = table.parts[part]
+        num_found = (num_found if listed.generation == last_generation else 0) + specs[listed.spec]
         if num_found == num_specs:
             return True
-        part, last_generation = table.parts[part].next, generation
-    if is_ordered:
-        return False
-    candidate, last_generation = first_part, 0
-    while candidate:
-        generation = table.parts[candidate].generation
-        if generation != last_generation:
-            part, num_found = first_part, 0
-            while part:
-                num_found += table.parts[part].generation == generation and specs[table.parts[part].spec]
-                part = table.parts[part].next
-            if num_found == num_specs:
-                return True
-        candidate, last_generation = table.parts[candidate].next, generation
+        part, last_generation = listed.next, listed.generation
     return False
 
 
@@ -195,14 +181,48 @@ def instances_of(entries: Records, sorted_uids: Int64Array, numbers: Int32Array,
     for index in range(len(entries)):
         entry = entries[index]
         if sorted_uids[place] != entry.instance_uid:
-            place, stop = 0, len(sorted_uids) - 1
-            while place < stop:
-                middle = (place + stop) // 2
-                place, stop = (middle + 1, stop) if sorted_uids[middle] < entry.instance_uid else (place, middle)
+            place = int(np.searchsorted(sorted_uids, entry.instance_uid))
         is_known = sorted_uids[place] == entry.instance_uid and entry.spec < _MAX_SPECS and entry.num_bytes > 0
         fits = is_known and spec_bytes[numbers[place] * _MAX_SPECS + entry.spec] == entry.num_bytes
         found[index] = numbers[place] if fits else 0
     return found
+
+
+@subroutine
+def _prefetch_rows(tree: Tree, entries: Records, instances: Int32Array, start: int, wanted: Int32Array) -> None:
+    """Fetch what the next entries' searches will read, a level at a time, so that the cache misses overlap."""
+    num_wanted = 0
+    for index in range(start, min(len(entries), start + _LOAD_BATCH)):
+        entry, instance = entries[index], instances[index] + 0
+        wanted[num_wanted] = bucket_of(tree, instance, entry.key)
+        num_wanted += 1
+        if entry.parent_key != entries[index - 1].key:
+            wanted[num_wanted] = bucket_of(tree, instance, entry.parent_key)
+            num_wanted += 1
+    for index in range(num_wanted):
+        prefetch(tree.buckets, wanted[index])
+    for level in range(_PREFETCHED_LEVELS):
+        num_left = 0
+        for index in range(num_wanted):
+            block = tree.blocks[wanted[index]].next if level else tree.buckets[wanted[index]]
+            # Half of the rows end in the next cache line.
+            prefetch(tree.blocks, block)
+            prefetch(tree.blocks, block + 1)
+            wanted[num_left] = block
+            num_left += block != 0
+        num_wanted = num_left
+
+
+@subroutine
+def _sort_in_first_part(table: Table, block: int) -> None:
+    """Pools are read side by side and return at any time, but a block's list must stay newest first."""
+    owner, parts = table.tree.blocks[block], table.parts
+    newer = part = owner.first_part + 0
+    while parts[newer].next and parts[parts[newer].next].generation > parts[part].generation:
+        newer = parts[newer].next + 0
+    if newer != part:
+        owner.first_part = parts[part].next
+        parts[part].next, parts[newer].next = parts[newer].next, part
 
 
 @kernel
@@ -213,31 +233,33 @@ def load(
 
     Returns the blocks that came to life, and the locations that an interrupted move has left behind, now spare.
     """
-    tree = table.tree
+    tree, wanted = table.tree, np.empty(2 * _LOAD_BATCH, np.int32)
     new_blocks, older = np.empty(len(entries), np.int32), np.empty(len(entries), LOCATION)
     num_new = num_older = block = 0
     for index in range(len(entries)):
-        far = min(index + 2 * _PREFETCH_DISTANCE, len(entries) - 1)
-        near = min(index + _PREFETCH_DISTANCE, len(entries) - 1)
-        prefetch(tree.buckets, bucket_of(tree, instances[far] + 0, entries[far].key))
-        prefetch(tree.blocks, tree.buckets[bucket_of(tree, instances[near] + 0, entries[near].key)])
+        if index % _LOAD_BATCH == 0:
+            _prefetch_rows(tree, entries, instances, index, wanted)
         entry, instance, previous = entries[index], instances[index] + 0, block
         queue = queues[instance] + 0
         block = find_or_add(tree, instance, queue, entry.key)
-        if tree.blocks[block].num_bytes == 0:
-            new_blocks[num_new] = block
-            num_new += 1
+        is_new = tree.blocks[block].num_bytes == 0
         part = add_part(table, block, entry.spec + 0, entry)
         table.parts[part].is_serving = True
         put_in_pool(table, part, pool, entry.slot + 0, np.int64(entry.num_bytes))
-        recount_serving_specs(table, block)
         if entry.flags & HAS_PARENT and not tree.blocks[block].parent:
             # Entries come in the order of writing, so the parent is usually the block before.
             if tree.blocks[previous].key != entry.parent_key or tree.blocks[previous].instance != instance:
                 previous = find_or_add(tree, instance, queue, entry.parent_key)
             attach(tree, block, previous)
         set_previous_key(table, block, part, entry)
-        generation = supersede_twin(table, block) if table.parts[part].next else 0
+        if is_new:
+            tree.blocks[block].num_serving_specs = 1
+            new_blocks[num_new] = block
+            num_new += 1
+            continue
+        _sort_in_first_part(table, block)
+        recount_serving_specs(table, block)
+        generation = supersede_twin(table, block, part)
         if generation:
             older[num_older].block, older[num_older].generation = block, generation
             num_older += 1

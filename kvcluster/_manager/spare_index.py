@@ -1,5 +1,6 @@
 """An empty index that a standby keeps ready for its term."""
 
+import ctypes
 import mmap
 
 import numpy as np
@@ -7,12 +8,18 @@ import numpy as np
 from kvcluster._contract.config import Config
 from kvcluster._manager.index import Index
 
-# About 2 ms of page faults. A standby serves no look-ups, and heartbeats can wait that long.
-_PARTS_PER_STEP = 1 << 15
+_MIN_PARTS_PER_STEP = 1 << 15
+# Some 10 ms of page faults. A standby serves no look-ups, and heartbeats can wait that long.
+_MAX_PARTS_PER_STEP = 1 << 17
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class SpareIndex:
-    """Fresh memory costs a third of the time that loading the directories takes, so it is touched beforehand."""
+    """Fresh memory would double the time that loading the directories takes, so it is touched beforehand.
+
+    It is taken in huge pages where the kernel has them, since loading goes all over it and would miss the TLB.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -21,16 +28,28 @@ class SpareIndex:
 
     def grow_towards(self, num_parts: int) -> None:
         """Take one step, unless the memory for that many parts is nearly there."""
-        start, stop = self._num_ready, self._num_ready + _PARTS_PER_STEP
-        if stop <= min(num_parts, self._config.max_blocks):
-            self._index, self._num_ready = self._index or self._new_index(), stop
-            for rows in self._index.memory_for(start, stop):
-                rows.view(np.uint8)[:: mmap.PAGESIZE] = 0
+        start = self._num_ready
+        stop = min(start + _MAX_PARTS_PER_STEP, num_parts, self._config.max_blocks)
+        if stop - start < _MIN_PARTS_PER_STEP:
+            return
+        if self._index is None:
+            self._index = self._new_index()
+            self._advise(self._index, mmap.MADV_HUGEPAGE)
+        for rows in self._index.memory_for(start, stop):
+            rows.view(np.uint8)[:: mmap.PAGESIZE] = 0
+        self._num_ready = stop
 
     def take(self, first_generation: int) -> Index:
+        if self._index is not None:
+            # It keeps those that it has. Getting another can take milliseconds, which look-ups would wait for.
+            self._advise(self._index, mmap.MADV_NOHUGEPAGE)
         index, self._index, self._num_ready = self._index or self._new_index(), None, 0
         index.next_generation = first_generation
         return index
 
     def _new_index(self) -> Index:
         return Index(self._config.policy, self._config.max_blocks, first_generation=0)
+
+    def _advise(self, index: Index, advice: int) -> None:
+        for rows in index.memory_for(0, self._config.max_blocks):
+            _madvise(rows.ctypes.data, rows.nbytes, advice)  # A refusal only costs speed.

@@ -14,6 +14,7 @@ from kvcluster._pool.directory import STREAM_HOLDER, Directory, Hold
 from kvcluster._pool.meter import Meter
 from kvcluster._pool.mover import Mover, hash_open_parts
 from kvcluster._pool.saver import STUCK_S
+from kvcluster._pool.scan_order import oldest_first
 from kvcluster._pool.teams import PoolTeams
 from kvcluster._pool.tier import DiskTier
 from kvcluster._pool.tiered import TieredDirectory
@@ -135,7 +136,8 @@ class Pool:
             return False
         is_last = len(slots) <= _SCAN_CHUNK_ENTRIES
         self._unsent_slots = None if is_last else slots[_SCAN_CHUNK_ENTRIES:]
-        leader.send(m.Entries(self._epoch, blob(self._directory.stored_entries(slots[:_SCAN_CHUNK_ENTRIES])), is_last))
+        entries = self._directory.stored_entries(slots[:_SCAN_CHUNK_ENTRIES])
+        leader.send(m.Entries(self._epoch, m.as_blob(entries.view(np.uint8)), is_last))
         return not is_last
 
     def save_to_disk(self) -> None:
@@ -183,8 +185,7 @@ class Pool:
             self._teams.on_freed()
             self._settle(b"", lambda: send(slots[:0]))
         else:
-            # Slots are mostly in runs of rising generations, which a stable sort merges quickly.
-            self._reactor.offload(lambda: slots[np.argsort(generations, kind="stable")], send, lambda _: leader.close())
+            self._reactor.offload(lambda: oldest_first(slots, generations), send, lambda _: leader.close())
 
     def _change(self, leader: Channel, order: m.Change) -> None:
         if order.freed:

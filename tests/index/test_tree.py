@@ -20,13 +20,14 @@ def longest_bucket(tree):
     return length
 
 
-@pytest.mark.parametrize("expected_blocks", [0, 777, 1 << 20])
+@pytest.mark.parametrize(("expected_blocks", "first_expecting_step"), [(0, 0), (777, 0), (1 << 20, 0), (1 << 20, 55)])
 @pytest.mark.parametrize("kind", KEY_KINDS)
-def test_the_tree_finds_what_a_dict_does_as_it_grows_and_shrinks(kind, expected_blocks):
+def test_the_tree_finds_what_a_dict_does_as_it_grows_and_shrinks(kind, expected_blocks, first_expecting_step):
     rng, model, universe = random.Random(expected_blocks), {}, [*map(KEY_KINDS[kind], range(1500))]
     tree = new_tree(3 * len(universe))
-    expect_blocks(tree, expected_blocks)
     for step in range(120):
+        if step == first_expecting_step:
+            expect_blocks(tree, expected_blocks)
         instance, is_adding = rng.choice([1, 2, 4096]), rng.random() < (0.9 if step % 60 < 40 else 0.1)
         keys = [
             key for key in rng.sample(universe, rng.choice([1, 64, 65, 700])) if ((instance, key) in model) != is_adding
@@ -40,6 +41,15 @@ def test_the_tree_finds_what_a_dict_does_as_it_grows_and_shrinks(kind, expected_
         assert find_all(tree, instance, np.array(universe)).tolist() == [model.get((instance, k), 0) for k in universe]
         assert len(set(model.values()) - {0}) == len(model) == tree.totals["num_blocks"][0]
     assert longest_bucket(tree) <= 10
+
+
+def test_pinned_keys_or_an_empty_pool_do_not_cost_a_load_its_buckets():
+    tree = new_tree(10_000)
+    hold(tree, 1, 0, np.arange(10), 1)
+    expect_blocks(tree, 10_000)
+    expect_blocks(tree, 0)
+    assert tree.totals["num_buckets"][0] >= 10_000
+    assert find_all(tree, 1, np.arange(10)).all()
 
 
 def test_freed_rows_are_used_again():

@@ -22,7 +22,7 @@ def test_a_standby_that_has_prepared_serves_every_block():
     with LocalCluster(num_managers=2, memory_bytes=8 << 20, max_blocks=len(keys), policy="adaptive") as cluster:
         cache = cluster.cache(block_bytes=8)
         assert cache.put(keys, blocks_for(keys, 8)).num_stored == len(keys)
-        wait_until(lambda: any(each._manager._spare._num_ready == 1 << 16 for each in cluster.managers.values()))
+        wait_until(lambda: any(each._manager._spare._num_ready >= 1 << 15 for each in cluster.managers.values()))
         cluster.crash_leader()
         out = np.zeros((len(keys), 8), np.uint8)
         assert cache.get(keys, out) == len(keys) and (out == blocks_for(keys, 8)).all()
