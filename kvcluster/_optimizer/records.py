@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import numpy as np
 
-from kvcluster._contract.types import Int64Array
 from kvcluster._optimizer.lines import Line, read_lines
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
@@ -81,18 +79,9 @@ def _describe(error: Exception, line: Line) -> str:
         return "this is a Git LFS pointer; fetch the trace with `git lfs pull`"
     if line.text == "{" or not line.text.startswith("{"):
         return f"expected one JSON object a line, got {line.text[:40]!r}"
+    if re.search(r"got `float` - at `\$\.(hash_ids|\w*keys)", str(error)):
+        return f"{error}: keys are whole numbers, and a float loses the last digits of a large one".replace("`$.", "`")
     if position := re.search(r"\(byte (\d+)\)$", str(error)):
         excerpt = line.text.encode()[max(0, int(position[1]) - 20) :][:40].decode(errors="replace")
         return f"{error}, near {excerpt!r}"
     return str(error).replace("Input data was truncated", "the JSON is cut short").replace("`$.", "`")
-
-
-def as_keys(values: list[int]) -> Int64Array:
-    """Unsigned values wrap to int64."""
-    try:
-        return np.array(values, np.int64)
-    except OverflowError:
-        for value in values:
-            if not -(1 << 63) <= value < 1 << 64:
-                raise ValueError(f"the key {value} does not fit in 64 bits") from None
-        return np.array([value % (1 << 64) for value in values], np.uint64).view(np.int64)

@@ -11,17 +11,18 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from kvcluster._contract import events
+from kvcluster._contract.keys import as_int64
 from kvcluster._contract.limits import MAX_OPEN_WRITES
 from kvcluster._contract.masks import pack_mask, selected
 from kvcluster._contract.types import BoolArray, Int64Array
 from kvcluster._native import kernel
 from kvcluster._optimizer.lines import Line
-from kvcluster._optimizer.records import Mask, Record, as_keys, read_records
+from kvcluster._optimizer.records import Mask, Record, read_records
 
 _Value = TypeVar("_Value")
 _MOONCAKE_BLOCK_SIZE = 512
 _BAILIAN_BLOCK_SIZE = 16
-_EVENT_LOG_VERSION = "1"
 _NUM_LOOKAHEAD_RECORDS = 256
 _MAX_WARNINGS = 20
 _QUERY_TYPES = ("prefix_match", "batch_get", "reverse_roll_sw_match")
@@ -119,7 +120,7 @@ class _Reader:
     def _convert(self, record: Record, instance_id: str) -> Request | None:
         if record.hash_ids is not None:
             return self._from_hash_ids(record, instance_id)
-        if record.trigger_time_us is not None or record.type in ("GetCacheLocation", "EventsDropped"):
+        if record.trigger_time_us is not None or record.type in (events.QUERY, events.DROPPED):
             return self._from_event(record, instance_id)
         if record.type is None and record.block_keys is not None:
             self._set_format("tair-kvcache")
@@ -140,7 +141,7 @@ class _Reader:
         num_tokens = _required(record.input_length, "input_length")
         if not num_tokens // block_size <= len(ids) <= num_tokens // block_size + 1:
             raise ValueError(f"{len(ids)} hash_ids do not fit input_length {num_tokens} in {block_size}-token blocks")
-        keys, time_s = as_keys(ids)[: num_tokens // block_size], record.timestamp or 0.0
+        keys, time_s = as_int64(ids, "`hash_ids`")[: num_tokens // block_size], record.timestamp or 0.0
         if self.notes.format == "mooncake" and block_size == _MOONCAKE_BLOCK_SIZE:
             return Request(keys, num_tokens, block_size, time_s / 1e3, instance_id)
         # Chaining does no harm to ids that already stand for prefixes.
@@ -154,7 +155,7 @@ class _Reader:
         if record.timestamp_ns is not None and not record.timestamp_ns > 0:
             raise ValueError("`timestamp_ns` must be positive")
         if record.type == "write":
-            return self._write(record, instance_id, as_keys(_required(record.keys, "keys")))
+            return self._write(record, instance_id, as_int64(_required(record.keys, "keys"), "`keys`"))
         if not record.input_len:
             raise ValueError("`input_len` must be there and positive")
         request = self._query(record, instance_id, record.input_len)
@@ -162,30 +163,30 @@ class _Reader:
 
     def _from_event(self, record: Record, instance_id: str) -> Request | None:
         self._set_format("event log")
-        if record.version is not None and str(record.version) != _EVENT_LOG_VERSION:
+        if record.version is not None and str(record.version) != str(events.EVENT_VERSION):
             raise ValueError(f"event log version {record.version!r:.20} is not known to this release")
         write_id = (instance_id, str(record.write_session_id))
-        if record.type == "EventsDropped":
+        if record.type == events.DROPPED:
             self.notes.num_dropped_events += _required(record.num_events, "num_events")
-        elif record.type == "GetCacheLocation" and not record.is_repeat:
+        elif record.type == events.QUERY and not record.is_repeat:
             request = self._query(record, instance_id, _length_of(record))
             return request._replace(num_written=_num_found(request, record.num_hits or 0))
-        elif record.type == "StartWriteCache":
-            keys = as_keys(_required(record.keys, "keys"))
+        elif record.type == events.START_WRITE:
+            keys = as_int64(_required(record.keys, "keys"), "`keys`")
             skipped = _selection(record.block_mask, len(keys))
             if skipped.all():
                 return self._write(record, instance_id, keys)
             if len(self._open_writes) >= MAX_OPEN_WRITES:
                 del self._open_writes[next(iter(self._open_writes))]
             self._open_writes[write_id] = keys, skipped
-        elif record.type == "FinishWriteCache" and write_id in self._open_writes:
+        elif record.type == events.FINISH_WRITE and write_id in self._open_writes:
             keys, stored = self._open_writes.pop(write_id)
             stored[~stored] = _selection(record.success_block, int(np.count_nonzero(~stored)))
             return self._write(record, instance_id, keys if stored.all() else keys[: stored.argmin()])
         return None
 
     def _query(self, record: Record, instance_id: str, num_tokens: int) -> Request:
-        keys = as_keys(_required(_keys_of(record), "keys"))
+        keys = as_int64(_required(_keys_of(record), "keys"), "`keys`")
         block_size = self._block_sizes[instance_id] = record.block_size or self._block_sizes[instance_id]
         if num_tokens == 0:
             self.notes.num_unknown_lengths += len(keys) > 0

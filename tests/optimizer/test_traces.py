@@ -101,6 +101,7 @@ def test_warnings_are_logged_if_nobody_takes_notes(tmp_path, caplog):
         ('{"input_length": 512, "hash_ids": [1.5]}', "hash_ids"),
         ('{"input_length": 512, "hash_ids": [true]}', "hash_ids"),
         ('{"input_length": 512, "hash_ids": [18446744073709551616]}', "64 bits"),
+        ('{"input_length": 512, "hash_ids": [1.8e19]}', "a float loses the last digits"),
         ('{"input_length": 9000, "hash_ids": [1]}', "do not fit"),
         ('{"input_length": NaN, "hash_ids": []}', "malformed.*NaN"),
         ('{"prompt": "hello"}', "known trace format"),
