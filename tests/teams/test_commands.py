@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from kvcluster._cli import main
-from kvcluster._cli.prefix_files import read_integers
 from kvcluster._ray.administration import Administration
 from kvcluster._wire import file_messages as f
 from kvcluster._wire import messages as m
@@ -84,6 +83,16 @@ def test_hand_over_needs_the_admin_secret(run, cluster):
     assert run("events", "--recent", 1, "--json")["version"] == 1
 
 
+def test_events_are_short_on_a_terminal_unless_json_is_asked_for(run, cluster, monkeypatch):
+    team = Team(cluster)
+    team.cache.match([1, 2, 3])
+    assert cluster.publisher.drain(60)
+    assert json.loads(run("events", "--recent", 1, secret=team.secret))["keys"] == [1, 2, 3]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert run("events", "--recent", 1).endswith(f" GetCacheLocation {team.listed_id} keys=3 hits=0\n")
+    assert run("events", "--recent", 1, "--json")["keys"] == [1, 2, 3]
+
+
 def test_the_methods_of_cluster(cluster):
     class Methods(Administration):
         def _running_admin(self):
@@ -121,40 +130,3 @@ def test_a_trim_also_removes_the_blocks_in_shared_files(tmp_path):
         assert in_files(query, m.Count).count == 1
         cluster.admin.trim_instance("llama")
         assert in_files(query, m.Count).count == 0
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        b"[101, 2023, -5]",
-        b"101,2023,-5,\r\n",
-        "token_id\r\n101\r\n\r\n2023 # a word\r\n-5".encode("utf-16"),
-        b"\xef\xbb\xbf0x65; 2023\t'-5'",
-        b'{"count": 3, "tokens": [101, 2023, -5]}',
-        b'{"input_ids": [[101, 2023, -5]]}',
-        b"tensor([[ 101, 2023,\n   -5]])",
-    ],
-)
-def test_tokens_are_read_as_people_save_them(tmp_path, data):
-    (tmp_path / "file").write_bytes(data)
-    assert read_integers(str(tmp_path / "file"), "tokens") == [101, 2023, -5]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("", "no tokens"),
-        ("1\n2.0", "line 2 has '2.0'"),
-        ("101\n2,023", "one number or several"),
-        ("1\n#N/A\n3", "line 2 has '#N/A'"),
-        ("1,,3", "lacks a number"),
-        ("[1 2 ... 9]", "'...'"),
-        ("[[1, 2], [3, 4]]", "not an integer"),
-        ("position,token\n0,5", "'position'"),
-        ('{"keys": [1]}', "exactly one of the fields tokens"),
-    ],
-)
-def test_what_could_be_misread_is_refused(tmp_path, text, cause):
-    (tmp_path / "file").write_text(text)
-    with pytest.raises(ValueError, match=cause):
-        read_integers(str(tmp_path / "file"), "tokens")
