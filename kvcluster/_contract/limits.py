@@ -2,8 +2,8 @@
 
 MAX_KEYS_PER_CALL = 1 << 18
 MAX_PROMPT_TOKENS = 1 << 40
-# A part is one spec of one block.
-MAX_PARTS_PER_CALL = 1 << 20
+# A part is one spec of one block. Writing this many holds the leader for about 0.5 s; standbys campaign after 1.5 s.
+MAX_PARTS_PER_CALL = 1 << 19
 MAX_FRAME_BYTES = 128 << 20
 MAX_CONNECTIONS = 4096
 

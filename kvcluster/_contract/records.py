@@ -66,4 +66,7 @@ def split_by_pool(rows: Records, records: Records | None = None) -> dict[int, Re
     numbers = set(pools.tolist())
     if len(numbers) == 1:
         return {numbers.pop(): records}
-    return {number: records[pools == number] for number in sorted(numbers)}
+    # One sort, since a pass for each pool would take 0.4 s for the largest write to 64 pools.
+    order, in_order = pools.argsort(kind="stable"), sorted(numbers)
+    shares = np.split(records.take(order), pools[order].searchsorted(in_order[1:]))
+    return dict(zip(in_order, shares, strict=False))  # Without rows there is one empty share, and no pool.
