@@ -92,10 +92,12 @@ def _create(
             arena = Arena(os.dup(file.fileno()), folder / file_name(config, pool_id))
             if not arena.grow(num_rows, num_rows + 1) or (old is not None and not carry_over(old, arena)):
                 raise OSError(errno.ENOSPC, "")
-            if old is not None:
-                old.delete()
+            # A link cannot replace a file, and deleting the old arena first would lose it in a crash.
+            first_path = arena.path if old is None else folder / file_name(config, secrets.token_hex(8))
             # Giving a directory descriptor makes Python call linkat, which follows the link in /proc.
-            os.link(f"/proc/self/fd/{file.fileno()}", arena.path.absolute(), src_dir_fd=file.fileno())
+            os.link(f"/proc/self/fd/{file.fileno()}", first_path.absolute(), src_dir_fd=file.fileno())
+            if old is not None:
+                os.replace(first_path, arena.path)
             return arena
     except OSError as error:
         if error.errno != errno.ENOSPC:

@@ -31,7 +31,10 @@ def file_name(config: Config, pool_id: str) -> str:
 def unlocked_arenas(
     config: Config, prefer_node_id: str = ""
 ) -> Generator[tuple[int, Path, np.void | None], None, None]:
-    """This user's arenas of this cluster's name that have no owner. Each is locked while it is the current one."""
+    """This user's arenas of this cluster's name that have no owner. Each is locked while it is the current one.
+
+    One that is not under its pool's name is left from a resize. It would go stale, so it is deleted.
+    """
     with contextlib.ExitStack() as descriptors:
         found = []
         for path in sorted(Path(config.shm_path).glob("kvcluster-*.arena")):
@@ -39,8 +42,13 @@ def unlocked_arenas(
                 with contextlib.suppress(OSError):
                     descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
                     descriptors.callback(os.close, descriptor)
-                    if os.fstat(descriptor).st_uid == os.geteuid():
-                        found.append((descriptor, path, arena.read_header(descriptor)))
+                    if os.fstat(descriptor).st_uid != os.geteuid():
+                        continue
+                    header = arena.read_header(descriptor)
+                    if header is None or path.name == file_name(config, header["pool_id"].decode()):
+                        found.append((descriptor, path, header))
+                    elif not arena.is_owned(descriptor):
+                        path.unlink()
         found.sort(key=lambda each: each[2] is None or each[2]["node_id"] != prefer_node_id.encode())
         for descriptor, path, header in found:
             if arena.try_to_own(descriptor) and os.fstat(descriptor).st_nlink:

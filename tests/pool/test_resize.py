@@ -1,5 +1,7 @@
 """A pool that returns with another size."""
 
+import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -68,3 +70,27 @@ def test_a_size_that_does_not_fit_leaves_the_arena_as_it_was():
             cluster.start_pool(0, 2 * usage.f_blocks * usage.f_frsize)
         cluster.start_pool(0)
         wait_until(lambda: [get(cache, keys) for keys in CHAINS] == [50] * 4)
+
+
+@pytest.mark.parametrize("next_memory_bytes", [1 << 20, 2 << 20])
+@pytest.mark.parametrize("is_step_taken", [False, True])
+@pytest.mark.parametrize("step", ["link", "replace"])
+def test_a_crash_while_the_new_arena_gets_its_name_loses_nothing(monkeypatch, step, is_step_taken, next_memory_bytes):
+    real_step = getattr(os, step)
+
+    def crash(source, target, **options):
+        if is_step_taken:
+            real_step(source, target, **options)
+        raise SystemExit
+
+    with LocalCluster(memory_bytes=1 << 20) as cluster:
+        cache = fill(cluster)
+        cluster.crash_pool(0)
+        with monkeypatch.context() as patch, contextlib.suppress(SystemExit):
+            patch.setattr(os, step, crash)
+            cluster.start_pool(0, 2 << 20)
+        gc.collect()  # The end of the process would unlock the arenas.
+        cluster.start_pool(0, next_memory_bytes)
+        wait_until(lambda: [pool.state for pool in cluster.status().pools] == ["serving"])
+        assert [get(cache, keys) for keys in CHAINS] == [50] * 4
+        assert len(list(Path(cluster.config.shm_path).glob(f"kvcluster-{cluster.config.name}-*"))) == 1
