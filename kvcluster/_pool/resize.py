@@ -2,17 +2,15 @@
 
 import numpy as np
 
-from kvcluster._contract.records import HAS_PARENT, STORED
-from kvcluster._contract.types import Int32Array, Int64Array, Records
+from kvcluster._contract.records import STORED
 from kvcluster._pool.directory import Directory
+from kvcluster._pool.prefixes import best_first
 from kvcluster._pool.tiered import rows_of
 from kvcluster._storage.arena import Arena
 from kvcluster._storage.checksum import copy_parts
 from kvcluster._storage.lookup import find_parts
 
 _PARTS_PER_COPY = 1 << 16
-# Enough doublings for the longest prefix, and an end to a loop of parents.
-_MAX_DOUBLINGS = 24
 
 
 def carry_over(old: Arena, new: Arena, has_disk: bool) -> bool:
@@ -24,7 +22,8 @@ def carry_over(old: Arena, new: Arena, has_disk: bool) -> bool:
     lengths = -(-residents["num_bytes"].astype(np.int64) // new.granule_bytes)
     chosen = np.arange(len(residents))
     if lengths.sum() > new.num_granules:
-        chosen = _best_first(residents, were_read)
+        # Parts that have been read go first, then the newest.
+        chosen = best_first(residents, residents["generation"] | (were_read != 0).astype(np.int64) << 62)
         chosen = chosen[lengths[chosen].cumsum() <= new.num_granules]
     kept, lengths = residents[chosen], lengths[chosen]
     if not new.grow(int(parts["slot"].max(initial=-1)) + 1, len(kept) + 1):
@@ -45,24 +44,3 @@ def carry_over(old: Arena, new: Arena, has_disk: bool) -> bool:
     new.entries[kept["slot"]] = kept
     new.header["epoch"] = old.header["epoch"]
     return True
-
-
-def _best_first(parts: Records, were_read: Int32Array) -> Int64Array:
-    """Parts that have been read go first, then the newest. A block comes after its prefix, or it could never hit."""
-    names, block_of = np.unique(parts["key"] ^ parts["instance_uid"], return_inverse=True)
-    worths = np.zeros(len(names), np.int64)
-    np.maximum.at(worths, block_of, parts["generation"] | (were_read != 0).astype(np.int64) << 62)
-
-    parent_names = parts["parent_key"] ^ parts["instance_uid"]
-    parents = names.searchsorted(parent_names).clip(max=len(names) - 1)
-    has_parent = (parts["flags"] & HAS_PARENT != 0) & (names[parents] == parent_names)
-    ancestors, depths = np.arange(len(names)), np.zeros(len(names), np.int64)
-    ancestors[block_of[has_parent]], depths[block_of[has_parent]] = parents[has_parent], 1
-    # Each step hands a block's worth to an ancestor that is twice as far up as in the step before.
-    for _ in range(_MAX_DOUBLINGS):
-        np.maximum.at(worths, ancestors, worths.copy())
-        further = ancestors[ancestors]
-        if np.array_equal(further, ancestors):
-            break
-        depths, ancestors = depths + depths[ancestors], further
-    return np.lexsort((block_of, depths[block_of], -worths[block_of]))

@@ -11,7 +11,7 @@ import numpy as np
 from kvcluster._contract.records import FREE, ROW, STORED
 from kvcluster._contract.sizes import format_size
 from kvcluster._contract.types import Int32Array, Int64Array, Records
-from kvcluster._pool.prefixes import parents_first
+from kvcluster._pool.prefixes import best_first
 from kvcluster._pool.residents import ANY, COLDEST, ONLY_HOT, SAVED, SAVING, UNSAVED
 from kvcluster._pool.tiered import TieredDirectory, count_within, headroom_bytes
 from kvcluster._storage.disk import Disk, pair_up
@@ -147,7 +147,7 @@ class Saver:
         sizes = -(-stored["num_bytes"].astype(np.int64) // space.granule_bytes) * space.granule_bytes
         chosen = np.flatnonzero(is_unsaved)
         if sizes[chosen].sum() > space.free_bytes:
-            order = parents_first(stored)
+            order = best_first(stored)
             chosen = order[is_unsaved[order]]
             chosen = chosen[sizes[chosen].cumsum() <= space.free_bytes]
         parts = stored[chosen[stored["generation"][chosen].argsort(kind="stable")]]
