@@ -12,7 +12,7 @@ from kvcluster._contract.status import PinStatus
 from kvcluster._contract.types import Int64Array
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
 from kvcluster._manager.context import Context
-from kvcluster._manager.state import Pin, State, pins_fit
+from kvcluster._manager.state import Pin, State, pack_keys, pins_fit
 from kvcluster._manager.tasks import Task
 from kvcluster._wire.admin_messages import PinList
 from kvcluster._wire.messages import Count
@@ -49,8 +49,8 @@ class Pins:
         totals = dict.fromkeys(self._index.catalog.groups, 0)
         for uid, keys in keys_by_uid.items():
             instance = self._index.catalog.by_uid[uid]
-            in_order = np.sort(np.frombuffer(b"".join(keys), "<i8"))
-            totals[instance.group.name] += (1 + int(np.count_nonzero(np.diff(in_order)))) * sum(instance.spec_bytes)
+            num_keys = len(pack_keys(np.frombuffer(b"".join(keys), "<i8"))) // 8
+            totals[instance.group.name] += num_keys * sum(instance.spec_bytes)
         return totals
 
     def holds(self, uid: int) -> bool:
@@ -101,7 +101,7 @@ class Pins:
         if not 0 <= ttl_s <= limits.MAX_PIN_TTL_S or not len(keys):
             raise invalid_argument(f"a pin needs keys, and a time limit of at most {limits.MAX_PIN_TTL_S:g} s")
         name = f"{instance.uid}/{keys[-1]}"
-        pin = Pin(instance.uid, np.unique(keys).astype("<i8").tobytes(), self._wall_s() + ttl_s)
+        pin = Pin(instance.uid, pack_keys(keys), self._wall_s() + ttl_s)
 
         def edit(state: State) -> State:
             if instance.uid not in self._index.catalog.by_uid:

@@ -1,7 +1,7 @@
 """Removals, which are acknowledged only once no failover, restart or returning pool can undo them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,9 +14,11 @@ from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.holders import Holders
 from kvcluster._manager.index import Index
-from kvcluster._manager.state import END_OF_TIME_US, Removal, State
+from kvcluster._manager.state import END_OF_TIME_US, Removal, State, pack_keys
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
+
+_SLICE_PARTS = 4096
 
 
 class Removals:
@@ -43,25 +45,35 @@ class Removals:
 
     def remove_keys(self, instance: ListedInstance, keys: Int64Array) -> Task[None]:
         if len(keys):
-            self._index.drop_keys(instance, keys)
-            self._context.recorder.removed(instance, keys)
-            removal = Removal(instance.uid, self._index.next_generation, np.unique(keys).astype("<i8").tobytes())
-            self._in_progress.append(removal)
-            yield from self._make_final(instance, removal)
+            removal = Removal(instance.uid, self._index.next_generation, pack_keys(keys))
+            yield from self._remove(instance, removal, self._drop_keys(instance, keys))
 
     def trim(self, instance: ListedInstance, begin_us: int, end_us: int) -> Task[None]:
         removal = Removal(instance.uid, self._index.next_generation, None, begin_us, end_us)
-        self._in_progress.append(removal)
         self._context.recorder.trimmed(instance, begin_us, end_us)
         only = PartFilter(before_generation=removal.before_generation, begin_us=begin_us, end_us=end_us)
-        for _ in self._index.sweep(only, instance):
-            yield None
-            if instance.uid not in self._index.catalog.by_uid:
-                break  # The instance has gone, and its number may soon be another's.
-        yield from self._make_final(instance, removal)
+        yield from self._remove(instance, removal, self._index.sweep(only, instance))
 
-    def _make_final(self, instance: ListedInstance, removal: Removal) -> Task[None]:
+    def _drop_keys(self, instance: ListedInstance, keys: Int64Array) -> Iterator[None]:
+        """A slice also takes what was written since the first, as a removal that overlaps a write may."""
+        step = max(1, _SLICE_PARTS // instance.num_specs)
+        self._index.num_sweeps += 1
         try:
+            for start in range(0, len(keys), step):
+                if start:
+                    yield
+                self._index.drop_keys(instance, keys[start : start + step])
+                self._context.recorder.removed(instance, keys[start : start + step])
+        finally:
+            self._index.num_sweeps -= 1
+
+    def _remove(self, instance: ListedInstance, removal: Removal, slices: Iterator[None]) -> Task[None]:
+        self._in_progress.append(removal)
+        try:
+            for _ in slices:
+                yield None
+                if instance.uid not in self._index.catalog.by_uid:
+                    break  # The instance has gone, and its number may soon be another's.
             yield from self._confirm(instance, removal)
         finally:
             self._in_progress.remove(removal)

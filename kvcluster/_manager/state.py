@@ -11,7 +11,7 @@ from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.definition import InstanceDefinition
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.run import Run
-from kvcluster._contract.types import BoolArray, Records
+from kvcluster._contract.types import BoolArray, Int64Array, Records
 from kvcluster._manager.files.settings import FileSettings
 
 FORMAT_VERSION = 1
@@ -210,6 +210,14 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
             for removal in earlier.missed_removals:
                 merged = merged.with_missed(removal) if removal.uid in uids else merged
         return merged
+
+
+def pack_keys(keys: Int64Array) -> bytes:
+    """The distinct keys in order, as pins and removals hold them. There must be one."""
+    # np.unique takes a tenth of a second for the keys of the largest call.
+    in_order = np.sort(keys)
+    distinct: Int64Array = in_order[np.append(True, in_order[1:] != in_order[:-1])]
+    return distinct.astype("<i8").tobytes()
 
 
 def pins_fit(pins: dict[str, Pin]) -> bool:

@@ -8,7 +8,7 @@ from kvcluster._client.instances import define_instance
 from kvcluster._contract import limits
 from kvcluster._wire import messages as m
 from tests.harness import MODEL
-from tests.manager.rig import Rig
+from tests.manager.rig import Client, Rig, over_the_wire
 
 
 class Leader(Rig):
@@ -105,3 +105,13 @@ def test_a_long_prefix_with_every_other_block_missing_is_mended_and_stays_evicta
     assert leader.count(keys) == len(keys)
     leader.write(range(1 << 20, (1 << 20) + (1 << 14) - 5))
     assert leader.count(keys) == leader.count(keys[:5]) == 5
+
+
+def test_a_large_removal_lets_other_calls_in_and_is_answered_when_all_is_gone():
+    leader, keys, remover = Leader(max_blocks=1 << 14), range(1 << 14), Client()
+    leader.write(keys)
+    leader.manager.on_message(remover, over_the_wire(m.Remove(*leader.about(keys), 0, 7)))
+    assert not remover.replies
+    assert 0 < leader.count(keys) < len(keys)
+    assert list(remover.replies) == [m.Done(1)]
+    assert leader.count(keys) == leader.pools[0].used_bytes == 0
