@@ -9,7 +9,7 @@ from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.feature import Feature
 from kvcluster._manager.state import State
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Chore, Task
 
 _LONGEST_INTERVAL_S = 60.0
 _INSTANCES_PER_SLICE = 256
@@ -29,18 +29,14 @@ class Expiry(Feature):
         self._context, self._index, self._now_s = context, context.index, context.reactor.now_s
         self._is_kept_alive = is_kept_alive
         self._patience_s = context.config.forget_instance_after_s
-        self._interval_s = min(_LONGEST_INTERVAL_S, self._patience_s / 4)
+        interval_s = min(_LONGEST_INTERVAL_S, self._patience_s / 4)
         self._idle: dict[int, _Idle] = {}
-        self._check_at_s = self._now_s() + self._interval_s
-        self._is_checking = False
+        self._checking = Chore(context.tasks, self._check, interval_s, due_s=self._now_s() + interval_s)
 
     def on_tick(self) -> None:
-        if self._now_s() >= self._check_at_s and not self._is_checking:
-            self._check_at_s = self._now_s() + self._interval_s
-            self._context.tasks.start(self._check())
+        self._checking.start_if_due(self._now_s())
 
     def _check(self) -> Task[None]:
-        self._is_checking = True
         instances = list(self._index.catalog.by_uid.values())
         earlier, self._idle = self._idle, {}
         for start in range(0, len(instances), _INSTANCES_PER_SLICE):
@@ -50,7 +46,6 @@ class Expiry(Feature):
         with contextlib.suppress(KVClusterError):
             for start in range(0, len(overdue), _MAX_REMOVALS_PER_CHANGE):
                 yield from self._remove(overdue[start : start + _MAX_REMOVALS_PER_CHANGE])
-        self._is_checking = False
 
     def _note_idle(self, instances: list[ListedInstance], earlier: dict[int, _Idle]) -> None:
         serving = {link.pool_id for link in self._context.links.serving()}

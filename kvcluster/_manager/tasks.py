@@ -36,3 +36,21 @@ class Tasks:
 
     def cancel_all(self) -> None:
         self._waiting.clear()
+
+
+class Chore:
+    """A task that is started again every `interval_s`, unless it is still running."""
+
+    def __init__(self, tasks: Tasks, begin: Callable[[], Task[None]], interval_s: float, due_s: float = 0.0) -> None:
+        self._tasks, self._begin, self._interval_s, self._due_s = tasks, begin, interval_s, due_s
+        self._is_running = False
+
+    def start_if_due(self, now_s: float) -> None:
+        if now_s >= self._due_s and not self._is_running:
+            self._due_s = now_s + self._interval_s
+            self._tasks.start(self._run())
+
+    def _run(self) -> Task[None]:
+        self._is_running = True
+        yield from self._begin()
+        self._is_running = False

@@ -33,7 +33,7 @@ from kvcluster._manager.replies import Replies
 from kvcluster._manager.report import build_status, seen_by_group
 from kvcluster._manager.spare_index import SpareIndex
 from kvcluster._manager.state import Group
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Chore, Task
 from kvcluster._manager.teams import Teams
 from kvcluster._manager.writes import Writes
 from kvcluster._wire import admin_messages as a
@@ -73,8 +73,9 @@ class Term:
         self._membership = Membership(context, self._removals)
         context.is_restoring = lambda: self._membership.is_restoring
         self._handing_over = HandingOver(context, self._writes.__len__)
-        self._is_rebuilt = self._is_reclaiming = False
-        self._reclaim_at_s = 0.0
+        self._is_rebuilt = False
+        # A group can be over its quota after a pool has returned or a pin has ended.
+        self._reclaiming = Chore(self._tasks, self._reclaim, _RECLAIM_INTERVAL_S)
         self._storage_configs = json.dumps(
             [{"type": "kvcluster", "is_available": True, "global_unique_name": config.name, "storage_spec": {}}]
         )
@@ -176,11 +177,7 @@ class Term:
         self._writes.expire()
         for feature in self._features:
             feature.on_tick()
-        # A group can be over its quota after a pool has returned or a pin has ended.
-        now_s = self.context.reactor.now_s()
-        if now_s >= self._reclaim_at_s and not self._is_reclaiming:
-            self._reclaim_at_s = now_s + _RECLAIM_INTERVAL_S
-            self._tasks.start(self._reclaim())
+        self._reclaiming.start_if_due(self._now_s())
 
     def work(self) -> bool:
         has_worked = self._tasks.work()
@@ -221,17 +218,15 @@ class Term:
 
     def _trim(self, request: m.Trim) -> Task[None]:
         if request.instance_id is None:
-            self._writes.expire()
             yield from self._reclaim()
-            return
-        instance = self._catalog.named(request.instance_id)
-        instance.was_trimmed = True
-        yield from self._removals.on_trim(request, instance)
+        else:
+            instance = self._catalog.named(request.instance_id)
+            instance.was_trimmed = True
+            yield from self._removals.on_trim(request, instance)
 
     def _reclaim(self) -> Task[None]:
-        self._is_reclaiming = True
+        self._writes.expire()
         yield from self._index.reclaim()
-        self._is_reclaiming = False
 
     def _forget_bad_parts(self, _: Channel, request: m.ReportBad) -> m.Done:
         if instance := self._catalog.by_uid.get(request.uid):

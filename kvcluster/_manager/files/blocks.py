@@ -15,7 +15,7 @@ from kvcluster._manager.files.storages import Storages
 from kvcluster._manager.files.writes import FileWrites
 from kvcluster._manager.lookups import Lookups, target
 from kvcluster._manager.replies import Replies
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Chore, Task
 from kvcluster._wire import file_messages as f
 from kvcluster._wire import messages as m
 from kvcluster._wire.interfaces import Channel
@@ -33,8 +33,7 @@ class Blocks:
         self._writes = FileWrites(context, replies, index, storages, self._lookups.locations)
         self._removals = FileRemovals(context, index, storages, home)
         storages.were_removed = self._removals.selects
-        self._reclaim_at_s = 0.0
-        self._is_reclaiming = False
+        self._reclaiming = Chore(context.tasks, self._reclaim, _RECLAIM_INTERVAL_S)
 
     def on_request(self, channel: Channel, wrapped: f.InFiles) -> None:
         request, started_s = wrapped.request, self._now_s()
@@ -57,8 +56,10 @@ class Blocks:
                 self._replies.send_after(None, channel, self._inspect(request))
             case m.Remove():
                 self._replies.send_after(request.call_id, channel, self._remove(request))
+            case m.Trim(instance_id=str(instance_id)):
+                self._replies.send_after(request.call_id, channel, self._trim(request, instance_id))
             case m.Trim():
-                self._replies.send_after(request.call_id, channel, self._trim(request))
+                self._replies.send_after(request.call_id, channel, self._reclaim())
 
     def _target(self, request: m.KeysRequest) -> tuple[ListedInstance, Int64Array]:
         found = target(self._index.catalog, request)
@@ -139,14 +140,10 @@ class Blocks:
         yield from self._storages.wait_for(self._storages_of(self._target(request)[0]))
         yield from self._removals.on_remove(request, *self._target(request))
 
-    def _trim(self, request: m.Trim) -> Task[None]:
-        if request.instance_id is None:
-            self._writes.expire()
-            yield from self._reclaim()
-            return
+    def _trim(self, request: m.Trim, instance_id: str) -> Task[None]:
         named = self._index.catalog.named
-        yield from self._storages.wait_for(self._storages_of(named(request.instance_id)))
-        yield from self._removals.on_trim(request, named(request.instance_id))
+        yield from self._storages.wait_for(self._storages_of(named(instance_id)))
+        yield from self._removals.on_trim(request, named(instance_id))
 
     def may_have_blocks(self, uid: int) -> bool:
         instance = self._index.catalog.by_uid.get(uid)
@@ -159,14 +156,11 @@ class Blocks:
     def on_tick(self) -> None:
         self._writes.expire()
         self._removals.on_tick()
-        if self._now_s() >= self._reclaim_at_s and not self._is_reclaiming:
-            self._reclaim_at_s = self._now_s() + _RECLAIM_INTERVAL_S
-            self._context.tasks.start(self._reclaim())
+        self._reclaiming.start_if_due(self._now_s())
 
     def _reclaim(self) -> Task[None]:
-        self._is_reclaiming = True
+        self._writes.expire()
         groups = self._index.catalog.groups
         for name in list(groups):
             while name in groups and self._index.evict_to_watermark(groups[name], self._storages.staying_bytes):
                 yield None
-        self._is_reclaiming = False
