@@ -57,7 +57,8 @@ def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool)
         include_dashboard=dashboard,
         dashboard_host=HOST,
         dashboard_port=0,
-        dashboard_agent_listen_port=0,
+        # Any free port. Given 0, Ray 2.49 has the job agent listen on one port, and looks for jobs' logs on another.
+        dashboard_agent_listen_port=None,
         min_worker_port=0,
         max_worker_port=0,
         no_monitor=True,
