@@ -1,5 +1,6 @@
 """The Ray actors that host each service. Their arguments hold no secret: they read it from the GCS."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -18,9 +19,8 @@ from kvcluster._ray.changes import claim_default_files_folder, fingerprint
 from kvcluster._ray.compiling import compiling
 from kvcluster._ray.drain_watcher import DrainWatcher
 from kvcluster._ray.gcs import Gcs
-from kvcluster._ray.names import MANAGER_PREFIX, Role, role_of
+from kvcluster._ray.names import Role, manager_index, role_of
 from kvcluster._ray.placement import pool_memory_bytes
-from kvcluster._ray.publisher import lower_priority_after
 from kvcluster._ray.reconciler import Reconciler
 from kvcluster._ray.release import describe_environment, format_versions, this_release
 from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes
@@ -39,6 +39,7 @@ _START_GCS_TIMEOUT_S = 30.0
 # Ray would restart an actor that is killed in its constructor for ever, and at once.
 _MAX_CRASHES = 3
 _RETIRED_PATIENCE_S = 10.0
+_PUBLISHER_NICENESS = 15
 
 _Service = TypeVar("_Service", "ManagerService", "PoolService", "PublisherService", "GatewayService")
 _log = logging.getLogger(__name__)
@@ -122,7 +123,7 @@ class Manager(_Host["ManagerService"]):
 
         claim_default_files_folder(run.config)
         with compiling("manager"):
-            return ManagerService(run, self._roster.store, node, int(self._name.removeprefix(MANAGER_PREFIX)))
+            return ManagerService(run, self._roster.store, node, manager_index(self._name))
 
     def _details(self) -> dict[str, Any]:
         return {"formats": format_versions()}
@@ -214,7 +215,7 @@ class Publisher(_Host["PublisherService"]):
         from kvcluster.events._service import PublisherService
 
         service = PublisherService(run, self._roster.store, node)
-        lower_priority_after(service.wait_until_at_work)
+        _lower_priority_after(service.wait_until_at_work)
         return service
 
 
@@ -244,6 +245,19 @@ def open_roster(gcs: Gcs, record: RunRecord, environment: Mapping[str, str] | No
     hosts: dict[Role, type] = {"manager": Manager, "pool": Pool, "publisher": Publisher, "gateway": Gateway}
     classes: dict[Role, Any] = {role: ray.remote(host) for role, host in hosts.items()}
     return Roster(gcs, record, classes, job_environment() if environment is None else environment)
+
+
+def _lower_priority_after(wait: Callable[[], None]) -> None:
+    """On a busy node, starting up at a low priority would take minutes."""
+
+    def lower() -> None:
+        wait()
+        # On Linux each thread has its own niceness, and passes it on to those that it starts.
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, thread.id, _PUBLISHER_NICENESS)
+
+    threading.Thread(target=lower, name="kvcluster-renice", daemon=True).start()
 
 
 def _log_to_stderr() -> None:

@@ -18,6 +18,10 @@ def role_of(name: str) -> Role:
     return "pool" if name.startswith(POOL_PREFIX) else "publisher" if name == PUBLISHER else "gateway"
 
 
+def manager_index(name: str) -> int:
+    return int(name.removeprefix(MANAGER_PREFIX))
+
+
 def shortened(name: str) -> str:
     """A pool's name, with as much of its node's id as `status` shows."""
     return name[: len(POOL_PREFIX) + 12]

@@ -1,4 +1,4 @@
-"""Which nodes get a pool and of what size, and where managers go. No I/O."""
+"""Which nodes get a pool and of what size, and where the other actors go. No I/O."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -77,3 +77,8 @@ def place_manager(
         )
 
     return min(nodes, key=cost).node_id
+
+
+def head_node_id(nodes: Sequence[RayNode]) -> str:
+    """Where the publisher and the gateway go: the one node whose address others can be told once and for all."""
+    return min(nodes, key=lambda node: (not node.is_head, node.node_id)).node_id

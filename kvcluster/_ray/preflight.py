@@ -14,7 +14,7 @@ from kvcluster._contract.directory import announced_pools
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import Status
 from kvcluster._ray.compiling import warm_up
-from kvcluster._ray.names import MANAGER_PREFIX, role_of
+from kvcluster._ray.names import manager_index, role_of
 from kvcluster._ray.placement import pool_memory_bytes
 from kvcluster._ray.release import Release, format_versions, this_release
 from kvcluster._ray.roster import Report, Roster, describe_error, draining_nodes, live_nodes, run_on
@@ -106,7 +106,7 @@ def _check_sinks(config: Config) -> None:
 def _fixed_ports(name: str, config: Config) -> list[tuple[str, str, int]]:
     host, role = ray.util.get_node_ip_address(), role_of(name)  # type: ignore[no-untyped-call]
     if role == "manager":
-        return [("manager_port", host, port_of_manager(config, int(name.removeprefix(MANAGER_PREFIX))))]
+        return [("manager_port", host, port_of_manager(config, manager_index(name)))]
     if role == "gateway":
         settings = ("rpc_port", "http_port", "admin_rpc_port", "admin_http_port")
         return [(setting, config.gateway_host, getattr(config, setting)) for setting in settings]

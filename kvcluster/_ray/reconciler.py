@@ -7,10 +7,9 @@ from typing import Any
 import ray
 
 from kvcluster._contract.config import Config
-from kvcluster._contract.directory import withdraw_manager
+from kvcluster._contract.directory import manager_name, withdraw_manager
 from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, UPGRADE_LOCK
-from kvcluster._ray.placement import RayNode, is_selected, place_manager
-from kvcluster._ray.publisher import place_publisher
+from kvcluster._ray.placement import RayNode, head_node_id, is_selected, place_manager
 from kvcluster._ray.roster import Report, Roster, describe_error, describe_failure
 
 RETRY_AFTER_S = 20.0
@@ -21,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def wanted_actors(config: Config, nodes: Sequence[RayNode]) -> list[str]:
-    managers = [f"{MANAGER_PREFIX}{index}" for index in range(config.num_managers)]
+    managers = [manager_name(index) for index in range(config.num_managers)]
     pools = [POOL_PREFIX + node.node_id for node in nodes if is_selected(node, config)]
     return [*managers, *pools, PUBLISHER, *[GATEWAY] * config.gateway]
 
@@ -57,7 +56,7 @@ class Reconciler:
                 elif name.startswith(POOL_PREFIX):
                     node_id = name.removeprefix(POOL_PREFIX)
                 else:
-                    node_id = place_publisher(nodes)
+                    node_id = head_node_id(nodes)
                 self._watch(name, node_id, self._roster.create(name, node_id))
         if leader is not None:
             for failure in failures:

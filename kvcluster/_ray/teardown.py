@@ -14,8 +14,7 @@ from kvcluster._contract.config import Config
 from kvcluster._contract.directory import announced_pools
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, role_of, shortened
-from kvcluster._ray.placement import is_selected
-from kvcluster._ray.publisher import place_publisher
+from kvcluster._ray.placement import head_node_id, is_selected
 from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes, run_on
 from kvcluster._ray.runs import reread_run
 
@@ -116,7 +115,7 @@ def clean_up_after(config: Config, purge: bool) -> None:
 def _purge_files_from_the_head(config: Config) -> None:
     """A failure leaves the run's record, so that the next `down` tries again."""
     try:
-        ray.get(run_on(place_publisher(live_nodes()), _purge_files, config), timeout=_PURGE_TIMEOUT_S)
+        ray.get(run_on(head_node_id(live_nodes()), _purge_files, config), timeout=_PURGE_TIMEOUT_S)
     except ray.exceptions.RayError as error:
         raise KVClusterError(f"cannot purge the shared files: {describe_error(error)}; run `down` again") from None
 

@@ -20,9 +20,8 @@ from kvcluster._contract.status import Status
 from kvcluster._ray import preflight, teardown
 from kvcluster._ray.actors import job_environment, open_roster
 from kvcluster._ray.changes import Difference, Wish, code_differences, fingerprint, obstacles, setting_differences
-from kvcluster._ray.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK, role_of, shortened
-from kvcluster._ray.placement import check_selector, place_manager
-from kvcluster._ray.publisher import place_publisher
+from kvcluster._ray.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK, manager_index, role_of, shortened
+from kvcluster._ray.placement import check_selector, head_node_id, place_manager
 from kvcluster._ray.reconciler import wanted_actors
 from kvcluster._ray.release import this_release
 from kvcluster._ray.roster import Roster, describe_error, describe_failure, live_nodes, on_node
@@ -41,8 +40,8 @@ def differences(roster: Roster, wanted: RunRecord) -> list[Difference]:
     running = roster.record
     if found := [*code_differences(running.release, wanted.release), *setting_differences(running, wanted)]:
         return found
-    names = set(wanted_actors(wanted.config, live_nodes()))
-    live_ids = {node.node_id for node in live_nodes()}
+    nodes = live_nodes()
+    names, live_ids = set(wanted_actors(wanted.config, nodes)), {node.node_id for node in nodes}
     left = [
         shortened(name)
         for name, report in roster.reports().items()
@@ -170,7 +169,7 @@ class _Upgrade:
             if role_of(name) != "manager":
                 return 5 if self._is_running(name) else 4
             # A leader's lease relies on its knowing how many managers there are.
-            if int(name.removeprefix(MANAGER_PREFIX)) >= self._running.config.num_managers:
+            if manager_index(name) >= self._running.config.num_managers:
                 return 3
             return 2 if name == leader else int(self._is_running(name))
 
@@ -261,7 +260,7 @@ class _Upgrade:
             return name.removeprefix(POOL_PREFIX)
         nodes = live_nodes()
         if role_of(name) != "manager":
-            return place_publisher(nodes)
+            return head_node_id(nodes)
         placed = {other: report.node_id for other, report in self._roster.reports(MANAGER_PREFIX).items()}
         placed |= {other: node_id for other, node_id in self._node_of.items() if role_of(other) == "manager"}
         if placed.get(name) in {node.node_id for node in nodes}:
