@@ -3,12 +3,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import ray
 
+from kvcluster import KVClusterError
 from kvcluster._optimizer.traces import Request
 from kvcluster._workloads.content import Content, numbered_keys
 from kvcluster._workloads.replay.chaos import plan
 from kvcluster._workloads.replay.chat import generate_chats
-from kvcluster._workloads.replay.load import batches, laps
+from kvcluster._workloads.replay.load import _results, batches, laps
 from kvcluster._workloads.replay.options import Fault, ReplayOptions
 from kvcluster._workloads.replay.tally import Timings
 from kvcluster._workloads.testbed import arena_bytes, extent_bytes
@@ -102,3 +104,13 @@ def test_an_arena_holds_exactly_the_blocks_asked_for(num_blocks, block_bytes):
 def test_bad_options_name_the_flag(options, cause):
     with pytest.raises(ValueError, match=cause):
         ReplayOptions(**options)
+
+
+@pytest.mark.parametrize(("cause", "shown"), [(MemoryError(), "MemoryError"), (OSError("one\ntwo"), "two")])
+def test_a_worker_s_failure_is_one_line_even_if_it_has_no_message(monkeypatch, cause, shown):
+    def fail(references, timeout):
+        raise ray.exceptions.RayTaskError("serve", "traceback", cause)
+
+    monkeypatch.setattr(ray, "get", fail)
+    with pytest.raises(KVClusterError, match=f"^a replay worker failed: {shown}$"):
+        _results([], 1)

@@ -8,11 +8,11 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from xxhash import xxh3_64_intdigest
 
 from kvcluster import KVClusterError, Stub
 from kvcluster._optimizer.traces import Request
+from kvcluster._ray.roster import describe_error, on_node
 from kvcluster._workloads.replay.tally import Tally
 from kvcluster._workloads.replay.worker import Worker
 
@@ -47,7 +47,7 @@ def batches(requests: Iterable[Request], block_bytes: int) -> Iterator[list[Requ
 
 def start_actor(actor_class: type, *arguments: Any, host_node_id: str | None) -> Any:
     """Start an actor on the given node, or spread over the cluster."""
-    placement = NodeAffinitySchedulingStrategy(host_node_id, soft=False) if host_node_id else "SPREAD"
+    placement = on_node(host_node_id) if host_node_id else "SPREAD"
     return ray.remote(actor_class).options(num_cpus=0, scheduling_strategy=placement).remote(*arguments)
 
 
@@ -103,5 +103,5 @@ def _results(references: list[Any], timeout_s: float) -> list[Any]:
     try:
         return list(ray.get(references, timeout=timeout_s))
     except RayError as error:
-        cause = str(getattr(error, "cause", None) or error).strip().splitlines()[-1]
+        cause = describe_error(getattr(error, "cause", None) or error)
         raise KVClusterError(f"a replay worker failed: {cause}") from error
