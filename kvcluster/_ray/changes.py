@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from kvcluster._contract.config import Config, cluster_name, gather_settings, load_config, settings_in_file
+from kvcluster._contract.config import Config, cluster_name, gather_settings, is_loopback, load_config, settings_in_file
 from kvcluster._contract.secret import check_admin_secret, given_secret
 from kvcluster._contract.sizes import format_size
 from kvcluster._contract.teams import read_secret
@@ -98,9 +98,14 @@ def complete(config: Config) -> Config:
 
 def claim_default_files_folder(config: Config) -> None:
     """Anyone could have made a folder of that name in the shared temporary folder."""
-    if config.gateway and (folder := Path(config.shared_files_path or "")).name == _default_files_folder():
+    if _uses_default_files_folder(config):
+        folder = Path(str(config.shared_files_path))
         folder.mkdir(mode=0o700, exist_ok=True)
         check_private(folder)
+
+
+def _uses_default_files_folder(config: Config) -> bool:
+    return config.gateway and Path(config.shared_files_path or "").name == _default_files_folder()
 
 
 def _default_files_folder() -> str:
@@ -129,6 +134,9 @@ def obstacles(running: RunRecord, wanted: RunRecord) -> list[str]:
     reasons = [reason for subject, reason in _NEEDS_A_RESTART.items() if subject in changed]
     if "shared_files_path" in changed and running.config.gateway and wanted.config.gateway:
         reasons.append("shared_files_path cannot change, since the shared files are there")
+    # `Config` refuses this too, but cannot tell once `complete` has filled in the default.
+    if _uses_default_files_folder(wanted.config) and not is_loopback(wanted.config.gateway_host):
+        reasons.append("a gateway beyond loopback needs a shared_files_path that other machines can open")
     return [f"{reason}; run `down` and then `up`" for reason in reasons]
 
 

@@ -48,6 +48,15 @@ def test_a_setting_replaces_only_the_actors_that_read_it():
     assert len(concerned(max_blocks=16)) == 4
 
 
+def test_a_gateway_cannot_leave_loopback_with_the_default_folder_of_shared_files():
+    running = started(gateway=True)
+    assert obstacles(running, changed(running, gateway_host="::1")) == []
+    (reason,) = obstacles(running, changed(running, gateway_host="0.0.0.0"))
+    assert "needs a shared_files_path" in reason
+    running = started(gateway=True, shared_files_path="/shared")
+    assert obstacles(running, changed(running, gateway_host="0.0.0.0")) == []
+
+
 def test_secrets_show_in_no_difference(monkeypatch):
     running = started(event_sinks={"a:B": {"token": "first-token"}})
     monkeypatch.setenv("KVCLUSTER_SECRET", SECRET)
