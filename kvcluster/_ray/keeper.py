@@ -97,7 +97,11 @@ class Keeper:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def is_broken(self) -> bool:
-        return self._head is not None and not psutil.pid_exists(self._head.all_processes["gcs_server"][0].process.pid)
+        """Without its GCS or its head's raylet nobody can join this Ray, not even to stop it."""
+        if self._head is None:
+            return False
+        vital = (self._head.all_processes[name][0].process for name in ("gcs_server", "raylet"))
+        return not all(psutil.pid_exists(process.pid) for process in vital)
 
     def _gcs(self) -> "Gcs":
         from kvcluster._ray.gcs import Gcs

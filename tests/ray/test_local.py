@@ -32,6 +32,11 @@ with LocalRay(dashboard=True) as local:
 print(json.dumps([before, during, dict(os.environ), in_task, listeners]))
 """
 
+LASTING = """
+from kvcluster._ray.local import LocalRay
+LocalRay(lasting=True).start()
+"""
+
 
 @pytest.fixture
 def machine():
@@ -81,3 +86,12 @@ def test_nothing_outlives_the_owner(machine, number):
         owner.wait(120)
     wait_for(lambda: not machine.leftovers())
     assert not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in descendants)
+
+
+@pytest.mark.parametrize("name", ["gcs_server", "raylet"])
+def test_a_lasting_ray_ends_with_a_process_that_it_cannot_do_without(machine, name):
+    result = machine.python("-c", LASTING)
+    assert result.returncode == 0, result.stderr
+    (vital,) = [process for process in machine.processes() if process.name() == name]
+    vital.kill()
+    wait_for(lambda: not machine.leftovers())
