@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 import vllm
+from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.logger import init_logger
 
 from kvcluster.integrations._vllm.adapters import Adapters
+from kvcluster.integrations._vllm.backlogs import BATCH_TOKENS
 from kvcluster.integrations._vllm.geometry import Geometry, check_engine, layer_specs
 from kvcluster.integrations._vllm.identity import Identity, Rank, identify, identify_weights
 from kvcluster.integrations._vllm.jobs import Outcome, Step
@@ -74,6 +76,11 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         return False
 
     @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        """Otherwise some back ends leave their fastest kernels, for fear of pages that vLLM has not written."""
+        return True
+
+    @classmethod
     def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
         return Stats(dict(data or {}))
 
@@ -102,7 +109,12 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         group = stub._meant_group(settings.group)
         identity = identify(config, group, geometry.block_size, geometry.pages_per_block, ranks)
         transfer = config.kv_transfer_config
-        role = Role(transfer.is_kv_consumer, transfer.is_kv_producer, config.speculative_config is not None)
+        role = Role(
+            loads=transfer.is_kv_consumer,
+            saves=transfer.is_kv_producer,
+            drops_last_block=config.speculative_config is not None,
+            batch_tokens=BATCH_TOKENS if _steps_while_idle() else 0,
+        )
         lookups = Lookups(identity.open(stub, moves_blocks=False))
         adapters = Adapters([getattr(config.lora_config, name, None) for name in _LORA_SETTINGS])
         self._planner = Planner(settings, role, geometry, self._ledger, lookups, adapters)
@@ -121,7 +133,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
             self._plans.plan_load(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Orders:
-        self._plans.plan_step(scheduler_output.num_scheduled_tokens)
+        self._plans.plan_step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
         identity, self._unsent_identity = self._unsent_identity, None
         loads, saves = self._ledger.take_jobs()
         return _Orders(Step(loads, saves, identity, is_idle=not scheduler_output.total_num_scheduled_tokens))
@@ -135,13 +147,15 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._plans.finish(request)
         return False, None
 
+    # `MultiConnector` calls this one if another of its connectors knows no cache groups.
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
         return self._ledger.is_saving
 
     def has_pending_block_frees(self) -> bool:
-        return self._ledger.will_free_pages
+        # vLLM asks this before each preemption, and has no other call there.
+        return self._plans.forestall_preemption()
 
     def reset_cache(self) -> bool:
         return self._plans.reset()
@@ -203,6 +217,11 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def build_connector_worker_meta(self) -> _Report | None:
         outcomes = self._moves.take_outcomes()
         return _Report(outcomes) if outcomes else None
+
+
+def _steps_while_idle() -> bool:
+    """An engine in its caller's process stops with the last token, so a save at a request's end might never leave."""
+    return bool(envs.VLLM_ENABLE_V1_MULTIPROCESSING)
 
 
 def _warn_of_settings(config: Any) -> None:

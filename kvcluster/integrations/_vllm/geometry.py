@@ -49,6 +49,7 @@ class Geometry:
         self.block_size: int = math.lcm(*(group.block_size for group in groups))
         self.pages_per_block: list[int] = [self.block_size // group.block_size for group in groups]
         self.num_pages: int = self._pool.num_gpu_blocks
+        self._windowed = [group for group in groups if type(group).__name__ != "FullAttentionManager"]
         for group in groups:
             if type(group).__name__ not in _KNOWN_MANAGERS:
                 raise unsupported(f"it does not know the caches of a {type(group).__name__}")
@@ -68,11 +69,20 @@ class Geometry:
         """Whether any of the request's pages has left its window."""
         return any(page.is_null for pages in self._manager.get_blocks(request_id).blocks for page in pages)
 
+    def leaves_window(self, position: int, num_tokens: int) -> bool:
+        """Whether vLLM frees a page of the block at `position` once `num_tokens` are computed."""
+        first_token = position * self.block_size
+        return any(g.get_num_skipped_tokens(num_tokens) >= first_token + g.block_size for g in self._windowed)
+
     def hold(self, tables: list[Int64Array]) -> list[Any]:
         """Keep pages as they are, whatever becomes of their request."""
         held = [self._pool.blocks[number] for number in np.hstack(tables).ravel().tolist()]
         self._pool.touch(held)
         return held
+
+    def frees_any(self, held: list[Any]) -> bool:
+        """Whether releasing these would give vLLM a free page."""
+        return any(page.ref_cnt == 1 for page in held)
 
     def release(self, held: list[Any]) -> None:
         # vLLM evicts in this order, and a prefix should lose its end first.

@@ -53,7 +53,13 @@ class Identity:
     def open(self, stub: Stub, moves_blocks: bool = True) -> "kvcluster.Cache":
         """A cache that only looks blocks up need not map the pools' memory."""
         return kvcluster.Cache(
-            stub, self.instance_id, self.block_size, self.specs, self.model, self.group, shared_memory=moves_blocks
+            stub,
+            self.instance_id,
+            self.block_size,
+            self.specs,
+            self.model,
+            group=self.group,
+            shared_memory=moves_blocks,
         )
 
 

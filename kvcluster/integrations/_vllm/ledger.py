@@ -20,7 +20,7 @@ COUNTERS = {
     "unsaved_tokens": "Tokens whose KV could not be stored in kvcluster.",
 }
 # Saves may hold this share of vLLM's cache. Further blocks wait, for as long as their request runs.
-_MAX_HELD_SHARE = 0.5
+MAX_HELD_SHARE = 0.5
 
 
 @dataclass(slots=True)
@@ -47,12 +47,12 @@ class Ledger:
 
     @property
     def will_free_pages(self) -> bool:
-        return any(page.ref_cnt == 1 for job in self._open.values() for page in job.held or ())
+        return any(self._geometry.frees_any(job.held or []) for job in self._open.values())
 
     @property
     def num_savable_blocks(self) -> int:
         geometry = self._geometry
-        return max(0, int(_MAX_HELD_SHARE * geometry.num_pages) - self._num_held) // sum(geometry.pages_per_block)
+        return max(0, int(MAX_HELD_SHARE * geometry.num_pages) - self._num_held) // sum(geometry.pages_per_block)
 
     def add_load(self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array]) -> None:
         follows_gap = start > 0 and self._geometry.has_gap(request_id)

@@ -7,7 +7,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,13 +55,18 @@ class Mover:
         self._settings, self._groups, self._stub = settings, groups, settings.connect()
         self.rank = Rank([group.page_bytes for group in groups], traits | {"layout": [g.layout for g in groups]})
         self._device = next(group.stacks[0].device for group in groups if group.stacks)
-        self._is_staged = self._device.type != "cpu" if is_staged is None else is_staged
         self._loads: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._saves: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unstarted_saves: list[Job] = []
         self._specs: dict[int, str] = {}
         self._batch_bytes = settings.staging_bytes // (_NUM_LOADERS + 1)
+        is_staged = self._device.type != "cpu" if is_staged is None else is_staged
+        # Made now, so that a lack of pinned memory stops the start and not the first request.
+        self._lanes = [
+            (tasks, Staged(self._device, self._batch_bytes) if is_staged else InPlace())
+            for tasks in (self._saves, *[self._loads] * _NUM_LOADERS)
+        ]
         self._cache: Cache | None = None
         self._opening = threading.Lock()
         self._changed = threading.Condition()
@@ -110,7 +115,7 @@ class Mover:
     def close(self) -> None:
         """Give the saves that are under way one timeout to finish."""
         deadline_s = time.monotonic() + self._settings.transfer_timeout_s
-        for tasks in (self._saves, *[self._loads] * _NUM_LOADERS):
+        for tasks, _ in self._lanes:
             tasks.put(None)
         for thread in self._threads:
             thread.join(max(0, deadline_s - time.monotonic()))
@@ -120,9 +125,7 @@ class Mover:
 
     def _start_threads(self, identity: Identity) -> None:
         self._specs = identity.specs_by_token[self.rank.token]
-        self._batch_bytes = max(self._batch_bytes, *(identity.specs[spec] for spec in self._specs.values()))
-        for tasks in (self._saves, *[self._loads] * _NUM_LOADERS):
-            route = Staged(self._device, self._batch_bytes) if self._is_staged else InPlace()
+        for tasks, route in self._lanes:
             thread = threading.Thread(
                 target=self._serve, args=(tasks, route, identity), name="kvcluster-mover", daemon=True
             )
@@ -163,39 +166,34 @@ class Mover:
     def _load(self, cache: Cache, route: Route, task: _Task) -> Outcome:
         job = task.job
         for group, spec in self._specs.items():
-            for start, table in self._batches(job, group):
+            step = self._blocks_per_batch(job, [group])
+            # Blocks that have wholly left the window are passed over.
+            for row in range(int(np.count_nonzero(job.pages[group][:, -1] == NO_PAGE)), job.num_blocks, step):
+                start, table = job.start + row, job.pages[group][row : row + step]
                 get = functools.partial(_get, cache, job.keys[: start + len(table)], spec, start)
                 num_filled = 0 if self._is_closed else route.fill(self._groups[group], table, task.fence, get)
                 if num_filled < len(table):
-                    num_good = start + num_filled - job.start if job.may_end_early else 0
+                    num_good = row + num_filled if job.may_end_early else 0
                     return Outcome(job.number, num_good, job.num_blocks - num_good)
         return Outcome(job.number, job.num_blocks, 0)
 
     def _save(self, cache: Cache, route: Route, task: _Task) -> Outcome:
-        job, num_moved = task.job, 0
-        for group, spec in self._specs.items():
-            num_stored = num_settled = 0
-            for start, table in self._batches(job, group):
-                if self._is_closed:
-                    break
-                blocks = route.read(self._groups[group], table, task.fence)
-                result = cache.put(job.keys[: start + len(table)], {spec: blocks}, start)
-                num_stored += result.num_stored
-                num_settled += result.num_stored + result.num_skipped
-                if result.num_failed:
-                    break
-            num_moved, num_failed = max(num_moved, num_stored), job.num_blocks - num_settled
-            if num_failed:
-                # The groups that are left have none of it.
-                return Outcome(job.number, num_moved, num_failed if group == max(self._specs) else job.num_blocks)
-        return Outcome(job.number, num_moved, 0)
+        """Each put has all of the rank's cache groups."""
+        job, num_stored, num_settled = task.job, 0, 0
+        step = self._blocks_per_batch(job, self._specs)
+        for row in range(0, job.num_blocks, step):
+            if self._is_closed or num_settled < row:
+                break
+            parts = [(self._groups[group], job.pages[group][row : row + step]) for group in self._specs]
+            blocks = dict(zip(self._specs.values(), route.read(parts, task.fence), strict=True))
+            result = cache.put(job.keys[: job.start + row + step], blocks, job.start + row)
+            num_stored += result.num_stored
+            num_settled += result.num_stored + result.num_skipped
+        return Outcome(job.number, num_stored, job.num_blocks - num_settled)
 
-    def _batches(self, job: Job, group: int) -> Iterator[tuple[int, Int64Array]]:
-        """Each batch's first position and pages. Blocks that have wholly left the window are passed over."""
-        table = job.pages[group]
-        step = self._batch_bytes // (self._groups[group].page_bytes * table.shape[1])
-        for row in range(int(np.count_nonzero(table[:, -1] == NO_PAGE)), len(table), step):
-            yield job.start + row, table[row : row + step]
+    def _blocks_per_batch(self, job: Job, groups: Iterable[int]) -> int:
+        block_bytes = sum(self._groups[group].page_bytes * job.pages[group].shape[1] for group in groups)
+        return max(1, self._batch_bytes // block_bytes)
 
 
 def _get(cache: Cache, keys: Int64Array, spec: str, offset: int, buffers: Any) -> int:

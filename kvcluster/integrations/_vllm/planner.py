@@ -5,7 +5,7 @@ computed on top of a failed load.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from kvcluster.integrations._vllm.adapters import Adapter, Adapters
+from kvcluster.integrations._vllm.backlogs import BATCH_TOKENS, Backlogs
 from kvcluster.integrations._vllm.geometry import Geometry
-from kvcluster.integrations._vllm.jobs import NO_PAGE
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Answer, Lookups
@@ -33,6 +33,8 @@ class Role:
     saves: bool = True
     # A draft model's KV depends on the token that follows, so the last block of a hit is computed again.
     drops_last_block: bool = False
+    # Decoded blocks wait until there are this many tokens of them.
+    batch_tokens: int = BATCH_TOKENS
 
 
 @dataclass(slots=True)
@@ -49,10 +51,6 @@ class _Progress:
     num_local_blocks: int = 0
     # Tokens that the model has been told to compute, or to build on.
     num_run_tokens: int = 0
-    # Leading blocks that need no saving. None until the first save is planned.
-    num_saved_blocks: int | None = None
-    # A block left its window before it was saved, so none behind it could ever be hit.
-    has_hole: bool = False
 
     @property
     def num_hits(self) -> int | None:
@@ -74,6 +72,7 @@ class Planner:
         self._adapters, self._now_s, self._timeout_s = adapters, now_s, settings.lookup_timeout_s
         self._block_size = geometry.block_size
         self._updates = WeightUpdates(settings.weights_version_file)
+        self._backlogs = Backlogs(geometry, ledger, lambda: lookups.is_up, role.batch_tokens)
         self._requests: dict[str, _Progress] = {}
         self._patience_s = _WAIT_PER_STEP_S
 
@@ -84,8 +83,9 @@ class Planner:
             return 0
         if progress.num_run_tokens or self._is_stale(progress):
             progress.answer, progress.asked_at_s = None, self._now_s()
-        progress.num_run_tokens, progress.num_saved_blocks, progress.has_hole = 0, None, False
-        progress.num_local_blocks = num_local_tokens // self._block_size
+        # A reset of vLLM's cache preempts between steps, and the request is back before any step has named it.
+        self._backlogs.discard(request.request_id)
+        progress.num_run_tokens, progress.num_local_blocks = 0, num_local_tokens // self._block_size
         # The model needs a token to compute.
         max_blocks = (request.num_tokens - 1) // self._block_size
         may_load = self._role.loads and progress.loaded_in_run != request.num_preemptions
@@ -112,9 +112,20 @@ class Planner:
             request.request_id, keys, start, self._geometry.pages_of(request.request_id, start, len(keys))
         )
 
-    def plan_step(self, num_scheduled_tokens: Mapping[str, int]) -> None:
-        """Save the blocks that will be full once this step has run."""
+    def forestall_preemption(self) -> bool:
+        """vLLM is out of pages. True if saves are about to free some; otherwise it will preempt a request."""
+        if self._ledger.will_free_pages or self._backlogs.will_free_pages:
+            return True
+        for progress in self._requests.values():
+            # With asynchronous scheduling, a block's last token may have come in since its step was planned.
+            self._offer(progress, min(progress.num_run_tokens, progress.request.num_computed_tokens))
+        self._backlogs.hold()
+        return False
+
+    def plan_step(self, num_scheduled_tokens: Mapping[str, int], preempted_ids: Collection[str] = ()) -> None:
+        """Plan the saves that follow this step, which may be of blocks that it fills."""
         self._patience_s = _WAIT_PER_STEP_S
+        self._backlogs.release(preempted_ids)
         for request_id, num_tokens in num_scheduled_tokens.items():
             if (progress := self._requests.get(request_id)) is None:
                 continue
@@ -123,7 +134,8 @@ class Planner:
                 # What is computed again is offered again, in case that is because its load failed.
                 progress.num_local_blocks = num_computed // self._block_size
             progress.num_run_tokens = num_computed + num_tokens
-            self._save(progress, progress.num_run_tokens, is_last_chance=False)
+            self._offer(progress, progress.num_run_tokens)
+            self._backlogs.send_if_due(request_id, progress.num_run_tokens)
 
     def finish(self, request: Any) -> None:
         if (progress := self._requests.pop(request.request_id, None)) is None:
@@ -133,11 +145,13 @@ class Planner:
         elif not progress.is_counted and (not is_cacheable(request) or self._lacks_adapter(progress)):
             self._ledger.counts["uncacheable_requests"] += 1
         num_computed = min(progress.num_run_tokens, request.num_computed_tokens - request.num_in_flight_tokens)
-        self._save(progress, num_computed, is_last_chance=True)
+        self._offer(progress, num_computed)
+        self._backlogs.finish(request.request_id)
 
     def reset(self) -> bool:
         """The weights may have changed. Requests that are under way save no more."""
         self._requests.clear()
+        self._backlogs.clear()
         self._updates.reset(is_clean := self._geometry.is_unused)
         return is_clean
 
@@ -199,32 +213,18 @@ class Planner:
             progress.is_counted = True
             self._ledger.counts.update(lookups=1, unanswered_lookups=int(progress.num_hits is None))
 
-    def _save(self, progress: _Progress, num_computed_tokens: int, is_last_chance: bool) -> None:
+    def _offer(self, progress: _Progress, num_computed_tokens: int) -> None:
+        """Add the request's full blocks to its backlog."""
+        request = progress.request
         # Beyond `num_tokens` lie guesses, and tokens that the scheduler has not heard of yet.
-        stop = min(num_computed_tokens, progress.request.num_tokens) // self._block_size
-        if not self._role.saves or stop <= (progress.num_saved_blocks or 0):
+        stop = min(num_computed_tokens, request.num_tokens) // self._block_size
+        if not self._role.saves or stop <= 0 or self._lacks_adapter(progress):
             return
-        self._ask(progress)
-        if progress.chain is None or progress.answer is None or self._lacks_adapter(progress):
-            return
-        if progress.num_saved_blocks is None:
+        if request.request_id not in self._backlogs:
+            self._ask(progress)
+            if progress.chain is None or progress.answer is None:
+                return
             if self._lookups.is_up:
                 self._wait_for(progress.answer)
-            progress.num_saved_blocks = min(progress.num_hits or 0, progress.num_local_blocks)
-        start, request_id = progress.num_saved_blocks, progress.request.request_id
-        if self._lookups.is_up and not progress.has_hole:
-            num_taken = self._start_save(request_id, progress.chain, start, stop)
-            progress.num_saved_blocks, progress.has_hole = start + (num_taken or 0), num_taken is None
-        if is_last_chance:
-            self._ledger.counts["unsaved_tokens"] += max(0, stop - progress.num_saved_blocks) * self._block_size
-
-    def _start_save(self, request_id: str, chain: KeyChain, start: int, stop: int) -> int | None:
-        """Returns how many blocks it took, or None if one has left its window."""
-        keys = chain.up_to(min(stop, start + self._ledger.num_savable_blocks) * self._block_size)
-        if len(keys) <= start:
-            return 0
-        pages = self._geometry.pages_of(request_id, start, len(keys))
-        if NO_PAGE in np.hstack(pages):
-            return None
-        self._ledger.add_save(request_id, keys, start, pages)
-        return len(keys) - start
+            self._backlogs.open(request, progress.chain, min(progress.num_hits or 0, progress.num_local_blocks))
+        self._backlogs.extend(request.request_id, stop)

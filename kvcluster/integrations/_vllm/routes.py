@@ -1,7 +1,7 @@
 """The two ways between pages and a `Cache`. Each thread has a route of its own."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,13 +13,15 @@ from kvcluster.integrations._vllm.pages import Pages
 
 # Fills leading buffers, and says how many.
 Get = Callable[[Any], int]
+# Pages are gathered on the device in pieces of this size. vLLM has given nearly all of its memory to the KV cache.
+_PIECE_BYTES = 8 << 20
 
 
 class Route(Protocol):
     """A table has a row of page numbers per block. A fence marks the device's work that must come first."""
 
-    def read(self, pages: Pages, table: Int64Array, fence: Any) -> Any:
-        """The blocks as buffers for `Cache.put`, valid until the next call."""
+    def read(self, parts: list[tuple[Pages, Int64Array]], fence: Any) -> list[Any]:
+        """Each group's part of the blocks, as buffers for `Cache.put`. They are valid until the next call."""
 
     def fill(self, pages: Pages, table: Int64Array, fence: Any, get: Get) -> int:
         """Load leading blocks, and return how many. No page is left with bytes that failed their checksum."""
@@ -28,8 +30,8 @@ class Route(Protocol):
 class InPlace:
     """For pages in host memory, which the `Cache` reads and writes where they are."""
 
-    def read(self, pages: Pages, table: Int64Array, fence: Any) -> Any:
-        return _buffers(pages, table)
+    def read(self, parts: list[tuple[Pages, Int64Array]], fence: Any) -> list[Any]:
+        return [_buffers(pages, table) for pages, table in parts]
 
     def fill(self, pages: Pages, table: Int64Array, fence: Any, get: Get) -> int:
         buffers, num_filled = _buffers(pages, table), 0
@@ -57,50 +59,67 @@ class Staged:
     def __init__(self, device: Any, num_bytes: int) -> None:
         self._device, self._module = device, _stream_module(device)
         self._stream = self._module.Stream() if self._module is torch.cpu else self._module.Stream(device)
-        self._host = torch.empty(num_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        self._is_asynchronous = self._module is not torch.cpu
+        self._host = self._allocate(num_bytes)
 
-    def read(self, pages: Pages, table: Int64Array, fence: Any) -> Any:
-        with torch.inference_mode(), self._on_stream():
-            fence.wait()
-            numbers = torch.tensor(table.ravel(), device=self._device)
-            rows = torch.cat([stack[numbers].flatten(1) for stack in pages.stacks], dim=1)
-            self._rows(pages, table.size).copy_(rows, non_blocking=self._is_asynchronous)
-            make_fence(self._device).synchronize()
-        return self._blocks(pages, table)
+    def read(self, parts: list[tuple[Pages, Int64Array]], fence: Any) -> list[Any]:
+        staged = self._stage(parts)
+        with self._on_stream_after(fence):
+            for (pages, table), rows in zip(parts, staged, strict=True):
+                for numbers, piece in self._pieces(table.ravel(), rows):
+                    piece.copy_(_gather(pages, numbers), non_blocking=self._is_asynchronous)
+        return [rows.numpy().reshape(len(table), -1) for (_, table), rows in zip(parts, staged, strict=True)]
 
     def fill(self, pages: Pages, table: Int64Array, fence: Any, get: Get) -> int:
-        num_filled = get(self._blocks(pages, table))
+        (rows,) = self._stage([(pages, table)])
+        num_filled = get(rows.numpy().reshape(len(table), -1))
         filled = table[:num_filled].ravel()
         # Pages leave a window from the front.
         first = int(np.count_nonzero(filled == NO_PAGE))
-        if first == len(filled):
-            return num_filled
-        with torch.inference_mode(), self._on_stream():
-            fence.wait()
-            numbers = torch.tensor(filled[first:], device=self._device)
-            rows = self._rows(pages, len(filled))[first:].to(self._device, non_blocking=self._is_asynchronous)
-            widths = [stack[0].numel() for stack in pages.stacks]
-            for stack, columns in zip(pages.stacks, rows.split(widths, dim=1), strict=True):
-                stack[numbers] = columns.unflatten(1, stack.shape[1:])
-            # The buffer is reused next, and the model may run as soon as the load is reported.
-            make_fence(self._device).synchronize()
+        if first < len(filled):
+            with self._on_stream_after(fence):
+                for numbers, piece in self._pieces(filled[first:], rows[first : len(filled)]):
+                    _scatter(pages, numbers, piece.to(self._device, non_blocking=self._is_asynchronous))
         return num_filled
 
-    @property
-    def _is_asynchronous(self) -> bool:
-        return self._module is not torch.cpu
+    def _allocate(self, num_bytes: int) -> Any:
+        return torch.empty(num_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
 
-    def _on_stream(self) -> AbstractContextManager[Any]:
+    def _stage(self, parts: list[tuple[Pages, Int64Array]]) -> list[Any]:
+        """For each part, a row of the host buffer per page. The buffer grows only for a block that is larger."""
+        sizes = [table.size * pages.page_bytes for pages, table in parts]
+        if sum(sizes) > len(self._host):
+            self._module.set_device(self._device)
+            self._host = self._allocate(sum(sizes))
+        shares = self._host[: sum(sizes)].split(sizes)
+        return [share.view(table.size, -1) for share, (_, table) in zip(shares, parts, strict=True)]
+
+    def _pieces(self, numbers: Int64Array, rows: Any) -> Iterator[tuple[Any, Any]]:
+        num_pages = max(1, _PIECE_BYTES // rows.shape[1])
+        return zip(torch.tensor(numbers, device=self._device).split(num_pages), rows.split(num_pages), strict=True)
+
+    @contextmanager
+    def _on_stream_after(self, fence: Any) -> Iterator[None]:
         # A new thread is on GPU 0. Going back there would cost every rank a CUDA context in that GPU's memory.
         self._module.set_device(self._device)
-        context: AbstractContextManager[Any] = self._module.stream(self._stream)
-        return context
+        # If the stream waited instead, the upload of the page numbers would spin until the forward pass has ended.
+        fence.synchronize()
+        with torch.inference_mode(), self._module.stream(self._stream):
+            try:
+                yield
+            finally:
+                # Also after an error: once the job is reported, its pages and the buffer are used again.
+                make_fence(self._device).synchronize()
 
-    def _rows(self, pages: Pages, num_pages: int) -> Any:
-        return self._host[: num_pages * pages.page_bytes].view(pages.stacks[0].dtype).view(num_pages, -1)
 
-    def _blocks(self, pages: Pages, table: Int64Array) -> Any:
-        return self._host.numpy()[: table.size * pages.page_bytes].reshape(len(table), -1)
+def _gather(pages: Pages, numbers: Any) -> Any:
+    return torch.cat([stack[numbers].flatten(1) for stack in pages.stacks], dim=1).view(torch.uint8)
+
+
+def _scatter(pages: Pages, numbers: Any, rows: Any) -> None:
+    columns = rows.view(pages.stacks[0].dtype).split([stack[0].numel() for stack in pages.stacks], dim=1)
+    for stack, words in zip(pages.stacks, columns, strict=True):
+        stack[numbers] = words.unflatten(1, stack.shape[1:])
 
 
 def make_fence(device: Any) -> Any:

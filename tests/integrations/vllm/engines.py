@@ -154,6 +154,8 @@ class _Driver:
             model_class = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
             vllm.ModelRegistry.register_model(name, model_class)
         arguments["kv_transfer_config"] = KVTransferConfig(**arguments["kv_transfer_config"])
+        # `generate` below goes on stepping, as an engine in a process of its own does.
+        importlib.import_module("kvcluster.integrations.vllm")._steps_while_idle = lambda: True
         self._pipe, self._llm = pipe, vllm.LLM(skip_tokenizer_init=True, **arguments)
         self._core = self._llm.llm_engine.engine_core.engine_core
         self._counts, self._pauses = Counter(), False

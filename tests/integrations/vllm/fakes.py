@@ -5,6 +5,7 @@ from types import SimpleNamespace as Fields
 
 def make_request(tokens, request_id="request", **changes):
     fields = {"request_id": request_id, "all_token_ids": list(tokens), "num_tokens": len(tokens), "mm_features": []}
+    fields["num_prompt_tokens"] = len(tokens)
     fields |= dict.fromkeys(("cache_salt", "prompt_embeds", "lora_request", "resumable"))
     fields |= dict.fromkeys(("num_computed_tokens", "num_in_flight_tokens", "num_preemptions"), 0)
     return Fields(**fields | changes)

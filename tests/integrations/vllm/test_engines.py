@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import LocalCluster, wait_until
-from tests.integrations.vllm.engines import SMOL, Engine, prompt, require_vllm, write_tiny_model
+from tests.integrations.vllm.engines import SMOL, Engine, Output, prompt, require_vllm, write_tiny_model
 
 require_vllm()
 
@@ -161,6 +161,12 @@ def test_sliding_window_layers_beside_full_ones(cluster, tmp_path):
     model = write_tiny_model(tmp_path, kind="gemma2", sliding_window=48, initializer_range=0.02)
     with Engine(cluster, model, dtype="float32", max_num_batched_tokens=64) as engine:
         check_round_trip(engine, prompt("window", 200), 192)
+        tokens = prompt("answer", 40)
+        answer = engine.generate(tokens, 200)
+        for num_kept in (64, 192):
+            following = engine.generate(tokens + answer.tokens[:num_kept])
+            assert following.counts["loaded_tokens"] == 32 + num_kept
+            assert following.equals(Output(*(values[num_kept:][:8] for values in answer[:2]), None))
     (instance,) = [instance for instance in cluster.status().instances if "gemma2" in instance.instance_id]
     assert len(cluster.stub.get_instance_info("", instance.instance_id)[1].location_spec_infos) == 2
 

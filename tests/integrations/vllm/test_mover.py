@@ -1,5 +1,6 @@
 """A worker's half against a real cluster. The staged route is the one that devices take, here on the CPU."""
 
+import contextlib
 import itertools
 import threading
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from kvcluster import Cache
 from tests.client.test_cache_faults import damage
 from tests.harness import LocalCluster, wait_until
 from tests.integrations.vllm.fakes import make_config
@@ -111,6 +113,35 @@ def test_a_page_may_be_several_of_a_kernels_rows_but_not_part_of_one():
         Pages(layers, dict.fromkeys(layers, LAYER_BYTES // 2))
     with pytest.raises(ValueError, match="state is not a tensor"):
         Pages({"state": list(layers.values())}, {"state": LAYER_BYTES})
+
+
+@both_routes
+def test_one_put_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster, is_staged, monkeypatch):
+    monkeypatch.setattr("kvcluster.integrations._vllm.routes._PIECE_BYTES", 2 * 3 * LAYER_BYTES)
+    # Pages of three bytes leave the next group's share of the buffer unaligned.
+    groups = [{"odd": torch.randint(1, 256, (12, 3), dtype=torch.uint8)}, make_layers(num_pages=12)]
+    pages = [Pages(layers, {name: layer[0].nbytes for name, layer in layers.items()}) for layers in groups]
+    mover = Mover(Settings(address=cluster.addresses[0], transfer_timeout_s=60), pages, {"": next(names)}, is_staged)
+    identity = identify(make_config(), "default", 4, [1, 1], {(0, 0): mover.rank})
+    source, target = np.arange(1, 6), np.arange(6, 11)
+    save, load = ([Job(0, "request", source, 0, [table[:, None]] * 2)] for table in (source, target))
+    with contextlib.closing(mover), mock.patch.object(Cache, "put", autospec=True, side_effect=Cache.put) as put:
+        for step in (Step([], save, identity, False), Step(load, [], None, False)):
+            mover.begin_step(step)
+            mover.end_step(is_idle=False)
+            wait_until(lambda: not mover._num_open)
+    assert put.call_count == 1
+    assert all(torch.equal(content(layers, source), content(layers, target)) for layers in groups)
+
+
+def test_a_load_that_fails_on_the_device_is_reported_only_once_its_stream_is_done(cluster):
+    calls = mock.MagicMock()
+    calls.scatter.side_effect = RuntimeError("out of memory")
+    with Worker(cluster, next(names), make_layers(), True) as worker:
+        worker.save([1])
+        with mock.patch.multiple("kvcluster.integrations._vllm.routes", _scatter=calls.scatter, make_fence=calls.fence):
+            assert worker.load([2])[0] == (0, 1)
+    assert [name for name, *_ in calls.mock_calls] == ["scatter", "fence", "fence().synchronize"]
 
 
 @both_routes

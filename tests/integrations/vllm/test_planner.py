@@ -33,8 +33,8 @@ class SlowCache(contextlib.nullcontext):
 class Scheduler:
     """Blocks have 4 tokens, and there are two ranks."""
 
-    def __init__(self, role):
-        self.now_s, self.cache, self.manager = 0.0, SlowCache(), FullAttentionManager(4, 12)
+    def __init__(self, role, num_pages=12):
+        self.now_s, self.cache, self.manager = 0.0, SlowCache(), FullAttentionManager(4, num_pages)
         geometry, self.lookups = Geometry(self.manager), Lookups(self.cache)
         self.ledger = Ledger(geometry, num_ranks=2)
         self.planner = Planner(Settings(), role, geometry, self.ledger, self.lookups, Adapters([]), lambda: self.now_s)
@@ -48,6 +48,26 @@ class Scheduler:
         """The first block and the pages of each save that this step starts."""
         self.planner.plan_step({request.request_id: num_tokens})
         request.num_computed_tokens += num_tokens
+        return self.take_saves()
+
+    def start(self, name="request"):
+        """A request whose prompt of one block has been saved."""
+        self.look_up(request := make_request(range(4), name))
+        self.planner.plan_step({name: 4})
+        request.num_computed_tokens = 4
+        (job,) = self.ledger.take_jobs()[1]
+        self.ledger.record([Outcome(job.number, 1, 0)] * 2)
+        return request
+
+    def decode(self, request, num_tokens):
+        saves = []
+        for _ in range(num_tokens):
+            request.all_token_ids.append(7)
+            request.num_tokens += 1
+            saves += self.compute(request, 1)
+        return saves
+
+    def take_saves(self):
         return [(job.start, job.pages[0].ravel().tolist()) for job in self.ledger.take_jobs()[1]]
 
     @property
@@ -58,6 +78,15 @@ class Scheduler:
 @pytest.fixture
 def scheduler(request):
     scheduler = Scheduler(getattr(request, "param", Role()))
+    yield scheduler
+    scheduler.cache.may_answer.set()
+    scheduler.planner.close()
+
+
+@pytest.fixture
+def roomy():
+    """Its batches have 3 blocks, and 16 blocks may wait in all."""
+    scheduler = Scheduler(Role(batch_tokens=12), num_pages=64)
     yield scheduler
     scheduler.cache.may_answer.set()
     scheduler.planner.close()
@@ -144,6 +173,52 @@ def test_saves_hold_half_of_the_pages_at_most_until_every_rank_is_done(scheduler
     assert scheduler.compute(request, 4) == [(6, [7, 8, 9, 10])]
     assert scheduler.held == [7, 8, 9, 10]
     assert +scheduler.ledger.counts == {"lookups": 1, "saved_tokens": 16, "unsaved_tokens": 8}
+
+
+def test_decoded_blocks_go_in_batches_and_at_the_end(roomy):
+    request = roomy.start()
+    assert roomy.decode(request, 11) == [] and roomy.held == []
+    assert roomy.decode(request, 9) == [(1, [2, 3, 4])]
+    roomy.planner.finish(request)
+    assert roomy.take_saves() == [(4, [5, 6])]
+    assert roomy.held == [2, 3, 4, 5, 6] and roomy.ledger.is_saving
+
+
+def test_many_requests_have_smaller_batches(roomy):
+    request, *_ = (roomy.start(name) for name in "abcdefgh")
+    assert roomy.decode(request, 8) == [(1, [2, 3])]
+
+
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_waiting_pages_are_held_through_a_preemption_and_only_its_victims_are_saved(roomy, is_preempted):
+    request = roomy.start()
+    roomy.decode(request, 8)
+    roomy.manager.touch(own := roomy.manager.blocks[1:4])
+    assert [roomy.planner.forestall_preemption() for _ in range(2)] == [False, False]
+    roomy.manager.free_blocks(own)
+    assert roomy.held == [2, 3] and roomy.planner.forestall_preemption()
+    roomy.planner.plan_step({}, [request.request_id] * is_preempted)
+    assert (roomy.take_saves(), roomy.held) == (([(1, [2, 3])], [2, 3]) if is_preempted else ([], []))
+
+
+def test_pages_that_were_not_held_through_a_preemption_are_not_saved(roomy):
+    request = roomy.start()
+    roomy.decode(request, 8)
+    roomy.planner.plan_step({}, [request.request_id])
+    request.num_computed_tokens = 0
+    roomy.planner.finish(request)
+    assert roomy.take_saves() == []
+
+
+def test_in_an_outage_only_blocks_that_were_waiting_before_it_are_tried(roomy):
+    early, late = roomy.start("early"), roomy.start("late")
+    roomy.decode(early, 4)
+    roomy.cache.may_answer.clear()
+    roomy.lookups.suspect()
+    roomy.decode(late, 8)
+    for request in (early, late):
+        roomy.planner.finish(request)
+    assert roomy.take_saves() == [(1, [2])] and roomy.ledger.counts["unsaved_tokens"] == 8
 
 
 def test_after_a_reset_running_requests_save_nothing_and_new_ones_have_new_keys(scheduler):

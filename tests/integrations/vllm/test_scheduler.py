@@ -1,11 +1,13 @@
 """vLLM's scheduler drives the connector. The rig's model fails a test as soon as it would read wrong KV."""
 
+import gc
 import logging
 import random
 from unittest import mock
 
 import pytest
 
+from kvcluster import Cache
 from kvcluster._contract.keys import as_int64, block_keys
 from tests.harness import LocalCluster, wait_until
 from tests.integrations.vllm.engines import prompt, require_vllm, tiny_config
@@ -36,7 +38,10 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tiny_config(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
     (folder / "model.bin").write_bytes(b"never loaded")
-    return str(folder)
+    # Collecting over all of vLLM stops the cluster's threads too, on a busy machine for longer than a pool waits.
+    gc.freeze()
+    yield str(folder)
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -129,6 +134,73 @@ def test_the_block_that_the_last_step_fills_is_saved(start, is_async):
     request = rig.add(tokens, 25)
     rig.drain()
     assert rig.run([*request.all_token_ids, 7])["loaded_tokens"] == 64
+
+
+def check_saved(rig, request, num_tokens):
+    """A load reads only its window, so it takes several to see every block."""
+    for stop in range(num_tokens // rig.block_size * rig.block_size, 0, -2 * rig.block_size):
+        assert rig.run([*request.all_token_ids[:stop], 7], 1)["loaded_tokens"] == stop
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("layers", "num_puts"), [(CACHES["gqa"], 2), ([Layer(window=100), Layer()], 3), (CACHES["unequal groups"], 7)]
+)
+def test_decoded_blocks_wait_for_the_end_or_for_the_edge_of_their_window(start, layers, num_puts, is_async):
+    rig = start(layers=layers, num_ranks=2, num_pages=200, is_async=is_async)
+    request = rig.add(prompt(0, 40), 185)
+    with mock.patch.object(Cache, "put", autospec=True, side_effect=Cache.put) as put:
+        rig.drain()
+    assert (put.call_count, rig.counts["saved_tokens"]) == (2 * num_puts, 224)
+    check_saved(rig, request, 224)
+
+
+def test_an_engine_that_stops_with_its_last_token_lets_no_block_wait(start, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    rig = start()
+    request = rig.add(prompt(0, 40), 50)
+    while not request.is_finished():
+        rig.step()
+    other = start(kv_role="kv_consumer")
+    wait_until(lambda: other.run(request.all_token_ids)["loaded_tokens"] == 80)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("cache", ["gqa", "hybrid"])
+def test_a_request_that_is_preempted_or_aborted_loses_no_block(start, cache, is_async):
+    rig = start(layers=CACHES[cache], num_pages={"gqa": 29, "hybrid": 38}[cache], is_async=is_async)
+    requests, num_computed = [rig.add(prompt(seed, 20 + 9 * seed), 200) for seed in range(3)], {}
+    while not any(request.num_preemptions for request in requests):
+        num_computed = {request: min(request.num_computed_tokens, request.num_tokens - 1) for request in requests}
+        rig.step()
+        # Saves that lag would be a reason of their own for a loss.
+        wait_until(lambda: not rig.workers[0]._mover._num_open)
+    rig.scheduler.finish_requests([request.request_id for request in requests], RequestStatus.FINISHED_ABORTED)
+    rig.drain()
+    for request, num_tokens in num_computed.items():
+        check_saved(rig, request, num_tokens)
+
+
+def test_requests_that_fill_the_cache_and_end_together_lose_no_block(start):
+    rig = start(num_pages=50)
+    requests = [rig.add(prompt(seed, 14), 175) for seed in range(4)]
+    while rig.scheduler.has_requests():
+        rig.step()
+        wait_until(lambda: not rig.workers[0]._mover._num_open)
+    assert rig.counts["saved_tokens"] == 4 * 176 and not any(request.num_preemptions for request in requests)
+
+
+@pytest.mark.parametrize("reset_connector", [False, True])
+def test_waiting_blocks_neither_stop_nor_outlive_a_reset_of_running_requests(start, reset_connector):
+    rig = start()
+    request = rig.add(prompt(0, 20), 100)
+    while request.num_output_tokens < 70 or rig.connector.has_pending_push_work():
+        rig.step()
+        wait_until(lambda: not rig.workers[0]._mover._num_open)
+    assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=reset_connector)
+    rig.weights += reset_connector
+    rig.drain()
+    check_saved(rig, request, 119)
 
 
 def test_a_hit_in_vllms_own_cache_mends_what_kvcluster_has_lost(start, cluster):

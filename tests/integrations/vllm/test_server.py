@@ -53,8 +53,9 @@ class Server:
         except OSError:
             return False
 
-    def complete(self, tokens):
-        body = {"prompt": tokens, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    def complete(self, tokens, num_tokens=8):
+        body = {"prompt": tokens, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
+        body["return_token_ids"] = True
         request = urllib.request.Request(
             f"{self._url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
@@ -70,8 +71,9 @@ def test_two_ranks_share_and_count_through_an_outage(tmp_path):
     tokens = prompt("server", 100)
     with LocalCluster() as cluster, Server(cluster, write_tiny_model(tmp_path)) as server:
         wait_until(server.is_ready, timeout_s=500)
-        cold = server.complete(tokens)
-        wait_until(lambda: server.metric("kvcluster_saved_tokens") == 96)
+        cold = server.complete(tokens, 70)[:8]
+        # The last two blocks leave when the engine has nothing else to do.
+        wait_until(lambda: server.metric("kvcluster_saved_tokens") == 160)
         assert server.complete(tokens) == cold
         wait_until(lambda: server.metric("kvcluster_loaded_tokens") == 96)
         assert server.metric("external_prefix_cache_hits") == 96
