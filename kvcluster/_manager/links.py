@@ -196,11 +196,12 @@ class Links:
         for link, share in shares.items():
             link.channel.send(m.Commit(self._epoch, call_id, blob(share)))
         yield lambda: all(call_id in link.commits or link.is_closed for link in shares)
+        answers = {link: link.commits.pop(call_id) for link in shares if call_id in link.commits}
         missing = [rows[:0]]
         for link, share in shares.items():
-            if call_id not in link.commits:
+            if link not in answers:
                 raise KVClusterError(f"pool {link.pool_id} was lost during the write")
-            missing.append(share[~link.commits.pop(call_id)])
+            missing.append(share[~answers[link]])
         return np.concatenate(missing)
 
     def copy(self, source: Link, rows: Records, target: Link, copies: Records) -> Task[Copied]:

@@ -1,0 +1,29 @@
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from kvcluster import KVClusterError
+from kvcluster._contract.directory import Announcement
+from kvcluster._contract.records import ROW
+from kvcluster._manager.links import Link, Links, Phase
+from kvcluster._wire import messages as m
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_commit_that_loses_a_pool_leaves_no_answer_of_the_others_behind(lost):
+    links = Links(SimpleNamespace(), SimpleNamespace(now_s=lambda: 0.0), epoch=1, first_version=1)
+    pools = {number: Link(Announcement(f"pool-{number}", "", "", 0), Mock(), 0.0) for number in range(3)}
+    rows = np.zeros(3, ROW)
+    rows["pool"] = range(3)
+    commit = links.commit(pools, rows)
+    is_answered = next(commit)
+    pools[lost].phase = Phase.CLOSED
+    for link in pools.values():
+        if not link.is_closed:
+            links.on_message(link, m.Committed(1, link.channel.send.call_args.args[0].call_id, b"\1"))
+    assert is_answered()
+    with pytest.raises(KVClusterError, match=f"pool-{lost} was lost"):
+        next(commit)
+    assert not any(link.commits for link in pools.values())
