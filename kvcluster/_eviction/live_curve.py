@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from kvcluster._contract.types import Int64Array, Records
-from kvcluster._eviction.ranks import add_weight, weight_before
+from kvcluster._eviction.ranks import add_weight, append_weight, weight_before
 from kvcluster._native import kernel, subroutine
 
 _NUM_LEVELS = 5
@@ -111,7 +111,7 @@ def _append(level: Records, hashed: np.uint64, num_bytes: int) -> None:
     level["total_bytes"] += num_bytes
     level["slots"][_slot_of(level, hashed)] = level["now"]
     level["hashes"][level["now"]], level["sizes"][level["now"]] = hashed, num_bytes
-    add_weight(level["sums"], level["now"], num_bytes)
+    append_weight(level["sums"], level["now"], num_bytes)
 
 
 @subroutine
@@ -126,8 +126,6 @@ def _compact(level: Records) -> None:
     level["now"] = level["total_bytes"] = 0
     for slot in range(len(level["slots"])):
         level["slots"][slot] = 0
-    for moment in range(len(sizes)):
-        level["sums"][moment] = 0
     for moment in range(first, last + 1):
         if sizes[moment]:
             _append(level, level["hashes"][moment], sizes[moment])
@@ -152,19 +150,22 @@ def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_by
                 num_sampled += 1
         hashes = hashes[:num_sampled]
         # A block needs those before it, so its distance is at least theirs.
-        distance_bin = 0
+        distance_bin, oldest = 0, level["now"] + 1
         for hashed in hashes:
             moment = level["slots"][_slot_of(level, hashed)] + 0
-            distance_bytes = float(level["total_bytes"] - weight_before(level["sums"], moment)) * scale
-            own_bin = math.ceil(math.log2(distance_bytes) * _BINS_PER_DOUBLING) if moment else _NUM_BINS
-            distance_bin = max(distance_bin, min(own_bin, _NUM_BINS - 1))
+            if not moment:
+                distance_bin = _NUM_BINS - 1
+            elif moment < oldest and distance_bin < _NUM_BINS - 1:
+                oldest = moment
+                distance_bytes = float(level["total_bytes"] - weight_before(level["sums"], moment)) * scale
+                distance_bin = min(math.ceil(math.log2(distance_bytes) * _BINS_PER_DOUBLING), _NUM_BINS - 1)
             level["tokens_by_distance"][distance_bin] += block_size
         for position in range(num_sampled - 1, -1, -1):
             if level["now"] + 1 == len(level["sizes"]):
                 _compact(level)
             moment = level["slots"][_slot_of(level, hashes[position])] + 0
             if moment:
-                add_weight(level["sums"], moment, -level["sizes"][moment])
+                add_weight(level["sums"][: level["now"] + 1], moment, -level["sizes"][moment])
                 level["total_bytes"] -= level["sizes"][moment]
                 level["sizes"][moment] = 0
             _append(level, hashes[position], block_bytes)
