@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
@@ -17,6 +17,8 @@ from numpy.typing import DTypeLike, NDArray
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
+_State = TypeVar("_State")
+_Arguments = ParamSpec("_Arguments")
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -42,6 +44,27 @@ def subroutine(function: Callable[..., _Result]) -> Callable[..., _Result]:
         no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, forceinline=True, error_model="numpy"
     )
     return cast(Callable[..., _Result], compile_function(function))
+
+
+def bind(compiled: Callable[Concatenate[_State, _Arguments], _Result], state: _State) -> Callable[_Arguments, _Result]:
+    """Like `functools.partial`, for a kernel whose first argument is a tuple of arrays.
+
+    On each call numba works out the types of all arguments, which for the index's tuple takes longer than a look-up
+    does. Here the other arguments alone pick the compiled code, by numba's own key.
+    """
+    dispatcher: Any = compiled
+    types_key = getattr(getattr(numba, "_dispatcher", None), "compute_fingerprint", None)
+    if types_key is None or not hasattr(dispatcher, "compile"):
+        return cast(Callable[_Arguments, _Result], functools.partial(compiled, state))
+    entry_points: dict[bytes, Callable[..., _Result]] = {}
+
+    def call(*arguments: Any) -> _Result:
+        key = types_key(arguments)
+        if key not in entry_points:
+            entry_points[key] = dispatcher.compile(tuple(map(numba.typeof, (state, *arguments))))
+        return entry_points[key](state, *arguments)
+
+    return cast(Callable[_Arguments, _Result], call)
 
 
 def _compile(function: _Function, **options: bool) -> _Function:

@@ -22,9 +22,9 @@ def as_int64(values: Any, what: str) -> Int64Array:
     """Return `values` as a flat, contiguous int64 array. Unsigned 64-bit values wrap, as in tair-kvcache."""
     if type(values) is np.ndarray and values.dtype is _INT64 and values.ndim == 1:
         return np.ascontiguousarray(values)
-    if values is None:
+    if values is None or (type(values) is list and not values):
         return _NO_INTEGERS
-    if type(values) is list and values and type(values[0]) is int:
+    if type(values) is list and type(values[0]) is int:
         # Such as a tokenizer's list, over which numpy takes almost four times as long.
         with suppress(struct.error, TypeError):
             return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64).copy()

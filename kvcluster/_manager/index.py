@@ -14,6 +14,7 @@ from kvcluster._index import moves, queries, removal, tree, writes
 from kvcluster._index.removal import PartFilter
 from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
 from kvcluster._manager.catalog import Catalog, ListedInstance
+from kvcluster._native import bind
 
 _EVERY_PART = PartFilter()
 _ANY_GENERATION = np.empty(0, np.int64)
@@ -60,6 +61,11 @@ class Index:
         self._max_parts = max_parts
         self._tree = self.table.tree
         self._policy = new_policy(policy, self._tree.blocks)
+        # The kernels that look-ups and writes wait for.
+        self.locate, self._match = bind(queries.locate, self.table), bind(queries.match, self._tree)
+        self._begin, self._place = bind(writes.begin, self.table), bind(writes.place, self.table)
+        self._serve, self._drop_parts = bind(writes.serve, self.table), bind(removal.drop, self.table)
+        self._delete_blocks = bind(tree.delete, self._tree)
         self._used_bytes = self.table.usage["used_bytes"]
         self._num_parts = self.table.totals["num_parts"]
         self._template = np.zeros(1, ENTRY)
@@ -86,9 +92,11 @@ class Index:
         window: int,
         min_specs: int,
     ) -> tuple[Int32Array, int]:
-        chain, num_hits = queries.match(self._tree, instance.number, keys, query_type, skipped, window, min_specs)
+        """The blocks that a query uses, and its number of hits. Call `note_uses` before the index next changes."""
+        return self._match(instance.number, keys, query_type, skipped, window, min_specs)
+
+    def note_uses(self, chain: Int32Array) -> None:
         self._policy.on_lookup(chain)
-        return chain, num_hits
 
     def find(self, instance: ListedInstance, keys: Int64Array) -> Int32Array:
         return tree.find_all(self._tree, instance.number, keys)
@@ -104,15 +112,15 @@ class Index:
         generation[0], uid[0], created_us[0] = self.next_generation, instance.uid, int(wall_s * 1e6)
         self.next_generation += len(keys)
         queue = instance.group.queue
-        chain, rows, entries, part_ids = writes.begin(
-            self.table, instance.number, queue, keys, spec_sets, set_of_key, skip_rule, self._template, max_parts
+        chain, rows, entries, part_ids = self._begin(
+            instance.number, queue, keys, spec_sets, set_of_key, skip_rule, self._template, max_parts
         )
         self._policy.on_write(chain)
         num_rows = self._fit_limits(instance, rows, takes_any_prefix) if len(rows) else 0
         num_placed = num_rounds = 0
         while num_placed < num_rows:
-            num_placed, missing_bytes = writes.place(
-                self.table, rows[:num_rows], entries, part_ids, num_placed, preferred_pool, self.num_pools
+            num_placed, missing_bytes = self._place(
+                rows[:num_rows], entries, part_ids, num_placed, preferred_pool, self.num_pools
             )
             if not missing_bytes or not self.make_room(queue, missing_bytes, num_rounds):
                 break
@@ -185,8 +193,8 @@ class Index:
         if not len(victims):
             return False
         self.on_evicting(victims)
-        rows, _ = removal.drop(self.table, victims, _ANY_GENERATION, _EVERY_PART)
-        tree.delete(self._tree, victims)
+        rows, _ = self._drop_parts(victims, _ANY_GENERATION, _EVERY_PART)
+        self._delete_blocks(victims)
         self.catalog.num_evicted[queue] += len(victims)
         self.on_freed(rows)
         return True
@@ -200,7 +208,7 @@ class Index:
                 yield
 
     def serve(self, instance: ListedInstance, rows: Records) -> None:
-        self._policy.on_release(writes.serve(self.table, instance.number, rows))
+        self._policy.on_release(self._serve(instance.number, rows))
 
     def drop_keys(self, instance: ListedInstance, keys: Int64Array) -> None:
         self._drop(self.find(instance, keys), _ANY_GENERATION, _EVERY_PART)
@@ -235,10 +243,10 @@ class Index:
             self.num_sweeps -= 1
 
     def _drop(self, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> int:
-        rows, emptied = removal.drop(self.table, blocks, generations, only)
+        rows, emptied = self._drop_parts(blocks, generations, only)
         if len(rows):
             self._policy.forget(emptied)
-            tree.delete(self._tree, emptied)
+            self._delete_blocks(emptied)
             self._policy.on_release(blocks[self._tree.blocks["num_bytes"][blocks] > 0])
             self.on_freed(rows[rows["pool"] != NO_POOL])
         return len(rows)

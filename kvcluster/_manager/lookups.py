@@ -6,8 +6,7 @@ import numpy as np
 
 from kvcluster._contract import limits, masks
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
-from kvcluster._contract.types import Int64Array, QueryType
-from kvcluster._index.queries import locate
+from kvcluster._contract.types import Int32Array, Int64Array, QueryType
 from kvcluster._index.table import previous_key
 from kvcluster._manager.catalog import Catalog, ListedInstance
 from kvcluster._manager.context import Context
@@ -15,6 +14,7 @@ from kvcluster._manager.holders import Holders
 from kvcluster._manager.index import Index
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
+from kvcluster._wire.interfaces import Channel
 from kvcluster._wire.messages import array, blob
 
 _PREFIX_MATCH, _WINDOW = int(QueryType.QT_PREFIX_MATCH), int(QueryType.QT_REVERSE_ROLL_SW_MATCH)
@@ -50,10 +50,26 @@ def target(catalog: Catalog, request: m.KeysRequest) -> tuple[ListedInstance, In
 class Lookups:
     def __init__(self, context: Context, index: Index | None = None, holders: Holders | None = None) -> None:
         self._index, self._epoch = index or context.index, context.epoch
-        self._links = context.links
+        self._links, self._recorder, self._now_s = context.links, context.recorder, context.reactor.now_s
         self._holders: Holders = holders or context.links
 
+    def answer(self, channel: Channel, request: m.Query) -> None:
+        """The reply leaves first, so its client waits neither for the policy nor for the event."""
+        started_s = self._now_s()
+        instance, keys = target(self._index.catalog, request)
+        reply, chain = self._match(request, instance, keys)
+        channel.send(reply)
+        self._recorder.served(request, reply, started_s)
+        self._index.note_uses(chain)
+
     def query(self, request: m.Query, instance: ListedInstance, keys: Int64Array) -> m.Count | m.Located:
+        reply, chain = self._match(request, instance, keys)
+        self._index.note_uses(chain)
+        return reply
+
+    def _match(
+        self, request: m.Query, instance: ListedInstance, keys: Int64Array
+    ) -> tuple[m.Count | m.Located, Int32Array]:
         query_type = request.query_type or instance.definition.default_query_type
         if query_type not in _SUPPORTED:
             raise KVClusterError(
@@ -68,15 +84,15 @@ class Lookups:
         window = request.window if query_type == _WINDOW else 0
         chain, num_hits = self._index.match(instance, keys, query_type, skipped, window, min_specs)
         if request.specs is None:
-            return m.Count(self._epoch, num_hits)
+            return m.Count(self._epoch, num_hits), chain
 
         specs, links = instance.spec_numbers(request.specs), self._links
         # Only a prefix match leaves out its misses. Otherwise the caller spells out every spec of each.
         check_num_parts((num_hits if query_type == _PREFIX_MATCH else len(keys)) * len(specs))
-        rows = blob(locate(self._index.table, chain, skipped, specs))
+        rows = blob(self._index.locate(chain, skipped, specs))
         pools = None if request.pools_version == links.version else links.addresses
         hits = m.NO_BYTES if query_type == _PREFIX_MATCH else blob(chain != 0)
-        return m.Located(self._epoch, num_hits, rows, links.version, pools, hits)
+        return m.Located(self._epoch, num_hits, rows, links.version, pools, hits), chain
 
     def inspect(
         self,

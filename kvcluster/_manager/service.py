@@ -13,7 +13,6 @@ from kvcluster._contract.directory import Announcement, announce_manager, announ
 from kvcluster._contract.run import Node, Run, Store
 from kvcluster._contract.types import QueryType
 from kvcluster._contract.writes import NEEDS_ANY_LOCATION
-from kvcluster._index.queries import locate
 from kvcluster._manager.index import Index, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.moves import compile_moves
@@ -85,7 +84,8 @@ def _exercise_an_index(policy: PolicyName) -> None:
         allocation = index.allocate(instance, request, 0.0)
         index.serve(instance, allocation.rows)
         chain, _ = index.match(instance, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 0, 1)
-        locate(index.table, chain, nothing, np.zeros(1, np.int32))
+        index.note_uses(chain)
+        index.locate(chain, nothing, np.zeros(1, np.int32))
         index.pin(instance, keys, 1)
         index.pin(instance, keys, -1)
     index.drop_keys(instance, keys)

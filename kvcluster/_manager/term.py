@@ -80,7 +80,6 @@ class Term:
             [{"type": "kvcluster", "is_available": True, "global_unique_name": config.name, "storage_spec": {}}]
         )
         self._handlers: dict[type, Callable[[Channel, Any], m.Message | None]] = {
-            m.Query: lambda _, request: self._lookups.query(request, *self._target(request)),
             m.StartWrite: lambda channel, request: self._writes.start(channel, request, *self._target(request)),
             m.FinishWrite: self._writes.finish,
             m.Describe: lambda _, request: self._describe(request.instance_id, request.for_group),
@@ -141,7 +140,9 @@ class Term:
         try:
             if claim is not None:
                 self.teams.confine(claim, request)
-            if handle := self._handlers.get(type(request)):
+            if type(request) is m.Query:
+                self._lookups.answer(channel, request)
+            elif handle := self._handlers.get(type(request)):
                 started_s = self._now_s()
                 if reply := handle(channel, request):
                     channel.send(reply)

@@ -5,7 +5,6 @@ import numpy as np
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._contract.records import ROW, split_by_pool
 from kvcluster._contract.types import Int64Array
-from kvcluster._index.queries import locate
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.files.home import Home
@@ -92,7 +91,7 @@ class Blocks:
     def _drop_missing(self, request: m.KeysRequest) -> Task[int]:
         instance, keys = self._target(request)
         specs = np.arange(instance.num_specs, dtype=np.int32)
-        rows = locate(self._index.table, self._index.find(instance, np.unique(keys)), _NOTHING_SKIPPED, specs)
+        rows = self._index.locate(self._index.find(instance, np.unique(keys)), _NOTHING_SKIPPED, specs)
         mounts = ((self._storages.by_number[number], share) for number, share in split_by_pool(rows).items())
         checks = [mount.missing(share) for mount, share in mounts if mount.storage.name in self._storages.checked]
         num_dropped = 0
