@@ -151,7 +151,7 @@ class Admin:
         return found
 
     def _describe(self, instance_id: str) -> m.Registration:
-        return self._stub._describe(instance_id, self._deadline_s())
+        return self._stub._registrations.describe(instance_id, self._deadline_s())
 
     def _do(self, request: m.Message) -> None:
         self._session.call(request, m.Done, self._deadline_s())

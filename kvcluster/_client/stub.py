@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from kvcluster._client.finder import Discover, ask_who_leads
 from kvcluster._client.inspection import detail_items, metas_of
 from kvcluster._client.instances import check_integer, check_names, check_text, define_instance, instance_info
 from kvcluster._client.locations import Locations
+from kvcluster._client.registrations import Registrations, trace_label
 from kvcluster._client.session import Session
 from kvcluster._client.subscription import Subscription
-from kvcluster._contract import limits, masks
-from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
-from kvcluster._contract.definition import InstanceDefinition, check_definition, check_name
+from kvcluster._contract import masks
+from kvcluster._contract.config import DEFAULT_GROUP
+from kvcluster._contract.definition import check_name
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
-from kvcluster._contract.keys import as_int64, block_keys, check_num_keys
 from kvcluster._contract.records import ROW
 from kvcluster._contract.secret import secret_from_environment
 from kvcluster._contract.teams import read_secret
@@ -26,7 +26,6 @@ from kvcluster._contract.types import (
     CacheMetaDetailItem,
     ClusterInfo,
     InstanceInfo,
-    Int64Array,
     Integers,
     LeaderEndpoint,
     Location,
@@ -37,7 +36,7 @@ from kvcluster._contract.types import (
 )
 from kvcluster._wire import messages as m
 from kvcluster._wire.file_messages import InFiles
-from kvcluster._wire.messages import array, blob
+from kvcluster._wire.messages import array
 from kvcluster._wire.sockets import split_address
 
 STUB_METHODS = (
@@ -58,7 +57,6 @@ STUB_METHODS = (
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
-_Reply = TypeVar("_Reply", bound=m.Message)
 _OK = ClientErrorCode.ER_OK
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 _MAX_TIMEOUT_S = 86400.0
@@ -129,7 +127,7 @@ class Stub:
         self.timeout_s = float(timeout_s)
         self._session = Session(addresses, secret, discover)
         self._discover = discover
-        self._instances: dict[str, m.Registration] = {}
+        self._registrations = Registrations(self._session)
         self._last_error = _LastError()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -163,7 +161,7 @@ class Stub:
 
     def remove_all_connections(self) -> None:
         self._session.disconnect()
-        self._instances.clear()
+        self._registrations.forget_all()
 
     @_with_code(str)
     def register_instance(
@@ -181,12 +179,12 @@ class Stub:
         definition = define_instance(
             instance_group, instance_id, block_size, specs, model_deployment, groups, default_query_type
         )
-        return self._register(definition, self._deadline_s()).storage_configs
+        return self._registrations.register(definition, self._deadline_s()).storage_configs
 
     @_with_code(lambda: None)
     def get_instance_info(self, trace_id: str, instance_id: str) -> InstanceInfo | None:
         check_name(check_text(instance_id, "instance_id"), "instance_id")
-        return instance_info(self._describe(instance_id, self._deadline_s()).definition)
+        return instance_info(self._registrations.describe(instance_id, self._deadline_s()).definition)
 
     @_with_code(lambda: Metas([], []))
     def get_cache_meta(
@@ -235,7 +233,9 @@ class Stub:
             specs[:] = [spec for spec, (name, _) in names if not wanted or name in wanted]
             query.specs = specs
 
-        instance, all_keys, reply = self._ask(trace_id, instance_id, keys, tokens, query, m.Located, choose_specs)
+        instance, all_keys, reply = self._registrations.ask(
+            trace_id, instance_id, keys, tokens, query, m.Located, self._deadline_s(), choose_specs
+        )
         positions: Sequence[int] = range(len(all_keys))
         if (query_type or instance.definition.default_query_type) == _PREFIX_MATCH:
             positions = np.flatnonzero(~masks.selected(mask, len(all_keys))).tolist() if mask else positions
@@ -252,7 +252,8 @@ class Stub:
         tokens: Integers | None = None,
         sw_size: int = 0,
     ) -> int:
-        return self._ask(trace_id, instance_id, keys, tokens, _query(query_type, 0, sw_size), m.Count)[2].count
+        query, deadline_s = _query(query_type, 0, sw_size), self._deadline_s()
+        return self._registrations.ask(trace_id, instance_id, keys, tokens, query, m.Count, deadline_s)[2].count
 
     @_with_code(lambda: WriteLocation("", [], []))
     def start_write_cache(
@@ -269,7 +270,9 @@ class Stub:
         known = session.pools.current if session.pools.current.version else session.list_pools(deadline_s)
         write_id, timeout_s = session.new_write_id(), float(write_timeout_seconds)
         request = m.StartWrite(0, "", 0, m.NO_BYTES, 0, write_id, timeout_s, known.version, known.own_node_id, groups)
-        instance, all_keys, reply = self._ask(trace_id, instance_id, keys, tokens, request, m.Located, None, deadline_s)
+        instance, all_keys, reply = self._registrations.ask(
+            trace_id, instance_id, keys, tokens, request, m.Located, deadline_s
+        )
         is_skipped = np.ones(len(all_keys), np.bool_)
         is_skipped[array(reply.rows, ROW)["position"]] = False
         locations = Locations(
@@ -289,7 +292,7 @@ class Stub:
         names = check_text(instance_id, "instance_id"), check_text(write_session_id, "write_session_id")
         # An absent mask is as invalid as a negative offset, and the manager says so once it has found the write.
         success = -1 if success_block is None else masks.pack_mask(success_block)
-        request = m.FinishWrite(0, _label(trace_id), *names, success, self._session.new_call_id())
+        request = m.FinishWrite(0, trace_label(trace_id), *names, success, self._session.new_call_id())
         self._session.call(request, m.Done, self._deadline_s())
 
     @_only_code
@@ -303,7 +306,7 @@ class Stub:
     ) -> None:
         """The positions that the mask selects are kept."""
         request = m.Remove(0, "", 0, m.NO_BYTES, 0, masks.pack_mask(block_mask), self._session.new_call_id())
-        self._ask(trace_id, instance_id, keys, tokens, request, m.Done)
+        self._registrations.ask(trace_id, instance_id, keys, tokens, request, m.Done, self._deadline_s())
 
     def trim_cache(
         self,
@@ -359,73 +362,13 @@ class Stub:
         self, trace_id: str, instance_id: str, keys: Integers | None, tokens: Integers | None, block_mask: BlockMask
     ) -> list[CacheMetaDetailItem]:
         request = m.Inspect(0, "", 0, m.NO_BYTES, 0, masks.pack_mask(block_mask))
-        return detail_items(*self._ask(trace_id, instance_id, keys, tokens, request, m.Inspected))
-
-    def _ask(
-        self,
-        trace_id: str,
-        instance_id: str,
-        keys: Integers | None,
-        tokens: Integers | None,
-        request: m.KeysRequest,
-        reply_type: type[_Reply],
-        adapt: Callable[[m.Registration], None] | None = None,
-        deadline_s: float | None = None,
-        wrap: Callable[[Any], m.Message] | None = None,
-    ) -> tuple[m.Registration, Int64Array, _Reply]:
-        """Fill in a request's instance and keys, and send it. Tokens are hashed here, and never leave the process."""
-        deadline_s = deadline_s or self._deadline_s()
-        remembered = self._instances.get(instance_id)
-        instance = remembered or self._describe(instance_id, deadline_s)
-        all_keys, all_tokens = as_int64(keys, "keys"), as_int64(tokens, "tokens")
-        if not len(all_keys):
-            check_num_keys(len(all_tokens) // instance.definition.block_size)
-            all_keys = block_keys(all_tokens, instance.definition.block_size, cast(KeyHash, instance.key_hash))
-        check_num_keys(len(all_keys))
-        request.trace_id, request.uid = _label(trace_id), instance.uid
-        request.keys, request.num_tokens = blob(all_keys), len(all_tokens)
-        if adapt is not None:
-            adapt(instance)
-        try:
-            return (
-                instance,
-                all_keys,
-                self._session.call(request if wrap is None else wrap(request), reply_type, deadline_s),
-            )
-        except KVClusterError as error:
-            is_gone = error.code is ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
-            if not is_gone or remembered is None or self._describe(instance_id, deadline_s).uid == instance.uid:
-                raise
-        # The instance has been registered anew.
-        if isinstance(request, m.Remove):
-            request.call_id = self._session.new_call_id()
-        return self._ask(trace_id, instance_id, keys, tokens, request, reply_type, adapt, deadline_s, wrap)
+        answer = self._registrations.ask(trace_id, instance_id, keys, tokens, request, m.Inspected, self._deadline_s())
+        return detail_items(*answer)
 
     def _meant_group(self, group: str) -> str:
         """The group that an instance will be in: to a group's secret, the default is its own."""
         own = read_secret(self._session.finder.secret).group
         return own if own is not None and group == DEFAULT_GROUP else group
-
-    def _register(self, definition: InstanceDefinition, deadline_s: float) -> m.Registration:
-        check_definition(definition)
-        instance = self._session.call(m.Register(0, definition), m.Registration, deadline_s)
-        # Later calls name only the id, which may be, or become, that of another group's instance.
-        if instance.definition.instance_id != definition.instance_id:
-            raise KVClusterError(
-                f"group {definition.group!r} has registered {definition.instance_id!r} with its own secret; "
-                f"with the admin secret, use the id {instance.definition.instance_id!r}",
-                ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY,
-            )
-        self._instances[definition.instance_id] = instance
-        return instance
-
-    def _describe(self, instance_id: str, deadline_s: float) -> m.Registration:
-        self._instances.pop(instance_id, None)
-        if len(self._instances) > limits.MAX_INSTANCES:
-            self._instances.clear()  # Some of them have been removed.
-        request = m.Describe(0, check_text(instance_id, "instance_id"))
-        instance = self._instances[instance_id] = self._session.call(request, m.Registration, deadline_s)
-        return instance
 
     def _deadline_s(self) -> float:
         return self._session.now_s() + self.timeout_s
@@ -434,8 +377,3 @@ class Stub:
 def _query(query_type: QueryType, mask: masks.PackedMask, sw_size: int) -> m.Query:
     type_number, window = check_integer(query_type, "query_type"), check_integer(sw_size, "sw_size")
     return m.Query(0, "", 0, m.NO_BYTES, 0, type_number, mask, window, False)
-
-
-def _label(trace_id: object) -> str:
-    label = str(trace_id)[: limits.MAX_TRACE_ID_CHARS]
-    return label if label.isascii() else label.encode(errors="replace").decode()

@@ -80,7 +80,7 @@ class AdminCalls:
 
     def _remove_instance(self, request: Proto, caller: Caller) -> Fields:
         instance_id, group = request.instance_id, request.instance_group
-        if group and self._stub._describe(instance_id, caller.deadline_s).definition.group != group:
+        if group and self._stub._registrations.describe(instance_id, caller.deadline_s).definition.group != group:
             text = f"instance {instance_id!r} is not in the group {group!r:.600}"
             raise KVClusterError(text, ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
         self._admin.remove_instance(instance_id)

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from kvcluster._client.stub import Stub, _label
+from kvcluster._client.registrations import trace_label
+from kvcluster._client.stub import Stub
 from kvcluster._contract import masks
 from kvcluster._contract.definition import check_name
 from kvcluster._contract.errors import invalid_argument
@@ -29,7 +30,7 @@ _in_files = partial(f.InFiles, 0)
 
 class MetaCalls:
     def __init__(self, stub: Stub) -> None:
-        self._stub, self._session = stub, stub._session
+        self._registrations, self._session = stub._registrations, stub._session
         # The leader's storages and their version, which spare it sending them again.
         self._storages: tuple[int, Sequence[Storage]] = (0, [])
 
@@ -49,7 +50,7 @@ class MetaCalls:
 
     def _register(self, request: Proto, caller: Caller) -> Fields:
         definition = definition_of(request)
-        instance = self._stub._register(definition, caller.deadline_s)
+        instance = self._registrations.register(definition, caller.deadline_s)
         settings = self._session.call(f.KeepInstance(0, instance.uid), f.InstanceSettings, caller.deadline_s)
         configs = [_storage_config(status) for status in settings.storages if status.storage.kind != "dummy"]
         return {
@@ -59,7 +60,7 @@ class MetaCalls:
 
     def _describe(self, request: Proto, caller: Caller) -> Fields:
         check_name(request.instance_id, "instance_id")
-        definition = self._stub._describe(request.instance_id, caller.deadline_s).definition
+        definition = self._registrations.describe(request.instance_id, caller.deadline_s).definition
         return {"instance_group": definition.group, "instance_info": info_fields(definition)}
 
     def _inspect(self, request: Proto, caller: Caller) -> tuple[m.Registration, Int64Array, f.InspectedFiles]:
@@ -103,7 +104,7 @@ class MetaCalls:
     def _finish_write(self, request: Proto, caller: Caller) -> Fields:
         # An absent mask is as invalid as a negative offset, and the leader says so once it has found the write.
         success = _packed(request.success_blocks) if request.success_blocks.WhichOneof("info") else -1
-        names = _label(request.trace_id), request.instance_id, request.write_session_id
+        names = trace_label(request.trace_id), request.instance_id, request.write_session_id
         finish = m.FinishWrite(0, *names, success, self._session.new_call_id())
         self._session.call(_in_files(finish), m.Done, caller.deadline_s)
         return {}
@@ -114,7 +115,7 @@ class MetaCalls:
         return {}
 
     def _trim(self, request: Proto, caller: Caller) -> Fields:
-        self._stub._describe(request.instance_id, caller.deadline_s)  # An unknown instance is the first error.
+        self._registrations.describe(request.instance_id, caller.deadline_s)  # An unknown instance is the first error.
         strategy = enum_name(request, "strategy")
         if strategy == "TS_UNSPECIFIED":
             raise invalid_argument("the strategy is unspecified")
@@ -134,8 +135,8 @@ class MetaCalls:
         wrap: Callable[..., m.Message] = _in_files,
     ) -> tuple[m.Registration, Int64Array, _Reply]:
         keys, tokens = _integers(request.block_keys), _integers(request.token_ids)
-        return self._stub._ask(
-            request.trace_id, request.instance_id, keys, tokens, message, reply_type, adapt, caller.deadline_s, wrap
+        return self._registrations.ask(
+            request.trace_id, request.instance_id, keys, tokens, message, reply_type, caller.deadline_s, adapt, wrap
         )
 
     def _layout(self, instance: m.Registration, storages: Sequence[Storage], reply: f.Placed) -> Layout:
