@@ -22,6 +22,8 @@ from kvcluster._wire.messages import array, blob
 
 # How long a new leader keeps clients waiting for a pool that has not answered at all.
 _GREETING_PATIENCE_S = 0.4
+# A pool goes through its directory before it answers. This much more is still less than reading the parts takes.
+_GREETING_PATIENCE_PER_PART_S = 50e-9
 _REDIAL_INTERVAL_S = 0.2
 # A pool that a drain has emptied has nothing to come back with. Waiting for it would hold up a cold start.
 _FORGET_EMPTIED_AFTER_S = 3.0
@@ -39,7 +41,8 @@ class Membership:
         self._is_forgetting = False
         self._dial_new_pools()
         self._first_links = list(self._links.by_id.values())
-        self._greetings_due_s = self._now_s() + _GREETING_PATIENCE_S
+        patience_s = _GREETING_PATIENCE_S + _GREETING_PATIENCE_PER_PART_S * self._election.num_indexed_parts
+        self._greetings_due_s = self._now_s() + patience_s
         self._first_pool_due_s = self._now_s() + context.config.cold_start_wait_s
 
     @property
@@ -67,7 +70,9 @@ class Membership:
         members, now_s = self._election.state.members, self._now_s()
         serving = {link.pool_id for link in self._links.serving()}
         self._election.known_pools = serving
-        self._election.is_useful = bool(serving) or not members
+        # Reading may outlast a standby's patience. Two managers that cannot hear each other would then take turns.
+        is_reading = any(link.phase is Phase.SCANNING for link in self._links.by_number.values())
+        self._election.is_useful = bool(serving) or is_reading or not members
         names = {*members, *(pool.name for pool in self._election.other_pools)} - serving
         self._absent_since_s = {name: self._absent_since_s.get(name, now_s) for name in names}
         if not self._is_forgetting and self._overdue_members():
