@@ -83,22 +83,17 @@ class ByName:
         if is_on_ray:
             yield find_managers(Gcs.of_this_process(), self.name)
         elif address := configured_ray_address():
-            yield self._ask_gcs(address)
+            yield find_managers(Gcs.at(address), self.name)
             return
         yield self._ask_keeper(control.lasting_folder())
         if not is_on_ray and (address := started_ray_address()):
-            yield self._ask_gcs(address)
+            yield find_managers(Gcs.at(address), self.name)
 
     def _ask_keeper(self, folder: Path) -> _Found:
         with contextlib.suppress(ConnectionError):
             if found := control.ask(folder, "discover", _TIMEOUT_S, name=self.name):
                 return found[0], found[1]
         return None
-
-    def _ask_gcs(self, address: str) -> _Found:
-        from ray._raylet import GcsClient  # type: ignore[attr-defined]
-
-        return find_managers(Gcs(GcsClient(address=address)), self.name)
 
 
 def not_running(name: str) -> KVClusterError:

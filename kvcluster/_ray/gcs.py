@@ -25,6 +25,17 @@ class Gcs:
             raise KVClusterError("this process is not on a Ray node; Ray Client (ray://) is not supported")
         return cls(client, timeout_s=timeout_s)
 
+    @classmethod
+    def at(cls, address: str) -> "Gcs":
+        """For a process that is not connected to Ray."""
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+        try:
+            _check_token()
+            return cls(GcsClient(address=address))
+        except Exception as error:  # Ray raises several unrelated types, which vary by release.
+            raise OSError(f"cannot reach the Ray at {address}: {_one_line(error)}") from error
+
     def of_run(self, run_id: str) -> "Gcs":
         return Gcs(self._client, f"{_ROOT_NAMESPACE}-{run_id}", self._timeout_s)
 
@@ -57,4 +68,17 @@ class Gcs:
         try:
             return method(key.encode(), *arguments, namespace=self._namespace, timeout=self._timeout_s)
         except Exception as error:  # Ray raises several unrelated types, which vary by release.
-            raise OSError(f"Ray's GCS did not answer: {' '.join(str(error).split())}") from error
+            raise OSError(f"Ray's GCS did not answer: {_one_line(error)}") from error
+
+
+def _check_token() -> None:
+    """Raise if Ray wants a token and this process has none. Its client would end the process, perhaps an engine."""
+    try:
+        from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    except ImportError:
+        return  # Releases before 2.52 have no tokens.
+    ensure_token_if_auth_enabled(create_token_if_missing=False)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

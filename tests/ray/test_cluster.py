@@ -168,6 +168,27 @@ def test_another_process_finds_the_running_ray(local, cluster, way):
     assert result.stdout.split() == ["ER_SERVICE_INSTANCE_NOT_EXIST", "False", str(cluster.status().leader.pid)], result
 
 
+@pytest.mark.skipif(not hasattr(ray.exceptions, "AuthenticationError"), reason="this Ray has no tokens")
+def test_a_process_without_rays_token_gets_errors_and_lives(local, cluster):
+    code = """if True:
+        import os, kvcluster
+        for path in (None, "absent"):
+            os.environ.update({"RAY_AUTH_TOKEN_PATH": path} if path else {})
+            stub = kvcluster.connect(timeout_s=1)
+            while stub.get_instance_info("", "absent")[0] and "token" not in stub.last_error:
+                pass
+            print(stub.last_error)
+        try:
+            kvcluster.attach()
+        except kvcluster.KVClusterError as error:
+            print(error)"""
+    variables = {"RAY_ADDRESS": local.address, "RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with bare_machine() as machine:
+        result = machine.python("-c", code, **variables)
+    assert result.returncode == 0, result.stderr
+    assert [local.address in line and "token" in line for line in result.stdout.splitlines()] == [True] * 3, result
+
+
 def test_the_secret_is_on_no_command_line_and_in_no_log(local, cluster):
     secret = cluster.client_env()["KVCLUSTER_SECRET"]
     assert len(secret) >= 32
