@@ -8,7 +8,7 @@ import typer
 
 from kvcluster._cli import app
 from kvcluster._contract.config import load_config
-from tests.docs.pages import DOCS, PAGES, README, ROOT, code_blocks
+from tests.docs.pages import DOCS, PAGES, README, ROOT, code_blocks, shell_commands
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 COMMANDS = typer.main.get_command(app)
@@ -35,11 +35,8 @@ def test_links_and_file_names_lead_somewhere(page):
 
 @each_page
 def test_commands_and_their_flags_exist(page):
-    shell = "\n".join(
-        code_blocks(page, "sh")
-        + [line for block in code_blocks(page, "console") for line in re.findall(r"^\$ (.*)", block, re.MULTILINE)]
-    )
-    for line in re.findall(r"(?:^|\$\(|-- |-m )kvcluster ([^|)\n]+)", re.sub(r"#.*", "", shell), re.MULTILINE):
+    shell = "\n".join(command.text for command in shell_commands(page))
+    for line in re.findall(r"(?:^|\$\(|-- |-m )kvcluster ([^|)\n]+)", shell, re.MULTILINE):
         command, words = COMMANDS, shlex.split(line)
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
