@@ -6,6 +6,7 @@ Ray has no public way to do either, so every use of its start-up internals is in
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from ray._private.utils import write_ray_address
 HOST = "127.0.0.1"
 # Ray's minimum is 75 MiB. Blocks never pass through the object store.
 _OBJECT_STORE_BYTES = 128 << 20
+_DASHBOARD_TIMEOUT_S = 90.0
+_POLL_S = 0.1
 _SYSTEM_CONFIG = {
     # An idle worker per core only slows the start.
     "enable_worker_prestart": False,
@@ -40,7 +43,22 @@ class _Node(ray._private.node.Node):
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/"}
         user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
         with _environment({"HOME": str(home), "TMPDIR": str(home), "PYTHONUSERBASE": user_base, **quiet}):
-            super().start_api_server(include_dashboard=include_dashboard, **options)
+            deadline_s = time.monotonic() + _DASHBOARD_TIMEOUT_S
+            try:
+                super().start_api_server(include_dashboard=include_dashboard, **options)
+            except Exception:  # Ray 2.49 waits only 20 s, and then leaves the process running.
+                if not self._wait_for_dashboard(deadline_s):
+                    raise
+
+    def _wait_for_dashboard(self, deadline_s: float) -> bool:
+        gcs: Any = self.get_gcs_client()  # type: ignore[no-untyped-call]
+        key = ray_constants.DASHBOARD_ADDRESS.encode()
+        while time.monotonic() < deadline_s:
+            if url := gcs.internal_kv_get(key, ray_constants.KV_NAMESPACE_DASHBOARD):
+                self._webui_url = url.decode()
+                return True
+            time.sleep(_POLL_S)
+        return False
 
 
 def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool) -> Any:
