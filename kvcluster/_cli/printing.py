@@ -35,7 +35,7 @@ def print_status(status: "Status") -> None:
         is_section=True,
     )
     print_table(
-        ("POOL", "STATE", "NODE", "ADDRESS", "PID", "MEMORY", "DISK", "BLOCKS"),
+        ("POOL", "STATE", "NODE", "ADDRESS", "PID", "USED", "MEMORY", "DISK USED", "BLOCKS"),
         (
             (
                 *(
@@ -45,7 +45,8 @@ def print_status(status: "Status") -> None:
                     p.address,
                     p.pid,
                 ),
-                *(_share(p.used_bytes, p.capacity_bytes), _share(p.disk_used_bytes, p.disk_bytes), p.num_blocks),
+                *(_share(p.used_bytes, p.capacity_bytes), format_size(p.memory_bytes)),
+                *(_share(p.disk_used_bytes, p.disk_bytes), p.num_blocks),
             )
             for p in status.pools
         ),
