@@ -1,6 +1,5 @@
 """vLLM's scheduler drives the connector. The rig's model fails a test as soon as it would read wrong KV."""
 
-import gc
 import logging
 import random
 from unittest import mock
@@ -38,10 +37,7 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tiny_config(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
     (folder / "model.bin").write_bytes(b"never loaded")
-    # Collecting over all of vLLM stops the cluster's threads too, on a busy machine for longer than a pool waits.
-    gc.freeze()
-    yield str(folder)
-    gc.unfreeze()
+    return str(folder)
 
 
 @pytest.fixture

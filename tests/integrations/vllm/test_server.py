@@ -1,9 +1,10 @@
-"""vLLM's API server with two tensor ranks, in spawned processes, set up by its command line alone."""
+"""`vllm serve` with two tensor ranks, in spawned processes, set up by its command line alone."""
 
 import json
 import os
 import sys
 import urllib.request
+from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -28,7 +29,7 @@ class Server:
             f"http://127.0.0.1:{port}",
             urllib.request.build_opener(urllib.request.ProxyHandler({})),
         )
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1"]
         command += [f"--{name}={value}" for name, value in ARGUMENTS.items() if value is not True]
         command += [f"--port={port}", "--enforce-eager", "--skip-tokenizer-init", "--no-enable-prefix-caching"]
         transfer = json.dumps(transfer_config(cluster, transfer_timeout_s=5))
@@ -67,9 +68,13 @@ class Server:
         return value
 
 
-def test_two_ranks_share_and_count_through_an_outage(tmp_path):
+def test_two_ranks_share_and_count_through_an_outage(tmp_path, monkeypatch):
+    # The command looks up the version of a distribution called vllm, and the CPU build has another name.
+    (tmp_path / "vllm-0.dist-info").mkdir()
+    (tmp_path / "vllm-0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     tokens = prompt("server", 100)
-    with LocalCluster() as cluster, Server(cluster, write_tiny_model(tmp_path)) as server:
+    with LocalCluster() as cluster, Server(cluster, write_tiny_model(tmp_path / "model")) as server:
         wait_until(server.is_ready, timeout_s=500)
         cold = server.complete(tokens, 70)[:8]
         # The last two blocks leave when the engine has nothing else to do.
