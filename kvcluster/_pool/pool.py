@@ -158,7 +158,8 @@ class Pool:
             return
         if order.epoch << GENERATION_EPOCH_SHIFT >= 1 << 62:
             raise ValueError(f"the generations of epoch {order.epoch} and its successors would not fit in 64 bits")
-        self._newest_generation = max(self._newest_generation, order.epoch << GENERATION_EPOCH_SHIFT)
+        # No grant of an earlier term can still come, but this term's very first can.
+        self._newest_generation = max(self._newest_generation, (order.epoch << GENERATION_EPOCH_SHIFT) - 1)
         self._arena.header["epoch"] = self._epoch = order.epoch
         if self._leader is not None:
             self._leader.send(m.Fenced(self._epoch))

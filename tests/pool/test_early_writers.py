@@ -17,11 +17,14 @@ from kvcluster._wire.interfaces import TICK_S
 from tests.manager.rig import Client, over_the_wire
 
 
+@pytest.mark.parametrize("number_in_term", [0, 1])
 @pytest.mark.parametrize(
     ("pauses_s", "is_stored"),
     [([], True), ([TICK_S] * 15, True), ([TICK_S] * 25, False), ([5.0], True), ([5.0] + [TICK_S] * 25, False)],
 )
-def test_a_writer_waits_a_second_for_its_grant_not_counting_the_pools_own_stalls(tmp_path, pauses_s, is_stored):
+def test_a_writer_waits_a_second_for_its_grant_not_counting_the_pools_own_stalls(
+    tmp_path, number_in_term, pauses_s, is_stored
+):
     clock = SimpleNamespace(time_s=0.0)
     arena = own_arena(Run("run", Config(shm_path=str(tmp_path)), ""), "node", 4096)
     pool = Pool(Directory(arena), Mock(now_s=lambda: clock.time_s), announce=Mock())
@@ -29,7 +32,7 @@ def test_a_writer_waits_a_second_for_its_grant_not_counting_the_pools_own_stalls
     pool.on_message(leader, m.Adopt(1))
     row, entry = np.zeros(1, ROW), np.zeros(1, ENTRY)
     for record in (row, entry):
-        record["generation"], record["num_bytes"] = (1 << GENERATION_EPOCH_SHIFT) + 1, 64
+        record["generation"], record["num_bytes"] = (1 << GENERATION_EPOCH_SHIFT) + number_in_term, 64
 
     pool.on_message(writer, over_the_wire(m.Put(1, row.tobytes(), bytes(8), bytes(64), True)))
     for pause_s in pauses_s:
