@@ -11,6 +11,7 @@ from kvcluster import Cache, ClientErrorCode, KVClusterError, ModelDeployment, Q
 from kvcluster._client import drains
 from kvcluster._client.admin import Admin
 from kvcluster._client.locations import PartUri
+from kvcluster._client.registrations import Registrations
 from kvcluster._client.session import Session
 from kvcluster._contract.records import ROW
 from kvcluster._wire import messages as m
@@ -47,6 +48,7 @@ class Client:
         network = FakeNetwork(world.wires, process, self._on_reply)
         self.stub = Stub(timeout_s=timeout_s)
         self.stub._session = Session(addresses or (), "", None if addresses else world.discover, network)
+        self.stub._registrations = Registrations(self.stub._session)
         self.stub._session.random.seed(self._scheduler.random.getrandbits(64))
         self.admin = Admin(self.stub)
         self.caches = {}
