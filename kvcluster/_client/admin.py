@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from kvcluster._client.explanation import Explanation, explain
 from kvcluster._client.instances import check_integer, check_text
-from kvcluster._client.stub import Stub
+from kvcluster._client.stub import Stub, trim_request
 from kvcluster._contract.config import GroupConfig, KeyHash
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.groups import group_config
@@ -20,6 +22,10 @@ from kvcluster._contract.teams import group_secret, read_secret
 from kvcluster._contract.types import Int64Array, Integers
 from kvcluster._wire import admin_messages as a
 from kvcluster._wire import messages as m
+from kvcluster._wire.file_messages import InFiles
+
+# The leader drops a part in about a microsecond, in slices between other clients' calls.
+_PATIENCE_PER_PART_S = 20e-6
 
 
 class Admin:
@@ -50,7 +56,7 @@ class Admin:
 
     def set_group(self, name: str, group: GroupConfig) -> None:
         name = check_text(name, "a group's name")
-        self._do(m.SetGroup(0, name, group.quota_bytes, group.key_hash, None, group.secret_version))
+        self._do_in_bulk(m.SetGroup(0, name, group.quota_bytes, group.key_hash, None, group.secret_version))
 
     def change_group(
         self, name: str, quota_bytes: int | str | EllipsisType | None, key_hash: str | None, secret_version: int
@@ -85,14 +91,17 @@ class Admin:
         return [instance for instance in self.status().instances if name in (None, instance.group)]
 
     def remove_instance(self, instance_id: str) -> None:
-        self._do(m.RemoveInstance(0, check_text(instance_id, "instance_id"), self._session.new_call_id()))
+        self._do_in_bulk(m.RemoveInstance(0, check_text(instance_id, "instance_id"), self._session.new_call_id()))
 
     def trim_instance(self, instance_id: str, begin_s: float | None = None, end_s: float | None = None) -> None:
-        for in_files in (False, True):
-            code = self._stub._trim(check_text(instance_id, "instance_id"), begin_s, end_s, in_files)
+        request = trim_request(check_text(instance_id, "instance_id"), begin_s, end_s, self._session.new_call_id())
+        self._do_in_bulk(request)
+        try:
+            self._do_in_bulk(InFiles(0, replace(request, call_id=self._session.new_call_id())))
+        except KVClusterError as error:
             # Without the gateway there are no shared files, and a group's secret does not reach them.
-            if code and not (in_files and code is ClientErrorCode.ER_SERVICE_UNSUPPORTED):
-                raise KVClusterError(self._stub.last_error, code)
+            if error.code is not ClientErrorCode.ER_SERVICE_UNSUPPORTED:
+                raise
 
     def pins(self, group: str | None = None) -> list[PinStatus]:
         reply = self._session.call(a.ListPins(0), a.PinList, self._deadline_s())
@@ -155,6 +164,12 @@ class Admin:
 
     def _do(self, request: m.Message) -> None:
         self._session.call(request, m.Done, self._deadline_s())
+
+    def _do_in_bulk(self, request: m.Message) -> None:
+        """For a call that may drop every block, which in a large cluster takes longer than the usual deadline."""
+        deadline_s = self._deadline_s()
+        num_parts = sum(instance.num_blocks * len(instance.specs) for instance in self.status().instances)
+        self._session.call(request, m.Done, deadline_s + num_parts * _PATIENCE_PER_PART_S)
 
 
 def _keys_of(

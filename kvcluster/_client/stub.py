@@ -35,7 +35,6 @@ from kvcluster._contract.types import (
     WriteLocation,
 )
 from kvcluster._wire import messages as m
-from kvcluster._wire.file_messages import InFiles
 from kvcluster._wire.messages import array
 from kvcluster._wire.sockets import split_address
 
@@ -348,15 +347,9 @@ class Stub:
         return Subscription(self._session, num_recent, self.timeout_s)
 
     @_only_code
-    def _trim(
-        self, instance_id: str | None, begin_s: float | None, end_s: float | None, in_files: bool = False
-    ) -> None:
-        if instance_id is None and (begin_s, end_s) != (None, None):
-            raise ValueError("a time range needs an instance_id")
-        times_us = [None if s is None else round(max(-1.0, min(float(s), 1e12)) * 1e6) for s in (begin_s, end_s)]
-        instance_id = None if instance_id is None else check_text(instance_id, "instance_id")
-        request = m.Trim(0, instance_id, times_us[0], times_us[1], self._session.new_call_id())
-        self._session.call(InFiles(0, request) if in_files else request, m.Done, self._deadline_s())
+    def _trim(self, instance_id: str | None, begin_s: float | None, end_s: float | None) -> None:
+        request = trim_request(instance_id, begin_s, end_s, self._session.new_call_id())
+        self._session.call(request, m.Done, self._deadline_s())
 
     def _inspect(
         self, trace_id: str, instance_id: str, keys: Integers | None, tokens: Integers | None, block_mask: BlockMask
@@ -377,3 +370,10 @@ class Stub:
 def _query(query_type: QueryType, mask: masks.PackedMask, sw_size: int) -> m.Query:
     type_number, window = check_integer(query_type, "query_type"), check_integer(sw_size, "sw_size")
     return m.Query(0, "", 0, m.NO_BYTES, 0, type_number, mask, window, False)
+
+
+def trim_request(instance_id: str | None, begin_s: float | None, end_s: float | None, call_id: int) -> m.Trim:
+    if instance_id is None and (begin_s, end_s) != (None, None):
+        raise ValueError("a time range needs an instance_id")
+    begin_us, end_us = (None if s is None else round(max(-1.0, min(float(s), 1e12)) * 1e6) for s in (begin_s, end_s))
+    return m.Trim(0, None if instance_id is None else check_text(instance_id, "instance_id"), begin_us, end_us, call_id)
