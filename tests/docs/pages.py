@@ -25,6 +25,6 @@ def shell_commands(page):
         if block.startswith("$ "):
             found = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
         else:
-            found = [(text, "") for text in re.findall(r"^[^\s#].*(?:\n .*)*", block, re.MULTILINE)]
+            found = [(text, "") for text in re.findall(r"^[^\s#].*(?:\n(?: |done\b|fi\b).*)*", block, re.MULTILINE)]
         commands += [Command(re.sub(r" +# .*", "", text), shown) for text, shown in found]
     return commands

@@ -25,7 +25,7 @@ from tests.ray.support import blocks, open_cache, serving, shm_folder, wait_for
 NOT_RUN = {
     r"^(pip|apt) install |^scripts/": "installs packages",
     r"^kubectl |\$\(kubectl |^cd deploy/": "needs Kubernetes",
-    r"vllm serve |^config=": "needs vLLM and GPUs; scripts/test-vllm runs the connector",
+    r"vllm serve |^config=|curl .*localhost:": "needs vLLM and GPUs; scripts/test-vllm runs the connector",
     r"^prometheus ": "never ends; tests/metrics runs Prometheus on these files",
     r" --follow\b": "never ends",
     r"^kvcluster (replay|bench)\b": "starts a Ray of its own; tests/workloads runs both",
@@ -41,6 +41,7 @@ OUTPUTS = {
     r"^kvcluster events$": r'"type":',
     r" --apply\b": r"memory_bytes: .* -> ",
 }
+GATEWAY = "127.0.0.1:6382"
 NUM_BLOCKS = 8
 
 
@@ -92,8 +93,9 @@ def localise(texts, cluster, settings):
     """Give the commands this cluster's values in place of the page's, once those have proved valid."""
     ours = cluster.config.model_dump() | {"secret_file": settings["secret_file"]}
     fullest = max(serving(cluster).values(), key=lambda pool: pool.used_bytes)
-    replacements = {"3f9a": fullest.node_id[:8], "127.0.0.1:6382": cluster.status().gateway.endpoints["http"]}
+    replacements = {"3f9a": fullest.node_id[:8], GATEWAY: cluster.status().gateway.endpoints["http"]}
     for text in texts:
+        assert "curl " not in text or GATEWAY in text, f"this would reach a server that is not the test's: {text}"
         if text.startswith("kvcluster up "):
             flags = re.findall(r"(--\S+-(?:bytes|path|file|port)) (\S+)", text)
             theirs = {flag[2:].replace("-", "_"): value for flag, value in flags}
