@@ -1,7 +1,9 @@
 """Compiled loops, and the memory that they work on."""
 
+import contextlib
 import functools
 import mmap
+import secrets
 import sys
 from collections.abc import Callable
 from hashlib import sha256
@@ -12,6 +14,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import IndexDataCacheFile
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
@@ -74,8 +77,28 @@ def _compile(function: _Function, **options: bool) -> _Function:
     except RuntimeError:
         return cast(_Function, dispatcher)  # No folder is writable, so each process compiles for itself.
     # numba only watches the kernel's own file, and would keep code compiled against an older callee or dtype.
-    dispatcher._cache._cache_file._source_stamp = _source_digest(function.__module__)
+    cache = dispatcher._cache
+    cache._cache_file = _CacheFiles(cache.cache_path, cache._impl.filename_base, _source_digest(function.__module__))
     return cast(_Function, dispatcher)
+
+
+class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
+    """One kernel's index and compiled code, which many processes read and write at once.
+
+    numba numbers the code's files, and lists one before it writes it. Another process can then load the code of a
+    different signature, or of the source before an upgrade.
+    """
+
+    def save(self, key: object, data: object) -> None:
+        of_kernel = self._index_name.removesuffix("nbi")
+        of_source = f"{of_kernel}{self._source_stamp.hex()[:16]}."
+        name = f"{of_source}{secrets.token_hex(8)}.nbc"
+        self._save_data(name, data)
+        self._save_index(self._load_index() | {key: name})
+        for path in Path(self._cache_path).glob("*.nbc"):
+            if path.name.startswith(of_kernel) and not path.name.startswith(of_source):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 @functools.cache
