@@ -11,6 +11,8 @@ from kvcluster._manager.index import Index
 _MIN_PARTS_PER_STEP = 1 << 15
 # Some 10 ms of page faults. A standby serves no look-ups, and heartbeats can wait that long.
 _MAX_PARTS_PER_STEP = 1 << 17
+# Builds of Python against old headers, such as conda-forge's, have no name for these.
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -34,7 +36,7 @@ class SpareIndex:
             return
         if self._index is None:
             self._index = self._new_index()
-            self._advise(self._index, mmap.MADV_HUGEPAGE)
+            self._advise(self._index, _MADV_HUGEPAGE)
         for rows in self._index.memory_for(start, stop):
             rows.view(np.uint8)[:: mmap.PAGESIZE] = 0
         self._num_ready = stop
@@ -42,7 +44,7 @@ class SpareIndex:
     def take(self, first_generation: int) -> Index:
         if self._index is not None:
             # It keeps those that it has. Getting another can take milliseconds, which look-ups would wait for.
-            self._advise(self._index, mmap.MADV_NOHUGEPAGE)
+            self._advise(self._index, _MADV_NOHUGEPAGE)
         index, self._index, self._num_ready = self._index or self._new_index(), None, 0
         index.next_generation = first_generation
         return index

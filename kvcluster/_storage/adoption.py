@@ -19,6 +19,8 @@ from kvcluster._storage.extents import EXTENT
 from kvcluster._storage.orphans import delete_unlocked_arenas, file_name, unlocked_arenas
 
 _BYTES_PER_RESERVED_SLOT = 16 << 10
+# Builds of Python against old headers, such as conda-forge's, have no name for this.
+_O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 
 # Fills a new arena from an old one, and returns whether there was room.
 CarryOver = Callable[[Arena, Arena], bool]
@@ -80,7 +82,7 @@ def _create(
     num_rows, needed_bytes = _num_first_rows(config, memory_bytes), _needed_bytes(config, memory_bytes)
     try:
         # The file has no name until it is whole and locked, so a failure leaves nothing and nobody adopts it early.
-        with open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "r+b", buffering=0) as file:
+        with open(os.open(folder, _O_TMPFILE | os.O_RDWR, 0o600), "r+b", buffering=0) as file:
             if _free_bytes(folder) < needed_bytes:
                 delete_unlocked_arenas(config)
             if _free_bytes(folder) < needed_bytes:

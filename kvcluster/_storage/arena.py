@@ -46,6 +46,8 @@ _OWNER_LOCK = 0
 _FLOCK = struct.Struct("hhqqi")
 _MAX_GROWTH_ROWS = 1 << 15
 _PREFAULT_STEP_BYTES = 4 << 20
+# Builds of Python against old headers, such as conda-forge's, have no name for these.
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -204,7 +206,7 @@ def try_to_own(descriptor: int) -> bool:
 
 
 def disown(descriptor: int) -> None:
-    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, _OWNER_LOCK, 1, 0))
+    fcntl.fcntl(descriptor, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, _OWNER_LOCK, 1, 0))
 
 
 def _layout(memory_bytes: int, max_slots: int) -> tuple[int, int, int]:
@@ -216,7 +218,7 @@ def _layout(memory_bytes: int, max_slots: int) -> tuple[int, int, int]:
 
 def _try_lock(descriptor: int, byte: int) -> bool:
     try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+        fcntl.fcntl(descriptor, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -224,4 +226,4 @@ def _try_lock(descriptor: int, byte: int) -> bool:
 
 def _is_locked(descriptor: int, byte: int) -> bool:
     query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
-    return bool(_FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
+    return bool(_FLOCK.unpack(fcntl.fcntl(descriptor, _F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)
