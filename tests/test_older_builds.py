@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import socket
 import tempfile
 
 import numpy as np
@@ -15,6 +16,7 @@ MISSING = {
     fcntl: ("F_OFD_GETLK", "F_OFD_SETLK"),
     mmap: ("MADV_HUGEPAGE", "MADV_NOHUGEPAGE"),
     os: ("O_TMPFILE",),
+    socket: ("SO_INCOMING_CPU",),
 }
 
 

@@ -16,6 +16,8 @@ _SAVED_PER_WAIT_S = 40e-6
 _LONG_PAUSE_S = 500e-6
 _MAX_CREDIT_S = 20e-3
 _SHORTEST_REST_S, _LONGEST_REST_S = 0.01, 2.0
+# Builds of Python against old headers, such as conda-forge's, have no name for this.
+_SO_INCOMING_CPU = 49
 
 # Unlike os.sched_yield before Python 3.13, this lets go of the GIL.
 _yield_core = ctypes.CDLL(None).sched_yield
@@ -28,7 +30,7 @@ def is_peer_on_this_core(sock: socket.socket) -> bool:
     Polling would then only keep the peer waiting: Linux passes an offered core on only within a session or a cgroup.
     """
     try:
-        return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_INCOMING_CPU) == _current_core())
+        return bool(sock.getsockopt(socket.SOL_SOCKET, _SO_INCOMING_CPU) == _current_core())
     except OSError:
         return False  # Sandboxed kernels may lack the option.
 
