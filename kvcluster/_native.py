@@ -1,6 +1,7 @@
 """Compiled loops, and the memory that they work on."""
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import secrets
@@ -23,6 +24,9 @@ _Result = TypeVar("_Result")
 _State = TypeVar("_State")
 _Arguments = ParamSpec("_Arguments")
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+# For any range of addresses, and without the GIL.
+madvise = ctypes.CDLL(None).madvise
+madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def kernel(function: _Function) -> _Function:

@@ -13,9 +13,9 @@ from kvcluster._manager.spare_index import SpareIndex
 from kvcluster._manager.term import Term
 from kvcluster._wire import messages as m
 from kvcluster._wire.admin_messages import Campaign
-from kvcluster._wire.interfaces import TICK_S, Channel, Reactor
+from kvcluster._wire.interfaces import Channel, Reactor
+from kvcluster._wire.stalls import Stalls
 
-_STALL_S = 4 * TICK_S
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +28,7 @@ class Manager:
         self._run, self._reactor, self._random = run, reactor, random
         self._outbox, self._spare = Outbox(reactor), SpareIndex(run.config)
         self._election = Election(run, me, 1 + random.getrandbits(62), store, reactor, self._on_state)
-        self._ticked_at_s = reactor.now_s()
+        self._stalls = Stalls(reactor.now_s())
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
         term = self.term
@@ -76,12 +76,10 @@ class Manager:
             self.term.on_close(channel)
 
     def on_tick(self) -> None:
-        now_s = self._reactor.now_s()
-        gap_s, self._ticked_at_s = now_s - self._ticked_at_s, now_s
-        if gap_s > _STALL_S:
-            self._election.excuse_silence(gap_s - TICK_S)
+        if stall_s := self._stalls.on_tick(self._reactor.now_s()):
+            self._election.excuse_silence(stall_s)
             if self.term is not None:
-                self.term.links.excuse_silence(gap_s - TICK_S)
+                self.term.links.excuse_silence(stall_s)
         if self._has_term_ended:
             self._has_term_ended = False
             self.after_term()

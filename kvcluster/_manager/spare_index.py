@@ -1,20 +1,18 @@
 """An empty index that a standby keeps ready for its term."""
 
-import ctypes
 import mmap
 
 import numpy as np
 
 from kvcluster._contract.config import Config
 from kvcluster._manager.index import Index
+from kvcluster._native import madvise
 
 _MIN_PARTS_PER_STEP = 1 << 15
 # Some 10 ms of page faults. A standby serves no look-ups, and heartbeats can wait that long.
 _MAX_PARTS_PER_STEP = 1 << 17
 # Builds of Python against old headers, such as conda-forge's, have no name for these.
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class SpareIndex:
@@ -54,4 +52,4 @@ class SpareIndex:
 
     def _advise(self, index: Index, advice: int) -> None:
         for rows in index.memory_for(0, self._config.max_blocks):
-            _madvise(rows.ctypes.data, rows.nbytes, advice)  # A refusal only costs speed.
+            madvise(rows.ctypes.data, rows.nbytes, advice)  # A refusal only costs speed.

@@ -22,8 +22,9 @@ from kvcluster._storage.lookup import find_parts
 from kvcluster._wire import messages as m
 from kvcluster._wire.admin_messages import Access
 from kvcluster._wire.drain_messages import Copy, HashOpen
-from kvcluster._wire.interfaces import TICK_S, Channel, Reactor
+from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.messages import array, blob
+from kvcluster._wire.stalls import Stalls
 
 _SCAN_CHUNK_ENTRIES = 8192
 # A client can arrive before the leader's grant does, since they come on different connections.
@@ -55,7 +56,7 @@ class Pool:
         self._holds: dict[Channel, Hold] = {}
         self._early: dict[Channel, _Early] = {}
         self._is_short_of_memory = False
-        self._ticked_at_s = reactor.now_s()
+        self._stalls = Stalls(reactor.now_s())
         # The stored parts when the leader adopted the pool, and then the slots that are still to be sent to it.
         self._stored = (np.empty(0, np.int32), np.empty(0, np.int64))
         self._unsent_slots: Int32Array | None = None
@@ -265,8 +266,7 @@ class Pool:
     def _excuse_stall(self) -> None:
         """What a writer waits for may have arrived, unread, while this process did not run."""
         now_s = self._reactor.now_s()
-        stall_s, self._ticked_at_s = now_s - self._ticked_at_s - TICK_S, now_s
-        if stall_s > 3 * TICK_S:
+        if stall_s := self._stalls.on_tick(now_s):
             for client, early in self._early.items():
                 self._early[client] = early._replace(arrived_at_s=min(now_s, early.arrived_at_s + stall_s))
 

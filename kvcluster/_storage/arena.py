@@ -4,7 +4,6 @@ The file outlives the pool's process. Its first byte is locked by the pool that 
 locks the byte that is its id. The kernel releases these locks, so they tell who is still alive.
 """
 
-import ctypes
 import fcntl
 import mmap
 import os
@@ -17,6 +16,7 @@ import numpy as np
 
 from kvcluster._contract.records import ENTRY
 from kvcluster._contract.sizes import granule_bytes
+from kvcluster._native import madvise
 from kvcluster._storage.extents import EXTENT
 from kvcluster._storage.supervisors import Supervisor
 
@@ -49,8 +49,6 @@ _PREFAULT_STEP_BYTES = 4 << 20
 # Builds of Python against old headers, such as conda-forge's, have no name for these.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def _page_aligned(num_bytes: int) -> int:
@@ -123,7 +121,7 @@ class Arena:
             num_bytes = min(_PREFAULT_STEP_BYTES, self.memory_bytes - start)
             if not is_wanted():
                 return
-            if _madvise(self.data_address + start, num_bytes, advice):
+            if madvise(self.data_address + start, num_bytes, advice):
                 self.data[start : start + num_bytes : mmap.PAGESIZE].max()  # Before Linux 5.14.
 
     def claim_mapping_id(self) -> int:
