@@ -82,7 +82,8 @@ def cluster(ray, settings):
         cluster = kvcluster.start(**settings)
     with open_cache(kvcluster.connect(), "example") as cache:
         keys = cache.block_keys(range(4 * NUM_BLOCKS))
-        assert cache.put(keys, blocks(NUM_BLOCKS)).num_stored == cache.match(keys) == NUM_BLOCKS
+        # After a `down` without `--purge`, the disk tier has them already.
+        assert not cache.put(keys, blocks(NUM_BLOCKS)).num_failed and cache.match(keys) == NUM_BLOCKS
     wait_for(
         lambda: any("GetCacheLocation" in log.read_text() for log in Path(settings["events_path"]).glob("*.jsonl"))
     )
