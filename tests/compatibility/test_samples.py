@@ -1,6 +1,7 @@
 """What any release has stored opens, whole, in this one."""
 
 import json
+import os
 import tarfile
 from contextlib import closing
 from types import SimpleNamespace
@@ -24,7 +25,11 @@ from tests.harness import DictStore, LocalCluster, blocks_for
 @pytest.fixture(params=sorted(samples.FOLDER.iterdir()), ids=lambda path: path.name)
 def sample(request, tmp_path):
     with tarfile.open(request.param) as tar:
-        tar.extractall(tmp_path, filter=lambda member, _: member.replace(uid=None, gid=None, uname=None, gname=None))
+        for member in tar:
+            member.uid, member.gid, member.uname, member.gname = os.geteuid(), os.getegid(), "", ""
+        # Modes are kept. Python before 3.11.4 has no filters, and ignores this.
+        tar.extraction_filter = lambda member, _: member
+        tar.extractall(tmp_path)
     return tmp_path
 
 

@@ -306,7 +306,15 @@ def forge_records(disk, random):
         fields += [records["entry"][name] for name in ("slot", "generation", "num_bytes", "state", "first_extent")]
         field = random.choice(fields)
         limits = np.iinfo(field.dtype)
-        values = [0, 1, 64, limits.min, limits.max, int(random.choice(field)), int(random.choice(records["id"]))]
+        values = [
+            0,
+            1,
+            64,
+            limits.min,
+            limits.max,
+            random.choice(field.tolist()),
+            random.choice(records["id"].tolist()),
+        ]
         field[random.randrange(len(field))] = min(limits.max, random.choice(values))
     write_records(disk, records)
 

@@ -41,6 +41,10 @@ _UNLOCK_ALL = struct.pack("hhqqi", fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
 _RETRY_START_S = 0.3
 
 
+def _unlock_all(arena):
+    fcntl.fcntl(arena._file, arenas._F_OFD_SETLK, _UNLOCK_ALL)
+
+
 @dataclass
 class Host:
     """A machine, with its own shared memory and disk. It is a new Ray node each time that it comes up."""
@@ -334,7 +338,7 @@ class World:
             is_nearby = any(host.name == process.host and path.startswith(f"{host.folder}/") for host in self.hosts)
             if is_nearby and (arena := map_arena(path, token)):
                 mapped = weakref.ref(arena)
-                process.on_exit.append(lambda: mapped() and fcntl.fcntl(mapped()._file, fcntl.F_OFD_SETLK, _UNLOCK_ALL))
+                process.on_exit.append(lambda: mapped() and _unlock_all(mapped()))
                 return arena
             return None
 
