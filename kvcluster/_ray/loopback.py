@@ -81,7 +81,8 @@ def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool)
         max_worker_port=0,
         no_monitor=True,
         include_log_monitor=is_head,
-        _system_config=dict(_SYSTEM_CONFIG) if is_head else {},
+        # Ray's own metrics take a twentieth of a core, and without its dashboard nothing shows them.
+        _system_config=_SYSTEM_CONFIG | {"enable_metrics_collection": dashboard} if is_head else {},
     )
     node = _Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=is_head)
     if is_head:

@@ -21,6 +21,7 @@ pool_port = 7100
 node_selector = { tier = "cache" }
 """
 QUICK_RAY = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0, "enable_worker_prestart": False}
+QUICK_RAY |= {"enable_metrics_collection": False}
 HEAD = ["--head", "--port=6379", "--include-dashboard=false", f"--system-config={json.dumps(QUICK_RAY)}"]
 LABELS = "--labels=tier=cache"
 

@@ -275,20 +275,33 @@ def test_half_started_and_half_stopped_clusters_are_mended(local, shm):
     assert traces("half", shm) == []
 
 
-@pytest.mark.parametrize("state", ["whole", "without its pool", "down"])
-def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path, state):
+def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path):
     settings = {"name": "disk", "shm_path": str(shm), "disk_path": str(tmp_path), "disk_bytes": "16MiB", **ON_ONE_NODE}
-    with kvcluster.start(**settings):
-        assert open_cache(kvcluster.connect("disk"), "kept").put([1, 2], blocks(2)).num_stored == 2
-    with kvcluster.start(**settings) as cluster:
-        assert open_cache(kvcluster.connect("disk"), "kept").match([1, 2]) == 2
-        if state == "without its pool":
-            for actor in (*cluster.managers, *cluster.pools):
-                ray.kill(actor)
-        elif state == "down":
-            cluster.down()
-        assert take_down(cluster.config, purge=True) == (state != "down")
-    assert [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size] == []
+
+    def start_and_count_new_blocks():
+        cluster = kvcluster.start(**settings)
+        return cluster, open_cache(kvcluster.connect("disk"), "kept").put([1, 2], blocks(2)).num_stored
+
+    def files():
+        return [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]
+
+    cluster, num_new = start_and_count_new_blocks()
+    assert num_new == 2
+    cluster.down()
+    cluster, num_new = start_and_count_new_blocks()
+    assert num_new == 0 and cluster.status().instances[0].num_blocks == 2
+    assert take_down(cluster.config, purge=True) and not files()
+
+    cluster, num_new = start_and_count_new_blocks()
+    assert num_new == 2 and files()
+    for actor in (*cluster.managers, *cluster.pools):
+        ray.kill(actor)
+    assert take_down(cluster.config, purge=True) and not files()
+
+    cluster, num_new = start_and_count_new_blocks()
+    cluster.down()
+    assert num_new == 2 and files()
+    assert not take_down(cluster.config, purge=True) and not files()
 
 
 def test_a_standby_moves_off_the_leaders_node_once_things_have_settled(local, shm):
