@@ -19,7 +19,9 @@ def from_json(body: bytes, message_class: type[Proto]) -> Proto:
     """Raises `ValueError`. Unknown fields and unknown names of enum values are ignored."""
     try:
         return message_class(**_read_message(message_class.DESCRIPTOR, msgspec.json.decode(body)))
-    except (msgspec.DecodeError, RecursionError, OverflowError) as error:
+    except RecursionError:
+        raise ValueError("the body is nested too deeply") from None
+    except (msgspec.DecodeError, OverflowError) as error:
         raise ValueError(str(error)) from None
 
 

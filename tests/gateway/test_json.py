@@ -113,7 +113,7 @@ def test_the_vllm_connector_s_calls(http, instance_id):
         (b'{"block_mask": "all"}', "block_mask"),
         (b'{"block_mask": {"offset": 0, "bool_masks": {}}}', "twice"),
         (b'{"block_mask": {"bool_masks": {"values": [1]}}}', "values"),
-        pytest.param(b'{"new": ' + b"[" * 100_000, "recursion", id="deep"),
+        pytest.param(b'{"new": ' + b"[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_body_that_does_not_parse_gets_400_and_an_empty_object(http, body, word):
