@@ -1,6 +1,7 @@
 """A KV connector with which vLLM engines share their prefixes. docs/vllm.md is the guide."""
 
 import platform
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +59,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._planner: Planner | None = None
         self._mover: Mover | None = None
         self._unsent_identity: Identity | None = None
+        self._num_passes = 0
         self._failed_pages: set[int] = set()
+        self._callers_error: BaseException | None = None
         if role is base.KVConnectorRole.SCHEDULER:
             _warn_of_settings(vllm_config)
 
@@ -136,7 +139,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._plans.plan_step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
         identity, self._unsent_identity = self._unsent_identity, None
         loads, saves = self._ledger.take_jobs()
-        return _Orders(Step(loads, saves, identity, is_idle=not scheduler_output.total_num_scheduled_tokens))
+        is_idle = not scheduler_output.total_num_scheduled_tokens
+        self._num_passes += not is_idle
+        return _Orders(Step(loads, saves, identity, is_idle, self._num_passes))
 
     def update_connector_output(self, connector_output: Any) -> None:
         if isinstance(report := connector_output.kv_connector_worker_meta, _Report):
@@ -192,6 +197,11 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def get_handshake_metadata(self) -> _Hello:
         return _Hello(self._moves.rank)
 
+    def bind_connector_metadata(self, connector_metadata: _Orders) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        # An engine in its caller's process may be run from inside an `except`.
+        self._callers_error = sys.exception()
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._moves.begin_step(self._get_connector_metadata().step)
 
@@ -203,7 +213,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def wait_for_save(self) -> None:
         if self.has_connector_metadata():
-            self._moves.end_step(self._get_connector_metadata().step.is_idle)
+            # The V1 model runner calls this in a `finally`, so also after a pass that has written only some layers.
+            has_raised = sys.exception() not in (None, self._callers_error)
+            self._moves.end_step(self._get_connector_metadata().step, has_raised)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         loaded = self._moves.collect()

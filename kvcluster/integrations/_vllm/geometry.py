@@ -20,6 +20,8 @@ def check_engine(config: Any, cache_config: Any) -> None:
         raise unsupported("the model has no KV cache")
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise unsupported("prefill context parallelism is not supported")
+    if config.parallel_config.enable_fault_tolerance:
+        raise unsupported("with enable_fault_tolerance, it would go on after a step whose transfers are lost")
     if config.model_config.is_diffusion or config.attention_config.use_non_causal:
         raise unsupported("its attention is not causal")
     for index, group in enumerate(groups):

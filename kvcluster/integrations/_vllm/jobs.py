@@ -51,3 +51,5 @@ class Step:
     identity: Identity | None
     # The model does not run in this step, so the engine is only waiting for transfers.
     is_idle: bool
+    # The forward passes so far, with this step's. By this a worker notices one that it has not finished.
+    num_passes: int

@@ -59,6 +59,9 @@ class Mover:
         self._saves: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unstarted_saves: list[Job] = []
+        # It stops at the first pass that fails, since later ones build on that one's pages.
+        self._num_good_passes = 0
+        self._has_given_up = False
         self._specs: dict[int, str] = {}
         self._batch_bytes = settings.staging_bytes // (_NUM_LOADERS + 1)
         is_staged = self._device.type != "cpu" if is_staged is None else is_staged
@@ -82,13 +85,20 @@ class Mover:
         if step.identity is not None:
             self._start_threads(step.identity)
         self._submit(step.loads, self._loads)
-        self._unstarted_saves += step.saves
+        # Any that are left belong to a step that never ended.
+        self._give_up(self._unstarted_saves)
+        self._unstarted_saves = step.saves
 
-    def end_step(self, is_idle: bool) -> None:
+    def end_step(self, step: Step, has_raised: bool = False) -> None:
         """The forward pass has been launched, so the saves can queue up behind it."""
+        if not (step.is_idle or has_raised) and step.num_passes == self._num_good_passes + 1:
+            self._num_good_passes += 1
         saves, self._unstarted_saves = self._unstarted_saves, []
-        self._submit(saves, self._saves)
-        if is_idle:
+        if step.num_passes == self._num_good_passes:
+            self._submit(saves, self._saves)
+        else:
+            self._give_up(saves)
+        if step.is_idle:
             with self._changed:
                 self._changed.wait_for(lambda: self._ended or not self._num_open, _IDLE_WAIT_S)
 
@@ -140,6 +150,15 @@ class Mover:
             self._num_open += len(jobs)
         for job in jobs:
             tasks.put(_Task(job, fence, begin_by_s))
+
+    def _give_up(self, saves: list[Job]) -> None:
+        if not saves:
+            return
+        if not self._has_given_up:
+            self._has_given_up = True
+            _log.error("a forward pass did not finish, so pages may hold wrong KV: this engine saves no more blocks")
+        with self._changed:
+            self._ended += [(job, Outcome(job.number, 0, job.num_blocks), False) for job in saves]
 
     def _serve(self, tasks: queue.SimpleQueue[_Task | None], route: Route, identity: Identity) -> None:
         is_load = tasks is self._loads

@@ -226,5 +226,9 @@ class Planner:
                 return
             if self._lookups.is_up:
                 self._wait_for(progress.answer)
-            self._backlogs.open(request, progress.chain, min(progress.num_hits or 0, progress.num_local_blocks))
+            num_hits = progress.num_hits
+            if num_hits is None:
+                # In doubt vLLM's own hit is saved too, unless it has left its window: that would stop every save.
+                num_hits = progress.num_local_blocks if self._geometry.has_gap(request.request_id) else 0
+            self._backlogs.open(request, progress.chain, min(num_hits, progress.num_local_blocks))
         self._backlogs.extend(request.request_id, stop)

@@ -112,12 +112,17 @@ class Engine:
 
     def generate(self, tokens, num_tokens=8, before_load=None, keep_own_cache=False, **options):
         """`before_load` runs in this process, after the engine has looked up its blocks and before it loads them."""
-        self._pipe.send((tokens, num_tokens, before_load is not None, keep_own_cache, options))
+        self._pipe.send(("generate", tokens, num_tokens, before_load is not None, keep_own_cache, options))
         if before_load is not None:
             assert self._receive() == "about to load"
             before_load()
             self._pipe.send("go on")
         return self._receive()
+
+    def fail_half_way(self, tokens):
+        """The pass raises between two layers, and the connector is shut down as a dying worker's is."""
+        self._pipe.send(("fail_half_way", tokens))
+        self._receive()
 
     def close(self):
         self._process.kill()
@@ -138,7 +143,8 @@ def _serve(pipe, secret, arguments):
         pipe.send("ready")
         with contextlib.suppress(EOFError):
             while True:
-                pipe.send(driver.generate(*pipe.recv()))
+                method, *values = pipe.recv()
+                pipe.send(getattr(driver, method)(*values))
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
 
@@ -181,6 +187,15 @@ class _Driver:
         (output,) = result.outputs
         logprobs = [chances[token].logprob for token, chances in zip(output.token_ids, output.logprobs, strict=True)]
         return Output(list(output.token_ids), logprobs, self._counts)
+
+    def fail_half_way(self, tokens):
+        def fail(*_):
+            raise MemoryError
+
+        self._llm.apply_model(lambda model: model.model.layers[1].register_forward_pre_hook(fail))
+        with pytest.raises(MemoryError):
+            self.generate(tokens, 1, False, False, {})
+        self._worker.shutdown()
 
     def _count(self):
         if stats := self._take_stats():

@@ -111,8 +111,10 @@ class Rig:
     def __init__(
         self, cluster, model, layers=TWO_LAYERS, num_ranks=1, num_pages=96, layout="LBNHC", is_async=False, **extra
     ):
+        tolerates_faults = extra.pop("tolerates_faults", False)
         transfer = transfer_config(cluster, **extra.pop("settings", {})) | extra
         config = make_config(model, transfer, num_ranks, num_pages, layout, is_async)
+        config.parallel_config.enable_fault_tolerance = tolerates_faults
         cache_configs = plan_caches(config, layers, num_ranks)
         self.workers, self.tensors = [], [allocate(cache_config, layout) for cache_config in cache_configs]
         for cache_config, tensors in zip(cache_configs, self.tensors, strict=True):

@@ -79,6 +79,14 @@ def test_another_salt_dtype_adapter_or_set_of_weights_misses(cluster, tmp_path):
         assert not swapped.equals(cold)
 
 
+def test_a_pass_that_raises_half_way_stores_nothing(cluster, tmp_path):
+    with Engine(cluster, write_tiny_model(tmp_path, seed=2)) as engine:
+        engine.generate(prompt("whole", 100))
+        used_bytes = cluster.status().used_bytes
+        engine.fail_half_way(prompt("half", 100))
+    assert cluster.status().used_bytes == used_bytes
+
+
 @pytest.fixture(scope="module")
 def frail():
     """A cluster for the tests that break it."""

@@ -52,7 +52,8 @@ class Worker:
         pages = Pages(layers, dict.fromkeys(layers, LAYER_BYTES))
         self.mover = Mover(settings, [pages], {"test": name}, is_staged)
         self.identity = identify(make_config(), "default", 4, [pages_per_block], {(0, 0): self.mover.rank})
-        self.mover.begin_step(Step([], [], self.identity, False))
+        self.mover.begin_step(Step([], [], self.identity, True, 0))
+        self.num_passes = 0
 
     def __enter__(self):
         return self
@@ -60,12 +61,16 @@ class Worker:
     def __exit__(self, *_):
         self.mover.close()
 
-    def submit(self, is_load, pages, start=0):
+    def plan(self, is_load, pages, start=0, is_idle=False):
         jobs = [
             Job(0, "request", np.arange(1, 1 + start + len(pages)), start, [np.array(pages).reshape(len(pages), -1)])
         ]
-        self.mover.begin_step(Step(jobs if is_load else [], [] if is_load else jobs, None, False))
-        self.mover.end_step(is_idle=False)
+        self.num_passes += not is_idle
+        return Step(jobs if is_load else [], [] if is_load else jobs, None, is_idle, self.num_passes)
+
+    def submit(self, *arguments, **options):
+        self.mover.begin_step(step := self.plan(*arguments, **options))
+        self.mover.end_step(step)
 
     def result(self):
         wait_until(lambda: self.mover._ended)
@@ -126,9 +131,9 @@ def test_one_put_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster, 
     source, target = np.arange(1, 6), np.arange(6, 11)
     save, load = ([Job(0, "request", source, 0, [table[:, None]] * 2)] for table in (source, target))
     with contextlib.closing(mover), mock.patch.object(Cache, "put", autospec=True, side_effect=Cache.put) as put:
-        for step in (Step([], save, identity, False), Step(load, [], None, False)):
+        for step in (Step([], save, identity, False, 1), Step(load, [], None, False, 2)):
             mover.begin_step(step)
-            mover.end_step(is_idle=False)
+            mover.end_step(step)
             wait_until(lambda: not mover._num_open)
     assert put.call_count == 1
     assert all(torch.equal(content(layers, source), content(layers, target)) for layers in groups)
@@ -177,12 +182,29 @@ def test_a_step_does_not_wait_for_transfers_and_a_job_that_raises_is_reported(cl
 
     with Worker(cluster, next(names), make_layers(), False) as worker:
         with mock.patch.object(worker.mover, "_open", hang_and_fail):
-            worker.submit(True, [1, 2])
-            worker.mover.end_step(is_idle=True)
+            worker.submit(True, [1, 2], is_idle=True)
             assert worker.mover.collect() == Loaded()
             may_go_on.set()
             assert worker.result() == ((0, 2), Loaded({"request"}, set(), {1, 2}))
         assert worker.save([1]) == (1, 0)
+
+
+@pytest.mark.parametrize("fate", ["raises", "never ends", "never begins"])
+def test_nothing_is_saved_from_a_pass_that_fails_or_from_any_later_one(cluster, caplog, fate):
+    with Worker(cluster, next(names), make_layers(), False) as worker:
+        assert worker.save([1]) == (1, 0)
+        failing = worker.plan(False, [2], start=1)
+        if fate != "never begins":
+            worker.mover.begin_step(failing)
+        if fate == "raises":
+            worker.mover.end_step(failing, has_raised=True)
+        worker.submit(False, [2, 3], start=1, is_idle=True)
+        worker.submit(False, [2, 3, 4], start=1)
+        worker.mover.collect()
+        num_failed = [2, 3] if fate == "never begins" else [1, 2, 3]
+        assert [outcome[1:] for outcome in worker.mover.take_outcomes()] == [(0, count) for count in num_failed]
+        assert worker.load([5, 6])[0] == (1, 1)
+    assert caplog.text.count("saves no more") == 1
 
 
 def test_a_thread_selects_its_ranks_device_before_it_enters_a_stream(cluster):
@@ -204,5 +226,5 @@ def test_a_job_that_has_waited_too_long_is_not_begun(cluster):
 
 def test_a_load_with_no_keys_fails_its_request(cluster):
     with Worker(cluster, next(names), make_layers(), False) as worker:
-        worker.mover.begin_step(Step([Job(0, "request", np.empty(0, np.int64), 0, [])], [], None, False))
+        worker.mover.begin_step(Step([Job(0, "request", np.empty(0, np.int64), 0, [])], [], None, True, 0))
         assert worker.result() == ((0, 0), Loaded({"request"}, {"request"}))

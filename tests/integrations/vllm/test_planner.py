@@ -149,6 +149,18 @@ def test_part_of_a_load_is_kept_only_if_no_page_has_left_its_window(scheduler, n
     assert (job.start, job.may_end_early) == (3, num_outside_window == 0)
 
 
+@pytest.mark.parametrize(("num_outside_window", "saved"), [(0, (0, [1, 2, 3])), (1, (2, [3]))])
+def test_without_an_answer_all_of_a_local_hit_is_saved_unless_it_has_left_its_window(
+    scheduler, num_outside_window, saved
+):
+    for page in scheduler.manager.blocks[1 : 1 + num_outside_window]:
+        page.is_null = True
+    scheduler.cache.may_answer.clear()
+    request = make_request(range(12), num_computed_tokens=8)
+    assert scheduler.planner.num_loadable_tokens(request, 8) == 0
+    assert scheduler.compute(request, 4) == [saved]
+
+
 def test_a_request_that_ends_during_its_load_saves_nothing(scheduler):
     scheduler.cache.num_hits, request = 2, make_request(range(9))
     scheduler.planner.plan_load(request, scheduler.look_up(request))

@@ -261,6 +261,14 @@ def test_updated_weights_share_only_with_the_same_version(start, tmp_path):
     assert [rig.run(tokens)["loaded_tokens"] for rig in rigs * 2] == [0, 32, 0, 32, 32, 32]
 
 
+def test_an_engine_that_runs_inside_its_callers_except_saves(start):
+    rig = start()
+    try:
+        raise ValueError("the caller's own")
+    except ValueError:
+        assert rig.run(prompt(0, 40))["saved_tokens"] == 32
+
+
 def test_a_producer_only_saves_and_a_consumer_only_loads(start):
     producer, consumer, tokens = start(kv_role="kv_producer"), start(kv_role="kv_consumer"), prompt(0, 40)
     assert [rig.run(tokens)["computed_tokens"] for rig in (consumer, producer, producer, consumer)] == [41, 41, 41, 9]
@@ -271,6 +279,7 @@ def test_a_producer_only_saves_and_a_consumer_only_loads(start):
     [
         ({"layers": [Layer("mamba")]}, "keeps a MambaSpec"),
         ({"layers": [Layer(window=8, head_size=128), Layer()]}, "sliding window is shorter"),
+        ({"tolerates_faults": True}, "enable_fault_tolerance"),
         ({"settings": {"group": "nobody"}}, "'nobody' does not exist"),
         ({"settings": {"grup": "team"}}, "unknown setting 'grup'"),
     ],
