@@ -43,7 +43,7 @@ def replay(
     disk_bytes: Annotated[str | None, _option("Give each pool a disk tier of this size.", "SIZE", _PRIVATE)] = None,
     disk_path: Annotated[Path | None, _option("Where to make the disk tier's folder.", "FOLDER", _PRIVATE)] = None,
     chaos: Annotated[
-        bool, typer.Option("--chaos", help="Inject each fault once, or until --duration.", rich_help_panel=_PRIVATE)
+        bool, typer.Option("--chaos", help="Inject faults once each, or until --duration.", rich_help_panel=_PRIVATE)
     ] = False,
     fault: Annotated[
         list[Fault] | None, _option(f"Only this fault; repeatable. One of {', '.join(Fault)}.", "KIND", _PRIVATE)

@@ -5,21 +5,21 @@ import pytest
 
 from kvcluster import KVClusterError
 from kvcluster._workloads.bench import peers
-from kvcluster._workloads.bench.network import namespace_command
 from kvcluster._workloads.bench.options import Section
 from kvcluster._workloads.bench.rows import Results, Unavailable, bounded, compared, median_rate, median_time
 from kvcluster._workloads.bench.stores import WorkingSet, warm_blocks
 from kvcluster._workloads.bench.timing import interleave
+from kvcluster._workloads.network import namespace_command
 
 PARTITION = """
 import os, socket, sys
-from kvcluster._workloads.bench import network
-from kvcluster._workloads.bench.rows import Unavailable
+from kvcluster import KVClusterError
+from kvcluster._workloads import network
 
 network.bring_up_loopback()
 try:
     network.check_can_partition()
-except Unavailable as reason:
+except KVClusterError as reason:
     sys.exit(f"unavailable: {reason}")
 listener = socket.create_server(("127.0.0.1", 0))
 client = socket.create_connection(listener.getsockname(), timeout=0.2)

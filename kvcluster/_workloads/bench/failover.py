@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 
-from kvcluster._workloads.bench import network
+from kvcluster import KVClusterError
+from kvcluster._workloads import network
 from kvcluster._workloads.bench.rig import IndexedCluster, Rig
-from kvcluster._workloads.bench.rows import Figure, Row, Unavailable, bounded, count_text, median_time
+from kvcluster._workloads.bench.rows import Figure, Row, bounded, count_text, median_time
 from kvcluster._workloads.bench.stores import CHAIN_BLOCKS, chain
 from kvcluster._workloads.bench.timing import require
 from kvcluster._workloads.processes import kill, stopped, wait_for
@@ -77,7 +78,7 @@ def _why_no_partition(rig: Rig) -> str | None:
         return "this user may not make a network namespace"
     try:
         network.check_can_partition()
-    except Unavailable as reason:
+    except KVClusterError as reason:
         return str(reason)
     return None
 

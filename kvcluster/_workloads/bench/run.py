@@ -20,9 +20,9 @@ import psutil
 import kvcluster
 from kvcluster import KVClusterError
 from kvcluster._contract.sizes import format_size
-from kvcluster._workloads.bench.network import namespace_command
 from kvcluster._workloads.bench.options import BenchOptions, Section
 from kvcluster._workloads.bench.rows import Results, Row
+from kvcluster._workloads.network import namespace_command
 from kvcluster._workloads.processes import interruptible
 
 _CLEAN_UP_TIMEOUT_S = 60.0

@@ -15,7 +15,6 @@ from kvcluster._workloads.bench.failover import measure_failover
 from kvcluster._workloads.bench.gateway import measure_gateway
 from kvcluster._workloads.bench.load import measure_load
 from kvcluster._workloads.bench.lookups import measure_lookups
-from kvcluster._workloads.bench.network import bring_up_loopback
 from kvcluster._workloads.bench.options import Section
 from kvcluster._workloads.bench.reshard import measure_reshard
 from kvcluster._workloads.bench.rig import Rig
@@ -24,6 +23,7 @@ from kvcluster._workloads.bench.scale import measure_scale
 from kvcluster._workloads.bench.shift import measure_shift
 from kvcluster._workloads.bench.transfers import measure_same_node, measure_small_puts, measure_tcp
 from kvcluster._workloads.bench.tree import measure_tree
+from kvcluster._workloads.network import bring_up_loopback
 from kvcluster._workloads.processes import interruptible
 
 _WITH_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {

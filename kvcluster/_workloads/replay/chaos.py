@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kvcluster import Status, Stub
 from kvcluster._contract.status import PoolStatus
+from kvcluster._workloads.network import cut_off
 from kvcluster._workloads.processes import kill, stopped
 from kvcluster._workloads.replay.options import Fault
 from kvcluster._workloads.replay.private import PrivateCluster
@@ -70,6 +71,8 @@ class Chaos:
             Fault.RESTART_NODE: self._lose_node,
             Fault.REPLACE_NODE: self._lose_node,
             Fault.DRAIN_NODE: self._lose_node,
+            Fault.PARTITION_LEADER: lambda step, status: _partition(step, status.leader.pid),
+            Fault.PARTITION_POOL: lambda step, status: _partition(step, _pick(step, serving_pools(status)).pid),
         }
 
     def inject(self, step: Step) -> None:
@@ -145,6 +148,12 @@ def _pick(step: Step, pools: Sequence[PoolStatus]) -> PoolStatus:
 def _kill(*pids: int) -> str:
     kill(*pids)
     return f"pid {', '.join(map(str, pids))}"
+
+
+def _partition(step: Step, pid: int) -> str:
+    with cut_off(pid):
+        time.sleep(step.stop_s)
+    return f"pid {pid} for {step.stop_s:.1f} s"
 
 
 def _stop(step: Step, *pids: int) -> str:

@@ -26,6 +26,12 @@ class Fault(StrEnum):
     RESTART_NODE = "restart-node"
     REPLACE_NODE = "replace-node"
     DRAIN_NODE = "drain-node"
+    PARTITION_LEADER = "partition-leader"
+    PARTITION_POOL = "partition-pool"
+
+    @property
+    def is_partition(self) -> bool:
+        return self in (Fault.PARTITION_LEADER, Fault.PARTITION_POOL)
 
     @property
     def needs_second_node(self) -> bool:
@@ -73,7 +79,9 @@ class ReplayOptions:
 
     @property
     def faults(self) -> list[Fault]:
-        return (self.only_faults or self._possible_faults()) if self.chaos else []
+        # Partitions need privileges, so they come only when asked for.
+        usual = [fault for fault in self._possible_faults() if not fault.is_partition]
+        return (self.only_faults or usual) if self.chaos else []
 
     def _possible_faults(self) -> list[Fault]:
         return [fault for fault in Fault if (self.num_nodes or 1) > 1 or not fault.needs_second_node]

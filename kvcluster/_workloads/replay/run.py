@@ -14,6 +14,7 @@ from kvcluster import Cluster, KVClusterError, Status
 from kvcluster._contract import limits
 from kvcluster._optimizer.traces import Request, read_trace
 from kvcluster._ray.loopback import show_ray_messages
+from kvcluster._workloads import network
 from kvcluster._workloads.processes import interruptible
 from kvcluster._workloads.replay.chaos import Chaos, plan
 from kvcluster._workloads.replay.chat import generate_chats
@@ -33,6 +34,9 @@ def run_replay(options: ReplayOptions, on_progress: OnProgress) -> Report:
     """Call it from the main thread. Whatever it starts or stores is gone when it returns or raises."""
     with ExitStack() as stack:
         stack.enter_context(interruptible())
+        if any(fault.is_partition for fault in options.faults):
+            network.move_to_own_network()
+            network.check_can_partition()
         on_progress("Reading the workload", None)
         requests = _read_workload(options)
         on_progress("Starting the cluster" if options.cluster is None else "Finding the cluster", None)

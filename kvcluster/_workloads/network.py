@@ -1,5 +1,6 @@
-"""A network namespace for the benchmark: it hides the peers' ports, and a partition in it harms nothing else."""
+"""A network namespace of a command's own: it hides the peers' ports, and a partition in it harms nothing else."""
 
+import ctypes
 import fcntl
 import os
 import shutil
@@ -13,13 +14,14 @@ from contextlib import contextmanager
 
 import psutil
 
-from kvcluster._workloads.bench.rows import Unavailable
+from kvcluster._contract.errors import KVClusterError
 
+_CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 _COMMAND_TIMEOUT_S = 30.0
 _RESCAN_S = 0.05
-_TABLE = "inet kvcluster_bench"
+_TABLE = "inet kvcluster_partition"
 # Dropping on input, unlike on output, tells the sender nothing.
 _RULES = f"""
 table {_TABLE} {{
@@ -46,6 +48,15 @@ def namespace_command() -> list[str]:
     return []
 
 
+def move_to_own_network() -> None:
+    """Move the calling thread, and whatever it starts from now on. It cannot come back."""
+    # Python has os.unshare only from 3.12.
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET):
+        cause = os.strerror(ctypes.get_errno())
+        raise KVClusterError(f"cannot make a network namespace ({cause}); run this under `unshare --map-root-user`")
+    bring_up_loopback()
+
+
 def bring_up_loopback() -> None:
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
@@ -57,7 +68,7 @@ def check_can_partition() -> None:
 
 @contextmanager
 def cut_off(pid: int) -> Iterator[None]:
-    """Silently drop all TCP packets to and from a process. Only for use inside the benchmark's own namespace.
+    """Silently drop all TCP packets to and from a process. Only for use inside a namespace of the command's own.
 
     Rules cannot name a process, so they name its ports, and follow the connections that it opens later.
     """
@@ -100,9 +111,9 @@ def _nft(script: str) -> None:
     # An ordinary user's PATH often lacks the sbin folders.
     program = shutil.which("nft", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
     if program is None:
-        raise Unavailable("nft (nftables) is not installed")
+        raise KVClusterError("nft (nftables) is not installed")
     done = subprocess.run(
         [program, "-f", "-"], input=script + "\n", capture_output=True, text=True, timeout=_COMMAND_TIMEOUT_S
     )
     if done.returncode:
-        raise Unavailable(f"nft failed: {done.stderr.strip().partition(chr(10))[0]}")
+        raise KVClusterError(f"nft failed: {done.stderr.strip().partition(chr(10))[0]}")
