@@ -5,14 +5,14 @@ With a group's secret they see that group only, and those that change groups or 
 
 from collections.abc import Mapping
 from types import EllipsisType
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
 from kvcluster._client.explanation import Explanation, explain
 from kvcluster._client.instances import check_integer, check_text
 from kvcluster._client.stub import Stub, trim_request
-from kvcluster._contract.config import GroupConfig, KeyHash
+from kvcluster._contract.config import GroupConfig
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.groups import group_config
 from kvcluster._contract.identity import Difference, differences
@@ -187,6 +187,4 @@ def _keys_of(
     if not len(given):
         raise ValueError("there are no tokens or keys")
     check_num_keys(len(given) if tokens is None else len(given) // block_size)
-    return (
-        given if tokens is None else block_keys(given, block_size, cast(KeyHash, instance.key_hash), salt, extra_keys)
-    )
+    return given if tokens is None else block_keys(given, block_size, instance.key_hash, salt, extra_keys)

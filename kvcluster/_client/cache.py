@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from kvcluster._client.pools import PoolList
 from kvcluster._client.stub import Stub
 from kvcluster._client.transfers import BAD, MOVED, Outcomes, Traffic, Transfer, compile_kernels
 from kvcluster._contract import limits
-from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
+from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.definition import check_definition
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.keys import as_int64, block_keys, check_num_keys
@@ -86,7 +86,7 @@ class Cache:
         self._instance: m.Registration | None = None
         # The leader has another id for it if the admin secret joins an instance that a group's secret has registered.
         self._registered_id = instance_id
-        self._key_hash: KeyHash = "sha256"
+        self._key_hash = "sha256"
         self._retry_at_s: float | None = None
         self._log_at_s = -math.inf
         compile_kernels()
@@ -314,7 +314,7 @@ class Cache:
 
     def _register(self, deadline_s: float) -> m.Registration:
         instance = self._session.call(m.Register(0, self._definition), m.Registration, deadline_s)
-        self._instance, self._key_hash = instance, cast(KeyHash, instance.key_hash)
+        self._instance, self._key_hash = instance, instance.key_hash
         self._registered_id = self._meter.instance_id = instance.definition.instance_id
         # Mapping now lets the pages be faulted in before the first block arrives.
         for pool in self._session.list_pools(deadline_s).by_number.values():

@@ -1,12 +1,11 @@
 """Requests that name an instance by its id, for callers that have many: a `Stub`, and the gateway."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from kvcluster._client.instances import check_text
 from kvcluster._client.session import Session
 from kvcluster._contract import limits
-from kvcluster._contract.config import KeyHash
 from kvcluster._contract.definition import InstanceDefinition, check_definition
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._contract.keys import as_int64, block_keys, check_num_keys
@@ -45,7 +44,7 @@ class Registrations:
         all_keys, all_tokens = as_int64(keys, "keys"), as_int64(tokens, "tokens")
         if not len(all_keys):
             check_num_keys(len(all_tokens) // instance.definition.block_size)
-            all_keys = block_keys(all_tokens, instance.definition.block_size, cast(KeyHash, instance.key_hash))
+            all_keys = block_keys(all_tokens, instance.definition.block_size, instance.key_hash)
         check_num_keys(len(all_keys))
         request.trace_id, request.uid = trace_label(trace_id), instance.uid
         request.keys, request.num_tokens = blob(all_keys), len(all_tokens)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster._contract.config import KeyHash
 from kvcluster._contract.limits import MAX_KEYS_PER_CALL
 from kvcluster._contract.types import Int64Array
 
@@ -51,7 +50,7 @@ def check_num_keys(num_keys: int) -> None:
 def block_keys(
     tokens: Int64Array,
     block_size: int,
-    key_hash: KeyHash = "sha256",
+    key_hash: str = "sha256",
     salt: str | bytes | None = None,
     extra_keys: Mapping[int, bytes] | None = None,
 ) -> Int64Array:
@@ -63,7 +62,8 @@ def block_keys(
         from kvcluster._contract.tair_hash import tair_keys
 
         return tair_keys(tokens, block_size)
-
+    if key_hash != "sha256":
+        raise ValueError(f"the group's key_hash is {key_hash!r:.80}, which needs a later release of kvcluster")
     return extend_chain(chain_root(block_size, salt), tokens, block_size, extra_keys)[1]
 
 

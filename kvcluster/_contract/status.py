@@ -1,10 +1,8 @@
-"""What `kvcluster status --json` prints."""
+"""What `kvcluster status --json` prints. Released clients refuse a new choice of a `Literal`: add a field instead."""
 
 from typing import Literal
 
 from pydantic import BaseModel
-
-from kvcluster._contract.config import KeyHash
 
 
 class ManagerStatus(BaseModel):
@@ -39,7 +37,7 @@ class PoolStatus(BaseModel):
 class GroupStatus(BaseModel):
     name: str
     quota_bytes: int | None
-    key_hash: KeyHash
+    key_hash: str
     used_bytes: int
     pinned_bytes: int
     num_evicted_blocks: int

@@ -1,8 +1,7 @@
 """The leader's view of the cluster, as a `Status`."""
 
-from typing import Literal, cast
+from typing import Literal
 
-from kvcluster._contract.config import KeyHash
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.sizes import format_size
 from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PoolStatus, PublisherStatus, Status
@@ -26,7 +25,7 @@ def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes
         GroupStatus(
             name=group.name,
             quota_bytes=group.quota_bytes,
-            key_hash=cast(KeyHash, group.key_hash),
+            key_hash=group.key_hash,
             used_bytes=index.group_bytes(group.queue),
             pinned_bytes=pinned_bytes[group.name],
             num_evicted_blocks=index.catalog.num_evicted[group.queue],

@@ -66,5 +66,8 @@ def find_managers(gcs: Gcs, name: str) -> tuple[list[str], str] | None:
     """The managers' addresses and the secret of the cluster of that name, if there is one."""
     from kvcluster._contract.directory import manager_addresses
 
-    record = read_run(gcs, name)
-    return None if record is None else (manager_addresses(gcs.of_run(record.run_id)), record.secret)
+    if (data := gcs.get(name)) is None:
+        return None
+    # Only the fields that never change, so that a client finds a later release's cluster, whatever its settings.
+    fields = json.loads(data)
+    return manager_addresses(gcs.of_run(fields["run_id"])), fields["secret"]

@@ -16,12 +16,29 @@ import msgspec
 import numpy as np
 
 import kvcluster
+from kvcluster._contract.definition import InstanceDefinition
+from kvcluster._contract.directory import Announcement
 from kvcluster._contract.keys import as_int64, block_keys
+from kvcluster._contract.shared_files import GroupPolicy, Storage
 from kvcluster._contract.teams import group_secret
+from kvcluster._manager import state
+from kvcluster._manager.files.settings import FileSettings
 from kvcluster._ray.runs import RunRecord
+from kvcluster._storage import shared_paths
 from kvcluster._wire import frames, handshake, messages
 from kvcluster.integrations._vllm.keys import KeyChain
-from kvcluster.worker import AuxSpec, KVShape, ParallelLayout, PrefixTree, RnnShape, ShardCache, ShardView, TreeStorage
+from kvcluster.worker import (
+    AuxSpec,
+    KVShape,
+    ParallelLayout,
+    PrefixTree,
+    RequestRelay,
+    RnnShape,
+    ShardCache,
+    ShardView,
+    Ticket,
+    TreeStorage,
+)
 from tests.events.support import PublishedCluster
 from tests.gateway.support import HttpClient, cluster_with_gateway, registration
 from tests.harness import LocalCluster, blocks_for
@@ -33,7 +50,37 @@ KEYS, REMOVED_KEY = [1, -2, 2**63 - 1], 77
 TOKENS = [101, 2023, 4373, 45595, 0, 2**40, 7, 8, 9]
 SHAPE = KVShape(num_layers=2, num_kv_heads=2, head_dim=2, dtype="float16", block_size=4)
 RNN = RnnShape(num_layers=2, num_heads=2, head_dim=2, d_state=2, d_conv=3, num_groups=2, conv_dtype="float16")
+TICKET = Ticket("relay", "request", 8)
 QUERY = messages.Query(3, "trace", -7, messages.blob(np.array(KEYS)), 17, 2, b"\1\0", 0, True)
+DEFINITION = InstanceDefinition("org/modèl", "chat", 4, [("tp/0", 100)], {"dtype": "bf16"}, [("all", ["tp/0"])], 2)
+STORAGE = Storage("fast", "nfs", "/mnt/fast/", 8)
+# No field has its default, so one that is renamed cannot go unnoticed.
+STATE = state.State(
+    run_id="run",
+    number=9,
+    epoch=3,
+    leader=Announcement("manager-1", "127.0.0.1:1", "node", 2),
+    leader_token=5,
+    groups={"chat": state.Group(2048, "tair")},
+    secret_versions={"chat": 4},
+    first_secret_version=2,
+    instances={"org/modèl": state.Instance(-7, DEFINITION, "own")},
+    pins={"pin": state.Pin(-7, bytes(range(16)), 1e10)},
+    members={"pool": state.Member("node")},
+    missed_removals=[state.Removal(-7, 99, bytes(range(8)), 10, 20, frozenset({"pool"}))],
+    merged_runs=["earlier"],
+    removed_ids=["gone"],
+    restoration=state.Restoration("earlier", 6, frozenset({"pool"})),
+    files=FileSettings(
+        restored_in="run",
+        storages={"fast": STORAGE},
+        directory_ids={"fast": "id"},
+        policies={"chat": GroupPolicy(2, ["fast"], 1000, {"nfs": 500}, 10, "nfs", True, 0.5, 7, b"given")},
+        former_candidates={"chat": ["slow"]},
+        kept_uids=frozenset({-7}),
+    ),
+    drains={"node": state.Drain(1e10, "pool")},
+)
 CONFIG = """\
 version = 1
 name = "prod"
@@ -55,7 +102,7 @@ path = "x"
 
 
 def derived_values():
-    """What users keep that is computed: keys from tokens, and groups' secrets."""
+    """What users keep that is computed: keys from tokens, groups' secrets, and the paths of shared files."""
     tokens = as_int64(TOKENS, "tokens")
     image = SimpleNamespace(modality="image", identifier="ab", mm_position=SimpleNamespace(offset=5, length=2))
     request = SimpleNamespace(all_token_ids=TOKENS, cache_salt="tenant", mm_features=[image])
@@ -65,6 +112,8 @@ def derived_values():
         "tair": block_keys(tokens, 4, "tair", None, None).tolist(),
         "vllm": KeyChain(request, 4, "update", "adapter").up_to(len(TOKENS)).tolist(),
         "group_secret": group_secret(SECRET, "chat/ü", 3),
+        "shared_file": shared_paths.uri(shared_paths.uri_prefixes(STORAGE, DEFINITION)[0], 2**63, 5, 1, 100),
+        "long_folder": shared_paths.folder_name(".ü" * 100),
     }
 
 
@@ -100,6 +149,10 @@ def open_shards(cluster):
     return ShardCache(cluster.stub, "shards", ParallelLayout(replace(SHAPE, rnn=RNN)), 0)
 
 
+def open_relay(cluster):
+    return RequestRelay(cluster.stub, "relay", ParallelLayout(SHAPE))
+
+
 def shard_data(shard):
     """The KV of two blocks, and the SSM and conv state."""
     kv = counting((2, *shard.block_shape), np.float16)
@@ -115,6 +168,8 @@ def _write_workers_blocks(cluster):
     with open_shards(cluster) as shards:
         kv, ssm, conv = shard_data(shards.shard)
         assert shards.put(shards.block_keys(TOKENS), ShardView(kv, ssm=ssm, conv=conv)).num_stored == 2
+    with open_relay(cluster) as relay:
+        relay.send(TICKET, 0, ShardView(kv))
 
 
 def _connection():
@@ -156,6 +211,10 @@ def _write_running_cluster(folder):
 
 
 def _write_all(folder):
+    from tests.compatibility.engine_samples import engine_values
+
+    (folder / "engines.json").write_text(json.dumps(engine_values()))
+    (folder / "state.msgpack").write_bytes(state.encode_state(STATE))
     (folder / "config.toml").write_text(CONFIG)
     (folder / "derived.json").write_text(json.dumps(derived_values()))
     (folder / "wire.msgpack").write_bytes(msgspec.msgpack.encode(_connection()))

@@ -19,10 +19,13 @@ from kvcluster._contract import events, records
 from kvcluster._contract.config import ENV_PREFIX
 from kvcluster._gateway import schema
 from kvcluster._metrics.definitions import METRICS, PREFIX
+from kvcluster._metrics.tally import Changes
 from kvcluster._optimizer import plan
 from kvcluster._ray.placement import MEMORY_LABEL
 from kvcluster._wire import codec
 from kvcluster._wire.file_messages import PLACE
+from kvcluster._wire.messages import Message
+from kvcluster._wire.telemetry import Batch
 from kvcluster._workloads.bench import rows as bench
 from kvcluster._workloads.bench.options import Section
 from kvcluster._workloads.replay import report as replay
@@ -190,14 +193,16 @@ def _routes():
 
 def _messages():
     """Each release serves the previous one's clients, so fields may only be appended."""
-    pending, seen = [msgspec.inspect.type_info(codec.decoder.type)], set()
+    # The last two travel as bytes inside other messages.
+    pending, seen = [*msgspec.inspect.multi_type_info([codec.decoder.type, Batch, Changes])], set()
     while pending:
         info = pending.pop()
         if not isinstance(info, msgspec.inspect.StructType):
             pending += [*getattr(info, "types", ()), *getattr(info, "item_types", ())]
             pending += [getattr(info, name) for name in ("item_type", "value_type") if hasattr(info, name)]
-        elif (name := info.tag or f"<{info.cls.__name__}>") not in seen:
-            seen.add(name)
+        elif info.cls not in seen:
+            seen.add(info.cls)
+            name = info.tag if issubclass(info.cls, Message) else f"<{info.tag or info.cls.__name__}>"
             yield f"wire {name} needs {sum(field.required for field in info.fields)}"
             yield from (f"wire {name} {index} {field.name}" for index, field in enumerate(info.fields))
             pending += [field.type for field in info.fields]

@@ -12,8 +12,10 @@ import pytest
 
 import kvcluster
 from kvcluster._contract.config import load_config
+from kvcluster._manager import state
 from kvcluster._optimizer.traces import read_trace
 from kvcluster._ray.runs import read_run
+from kvcluster._storage import disk_folder
 from kvcluster._wire import frames, handshake
 from kvcluster.worker import ShardView
 from tests.compatibility import samples
@@ -50,6 +52,21 @@ def test_keys_and_secrets_are_derived_as_before(sample):
     assert samples.derived_values().items() >= json.loads((sample / "derived.json").read_text()).items()
 
 
+def test_engines_name_their_instances_and_arrange_their_blocks_as_before(sample):
+    pytest.importorskip("torch", reason="needs the torch extra")
+    from tests.compatibility.engine_samples import engine_values
+
+    assert engine_values().items() >= json.loads((sample / "engines.json").read_text()).items()
+
+
+def test_every_field_of_the_clusters_state(sample):
+    assert state.decode_state((sample / "state.msgpack").read_bytes()) == samples.STATE
+
+
+def test_a_new_version_of_the_state_is_a_new_version_of_the_disk_tier():
+    assert state.FORMAT_VERSION <= disk_folder.FORMAT_VERSION, "a pool refuses a newer disk by its folder's name alone"
+
+
 def test_configuration(sample):
     config = load_config(sample / "config.toml")
     assert (config.name, config.memory_bytes, config.disk_bytes, config.gateway) == ("prod", 8 << 30, 5 * 10**11, True)
@@ -72,7 +89,7 @@ def test_arena_and_records_of_a_running_cluster(sample):
         assert_whole(cluster)
 
 
-def test_blocks_of_the_prefix_tree_and_of_shards(sample):
+def test_blocks_of_the_prefix_tree_of_shards_and_of_a_relay(sample):
     with LocalCluster(**samples.worker_settings(sample)) as cluster:
         with samples.open_tree(cluster) as tree, tree.acquire(samples.TOKENS) as request:
             assert all(map(np.array_equal, (request.read(), request.read(aux="routing")), samples.tree_data()))
@@ -81,6 +98,9 @@ def test_blocks_of_the_prefix_tree_and_of_shards(sample):
             kv, ssm, conv = map(np.zeros_like, expected)
             assert shards.get(shards.block_keys(samples.TOKENS), ShardView(kv, ssm=ssm, conv=conv)) == 2
             assert all(map(np.array_equal, (kv, ssm, conv), expected))
+        with samples.open_relay(cluster) as relay:
+            relay.receive(samples.TICKET, relay.prefill, 0, ShardView(kv := np.zeros_like(kv)))
+            assert np.array_equal(kv, expected[0])
 
 
 def test_handshake_and_frames(sample):

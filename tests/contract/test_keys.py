@@ -75,6 +75,7 @@ def test_bytes_cannot_move_between_salt_tokens_and_extra_keys():
         ({"extra_keys": {-1: b""}}, "negative"),
         ({"extra_keys": {0: 5}}, "extra key"),
         ({"extra_keys": [b"x"]}, "extra_keys"),
+        ({"key_hash": "blake3"}, "later release"),
         ({"key_hash": "tair", "salt": "x"}, "no salt"),
         ({"key_hash": "tair", "extra_keys": {0: b"x"}}, "no salt"),
     ],

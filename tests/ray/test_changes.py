@@ -1,14 +1,17 @@
 """What `up` makes of settings, without Ray."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from kvcluster import Config
+from kvcluster._contract.directory import Announcement, announce_manager
 from kvcluster._contract.teams import group_secret
 from kvcluster._ray.changes import Wish, fingerprint, obstacles, setting_differences
 from kvcluster._ray.release import Release, describe_environment
-from kvcluster._ray.runs import read_run
+from kvcluster._ray.runs import find_managers, read_run
+from tests.harness import DictStore
 
 RELEASE = Release(version="1", digest="a")
 SECRET = "0123456789abcdef-secret"
@@ -101,6 +104,15 @@ def test_a_record_with_a_later_releases_settings_can_be_read():
     fields = json.loads(started(groups={"chat": {}}).encode())
     fields["config"]["later"] = fields["config"]["groups"]["chat"]["later"] = 1
     assert read_run({"default": json.dumps(fields)}, "default").config == Config(groups={"chat": {}})
+
+
+def test_a_client_finds_the_managers_whatever_a_later_release_has_recorded():
+    record, store = started(), DictStore()
+    fields = json.loads(record.encode()) | {"version": 2, "state": "later", "config": {"policy": "later"}}
+    announce_manager(store, Announcement("manager-0", "127.0.0.1:1", "node", 1))
+    gcs = SimpleNamespace(get={"default": json.dumps(fields)}.get, of_run={record.run_id: store}.get)
+    assert find_managers(gcs, "default") == (["127.0.0.1:1"], record.secret)
+    assert find_managers(gcs, "other") is None
 
 
 def test_what_ray_sets_for_each_job_is_no_difference():
