@@ -42,12 +42,10 @@ def test_a_trace_on_two_nodes_hits_like_one_lru_cache(command, tmp_path):
     command.assert_no_process_is_left()
 
 
-@pytest.mark.parametrize(
-    "faults", [["kill-leader", "kill-client", "stop-pool", "replace-node"], ["partition-leader", "partition-pool"]]
-)
-def test_chaos_breaks_no_promise(command, faults):
-    if "partition-pool" in faults and (os.geteuid() or not namespace_command() or not shutil.which("nft")):
-        pytest.skip("needs root, network namespaces and nftables")
+def test_chaos_breaks_no_promise(command):
+    faults = ["kill-leader", "kill-client", "stop-pool", "replace-node"]
+    if os.geteuid() == 0 and namespace_command() and shutil.which("nft"):
+        faults += ["partition-leader", "partition-pool"]
     report = command.json("replay", "--chaos", "--nodes", 2, *(f"--fault={fault}" for fault in faults))
 
     assert sorted(fault["kind"] for fault in report["faults"]) == sorted(faults)
