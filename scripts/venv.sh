@@ -8,7 +8,8 @@ use_venv() {
     if [[ ! -x $venv/bin/pip ]]; then
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
             { echo "error: kvcluster needs Python 3.11 or later; set PYTHON to one" >&2 && return 1; }
-        "$python" -m venv "$venv" >&2
+        # The pip that comes with Python 3.11 takes twice as long to resolve the dependencies.
+        "$python" -m venv --upgrade-deps "$venv" >/dev/null
     fi
     venv=$(cd -- "$venv" && pwd)
     local stamp=$venv/.installed-$extras wanted
