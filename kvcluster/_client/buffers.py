@@ -107,6 +107,8 @@ class Buffers:
                 raise ValueError("a buffer to fill is read-only")
             layout = _layout(rows.ctypes.data, rows.shape, rows.strides, rows.itemsize)
         elif rows.device.type == "cpu" and not (rows.is_conj() or rows.is_neg()):
+            if rows.numel() and not (rows.data_ptr() and rows.untyped_storage().nbytes()):
+                raise TypeError("a tensor must have memory behind it, but this one's is freed or wrapped")
             strides = [stride * rows.itemsize for stride in rows.stride()]
             layout = _layout(rows.data_ptr(), rows.shape, strides, rows.itemsize)
         else:

@@ -149,15 +149,28 @@ class SocketNetwork:
         return True
 
     def run_together(self, jobs: list[Callable[[], _Result]]) -> list[_Result]:
-        futures = [submit(self._helpers, job) for job in jobs[1:]]
+        futures: list[Future[_Result]] = []
         try:
+            futures.extend(submit(self._helpers, job) for job in jobs[1:])
             first = jobs[0]()
             # A job that no helper has begun is quicker done here.
             return [first, *(job() if f.cancel() else f.result() for job, f in zip(jobs[1:], futures, strict=True))]
         finally:
+            _wait_out(futures)
+
+
+def _wait_out(futures: list[Future[_Result]]) -> None:
+    """Jobs use their caller's buffers until their deadline at most, and not even Ctrl-C may return before they end."""
+    interruption: BaseException | None = None
+    while not all(future.done() for future in futures):
+        try:
             for future in futures:
                 if not future.cancel():
                     future.exception()
+        except BaseException as error:
+            interruption = error
+    if interruption is not None:
+        raise interruption
 
 
 def submit(executor: Executor, job: Callable[[], _Result]) -> Future[_Result]:

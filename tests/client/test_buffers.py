@@ -17,6 +17,12 @@ def zeros(*shape, dtype=np.uint8):
     return np.zeros(shape, dtype)
 
 
+def freed_tensor():
+    tensor = torch().zeros(4, 2)[1:]
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def torch():
     return pytest.importorskip("torch", reason="needs the torch extra")
 
@@ -99,6 +105,7 @@ def test_read_only_and_broadcast_buffers_can_be_stored(cluster, name):
         (lambda: {"other": zeros(3, 8)}, "other"),
         (dict, "the instance has"),
         (lambda: torch().zeros(3, 2, device="meta"), "memory behind it"),
+        (freed_tensor, "memory behind it"),
         (lambda: torch().zeros(3, 2).to_sparse(), "dense"),
     ],
 )

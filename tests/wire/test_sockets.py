@@ -4,6 +4,9 @@ import contextlib
 import pickle
 import resource
 import socket
+import threading
+from concurrent.futures import Future
+from unittest import mock
 
 import pytest
 
@@ -11,6 +14,7 @@ from kvcluster import ClientErrorCode, Stub
 from kvcluster._contract.limits import MAX_FRAME_BYTES
 from kvcluster._wire import handshake
 from kvcluster._wire import messages as m
+from kvcluster._wire.connection import SocketNetwork
 from kvcluster._wire.frames import LENGTH, encode_frame
 from kvcluster._wire.handshake import HandshakeRefused
 from kvcluster._wire.sockets import split_address
@@ -129,3 +133,28 @@ def test_pipelined_frames_of_any_size_keep_their_order():
         for request in requests:
             connection.send(request, soon())
         assert [connection.receive(soon()) for _ in requests] == requests
+
+
+def test_not_even_an_interruption_returns_while_a_helper_still_runs():
+    has_begun, may_end, ended = threading.Event(), threading.Event(), []
+    wait = Future.exception
+
+    def first():
+        has_begun.wait()
+        raise KeyboardInterrupt
+
+    def second():
+        has_begun.set()
+        ended.append(may_end.wait())
+
+    def interrupt_once(future):
+        patch.side_effect = lambda future: (may_end.set(), wait(future))
+        raise KeyboardInterrupt
+
+    try:
+        with mock.patch.object(Future, "exception", autospec=True, side_effect=interrupt_once) as patch:
+            with pytest.raises(KeyboardInterrupt):
+                SocketNetwork().run_together([first, second])
+            assert ended == [True]
+    finally:
+        may_end.set()

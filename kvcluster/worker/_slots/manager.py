@@ -39,7 +39,7 @@ class SlotManager:
     `keys` and `values` are an engine's own arrays or tensors, to be used in place. With `as_torch`, or when those are
     tensors, results are tensors too.
 
-    A call that raises has changed no sequence. Use a manager from one thread at a time.
+    A call that is refused has changed no sequence. Use a manager from one thread at a time.
     """
 
     def __init__(
@@ -208,14 +208,17 @@ class SlotManager:
             _, dst, src, count = batch[0]
             sequences = [self._sequences[move.seq_id] for move in batch]
             for sequence in sequences:
-                sequence.length = dst + count
                 if dst != src:
+                    # Until the move has ended, in case it is interrupted.
+                    sequence.length = dst
                     sequence.shifted_from = dst if sequence.shifted_from is None else min(dst, sequence.shifted_from)
             if count and dst != src:
                 slots = [sequence.slot for sequence in sequences]
                 self._key_mover.move(slots, dst, src, count)
                 for plane in self._storage.unturned:
                     (plane.move_all if covers_all else plane.move)(slots, dst, src, count)
+            for sequence in sequences:
+                sequence.length = dst + count
 
     def make_room(self, seq_id: Hashable, *, num_keep: int = 4, num_discard: int | None = None) -> Move:
         """Keep the first tokens and drop the next ones: by default, half of the rest. Returns the move."""

@@ -1,13 +1,18 @@
 """Requests' claims on the tree: admission, waiting for room, insertion and release. It has no threads and no clock."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from operator import attrgetter
+from typing import Concatenate, ParamSpec, TypeVar
 
 from kvcluster._contract.errors import KVClusterError
 from kvcluster.worker._tree.nodes import CPU, GPU, SWAP2GPU, Node
 from kvcluster.worker._tree.tiers import Tiers
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class OutOfBlocksError(KVClusterError):
@@ -45,6 +50,40 @@ class Claim:
         return blocks
 
 
+def _change(
+    method: Callable[Concatenate["TreeCore", _Arguments], _Result],
+) -> Callable[Concatenate["TreeCore", _Arguments], _Result]:
+    """One that is cut short, as by Ctrl-C, may leave a block with two owners. So none may follow it."""
+
+    @functools.wraps(method)
+    def guarded(core: "TreeCore", /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        if core.is_torn:
+            raise KVClusterError("this tree was interrupted in the middle of a change: close it, and make a new one")
+        try:
+            return method(core, *arguments, **keywords)
+        except (OutOfBlocksError, ValueError):
+            raise  # A refusal has changed nothing.
+        except BaseException:
+            core.is_torn = True
+            raise
+
+    return guarded
+
+
+def _clean_up(
+    method: Callable[Concatenate["TreeCore", _Arguments], None],
+) -> Callable[Concatenate["TreeCore", _Arguments], None]:
+    """A change that a torn tree passes over in silence, so that it hides no earlier error."""
+    change = _change(method)
+
+    @functools.wraps(method)
+    def guarded(core: "TreeCore", /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> None:
+        if not core.is_torn:
+            change(core, *arguments, **keywords)
+
+    return guarded
+
+
 class TreeCore:
     """A claim is admitted only if eviction can make room for it and for all that wait before it.
 
@@ -52,7 +91,7 @@ class TreeCore:
     """
 
     def __init__(self, tiers: Tiers) -> None:
-        self.tiers = tiers
+        self.tiers, self.is_torn = tiers, False
         self.claims: dict[int, Claim] = {}
         self._waiting: dict[int, Claim] = {}
         self._pins: dict[int | None, list[list[Node]]] = {}
@@ -64,6 +103,7 @@ class TreeCore:
         """Device blocks that are free or can be freed, and are promised to nobody."""
         return max(0, len(self.tiers.free_device) + len(self.tiers.idle) - self._num_promised())
 
+    @_change
     def admit(self, keys: Sequence[int], num_blocks: int | None) -> Claim:
         """Match `keys`, and claim `num_blocks` in all, or just the hits. The claim may not be ready yet."""
         path = self.tiers.walk(keys)
@@ -79,6 +119,7 @@ class TreeCore:
         self._enqueue(claim)
         return claim
 
+    @_change
     def resize(self, claim: Claim, num_blocks: int) -> None:
         """Ask for more private blocks, or give up those that have not been granted."""
         assert num_blocks >= claim.num_blocks - claim.num_missing
@@ -86,12 +127,14 @@ class TreeCore:
         claim.num_blocks = num_blocks
         self._enqueue(claim)
 
+    @_change
     def shorten(self, claim: Claim, num_hits: int) -> None:
         """Replace the hits behind the first `num_hits` with private blocks, before anything has been computed."""
         self.tiers.let_go(claim.path[num_hits:], claim.id)
         del claim.path[num_hits:]
         self._enqueue(claim)
 
+    @_change
     def insert(self, claim: Claim, keys: Sequence[int]) -> None:
         """The leading private blocks of a ready claim now hold the blocks with these keys."""
         assert claim.is_ready
@@ -104,6 +147,7 @@ class TreeCore:
         del claim.private[: len(keys)]
         self._advance()
 
+    @_clean_up
     def release(self, claim: Claim, keeps_path: bool = False) -> None:
         """Free the private blocks. A path that is kept, to be read for storage, is held until `drop_path`."""
         if claim.is_released:
@@ -118,11 +162,13 @@ class TreeCore:
         else:
             self.drop_path(claim)
 
+    @_clean_up
     def drop_path(self, claim: Claim) -> None:
         del self.claims[claim.id]
         self.tiers.let_go(claim.path, claim.id)
         self._advance()
 
+    @_clean_up
     def abort(self, claim: Claim) -> None:
         """Release a claim that its request never got to use, as if it had not matched."""
         for node, last_used in zip(claim.path, claim.previous_uses, strict=False):
@@ -131,12 +177,14 @@ class TreeCore:
                 node.last_used = last_used
         self.release(claim)
 
+    @_change
     def pin(self, keys: Sequence[int], claim: Claim) -> None:
         """Pin the hits of a ready claim for `keys`."""
         assert claim.is_ready
         self._pins.setdefault(keys[-1] if keys else None, []).append(list(claim.path))
         self.tiers.change_pins(claim.path, 1)
 
+    @_clean_up
     def unpin(self, keys: Sequence[int]) -> None:
         name = keys[-1] if keys else None
         if name not in self._pins:
@@ -146,6 +194,7 @@ class TreeCore:
             del self._pins[name]
         self._advance()
 
+    @_change
     def evict(self, num_blocks: int) -> list[Node]:
         """Begin to free that many more device blocks. Returns the nodes that are losing theirs, or have lost them."""
         tiers = self.tiers
@@ -154,11 +203,13 @@ class TreeCore:
         self._advance()
         return list(staying - (tiers.idle - tiers.leaving))
 
+    @_clean_up
     def finish(self, transfer_ids: Sequence[int], has_succeeded: bool) -> None:
         for transfer_id in transfer_ids:
             self.tiers.finish(transfer_id, has_succeeded)
         self._advance()
 
+    @_change
     def stop_waiting(self, claim: Claim) -> None:
         """Write off the copies that a claim waits for. It ends up with a shorter match, and ready if there is room."""
         while not claim.is_ready:

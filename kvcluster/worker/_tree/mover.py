@@ -99,7 +99,7 @@ class Mover:
             raise OutOfBlocksError("the device blocks that the request waited for are held by other requests or copies")
 
     def release(self, claim: Claim) -> None:
-        is_stored = self.storage is not None and bool(claim.path) and not self.is_closed
+        is_stored = self.storage is not None and bool(claim.path) and not self._is_stopped
         has_room = len(self._writes) < _MAX_QUEUED_WRITES
         self.core.release(claim, keeps_path=is_stored and has_room)
         if is_stored and has_room:
@@ -107,15 +107,22 @@ class Mover:
         elif is_stored:
             self.meter.count_copies(_STORE, 0, len(claim.path))
 
-    def close(self, deadline_s: float) -> None:
+    def close(self, timeout_s: float) -> None:
         with self.locked():
-            is_idle = self.wait_until_idle(deadline_s)
+            self.wait_until_idle(time.monotonic() + timeout_s)
             self._drop_writes()
             self.is_closed = True
+            # The pools are the caller's again afterwards, and a write that still read them would store other bytes.
+            if not (is_idle := self.wait_until_idle(time.monotonic() + timeout_s)):
+                _log.warning("prefix tree: a copy is still running after close, so do not use its pools again")
         for thread in self._threads.values():
             thread.shutdown(wait=False)
         if self.storage is not None and is_idle:
             self.storage.close()
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self.is_closed or self.core.is_torn
 
     def _drop_writes(self) -> bool:
         """Give up the writes that have not begun. Returns whether there were any."""
@@ -128,7 +135,7 @@ class Mover:
 
     def _announce(self) -> None:
         for direction, queue in (*self.core.tiers.queued.items(), (_STORE, self._writes)):
-            if queue and direction not in self._busy and not self.is_closed:
+            if queue and direction not in self._busy and not self._is_stopped:
                 try:
                     self._threads[direction].submit(self._work, direction)
                 except RuntimeError as error:
@@ -142,7 +149,7 @@ class Mover:
     def _work(self, direction: CacheStatus) -> None:
         while True:
             with self.locked() as core:
-                if self.is_closed or not (self._writes if direction is _STORE else core.tiers.queued[direction]):
+                if self._is_stopped or not (self._writes if direction is _STORE else core.tiers.queued[direction]):
                     self._busy.remove(direction)
                     return
                 claim = self._writes.popleft() if direction is _STORE else None
@@ -173,7 +180,7 @@ class Mover:
         try:
             # Held device nodes do not change, so they can be read without the lock.
             keys = np.array([node.key for node in claim.path], np.int64)
-            self.meter.count_copies(_STORE, *self.storage.write(keys, claim.block_ids()))
+            self.meter.count_copies(_STORE, *self.storage.write(keys, claim.block_ids(), lambda: self.is_closed))
         except Exception as error:
             self._warn(f"a write to storage failed: {error!r}")
             self.meter.count_copies(_STORE, 0, len(claim.path))

@@ -66,5 +66,6 @@ class Prompt:
                 position - num_full: key for position, key in self._extra_keys.items() if position >= num_full
             }
             tail = self.tokens[num_full * self._block_size :]
-            self._state, keys = extend_chain(self._state, tail, self._block_size, extra_keys)
-            self.keys += keys.tolist()
+            state, keys = extend_chain(self._state, tail, self._block_size, extra_keys)
+            # In one statement, so that Ctrl-C cannot leave the state ahead of the keys.
+            self._state, self.keys[num_full:] = state, keys.tolist()

@@ -1,7 +1,7 @@
 """The cluster as the tree's third tier. Each part of each rank is a spec, so a block hits only with all of them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -85,10 +85,12 @@ class StorageTier:
                 return start + num_read - offset
         return end - offset
 
-    def write(self, keys: Int64Array, block_ids: Sequence[int]) -> tuple[int, int]:
+    def write(self, keys: Int64Array, block_ids: Sequence[int], is_cancelled: Callable[[], bool]) -> tuple[int, int]:
         """Store the blocks behind the leading run that the cluster has. Returns how many were, and how many failed."""
         num_stored = 0
         for start, stop in self._calls(self._cache.match(keys, is_repeat=True), len(keys)):
+            if is_cancelled():
+                return num_stored, len(keys) - start
             result = self._cache.put(keys[:stop], self._buffers(block_ids[start:stop]), start)
             num_stored += result.num_stored
             if result.num_failed:

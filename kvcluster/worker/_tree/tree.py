@@ -144,7 +144,7 @@ class PrefixTree:
 
     def close(self) -> None:
         """Flush, and end the threads. Running requests can still be released, but are no longer stored."""
-        self._mover.close(self._deadline_s())
+        self._mover.close(self._timeout_s)
 
     @property
     def num_available_blocks(self) -> int:
@@ -163,6 +163,10 @@ class PrefixTree:
             if reset:
                 self._meter.stats = TreeStats()
             return stats
+
+    @property
+    def _is_torn(self) -> bool:
+        return self._mover.core.is_torn
 
     def _claim(self, keys: list[int], num_blocks: int | None) -> Claim:
         if num_blocks is not None and num_blocks > self.num_device_blocks:

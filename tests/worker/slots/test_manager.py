@@ -1,5 +1,7 @@
 """The slot manager's operations, modes and refusals."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -230,3 +232,11 @@ def test_a_refused_append_changes_nothing():
     with pytest.raises(ValueError, match="cannot read up to 11"):
         slots.read(0, 0, 11)
     assert_same_bits(slots.keys, before)
+
+
+def test_an_interrupted_shift_keeps_only_the_tokens_that_were_not_to_move():
+    slots = make_slots()
+    slots.allocate("a", 12)
+    with mock.patch.object(slots._key_mover, "move", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        slots.make_room("a", num_keep=3)
+    assert slots.seq_len("a") == 3

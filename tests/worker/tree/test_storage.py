@@ -12,7 +12,7 @@ from kvcluster import Cache
 from kvcluster._contract.keys import block_keys
 from kvcluster.worker import OutOfBlocksError, ParallelLayout, PrefixTree, ShardCache, ShardView, TreeStorage
 from kvcluster.worker._tree import storage
-from tests.harness import LocalCluster
+from tests.harness import LocalCluster, wait_until
 from tests.worker.tree.engine import AUX, SHAPE, content, serve, tokens_of
 
 
@@ -145,6 +145,25 @@ def test_queued_writes_give_way_to_a_request(where, monkeypatch):
         assert serve(tree, tokens_of("XY")) == (0, 0, 0)
         tree._timeout_s = 60
         gate.set()
+
+
+def test_no_write_reads_the_pool_once_close_has_returned(where, monkeypatch):
+    monkeypatch.setattr(storage, "_BYTES_PER_CALL", 1)
+    tree, put, results = make_tree(where), Cache.put, []
+
+    def put_late(*arguments):
+        wait_until(lambda: tree._mover.is_closed)
+        results.append(put(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(Cache, "put", put_late)
+    serve(tree, tokens_of("ABC"))
+    wait_until(lambda: not tree._mover._writes)
+    # The flush runs out of time at once, and the wait behind it does not.
+    wait, deadlines_s = tree._mover.wait_until_idle, [0.0]
+    monkeypatch.setattr(tree._mover, "wait_until_idle", lambda at_s: wait(deadlines_s.pop() if deadlines_s else at_s))
+    tree.close()
+    assert not tree._mover._busy and len(results) <= 1
 
 
 def test_an_outage_costs_only_the_storage_hits():
