@@ -21,7 +21,7 @@ class Bound(NamedTuple):
 
 
 class Binding:
-    """Makes a new tree, under a new instance, whenever the weights have changed."""
+    """Makes a new tree, under a new instance, whenever the weights have changed. It also replaces a torn one."""
 
     def __init__(self, bind: Callable[[], Bound], has_named_weights: bool) -> None:
         self._bind, self._has_named_weights = bind, has_named_weights
@@ -30,9 +30,10 @@ class Binding:
 
     def current(self) -> Bound:
         with self._lock:
-            if not self.latest.is_current():
-                if self._has_named_weights:
-                    raise ValueError("the model's weights have changed: make a CachedModel with a new weights_version")
+            has_changed = not self.latest.is_current()
+            if has_changed and self._has_named_weights:
+                raise ValueError("the model's weights have changed: make a CachedModel with a new weights_version")
+            if has_changed or self.latest.tree._is_torn:
                 outdated, self.latest = self.latest, self._bind()
                 outdated.tree.close()
             return self.latest

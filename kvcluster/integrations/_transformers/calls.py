@@ -58,7 +58,7 @@ class Call:
 
     @property
     def model_obstacle(self) -> str | None:
-        if self._model.training:
+        if any(module.training for module in self._model.modules()):
             return "a model in training mode"
         return "autocast" if torch.is_autocast_enabled(self._model.device.type) else None
 

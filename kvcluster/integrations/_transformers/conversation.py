@@ -122,8 +122,9 @@ class Conversation:
         self._publish()
         if torch.is_tensor(output):
             return answer
-        output.sequences = answer
-        return output
+        # Whoever went on from the cache would put tokens into it that this conversation knows nothing of.
+        fields = {name: value for name, value in output.items() if value is not self._cache}
+        return type(output)(**fields | {"sequences": answer})
 
     def _next_inputs(self, *positional: Any, **kwargs: Any) -> Any:
         """A model's own version may go by the length of all text so far: Phi-3's drops the cache at its window."""

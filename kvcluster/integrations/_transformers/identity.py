@@ -1,11 +1,14 @@
 """The instance that a model's blocks belong to. It is named by the weights in memory, wherever they came from."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import xxhash
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from kvcluster.integrations._hf_config import without_local_fields
 from kvcluster.worker._shape import KVShape
@@ -21,7 +24,7 @@ _ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "merged_adapters", "
 def instance_id(model: Any, shape: KVShape, group: str, weights_version: str | None) -> str:
     config = without_local_fields(json.loads(model.config.to_json_string(use_diff=False)))
     # RoPE's frequencies are such a buffer. Their last bits may differ by machine, but `model.half()` rounds them.
-    buffers = [(name, str(buffer.dtype)) for name, buffer in model.named_buffers()]
+    buffers = [(name, str(buffer.dtype), _roundings(buffer)) for name, buffer in model.named_buffers()]
     weights = ["version", weights_version] if weights_version else ["content", _fingerprint(model)]
     traits = [_FORMAT, group, shape.dtype, shape.block_shape, type(model).__name__, config, buffers]
     digest = xxhash.xxh3_128(json.dumps([*traits, weights, _adapters(model)], sort_keys=True).encode())
@@ -34,6 +37,30 @@ def stamp(model: Any) -> list[Any]:
     return [[_weight_stamp(weight) for weight in _weights(model) if not weight.is_meta], _adapters(model)]
 
 
+def _roundings(buffer: Any) -> list[bool]:
+    """Whether it could have passed through each 16-bit type, as it has after `model.half().float()`."""
+    if type(buffer) not in _PLAIN_TENSORS or buffer.is_meta or buffer.dtype != torch.float32:
+        return []
+    return [torch.equal(buffer, buffer.to(dtype).float()) for dtype in (torch.float16, torch.bfloat16)]
+
+
+@functools.cache
+def _optimizer_steps() -> Any:
+    """A count by weight. A fused optimizer changes weights without raising their versions."""
+    counts = WeakIdKeyDictionary()
+
+    def count(optimizer: Any, *_: object) -> None:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    counts[weight] = counts.get(weight, 0) + 1
+
+    # Before too, for a call that ends in the middle of a step.
+    register_optimizer_step_pre_hook(count)
+    register_optimizer_step_post_hook(count)
+    return counts
+
+
 def _weights(model: Any) -> Iterator[Any]:
     """What `state_dict` holds, without running its hooks. Quantized models keep weights and scales as buffers."""
     for module in model.modules():
@@ -44,7 +71,8 @@ def _weights(model: Any) -> Iterator[Any]:
 
 def _weight_stamp(weight: Any) -> tuple[Any, ...]:
     address = weight.data_ptr() if type(weight) in _PLAIN_TENSORS else 0
-    return id(weight), address, weight.dtype, 0 if weight.is_inference() else weight._version
+    version = 0 if weight.is_inference() else weight._version
+    return id(weight), address, weight.dtype, version, _optimizer_steps().get(weight)
 
 
 def _fingerprint(model: Any) -> str:

@@ -25,7 +25,10 @@ class Layers:
         self.model = model
         self.kv = describe_model(model.config, dtype=model.dtype, block_size=block_size)
         self._arguments = inspect.signature(model.forward).parameters
-        self.takes_positions = "position_ids" in self._arguments
+        self._takes_positions = "position_ids" in self._arguments
+        # Llama 4 scales its queries by their column in the batch, whatever their position.
+        scales_by_column = getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False)
+        self.ignores_padding = self._takes_positions and not scales_by_column
         if not {"cache", "attention_mask"} <= self._arguments.keys():
             raise cannot_cache(model.config, "its forward takes no cache or no attention_mask")
         self._devices = try_out(model, self.kv, self._first_cache)
@@ -34,7 +37,9 @@ class Layers:
         """The keywords with which `generate` goes on from a cache."""
         inputs = {"cache": cache, "attention_mask": mask}
         # Left to itself, a model with multi-axis RoPE would add the offsets of the last images that it saw.
-        return inputs | {"position_ids": (mask.long().cumsum(-1) - 1).clamp(min=0)} if self.takes_positions else inputs
+        if self._takes_positions:
+            inputs["position_ids"] = (mask.long().cumsum(-1) - 1).clamp(min=0)
+        return inputs
 
     def feed(self, cache: Any, tokens: Sequence[int]) -> None:
         """Run the model on tokens that follow those in the cache, at the positions that `generate` gives them."""

@@ -1,7 +1,8 @@
 """`CachedModel`: a Hugging Face model's `generate`, with the shared prefix cache."""
 
 import logging
-from contextlib import ExitStack, closing
+import threading
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any, Self
 
 import torch
@@ -67,6 +68,8 @@ class CachedModel:
         self.model = model
         self._binding = Binding(bind, has_named_weights=weights_version is not None)
         self._warnings: set[str] = set()
+        # A long call to such a model swaps its RoPE frequencies, under the other threads' feet.
+        self._turn = nullcontext() if self._binding.latest.layers.kv.stable_tokens is None else threading.RLock()
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +88,10 @@ class CachedModel:
 
     def generate(self, input_ids: Any = None, *, salt: Salt = None, **arguments: Any) -> Any:
         """Takes and returns what `model.generate` does. A call that cannot use the cache runs without it."""
-        input_ids = arguments.pop("inputs", None) if input_ids is None else input_ids
+        with self._turn:
+            return self._generate(arguments.pop("inputs", None) if input_ids is None else input_ids, salt, arguments)
+
+    def _generate(self, input_ids: Any, salt: Salt, arguments: dict[str, Any]) -> Any:
         call = Call(self.model, arguments)
         if obstacle := call.obstacle:
             return self._generate_uncached(obstacle, input_ids, arguments)
@@ -93,7 +99,7 @@ class CachedModel:
             return self._generate_uncached("a prompt that is not a batch of token ids", input_ids, arguments)
         bound, mask = self._binding.current(), call.attention_mask(input_ids)
         paddings = left_paddings(input_ids, mask)
-        if paddings is None or (any(paddings) and not bound.layers.takes_positions):
+        if paddings is None or (any(paddings) and not bound.layers.ignores_padding):
             return self._generate_uncached("this attention mask", input_ids, arguments)
         if obstacle := _length_obstacle(bound, input_ids.shape[1]):
             return self._generate_uncached(obstacle, input_ids, arguments)
@@ -122,7 +128,7 @@ class CachedModel:
         if obstacle := Call(self.model, {}).model_obstacle or _length_obstacle(bound, len(tokens)):
             raise ValueError(f"blocks cannot be cached with {obstacle}")
         if tokens:
-            with closing(self._share(bound, tokens, salt, 1)) as prefix:
+            with self._turn, closing(self._share(bound, tokens, salt, 1)) as prefix:
                 cache = _load(bound.layers, [prefix], [0])
                 bound.layers.feed(cache, tokens[prefix.num_hit_tokens :])
                 if bound.is_current():

@@ -140,3 +140,8 @@ def test_mistakes_are_named():
         with pytest.raises(ValueError, match=message):
             mistake()
     assert chat.tokens == []
+
+
+def test_the_cache_stays_the_conversations_own():
+    output = start(wrap(make_model())).generate(prompt(5), **exactly(2))
+    assert set(output) == {"sequences", "logits"} and output.cache is None

@@ -1,5 +1,7 @@
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -7,6 +9,7 @@ torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the transformers extra")
 
 from kvcluster.integrations.transformers import CachedModel  # noqa: E402
+from kvcluster.worker._tree.tiers import Tiers  # noqa: E402
 from tests.harness import LocalCluster  # noqa: E402
 from tests.integrations.transformers.rig import (  # noqa: E402
     BLOCK_SIZE,
@@ -124,7 +127,7 @@ def test_embeddings_autocast_and_training_bypass_the_cache(model):
     assert cached.generate(inputs_embeds=model.get_input_embeddings()(prompt(12)), **GREEDY).shape == (1, 6)
     with torch.autocast("cpu", torch.bfloat16):
         cached.generate(prompt(12), **GREEDY)
-    model.train()
+    model.model.layers[1].train()
     with pytest.raises(ValueError, match="training mode"):
         cached.prefill(prompt(12))
     assert cached.tree.stats().num_requests == 0
@@ -134,6 +137,55 @@ def test_keys_that_depend_on_the_length_are_not_shared():
     rope = LONGROPE | {"original_max_position_embeddings": 16, "rope_theta": 10_000.0}
     cached = wrap(make_model(rope_parameters=rope))
     assert [first_step(cached, prompt(length)) for length in (14, 9, 9, 20)] == [14, 9, 1, 20]
+
+
+def test_threads_take_turns_where_a_long_call_changes_the_model():
+    model = make_model(max_position_embeddings=16, rope_parameters={"rope_type": "dynamic", "factor": 8.0})
+    cached, has_ended, long_calls = wrap(model), threading.Event(), []
+
+    def begin_a_long_call(*_):
+        hook.remove()
+        long_calls.append(thread.submit(lambda: (cached.generate(prompt(60), **GREEDY), has_ended.set())))
+        assert not has_ended.wait(0.5)
+
+    with ThreadPoolExecutor(1) as thread:
+        hook = model.model.layers[0].register_forward_hook(begin_a_long_call)
+        cached.prefill(prompt(9))
+        long_calls[0].result()
+    assert first_step(cached, prompt(9)) == 1
+
+
+def test_rows_whose_kv_depends_on_their_padding_are_not_shared():
+    cached = wrap(make_model("llama4_text", floor_scale=8, attn_temperature_tuning=True, no_rope_layers=[0, 1]))
+    mask = (torch.arange(24) >= 7).long()[None]
+    cached.generate(prompt(24), attention_mask=mask, **GREEDY)
+    assert first_step(cached, prompt(24)[:, 7:]) == 17
+
+
+@pytest.mark.parametrize("way", [{}, {"foreach": True}, {"fused": True}])
+def test_every_kind_of_optimizer_step_is_a_change_of_the_weights(model, way):
+    cached, other = wrap(model), wrap(make_model())
+    tree, before = other.tree, cached.instance_id
+    cached.prefill(prompt(13))
+    model(prompt(13), labels=prompt(13)).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.05, **way).step()
+    assert cached.instance_id != before
+    assert first_step(cached, prompt(13)) == 13
+    assert other.tree is tree
+
+
+def test_frequencies_that_were_rounded_once_name_another_instance(model):
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    assert wrap(model).instance_id != wrap(model.bfloat16().float()).instance_id
+
+
+def test_a_tree_that_ctrl_c_has_torn_is_replaced(model):
+    cached = wrap(model, weights_version="1")
+    with mock.patch.object(Tiers, "hold", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        cached.prefill(prompt(13))
+    assert cached.tree.num_available_blocks == cached.tree.num_device_blocks
+    assert [first_step(cached, prompt(13)) for _ in range(2)] == [13, 1]
 
 
 def test_bf16_blocks_arrive_bit_for_bit(cluster):

@@ -58,7 +58,8 @@ def test_after_a_shift_the_first_layers_keys_equal_a_recompute(asked):
     model, input_ids = asked
     cached = CachedModel(model, device_tokens=256)
     chat = cached.conversation(window=input_ids.shape[1] + 4)
-    shifted = chat.generate(input_ids, min_new_tokens=12, return_dict_in_generate=True, **GREEDY).cache
+    chat.generate(input_ids, min_new_tokens=12, **GREEDY)
+    shifted = chat._cache
     assert chat.num_shifts == 1
     with torch.no_grad():
         fresh = model(torch.tensor([chat.tokens[:-1]]), use_cache=True, logits_to_keep=1).cache
