@@ -13,9 +13,10 @@ MAX_INSTANCE_BYTES = 64 << 10
 MAX_SPECS = 1024
 MAX_SPEC_BYTES = 1 << 31
 MAX_INSTANCES = 4096
+# Their definitions together. The registry is stored whole at each change, and it and a status must fit in a frame.
+MAX_INSTANCES_BYTES = 32 << 20
 # What one group's secret may register, so that it leaves room for the others.
 MAX_OWN_INSTANCES = 1024
-# Their definitions together. The registry is stored whole at each change, and a status must fit in a frame.
 MAX_OWN_INSTANCES_BYTES = 4 << 20
 MAX_GROUPS = 256
 MAX_SECRET_VERSION = 1 << 31

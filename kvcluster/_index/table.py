@@ -78,6 +78,7 @@ class Table(NamedTuple):
 FIRST_QUEUE_USAGE = limits.MAX_INSTANCES + 1
 MAX_SPARE_PARTS = 1 << 20
 _MAX_SPECS = limits.MAX_SPECS
+_MAX_INT32 = (1 << 31) - 1
 
 
 def new_table(max_parts: int) -> Table:
@@ -87,7 +88,8 @@ def new_table(max_parts: int) -> Table:
         tree=new_tree(2 * max_rows + limits.MAX_PINNED_KEYS),
         parts=reserve(max_rows + 1, PART),
         previous_keys=reserve(max_rows + 1, np.int64),
-        free_slots=reserve(max_rows + 1, _FREE_SLOT),
+        # Each pool keeps as many slots as it ever had parts, and each may have had all of them in its turn.
+        free_slots=reserve(min(max_rows + max_parts * limits.MAX_POOLS, _MAX_INT32), _FREE_SLOT),
         pools=np.zeros(limits.MAX_POOLS, POOL_SPACE),
         usage=np.zeros(FIRST_QUEUE_USAGE + limits.MAX_GROUPS, _USAGE),
         spec_bytes=reserve(FIRST_QUEUE_USAGE * limits.MAX_SPECS, np.int64),

@@ -50,6 +50,8 @@ class Link:
     on_closed: Callable[[], None] | None = None
     vitals: m.Vitals = field(default_factory=lambda: m.Vitals(0, 0, 0))
     synced_number: int = 0
+    # The cluster's state as it was last sent. The pool keeps at it until it is durable.
+    sent_state: bytes = b""
     commits: dict[int, BoolArray] = field(default_factory=dict)
     # By call, while it is awaited.
     copies: dict[int, Copied | None] = field(default_factory=dict)
@@ -77,6 +79,7 @@ class Links:
         self._unsent_frees: list[Records] = []
         index.on_freed = self._unsent_frees.append
         self._last_call_id = 0
+        self._newest_state = b""
         self._heartbeat_at_s = 0.0
         self._changed_at_s = reactor.now_s()
         self._drained_nodes: frozenset[str] = frozenset()
@@ -220,8 +223,13 @@ class Links:
         self.flush()
         number = self._last_call_id = self._last_call_id + 1
         links = self.serving()
+        if state and state != self._newest_state:
+            self._newest_state = state
         for link in links:
-            link.channel.send(m.Sync(self._epoch, number, state))
+            is_news = bool(state) and link.sent_state is not self._newest_state
+            link.channel.send(m.Sync(self._epoch, number, state if is_news else b""))
+            if is_news:
+                link.sent_state = self._newest_state
         now_s = self._reactor.now_s
         give_up_at_s = now_s() + _SYNC_PATIENCE_S
         yield lambda: all(link.synced_number >= number or link.is_closed for link in links) or now_s() > give_up_at_s

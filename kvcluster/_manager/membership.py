@@ -38,7 +38,7 @@ class Membership:
         self._absent_since_s: dict[str, float] = {}
         # Pools that hold an earlier run's data, with the state that each saved.
         self._survivors: dict[Link, State] = {}
-        self._is_forgetting = False
+        self._is_forgetting = self._has_anyone_joined = False
         self._dial_new_pools()
         self._first_links = list(self._links.by_id.values())
         patience_s = _GREETING_PATIENCE_S + _GREETING_PATIENCE_PER_PART_S * self._election.num_indexed_parts
@@ -67,6 +67,10 @@ class Membership:
 
     def on_tick(self) -> None:
         self._dial_new_pools()
+        # Once for all that have joined, since every pool is told each time.
+        if self._has_anyone_joined:
+            self._has_anyone_joined = False
+            self._context.tasks.start(self._context.save_state_in_pools())
         members, now_s = self._election.state.members, self._now_s()
         serving = {link.pool_id for link in self._links.serving()}
         self._election.known_pools = serving
@@ -174,7 +178,7 @@ class Membership:
             self._links.close(link, "it was away for too long")
         if not link.is_closed:
             self._links.start_serving(link)
-            context.tasks.start(context.save_state_in_pools())
+            self._has_anyone_joined = True
 
     def _scan(self, link: Link, discard: bool) -> Task[None]:
         context, index, greeting = self._context, self._context.index, link.greeting

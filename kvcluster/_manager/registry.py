@@ -182,5 +182,8 @@ def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group:
     check_group(state, new.group)
     if len(state.instances) >= limits.MAX_INSTANCES:
         raise KVClusterError(f"the cluster is at its limit of {limits.MAX_INSTANCES} instances")
+    definitions = [instance.definition for instance in state.instances.values()]
+    if len(msgpack.encode([*definitions, new])) > limits.MAX_INSTANCES_BYTES:
+        raise KVClusterError(f"all instances' definitions are limited to {limits.MAX_INSTANCES_BYTES} bytes together")
     instance = _own_instance(state, uid, new) if is_by_group else Instance(uid, new)
     return replace(state, instances=state.instances | {instance.definition.instance_id: instance})

@@ -14,6 +14,7 @@ from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.context import Context
 from kvcluster._manager.holders import Holders
 from kvcluster._manager.index import Index
+from kvcluster._manager.removal_table import RemovalTable
 from kvcluster._manager.state import END_OF_TIME_US, Removal, State, pack_keys
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
@@ -26,12 +27,18 @@ class Removals:
         self._context, self._election, self._index = context, context.election, index or context.index
         self._holders: Holders = holders or context.links
         self._in_progress: list[Removal] = []
+        # Apart, since the removals in progress change far more often.
+        self._missed_table, self._running_table = RemovalTable(), RemovalTable()
         self._is_clearing = False
 
     def selects(self, pool_id: str, entries: Records) -> BoolArray | None:
         """Which of a joining pool's entries were removed without it, if any can have been."""
-        missed = [removal for removal in self._election.state.missed_removals if pool_id in removal.pools]
-        choices = [removal.selects(entries) for removal in missed + self._in_progress]
+        missed, running = self._election.state.missed_removals, self._in_progress
+        choices = []
+        if any(applies := [pool_id in removal.pools for removal in missed]):
+            choices.append(self._missed_table.selects(missed, applies, entries))
+        if running:
+            choices.append(self._running_table.selects(running, [True] * len(running), entries))
         return np.logical_or.reduce(choices) if choices else None
 
     def on_remove(self, request: m.Remove, instance: ListedInstance, keys: Int64Array) -> Task[None]:

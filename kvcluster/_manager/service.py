@@ -16,6 +16,7 @@ from kvcluster._contract.writes import NEEDS_ANY_LOCATION
 from kvcluster._manager.index import Index, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.moves import compile_moves
+from kvcluster._manager.removal_table import RemovalTable
 from kvcluster._manager.state import Group, Instance, State
 from kvcluster._wire.reactor import SocketReactor
 from kvcluster._wire.sockets import naming_the_port, split_address
@@ -89,6 +90,6 @@ def _exercise_an_index(policy: PolicyName) -> None:
         index.pin(instance, keys, 1)
         index.pin(instance, keys, -1)
     index.drop_keys(instance, keys)
-    index.load(0, allocation.entries, None)
+    index.load(0, allocation.entries, RemovalTable().selects([], [], allocation.entries))
     list(index.close_pool(0))
     compile_moves(index)

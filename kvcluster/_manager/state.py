@@ -11,7 +11,7 @@ from kvcluster._contract.config import DEFAULT_GROUP
 from kvcluster._contract.definition import InstanceDefinition
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.run import Run
-from kvcluster._contract.types import BoolArray, Int64Array, Records
+from kvcluster._contract.types import Int64Array
 from kvcluster._manager.files.settings import FileSettings
 
 FORMAT_VERSION = 1
@@ -72,14 +72,6 @@ class Removal(msgspec.Struct, frozen=True):
     begin_us: int = 0
     end_us: int = END_OF_TIME_US
     pools: frozenset[str] = frozenset()
-
-    def selects(self, entries: Records) -> BoolArray:
-        chosen: BoolArray = (entries["instance_uid"] == self.uid) & (entries["generation"] < self.before_generation)
-        chosen &= (self.begin_us <= entries["created_us"]) & (entries["created_us"] < self.end_us)
-        if self.keys is not None and chosen.any():
-            keys = np.frombuffer(self.keys, "<i8")  # Sorted, and not empty.
-            chosen &= keys[keys.searchsorted(entries["key"]).clip(max=len(keys) - 1)] == entries["key"]
-        return chosen
 
 
 class Restoration(msgspec.Struct, frozen=True):

@@ -6,6 +6,8 @@ import pytest
 from kvcluster import Config, GroupConfig, QueryType
 from kvcluster._client.instances import define_instance
 from kvcluster._contract import limits
+from kvcluster._index import removal
+from kvcluster._manager.index import Index
 from kvcluster._wire import messages as m
 from tests.harness import MODEL
 from tests.manager.rig import Client, Rig, over_the_wire
@@ -115,3 +117,19 @@ def test_a_large_removal_lets_other_calls_in_and_is_answered_when_all_is_gone():
     assert 0 < leader.count(keys) < len(keys)
     assert list(remover.replies) == [m.Done(1)]
     assert leader.count(keys) == leader.pools[0].used_bytes == 0
+
+
+def test_definitions_are_bounded_together(monkeypatch):
+    leader = Leader()
+    monkeypatch.setattr(limits, "MAX_INSTANCES_BYTES", 2000)
+    replies = [leader.register(f"{number:0300}") for number in range(8)]
+    assert type(replies[0]) is m.Registration and "2000 bytes together" in replies[-1].text
+    assert type(leader.register("default")) is m.Registration
+
+
+def test_no_free_slot_is_forgotten_when_every_pool_has_been_the_full_one():
+    index = Index("lru", max_parts=(num_slots := 1 << 20), first_generation=1)
+    for pool in range(6):
+        index.open_pool(pool, 64, num_slots, 0)
+        list(index.offer_slots(pool, np.ones(num_slots, np.bool_)))
+    assert not removal.discard_slots(index.table, 5, num_slots - 1)

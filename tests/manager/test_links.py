@@ -27,3 +27,13 @@ def test_a_commit_that_loses_a_pool_leaves_no_answer_of_the_others_behind(lost):
     with pytest.raises(KVClusterError, match=f"pool-{lost} was lost"):
         next(commit)
     assert not any(link.commits for link in pools.values())
+
+
+def test_a_pool_is_sent_each_state_once():
+    links = Links(SimpleNamespace(), SimpleNamespace(now_s=lambda: 0.0), epoch=1, first_version=1)
+    first, second = (Link(Announcement(name, "", "", 0), Mock(), 0.0, Phase.SERVING) for name in "ab")
+    for state, serving in [("one", [first]), ("one", [first, second]), ("", [first, second]), ("two", [first, second])]:
+        links.by_number = dict(enumerate(serving))
+        next(links.sync(state.encode()))
+    sent = [[call.args[0].state for call in link.channel.send.call_args_list] for link in (first, second)]
+    assert sent == [[b"one", b"", b"", b"two"], [b"one", b"", b"two"]]

@@ -48,8 +48,9 @@ def test_a_pool_whose_peers_do_not_return_discards_its_blocks():
         client = miss_a_removal(world)
         world.lose_host(0)
         world.return_host(1)
-        world.run_for(7.0)
-        assert "one" in world.state.instances
+        # The wait for its peer, and then the last leader's lease.
+        world.run_for(8.0)
+        assert "one" in world.state.instances and len(world.state.members) == 1
         assert client.locate("one", KEYS) == []
         assert client.put("one", [9]).num_stored == 1
         assert audit(world) == 1
