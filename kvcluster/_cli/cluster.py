@@ -63,7 +63,8 @@ def down(
     else:
         print(f"Cluster {config.name} is down." if was_running else f"Cluster {config.name} was not running.")
         if purge:
-            print("Its stored data is deleted.")
+            where = "" if was_running else " from this machine, and from the nodes of its Ray if it has one"
+            print(f"Its stored data is deleted{where}.")
 
 
 def status(name: Name = None, config_file: ConfigFile = None, as_json: AsJson = False) -> None:

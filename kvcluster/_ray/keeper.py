@@ -54,6 +54,7 @@ class Keeper:
             "token_path": os.environ["RAY_AUTH_TOKEN_PATH"],
             "dashboard_url": f"http://{self._head.webui_url}" if self._dashboard else None,
             "node_ids": list(self._nodes),
+            "pid": os.getpid(),
         }
 
     def add_node(self, labels: dict[str, str]) -> str:

@@ -60,7 +60,7 @@ class LocalRay:
                 head[key] for key in ("address", "token_path", "dashboard_url")
             )
             # While the head is alone: Ray 2.49 attaches a driver to any node with its address, which may be killed.
-            loopback.join(self.address, self.token_path)
+            self._join(head["pid"])
             control.connected_folder = self.folder
             for _ in range(self._num_nodes - len(head["node_ids"])):
                 self.add_node()
@@ -107,6 +107,17 @@ class LocalRay:
                 self._keeper.wait(_EXIT_TIMEOUT_S)
             if not self._lasting:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _join(self, keeper_pid: int) -> None:
+        try:
+            loopback.join(self.address, self.token_path)
+        except RuntimeError as error:
+            if not self._lasting:
+                raise
+            raise KVClusterError(
+                f"cannot join the Ray that `kvcluster up` started ({' '.join(str(error).split())}); if Ray or Python "
+                f"has changed since, run `down` with the old ones, or end that Ray with `kill {keeper_pid}`"
+            ) from None
 
     def _wait_for_head(self, folder: Path) -> Any:
         deadline_s = time.monotonic() + control.START_TIMEOUT_S

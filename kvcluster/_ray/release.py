@@ -52,7 +52,7 @@ def digest_of(value: object) -> str:
 def format_versions() -> dict[str, int]:
     """What old and new actors must agree on while they run side by side. This loads numba."""
     from kvcluster._manager import state
-    from kvcluster._storage import arena, disk_folder
+    from kvcluster._storage import arena, disk_folder, shared_log
     from kvcluster._wire.messages import PROTOCOL_VERSIONS
 
     return {
@@ -60,4 +60,5 @@ def format_versions() -> dict[str, int]:
         "state": state.FORMAT_VERSION,
         "arena": arena.FORMAT_VERSION,
         "disk tier": disk_folder.FORMAT_VERSION,
+        "directory of shared files": shared_log.FORMAT_VERSION,
     }

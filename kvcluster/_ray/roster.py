@@ -31,7 +31,8 @@ class Report(msgspec.Struct, frozen=True):
 
     node_id: str
     pid: int = 0
-    process_start_s: float = 0.0
+    # Since the machine booted, which a step of its clock does not change.
+    start_ticks: int = 0
     address: str = ""
     error: str = ""
     is_starting: bool = False

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import psutil
@@ -17,6 +17,7 @@ from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER
 from kvcluster._ray.placement import head_node_id, is_selected
 from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes, run_on
 from kvcluster._ray.runs import reread_run
+from kvcluster._storage.supervisors import find_supervisor
 
 _GATEWAY_TIMEOUT_S = 5.0
 _MANAGER_TIMEOUT_S = 5.0
@@ -34,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 class Unreached(KVClusterError):
-    """The cluster is down, but for what may remain on some nodes."""
+    """The cluster is down, but for what may remain on some nodes or in its shared files."""
 
 
 def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
@@ -56,21 +57,25 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(roster) if orderly else 0, purge)
     troubles = {actor: trouble for actor, trouble in outcomes.items() if trouble}
     _kill_all(roster, "")
-    leftovers = _leftovers(roster.reports(), troubles, pool_nodes)
+    reports = roster.reports()
+    leftovers = _leftovers(reports, troubles, pool_nodes)
     # A pool that stops in order withdraws its announcement, so this also finds those of nodes that have died.
     for pool in announced_pools(roster.store):
         leftovers.setdefault(pool.node_id, [])
-    unswept = _sweep_nodes(config, run_id, leftovers, purge)
-    if purge and config.gateway:
-        _purge_files_from_the_head(config)
+    unswept = _sweep_nodes(config, run_id, leftovers, purge) | (_purge_disks(config) if purge else {})
+    manager_nodes = {report.node_id for actor, report in reports.items() if role_of(actor) == "manager"}
+    files_problem = _purge_files_from(manager_nodes, config) if purge and config.gateway else ""
 
     roster.store.clear()
     if reread_run(roster.gcs, name, run_id) is not None:
         roster.gcs.delete(name)
+    # An `up` or an upgrade may have created an actor meanwhile. One that comes after this finds no record, and ends.
+    _kill_all(roster, "")
+    roster.store.clear()
     unsaved = [actor for actor in pool_nodes if actor in troubles]
     if unsaved and orderly and not purge and config.disk_path is not None:
         _log.warning("%d pools did not save their memory to disk; of one, %s", len(unsaved), troubles[unsaved[0]])
-    _report_unswept(config, unswept, purge)
+    _report_unswept(config, unswept, purge, files_problem)
 
 
 def retire(roster: Roster, name: str) -> None:
@@ -108,16 +113,33 @@ def clean_up_after(config: Config, purge: bool) -> None:
     if purge and config.gateway:
         _purge_files(config)
     if purge and ray.is_initialized():
-        node_ids = [node.node_id for node in live_nodes() if is_selected(node, config)]
-        _report_unswept(config, _sweep_nodes(config, None, {node_id: [] for node_id in node_ids}, purge), purge)
+        _report_unswept(config, _purge_disks(config), purge)
 
 
-def _purge_files_from_the_head(config: Config) -> None:
-    """A failure leaves the run's record, so that the next `down` tries again."""
+def _purge_disks(config: Config) -> dict[str, str]:
+    """Also where a pool had stopped before the purge, or had left the selection. Returns as `_sweep_nodes` does."""
+    if config.disk_path is None:
+        return {}
+    nodes = live_nodes()
+    selected = {node.node_id for node in nodes if is_selected(node, config)}
+    others: dict[str, list[Report]] = {node.node_id: [] for node in nodes if node.node_id not in selected}
+    # Most of these never had a pool, and need not even have kvcluster.
+    if failures := _sweep_nodes(config, None, others, purge=True):
+        _log.warning(
+            "%d nodes outside node_selector were not purged, such as %s: %s", len(failures), *min(failures.items())
+        )
+    return _sweep_nodes(config, None, {node_id: [] for node_id in selected}, purge=True)
+
+
+def _purge_files_from(manager_nodes: Collection[str], config: Config) -> str:
+    """Only managers' nodes are sure to have the storages mounted. Returns why it failed, if it did."""
+    nodes = live_nodes()
     try:
-        ray.get(run_on(head_node_id(live_nodes()), _purge_files, config), timeout=_PURGE_TIMEOUT_S)
+        for node_id in [node.node_id for node in nodes if node.node_id in manager_nodes] or [head_node_id(nodes)]:
+            ray.get(run_on(node_id, _purge_files, config), timeout=_PURGE_TIMEOUT_S)
     except ray.exceptions.RayError as error:
-        raise KVClusterError(f"cannot purge the shared files: {describe_error(error)}; run `down` again") from None
+        return describe_error(error)
+    return ""
 
 
 def _purge_files(config: Config) -> None:
@@ -126,16 +148,23 @@ def _purge_files(config: Config) -> None:
     purge_shared_files(config)
 
 
-def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -> None:
-    if not unswept:
-        return
+def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool, files_problem: str = "") -> None:
+    problems = [_describe_unswept(config, unswept, purge)] if unswept else []
+    if files_problem:
+        retry = "mend that, and run `down --purge` with the cluster's settings where they are mounted"
+        problems.append(f"its shared files remain ({files_problem}); {retry}")
+    if problems:
+        raise Unreached(f"cluster {config.name!r} is down, but {'; and '.join(problems)}")
+
+
+def _describe_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -> str:
     nodes = "; ".join(f"{node}: {cause}" for node, cause in sorted(unswept.items()))
     place = f" --shm-path {shlex.quote(config.shm_path)}" * (config.shm_path != Config().shm_path)
     advice = f"run `kvcluster clean{place}` there to remove any arena"
     if purge and config.disk_path is not None:
         advice += f", and delete the cluster's folders in {config.disk_path}"
     count = "1 node was" if len(unswept) == 1 else f"{len(unswept)} nodes were"
-    raise Unreached(f"cluster {config.name!r} is down, but {count} not reached ({nodes}); {advice}")
+    return f"{count} not reached ({nodes}); {advice}"
 
 
 def _pool_timeout_s(roster: Roster) -> float:
@@ -226,7 +255,7 @@ def _end_processes(reports: list[Report]) -> None:
     for report in reports:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(report.pid)
-            if process.create_time() == report.process_start_s:
+            if find_supervisor(report.pid).start_ticks == report.start_ticks:
                 process.kill()
                 while _holds_files(process) and time.monotonic() < deadline_s:
                     time.sleep(_POLL_S)

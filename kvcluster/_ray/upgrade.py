@@ -188,6 +188,7 @@ class _Upgrade:
         self._start(name, node_id)
 
     def _start(self, name: str, node_id: str) -> None:
+        check_running(self._roster, "being upgraded")
         try:
             call = self._roster.create(name, node_id).ready.options(max_task_retries=-1).remote()
             pid = ray.get(call, timeout=START_TIMEOUT_S)

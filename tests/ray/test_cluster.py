@@ -290,6 +290,8 @@ def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path):
     cluster.down()
     cluster, num_new = start_and_count_new_blocks()
     assert num_new == 0 and cluster.status().instances[0].num_blocks == 2
+    # As an interrupted `down` leaves it.
+    ray.get([pool.stop.remote(False) for pool in cluster.pools])
     assert take_down(cluster.config, purge=True) and not files()
 
     cluster, num_new = start_and_count_new_blocks()
@@ -301,7 +303,20 @@ def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path):
     cluster, num_new = start_and_count_new_blocks()
     cluster.down()
     assert num_new == 2 and files()
-    assert not take_down(cluster.config, purge=True) and not files()
+    moved_away = cluster.config.model_copy(update={"node_selector": {"tier": "none"}})
+    assert not take_down(moved_away, purge=True) and not files()
+
+
+def test_shared_files_that_cannot_be_purged_do_not_keep_the_name(local, shm, tmp_path):
+    config = {"name": "stuck", "shm_path": str(shm), "gateway": True, "shared_files_path": str(tmp_path)}
+    folder = tmp_path / ".kvcluster/stuck/nfs_01"
+    folder.mkdir(0o700, parents=True)
+    # A segment that cannot be read.
+    (folder / f"{1:020}-{1:012}.log").mkdir()
+    Gcs.of_this_process().put("stuck", RunRecord(config=config).encode())
+    with pytest.raises(KVClusterError, match="is down, but its shared files remain"):
+        kvcluster.attach("stuck").down(purge=True)
+    assert not traces("stuck", shm)
 
 
 def test_a_standby_moves_off_the_leaders_node_once_things_have_settled(local, shm):

@@ -1,12 +1,17 @@
 """The parts of `down` that need no running Ray."""
 
+import signal
+import subprocess
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from kvcluster import Config
-from kvcluster._ray import teardown
+from kvcluster import Config, KVClusterError
+from kvcluster._ray import loopback, teardown
+from kvcluster._ray.local import LocalRay
 from kvcluster._ray.roster import Report
+from kvcluster._storage.supervisors import find_supervisor
 
 
 def test_the_advice_for_an_unreached_node_names_the_arenas_folder():
@@ -19,3 +24,18 @@ def test_a_hung_pool_is_awaited_by_the_size_of_its_memory_and_not_of_its_disk():
     record = SimpleNamespace(config=Config(disk_path="/disk", disk_bytes="8TB"))
     roster = SimpleNamespace(record=record, reports=lambda _: {"pool-a": Report("a", memory_bytes=2 * 10**9)})
     assert teardown._pool_timeout_s(roster) == 220
+
+
+def test_only_the_process_that_reported_is_killed():
+    with subprocess.Popen(["sleep", "600"]) as process:
+        start_ticks = find_supervisor(process.pid).start_ticks
+        teardown._end_processes([Report("a", process.pid, start_ticks - 1)])
+        assert process.poll() is None
+        teardown._end_processes([Report("a", process.pid, start_ticks)])
+        assert process.poll() == -signal.SIGKILL
+
+
+def test_a_lasting_ray_of_another_version_says_how_to_end_it(monkeypatch):
+    monkeypatch.setattr(loopback, "join", mock.Mock(side_effect=RuntimeError("Version mismatch:\n    Ray: 2.49")))
+    with pytest.raises(KVClusterError, match=r"\(Version mismatch: Ray: 2.49\).*`kill 123`"):
+        LocalRay(lasting=True)._join(123)
