@@ -25,7 +25,7 @@ from kvcluster._ray.reconciler import Reconciler
 from kvcluster._ray.release import describe_environment, format_versions, this_release
 from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes
 from kvcluster._ray.runs import RunRecord, find_managers, reread_run
-from kvcluster._storage.supervisors import find_supervisor
+from kvcluster._storage.supervisors import start_ticks
 
 if TYPE_CHECKING:
     from kvcluster._gateway.service import GatewayService
@@ -62,7 +62,7 @@ class _Host(Generic[_Service]):
             ray.get_runtime_context().get_node_id(), host, int(os.environ.get("RAY_RAYLET_PID") or os.getppid())
         )
         started_with = fingerprint(role_of(name), record.config, this_release(environment))
-        process = node.node_id, os.getpid(), find_supervisor(os.getpid()).start_ticks
+        process = node.node_id, os.getpid(), start_ticks(os.getpid())
         report = functools.partial(Report, *process, fingerprint=started_with)
         patient_roster = Roster(gcs, record)
         earlier = patient_roster.last_report(name)

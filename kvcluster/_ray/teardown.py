@@ -17,7 +17,7 @@ from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER
 from kvcluster._ray.placement import head_node_id, is_selected
 from kvcluster._ray.roster import Report, Roster, describe_error, live_nodes, run_on
 from kvcluster._ray.runs import reread_run
-from kvcluster._storage.supervisors import find_supervisor
+from kvcluster._storage.supervisors import start_ticks
 
 _GATEWAY_TIMEOUT_S = 5.0
 _MANAGER_TIMEOUT_S = 5.0
@@ -255,7 +255,7 @@ def _end_processes(reports: list[Report]) -> None:
     for report in reports:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(report.pid)
-            if find_supervisor(report.pid).start_ticks == report.start_ticks:
+            if start_ticks(report.pid) == report.start_ticks:
                 process.kill()
                 while _holds_files(process) and time.monotonic() < deadline_s:
                     time.sleep(_POLL_S)

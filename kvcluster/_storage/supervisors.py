@@ -23,12 +23,22 @@ class Supervisor(NamedTuple):
 
 
 def find_supervisor(pid: int) -> Supervisor:
+    is_running, ticks = _read_stat(pid)
+    return Supervisor(pid, ticks, _own_pid_namespace()) if is_running else Supervisor()
+
+
+def start_ticks(pid: int) -> int:
+    """When a process began, since the machine booted, even if it is a zombie by now. 0 if there is none."""
+    return _read_stat(pid)[1]
+
+
+def _read_stat(pid: int) -> tuple[bool, int]:
     try:
         # The command's name, in brackets, may hold anything.
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
-        return Supervisor()
-    return Supervisor() if state == b"Z" else Supervisor(pid, int(fields[18]), _own_pid_namespace())
+        return False, 0
+    return state != b"Z", int(fields[18])
 
 
 def _own_pid_namespace() -> int:

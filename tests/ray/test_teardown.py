@@ -11,7 +11,7 @@ from kvcluster import Config, KVClusterError
 from kvcluster._ray import loopback, teardown
 from kvcluster._ray.local import LocalRay
 from kvcluster._ray.roster import Report
-from kvcluster._storage.supervisors import find_supervisor
+from kvcluster._storage.supervisors import start_ticks
 
 
 def test_the_advice_for_an_unreached_node_names_the_arenas_folder():
@@ -28,10 +28,12 @@ def test_a_hung_pool_is_awaited_by_the_size_of_its_memory_and_not_of_its_disk():
 
 def test_only_the_process_that_reported_is_killed():
     with subprocess.Popen(["sleep", "600"]) as process:
-        start_ticks = find_supervisor(process.pid).start_ticks
-        teardown._end_processes([Report("a", process.pid, start_ticks - 1)])
+        ticks = start_ticks(process.pid)
+        teardown._end_processes([Report("a", process.pid, ticks - 1)])
         assert process.poll() is None
-        teardown._end_processes([Report("a", process.pid, start_ticks)])
+        teardown._end_processes([Report("a", process.pid, ticks)])
+        # A zombie's other threads may still hold its arena, so it must still be recognised.
+        assert start_ticks(process.pid) == ticks
         assert process.poll() == -signal.SIGKILL
 
 

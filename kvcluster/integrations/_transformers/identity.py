@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import xxhash
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from kvcluster.integrations._hf_config import without_local_fields
 from kvcluster.worker._shape import KVShape
@@ -45,15 +44,18 @@ def _roundings(buffer: Any) -> list[bool]:
 
 
 @functools.cache
-def _optimizer_steps() -> Any:
-    """A count by weight. A fused optimizer changes weights without raising their versions."""
-    counts = WeakIdKeyDictionary()
+def _optimizer_steps() -> dict[int, int]:
+    """A count for each weight that has been stamped. A fused optimizer changes weights without raising their versions.
+
+    It goes by id, since torch cannot move a model whose tensors it has to swap if they have weak references.
+    """
+    counts: dict[int, int] = {}
 
     def count(optimizer: Any, *_: object) -> None:
         for group in optimizer.param_groups:
             for weight in group["params"]:
-                if weight.grad is not None:
-                    counts[weight] = counts.get(weight, 0) + 1
+                if id(weight) in counts and weight.grad is not None:
+                    counts[id(weight)] += 1
 
     # Before too, for a call that ends in the middle of a step.
     register_optimizer_step_pre_hook(count)
@@ -72,7 +74,7 @@ def _weights(model: Any) -> Iterator[Any]:
 def _weight_stamp(weight: Any) -> tuple[Any, ...]:
     address = weight.data_ptr() if type(weight) in _PLAIN_TENSORS else 0
     version = 0 if weight.is_inference() else weight._version
-    return id(weight), address, weight.dtype, version, _optimizer_steps().get(weight)
+    return id(weight), address, weight.dtype, version, _optimizer_steps().setdefault(id(weight), 0)
 
 
 def _fingerprint(model: Any) -> str:

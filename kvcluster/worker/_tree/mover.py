@@ -150,8 +150,10 @@ class Mover:
         while True:
             with self.locked() as core:
                 if self._is_stopped or not (self._writes if direction is _STORE else core.tiers.queued[direction]):
-                    self._busy.remove(direction)
+                    self._busy.discard(direction)
                     return
+                # Ctrl-C may have kept whoever started this thread from noting it.
+                self._busy.add(direction)
                 claim = self._writes.popleft() if direction is _STORE else None
                 copies = [] if claim else core.tiers.take_copies(direction, self._batch_copies)
             if claim:

@@ -1,5 +1,6 @@
 import logging
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -172,6 +173,7 @@ def test_every_kind_of_optimizer_step_is_a_change_of_the_weights(model, way):
     assert cached.instance_id != before
     assert first_step(cached, prompt(13)) == 13
     assert other.tree is tree
+    assert not any(map(weakref.getweakrefcount, model.parameters()))
 
 
 def test_frequencies_that_were_rounded_once_name_another_instance(model):
