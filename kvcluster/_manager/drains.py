@@ -64,6 +64,10 @@ class Drains(Feature):
             )
 
         yield from self._election.change_state(add)
+        # One that gave up before its time gets another try, also if that time has not changed.
+        if request.timeout_s and (earlier := self._evacuations.get(request.node_id)) and earlier.has_given_up:
+            del self._evacuations[request.node_id]
+            self.on_state()
 
     def _undo(self, request: UndoDrain) -> Task[None]:
         yield from self._election.change_state(lambda state: without_drains(state, {request.node_id}))

@@ -57,6 +57,10 @@ class Evacuation:
     def is_over(self) -> bool:
         return self._progress.is_over
 
+    @property
+    def has_given_up(self) -> bool:
+        return self.is_over and not self._is_emptied()
+
     def progress(self, pool_nodes: Container[str]) -> DrainProgress:
         progress = self._progress
         if (source := self._source()) is not None:
@@ -77,6 +81,8 @@ class Evacuation:
                 break
             started_s, num_moved = self._now_s(), self._progress.num_moved
             if (source := self._source()) is None:
+                if self._is_joining():
+                    seen_at_s = started_s
                 if self._node_id not in nodes_with_pools(self._context) or started_s > seen_at_s + _ABSENCE_PATIENCE_S:
                     break
             elif not self._pools["num_parts"][source.number]:
@@ -110,6 +116,11 @@ class Evacuation:
     def _is_emptied(self) -> bool:
         drain = self._election.state.drains.get(self._node_id)
         return drain is not None and drain.emptied_pool != ""
+
+    def _is_joining(self) -> bool:
+        """Reading a large cluster's directories takes longer than an absent pool is waited for."""
+        links = (link for link in self._links.by_id.values() if link.announcement.node_id == self._node_id)
+        return any(link.phase in (Phase.GREETED, Phase.SCANNING) for link in links)
 
     def _source(self) -> Link | None:
         link = self._links.by_number.get(self._links.number_on_node.get(self._node_id, NO_POOL))

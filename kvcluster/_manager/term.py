@@ -195,7 +195,9 @@ class Term:
             channel.close()
 
     def _has_blocks_elsewhere(self, uid: int) -> bool:
-        return any(feature.keeps_alive(uid) for feature in self._features)
+        # Also while the gateway is turned off, or its instances' files would be deleted when it returns.
+        is_kept = uid in self.context.election.state.files.kept_uids
+        return is_kept or any(feature.keeps_alive(uid) for feature in self._features)
 
     def _describe(self, instance_id: str, for_group: str) -> m.Registration:
         instance = self._catalog.named(instance_id, for_group)

@@ -6,6 +6,7 @@ import pytest
 from kvcluster._client import drains
 from kvcluster._contract.records import FREE, ROW
 from kvcluster._manager import evacuation, index
+from kvcluster._pool.pool import Pool
 from kvcluster._wire import messages as m
 from kvcluster._wire.drain_messages import Copied, Copy, HashOpen
 from tests.simulation.audit import audit
@@ -136,6 +137,28 @@ def test_a_drain_that_ran_out_of_time_can_be_taken_up_again():
         # This one ends while the originals are still kept for readers.
         assert client.drain(node, 1.0).num_moved == 3
         world.wait_for(lambda: world.state.drains[node].emptied_pool)
+
+
+def test_a_drain_that_gave_up_is_tried_again_whatever_its_timeout():
+    with World() as world:
+        source, node = fill_a_follower(world)
+        client, other = world.client(), f"node-{1 - source}"
+        client.drain(other)
+        assert client.drain(node, 3600.0).num_left == 3
+        client.undrain(other)
+        assert client.drain(node, 30.0).num_left == 0 and keys_in(world, source) == []
+
+
+def test_a_drain_outlasts_a_failover_that_takes_longer_than_an_absence_may(monkeypatch):
+    with World() as world:
+        source, node = fill_a_follower(world)
+        send_entries, read_at_s = Pool.work, world.scheduler.now_s + 15
+        monkeypatch.setattr(Pool, "work", lambda pool: pool._reactor.now_s() >= read_at_s and send_entries(pool))
+        result = begin_drain(world, node, 60.0)
+        world.wait_for(sent(world, Copy))
+        world.leader.kill()
+        (report,) = world.wait_for(result)
+        assert report.num_left == 0 and keys_in(world, source) == []
 
 
 def test_a_write_that_is_open_moves_once_it_has_finished():

@@ -1,5 +1,6 @@
 """Writing, finding, inspecting and removing blocks in shared files."""
 
+import dataclasses
 import itertools
 import re
 
@@ -177,6 +178,18 @@ def test_instance_of_a_gateway_client_never_expires(root, file_system, is_home_l
     cluster.instance("other")
     cluster.advance(6)
     assert list(cluster.leader.manager.term.context.election.state.instances) == ["kept"]
+
+
+def test_an_instance_outlasts_a_time_with_the_gateway_turned_off(tmp_path):
+    cluster = Cluster(tmp_path, forget_instance_after_s=8)
+    instance, with_gateway = cluster.instance(), cluster.run
+    cluster.ask(f.KeepInstance(0, instance.uid))
+    instance.put([1, 2])
+    without = dataclasses.replace(with_gateway, config=cluster.config.model_copy(update={"gateway": False}))
+    for cluster.run in (without, with_gateway):
+        cluster.fail_over()
+        cluster.advance(30)
+    assert len(instance.find([1, 2])) == 2
 
 
 def test_misses_count_towards_the_size_of_a_reply(cluster):

@@ -65,7 +65,7 @@ class SharedFiles(Feature):
         return [f"the storage {each.name} at {each.root_path} is unavailable: {why}" for each, why in problems if why]
 
     def keeps_alive(self, uid: int) -> bool:
-        return uid in self._context.election.state.files.kept_uids or self._blocks.may_have_blocks(uid)
+        return self._blocks.may_have_blocks(uid)
 
     def on_state(self) -> None:
         self._index.on_state()
