@@ -9,7 +9,7 @@ from kvcluster._contract.config import Config
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._manager.election import Election
 from kvcluster._manager.index import Index
-from kvcluster._manager.links import Links
+from kvcluster._manager.links import Link, Links
 from kvcluster._manager.recorder import Recorder
 from kvcluster._manager.state import encode_state
 from kvcluster._manager.tasks import Task, Tasks
@@ -43,9 +43,9 @@ class Context:
         for keep in self.state_keepers:
             yield from keep(must_succeed)
 
-    def save_state_in_pools(self, must_succeed: bool = False) -> Task[None]:
+    def save_state_in_pools(self, must_succeed: bool = False, only: Link | None = None) -> Task[None]:
         """Disk tiers outlive the store, so they keep the state that gives their blocks meaning."""
         if self.config.disk_path is not None:
-            witnesses = yield from self.links.sync(encode_state(self.election.state))
+            witnesses = yield from self.links.sync(encode_state(self.election.state), only)
             if must_succeed and not witnesses:
                 raise KVClusterError("no pool could save the removal, so a restart of Ray might undo it; try again")

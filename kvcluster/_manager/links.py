@@ -218,11 +218,11 @@ class Links:
             raise KVClusterError(f"pool {(target if target.is_closed else source).pool_id} was lost")
         return reply
 
-    def sync(self, state: bytes = b"") -> Task[set[str]]:
+    def sync(self, state: bytes = b"", only: Link | None = None) -> Task[set[str]]:
         """Returns the serving pools that have durably applied all that was freed so far, and `state` if given."""
         self.flush()
         number = self._last_call_id = self._last_call_id + 1
-        links = self.serving()
+        links = self.serving() if only is None else [only]
         if state and state != self._newest_state:
             self._newest_state = state
         for link in links:

@@ -67,7 +67,7 @@ class Membership:
 
     def on_tick(self) -> None:
         self._dial_new_pools()
-        # Once for all that have joined, since every pool is told each time.
+        # The other pools hear of all that have joined at once, or the messages would grow with their square.
         if self._has_anyone_joined:
             self._has_anyone_joined = False
             self._context.tasks.start(self._context.save_state_in_pools())
@@ -178,6 +178,8 @@ class Membership:
             self._links.close(link, "it was away for too long")
         if not link.is_closed:
             self._links.start_serving(link)
+            # Ahead of any grant, so that its disk learns of this epoch before it gets a part of it.
+            context.tasks.start(context.save_state_in_pools(only=link))
             self._has_anyone_joined = True
 
     def _scan(self, link: Link, discard: bool) -> Task[None]:
@@ -245,7 +247,10 @@ class Membership:
         def merge(state: State) -> State:
             if newest().run_id in state.merged_runs:
                 return state
-            return state.merged_with(newest(), keep_blocks=have_all_reported())
+            # A pool that restarted may have saved parts without their leader's state. That epoch must not repeat.
+            epochs = [survivor.greeting.newest_part_epoch for survivor in survivors if survivor.greeting]
+            earlier = replace(newest(), epoch=max(newest().epoch, *epochs))
+            return state.merged_with(earlier, keep_blocks=have_all_reported())
 
         try:
             yield lambda: link.is_closed or is_ready()

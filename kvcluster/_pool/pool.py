@@ -166,12 +166,15 @@ class Pool:
             self._leader.send(m.Fenced(self._epoch))
             self._leader.close()
         self._leader, self._unsent_slots = channel, None
-        self._stored = slots, _ = self._directory.fail_open_writes()
+        self._stored = slots, generations = self._directory.fail_open_writes()
         arena, num_slots = self._arena, int(slots[-1]) + 1 if len(slots) else 0
         sizes = arena.memory_bytes, self._directory.capacity_bytes, self._directory.granule_bytes
         where = str(arena.path.absolute()), arena.token
-        saved_state = b"" if self._tier is None else self._tier.saver.newest_state
-        channel.send(m.Greeting(self._epoch, arena.pool_id, *sizes, num_slots, len(slots), *where, saved_state))
+        greeting = m.Greeting(self._epoch, arena.pool_id, *sizes, num_slots, len(slots), *where)
+        if self._tier is not None:
+            greeting.saved_state = self._tier.saver.newest_state
+            greeting.newest_part_epoch = int(generations.max(initial=0)) >> GENERATION_EPOCH_SHIFT
+        channel.send(greeting)
         self._report(channel, None)
 
     def _scan(self, leader: Channel, order: m.Scan) -> None:

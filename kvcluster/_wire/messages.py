@@ -265,6 +265,8 @@ class Greeting(Message):
     arena_path: str = ""
     arena_token: bytes = b""
     saved_state: bytes = b""
+    # With a saved state: the epoch of its newest part, which that state may be older than.
+    newest_part_epoch: int = 0
 
 
 class Fenced(Message):

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from kvcluster._pool.saver import Saver
 from kvcluster._wire import messages as m
 from tests.simulation.audit import audit
 from tests.simulation.scripting import KEYS, await_new_leader, index_of, other_host, put_on, sent
@@ -41,6 +42,22 @@ def test_restarting_ray_neither_repeats_an_epoch_nor_forgets_a_removal():
         audit(world)
         assert min(scan.epoch for scan in scans) > 2
         assert [client.get("one", [key]) for key in (*KEYS, 7)] == [0, 1, 1, 1]
+
+
+def test_an_epoch_whose_state_never_reached_a_disk_is_not_repeated(monkeypatch):
+    with World(num_hosts=1, **DISK) as world:
+        client = put_on(world, "host-0", [7])
+        world.run_for(1.0)
+        with monkeypatch.context() as patch:
+            patch.setattr(Saver, "settle", lambda *_: None)
+            (first := world.leader).kill()
+            await_new_leader(world, first)
+            assert client.put("one", KEYS).num_stored == 3
+            world.run_for(1.0)
+            epoch = world.state.epoch
+            world.end_ray()
+        audit(world)
+        assert world.state.epoch > epoch and client.get("one", KEYS) == 3
 
 
 def test_a_pool_whose_peers_do_not_return_discards_its_blocks():
