@@ -18,7 +18,7 @@ from kvcluster.integrations._vllm.identity import Identity, Rank, identify, iden
 from kvcluster.integrations._vllm.jobs import Outcome, Step
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
-from kvcluster.integrations._vllm.mover import Mover
+from kvcluster.integrations._vllm.mover import Loaded, Mover
 from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.planner import Planner, Role
 from kvcluster.integrations._vllm.settings import read_settings
@@ -62,6 +62,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._num_passes = 0
         self._failed_pages: set[int] = set()
         self._callers_error: BaseException | None = None
+        self._unbegun_step: Step | None = None
         if role is base.KVConnectorRole.SCHEDULER:
             _warn_of_settings(vllm_config)
 
@@ -201,9 +202,22 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         super().bind_connector_metadata(connector_metadata)
         # An engine in its caller's process may be run from inside an `except`.
         self._callers_error = sys.exception()
+        # The V2 model runner makes no further call after a pass that fails, yet that step's jobs hold pages.
+        self._begin_step()
+        self._unbegun_step = connector_metadata.step
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._moves.begin_step(self._get_connector_metadata().step)
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        step, self._unbegun_step = self._unbegun_step, None
+        if step is not None:
+            self._moves.begin_step(step)
+
+    @property
+    def _is_failing(self) -> bool:
+        """The V1 model runner ends a step in a `finally`: also after half a pass, when it drops what it is told."""
+        return sys.exception() not in (None, self._callers_error)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once all of its load has ended."""
@@ -213,12 +227,10 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def wait_for_save(self) -> None:
         if self.has_connector_metadata():
-            # The V1 model runner calls this in a `finally`, so also after a pass that has written only some layers.
-            has_raised = sys.exception() not in (None, self._callers_error)
-            self._moves.end_step(self._get_connector_metadata().step, has_raised)
+            self._moves.end_step(self._get_connector_metadata().step, self._is_failing)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        loaded = self._moves.collect()
+        loaded = Loaded() if self._is_failing else self._moves.collect()
         self._failed_pages |= loaded.failed_pages
         return base.KVConnectorTransferResults(set(), loaded.request_ids, loaded.failed_request_ids)
 

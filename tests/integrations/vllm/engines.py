@@ -120,7 +120,7 @@ class Engine:
         return self._receive()
 
     def fail_half_way(self, tokens):
-        """The pass raises between two layers, and the connector is shut down as a dying worker's is."""
+        """The pass raises between two layers, and the caller aborts its request."""
         self._pipe.send(("fail_half_way", tokens))
         self._receive()
 
@@ -181,9 +181,7 @@ class _Driver:
         (result,) = self._llm.generate(
             {"prompt_token_ids": tokens, **options}, sampling, lora_request=lora, use_tqdm=False
         )
-        # An engine in the caller's process steps only when told to.
-        while self._core.scheduler.has_requests():
-            self._core.step()
+        self._step_until_idle()
         (output,) = result.outputs
         logprobs = [chances[token].logprob for token, chances in zip(output.token_ids, output.logprobs, strict=True)]
         return Output(list(output.token_ids), logprobs, self._counts)
@@ -192,10 +190,16 @@ class _Driver:
         def fail(*_):
             raise MemoryError
 
-        self._llm.apply_model(lambda model: model.model.layers[1].register_forward_pre_hook(fail))
-        with pytest.raises(MemoryError):
+        (hook,) = self._llm.apply_model(lambda model: model.model.layers[1].register_forward_pre_hook(fail))
+        with hook, pytest.raises(MemoryError):
             self.generate(tokens, 1, False, False, {})
-        self._worker.shutdown()
+        self._llm.llm_engine.abort_request(list(self._core.scheduler.requests), internal=True)
+        self._step_until_idle()
+
+    def _step_until_idle(self):
+        # An engine in the caller's process steps only when told to.
+        while self._core.scheduler.has_requests():
+            self._core.step()
 
     def _count(self):
         if stats := self._take_stats():

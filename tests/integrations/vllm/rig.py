@@ -172,6 +172,17 @@ class Rig:
         if len(self._in_flight) > (self._depth if has_work else 0):
             self.scheduler.update_from_output(*self._in_flight.popleft())
 
+    def fail_step(self, runner):
+        """The pass raises, so the scheduler gets no output."""
+        plan = self.scheduler.schedule()
+        for worker in self.workers:
+            worker.bind_connector_metadata(_sent(plan.kv_connector_metadata))
+            try:
+                raise MemoryError
+            except MemoryError:
+                if runner == "V1":
+                    _end_step(worker, plan)
+
     def _count(self):
         if stats := self._take_stats():
             self.counts.update(stats.data)
@@ -218,6 +229,10 @@ def _sent(message):
 def _drive(worker, plan):
     """The calls of a model runner, in its order."""
     worker.bind_connector_metadata(_sent(plan.kv_connector_metadata))
+    return _end_step(worker, plan)
+
+
+def _end_step(worker, plan):
     worker.start_load_kv(None)
     worker.wait_for_save()
     results = worker.get_transfer_results(plan.finished_req_ids)

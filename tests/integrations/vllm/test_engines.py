@@ -79,11 +79,12 @@ def test_another_salt_dtype_adapter_or_set_of_weights_misses(cluster, tmp_path):
         assert not swapped.equals(cold)
 
 
-def test_a_pass_that_raises_half_way_stores_nothing(cluster, tmp_path):
+def test_a_pass_that_raises_half_way_stores_nothing_and_holds_no_page(cluster, tmp_path):
     with Engine(cluster, write_tiny_model(tmp_path, seed=2)) as engine:
         engine.generate(prompt("whole", 100))
         used_bytes = cluster.status().used_bytes
         engine.fail_half_way(prompt("half", 100))
+        assert engine.generate(prompt("whole", 100)).counts["loaded_tokens"]
     assert cluster.status().used_bytes == used_bytes
 
 

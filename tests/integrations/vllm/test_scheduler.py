@@ -269,6 +269,21 @@ def test_an_engine_that_runs_inside_its_callers_except_saves(start):
         assert rig.run(prompt(0, 40))["saved_tokens"] == 32
 
 
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+def test_a_first_pass_that_fails_leaves_no_page_held_and_loads_working(start, runner):
+    healthy, rig = start(), start()
+    healthy.run(prompt(0, 40))
+    request = rig.add(prompt(1, 40))
+    # Otherwise the step might only wait for its look-up.
+    wait_until(lambda: rig.connector.get_num_new_matched_tokens(request, 0)[0] is not None)
+    rig.fail_step(runner)
+    assert request.num_computed_tokens
+    rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    rig.drain()
+    assert rig.run(prompt(0, 40))["loaded_tokens"] == 32
+    assert healthy.run(prompt(1, 40))["loaded_tokens"] == 0
+
+
 def test_a_producer_only_saves_and_a_consumer_only_loads(start):
     producer, consumer, tokens = start(kv_role="kv_producer"), start(kv_role="kv_consumer"), prompt(0, 40)
     assert [rig.run(tokens)["computed_tokens"] for rig in (consumer, producer, producer, consumer)] == [41, 41, 41, 9]
