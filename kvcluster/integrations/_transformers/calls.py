@@ -19,6 +19,8 @@ _UNCACHEABLE_SETTINGS = (
     *("penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
     *("token_healing", "output_attentions", "output_hidden_states"),
 )
+# `resize_token_embeddings` leaves new ones of these in training mode.
+_SAME_IN_TRAINING = (torch.nn.Linear, torch.nn.Embedding)
 
 
 class Call:
@@ -58,8 +60,9 @@ class Call:
 
     @property
     def model_obstacle(self) -> str | None:
-        if any(module.training for module in self._model.modules()):
-            return "a model in training mode"
+        for name, module in self._model.named_modules():
+            if module.training and type(module) not in _SAME_IN_TRAINING:
+                return f"{name or 'a model'} in training mode (call `model.eval()`)"
         return "autocast" if torch.is_autocast_enabled(self._model.device.type) else None
 
     def attention_mask(self, input_ids: Any) -> Any:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from kvcluster._contract.errors import KVClusterError
 from kvcluster.integrations._transformers.layers import Layers
-from kvcluster.worker._tree import OutOfBlocksError, PrefixTree, TreeRequest
+from kvcluster.worker._tree import PrefixTree, TreeRequest
 from kvcluster.worker._tree.prompts import Salt
 
 # Bounds the temporary copy on the way into the tree.
@@ -15,14 +16,14 @@ _TOKENS_PER_WRITE = 1024
 
 
 class SharedPrefix:
-    """The model has its own copy of the KV, so a tree without room only means that less is shared."""
+    """The model has its own copy of the KV, so a tree that is full or torn only means that less is shared."""
 
     def __init__(self, tree: PrefixTree, layers: Layers, tokens: Sequence[int], salt: Salt, max_blocks: int) -> None:
         self._layers, self._block_size = layers, tree.shape.block_size
         self._max_tokens = max_blocks * self._block_size
         self._request: TreeRequest | None = None
         # The last token is always computed, since its logits are needed.
-        with suppress(OutOfBlocksError):
+        with suppress(KVClusterError):
             self._request = tree.acquire(
                 tokens[: self._max_tokens], salt, num_decode_tokens=0, max_hit_tokens=len(tokens) - 1
             )
@@ -41,13 +42,14 @@ class SharedPrefix:
         # A model may set a cache aside and fill another, as Phi-3 does at its original length.
         num_computed = max(0, cache.get_seq_length() - padding)
         stop = min(len(tokens), num_computed, self._max_tokens) // self._block_size * self._block_size
-        with suppress(OutOfBlocksError):
+        with suppress(KVClusterError):
             request.extend(tokens[len(request.tokens) : stop])
         stop = min(stop, len(request.tokens))
         for start in range(self.num_hit_tokens, stop, _TOKENS_PER_WRITE):
             end = min(start + _TOKENS_PER_WRITE, stop)
             request.write(self._layers.cut(cache, row, padding + start, padding + end), start)
-        request.commit(stop)
+        with suppress(KVClusterError):
+            request.commit(stop)
         self.close()
 
     def close(self) -> None:

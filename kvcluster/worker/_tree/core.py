@@ -127,6 +127,11 @@ class TreeCore:
         claim.num_blocks = num_blocks
         self._enqueue(claim)
 
+    @_clean_up
+    def forgo_missing(self, claim: Claim) -> None:
+        """Give up the blocks that have not been granted."""
+        self.resize(claim, claim.num_blocks - claim.num_missing)
+
     @_change
     def shorten(self, claim: Claim, num_hits: int) -> None:
         """Replace the hits behind the first `num_hits` with private blocks, before anything has been computed."""

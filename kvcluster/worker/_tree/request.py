@@ -103,7 +103,7 @@ class TreeRequest:
             try:
                 mover.wait_until_ready(claim, deadline_s)
             finally:
-                core.resize(claim, claim.num_blocks - claim.num_missing)
+                core.forgo_missing(claim)
                 self._block_ids = tuple(claim.block_ids())
 
     def commit(self, num_tokens: int | None = None) -> None:

@@ -129,9 +129,15 @@ def test_embeddings_autocast_and_training_bypass_the_cache(model):
     with torch.autocast("cpu", torch.bfloat16):
         cached.generate(prompt(12), **GREEDY)
     model.model.layers[1].train()
-    with pytest.raises(ValueError, match="training mode"):
+    with pytest.raises(ValueError, match=r"model.layers.1 in training mode .*model.eval"):
         cached.prefill(prompt(12))
     assert cached.tree.stats().num_requests == 0
+
+
+def test_a_model_with_resized_embeddings_is_cached(model):
+    model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)
+    cached = wrap(model)
+    assert [first_step(cached, prompt(13)) for _ in range(2)] == [13, 1]
 
 
 def test_keys_that_depend_on_the_length_are_not_shared():
@@ -188,6 +194,13 @@ def test_a_tree_that_ctrl_c_has_torn_is_replaced(model):
         cached.prefill(prompt(13))
     assert cached.tree.num_available_blocks == cached.tree.num_device_blocks
     assert [first_step(cached, prompt(13)) for _ in range(2)] == [13, 1]
+
+
+def test_a_call_keeps_its_answer_when_another_thread_tears_the_tree(model):
+    cached, expected = wrap(model), model.generate(prompt(13), **GREEDY)
+    core = cached.tree._mover.core
+    with model.model.layers[0].register_forward_hook(lambda *_: setattr(core, "is_torn", True)):
+        assert cached.generate(prompt(13), **GREEDY).tolist() == expected.tolist()
 
 
 def test_bf16_blocks_arrive_bit_for_bit(cluster):

@@ -3,6 +3,9 @@
 import contextlib
 import itertools
 import sys
+from unittest import mock
+
+import pytest
 
 from kvcluster import KVClusterError
 from kvcluster.worker import PrefixTree
@@ -43,3 +46,14 @@ def test_afterwards_a_tree_gives_the_right_bytes_or_refuses():
                 with contextlib.suppress(KVClusterError):
                     serve(tree, tokens_of(letters))
     assert line_number > 100
+
+
+def test_the_interruption_itself_comes_out_of_a_wait_for_room():
+    with PrefixTree(SHAPE, 4) as tree, tree.acquire(tokens_of("A"), num_decode_tokens=0) as request:
+
+        def tear(*_):
+            tree._mover.core.is_torn = True
+            raise KeyboardInterrupt
+
+        with mock.patch.object(tree._mover, "wait_until_ready", tear), pytest.raises(KeyboardInterrupt):
+            request.extend(tokens_of("B"))
