@@ -189,6 +189,9 @@ def submit(executor: Executor, job: Callable[[], _Result]) -> Future[_Result]:
         executor.submit(run)
     except RuntimeError:
         future.cancel()
+    except BaseException:
+        _wait_out([future])
+        raise
     return future
 
 

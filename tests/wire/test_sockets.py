@@ -14,7 +14,7 @@ from kvcluster import ClientErrorCode, Stub
 from kvcluster._contract.limits import MAX_FRAME_BYTES
 from kvcluster._wire import handshake
 from kvcluster._wire import messages as m
-from kvcluster._wire.connection import SocketNetwork
+from kvcluster._wire.connection import SocketNetwork, submit
 from kvcluster._wire.frames import LENGTH, encode_frame
 from kvcluster._wire.handshake import HandshakeRefused
 from kvcluster._wire.sockets import split_address
@@ -158,3 +158,12 @@ def test_not_even_an_interruption_returns_while_a_helper_still_runs():
             assert ended == [True]
     finally:
         may_end.set()
+
+
+def test_a_job_whose_submission_is_interrupted_never_runs_later():
+    executor, job = mock.Mock(**{"submit.side_effect": KeyboardInterrupt}), mock.Mock()
+    with pytest.raises(KeyboardInterrupt):
+        submit(executor, job)
+    (queued,) = executor.submit.call_args.args
+    queued()
+    job.assert_not_called()
