@@ -192,6 +192,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
             groups=groups,
             instances=instances,
             pins=pins if pins_fit(pins) else self.pins,
+            files=replace(self.files, kept_uids=(self.files.kept_uids | earlier.files.kept_uids) & uids),
             merged_runs=[*earlier.merged_runs, *self.merged_runs, earlier.run_id][-_MAX_MERGED_RUNS:],
             first_secret_version=max(self.first_secret_version, earlier.first_secret_version),
         ).with_secret_versions(earlier.secret_versions)

@@ -69,6 +69,19 @@ def test_restart_brings_back_the_files_and_the_disk_tier(settings, tmp_path, has
         assert get(cache, [5, 6]) == 2 * has_disk
 
 
+def test_a_disk_tier_remembers_which_instances_are_kept_while_the_gateway_is_off(settings, tmp_path):
+    disk = {"name": f"files-{os.getpid()}", "disk_path": str(tmp_path / "disk"), "disk_bytes": 16 << 20}
+    with LocalCluster(**settings, **disk) as cluster:
+        put(cluster.cache(), [1])
+        uid = ask(cluster, m.Describe(0, "instance"), m.Registration).uid
+        ask(cluster, f.KeepInstance(0, uid), f.InstanceSettings)
+    with LocalCluster(**disk, forget_instance_after_s=1) as cluster:
+        cluster.stub.remove_cache("", "instance", [1], [], [])
+        cluster.cache("other")
+        wait_until(lambda: len(cluster.status().instances) < 2)
+        assert [each.instance_id for each in cluster.status().instances] == ["instance"]
+
+
 def test_status_warns_of_an_unavailable_storage(settings, root):
     root.touch()
     with LocalCluster(**settings) as cluster:

@@ -63,7 +63,7 @@ class Administration:
         group = listed_instance(self._context.index.catalog, request.uid).group.name
         if request.uid not in self._election.state.files.kept_uids:
             yield from self._election.change_state(edit)
-        yield from self._home.save()
+        yield from self._context.save_registry()
         files = self._election.state.files
         statuses = yield from self._statuses(files.storages_of(group))
         return f.InstanceSettings(self._context.epoch, statuses, files.policy_of(group))
