@@ -62,7 +62,7 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     # A pool that stops in order withdraws its announcement, so this also finds those of nodes that have died.
     for pool in announced_pools(roster.store):
         leftovers.setdefault(pool.node_id, [])
-    unswept = _sweep_nodes(config, run_id, leftovers, purge) | (_purge_disks(config) if purge else {})
+    unswept = _sweep_nodes(config, run_id, leftovers, purge) | (_purge_nodes(config) if purge else {})
     manager_nodes = {report.node_id for actor, report in reports.items() if role_of(actor) == "manager"}
     files_problem = _purge_files_from(manager_nodes, config) if purge and config.gateway else ""
 
@@ -70,7 +70,9 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     if reread_run(roster.gcs, name, run_id) is not None:
         roster.gcs.delete(name)
     # An `up` or an upgrade may have created an actor meanwhile. One that comes after this finds no record, and ends.
+    latecomers = dict.fromkeys(roster.names(), "it came late")
     _kill_all(roster, "")
+    unswept |= _sweep_nodes(config, run_id, _leftovers(roster.reports(), latecomers, pool_nodes), purge)
     roster.store.clear()
     unsaved = [actor for actor in pool_nodes if actor in troubles]
     if unsaved and orderly and not purge and config.disk_path is not None:
@@ -113,18 +115,16 @@ def clean_up_after(config: Config, purge: bool) -> None:
     if purge and config.gateway:
         _purge_files(config)
     if purge and ray.is_initialized():
-        _report_unswept(config, _purge_disks(config), purge)
+        _report_unswept(config, _purge_nodes(config), purge)
 
 
-def _purge_disks(config: Config) -> dict[str, str]:
+def _purge_nodes(config: Config) -> dict[str, str]:
     """Also where a pool had stopped before the purge, or had left the selection. Returns as `_sweep_nodes` does."""
-    if config.disk_path is None:
-        return {}
     nodes = live_nodes()
     selected = {node.node_id for node in nodes if is_selected(node, config)}
     others: dict[str, list[Report]] = {node.node_id: [] for node in nodes if node.node_id not in selected}
     # Most of these never had a pool, and need not even have kvcluster.
-    if failures := _sweep_nodes(config, None, others, purge=True):
+    if config.disk_path is not None and (failures := _sweep_nodes(config, None, others, purge=True)):
         _log.warning(
             "%d nodes outside node_selector were not purged, such as %s: %s", len(failures), *min(failures.items())
         )

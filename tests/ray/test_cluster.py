@@ -14,11 +14,12 @@ import ray
 import kvcluster
 from kvcluster import ClientErrorCode, KVClusterError, QueryType
 from kvcluster._client.stub import STUB_METHODS
-from kvcluster._ray import reconciler
+from kvcluster._ray import reconciler, teardown
 from kvcluster._ray.actors import open_roster
 from kvcluster._ray.cluster import take_down
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.local import LocalRay
+from kvcluster._ray.names import POOL_PREFIX
 from kvcluster._ray.placement import MEMORY_LABEL
 from kvcluster._ray.roster import live_nodes
 from kvcluster._ray.runs import RunRecord, read_run
@@ -305,6 +306,23 @@ def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path):
     assert num_new == 2 and files()
     moved_away = cluster.config.model_copy(update={"node_selector": {"tier": "none"}})
     assert not take_down(moved_away, purge=True) and not files()
+
+
+def test_a_pool_that_is_created_during_down_leaves_no_arena(local, shm, monkeypatch):
+    record = RunRecord(config={"name": "late", "shm_path": str(shm), **ON_ONE_NODE})
+    gcs, node_id, sweep = Gcs.of_this_process(), local.node_ids[1], teardown._sweep_nodes
+    gcs.put("late", record.encode())
+
+    def sweep_and_create(*arguments):
+        monkeypatch.undo()
+        failures = sweep(*arguments)
+        open_roster(gcs, record).create(POOL_PREFIX + node_id, node_id)
+        wait_for(lambda: any(shm.iterdir()))
+        return failures
+
+    monkeypatch.setattr(teardown, "_sweep_nodes", sweep_and_create)
+    kvcluster.attach("late").down()
+    assert not traces("late", shm)
 
 
 def test_shared_files_that_cannot_be_purged_do_not_keep_the_name(local, shm, tmp_path):

@@ -20,6 +20,16 @@ def test_the_advice_for_an_unreached_node_names_the_arenas_folder():
             teardown._report_unswept(Config(shm_path=shm_path), {"a at b": "it has left Ray"}, purge=False)
 
 
+@pytest.mark.parametrize(("disk_path", "swept"), [(None, ["in"]), ("/disk", ["out", "in"])])
+def test_a_purge_sweeps_the_selected_nodes_and_with_a_disk_tier_all(monkeypatch, disk_path, swept):
+    nodes = [SimpleNamespace(node_id=tier, labels={"tier": tier}) for tier in ("in", "out")]
+    monkeypatch.setattr(teardown, "live_nodes", lambda: nodes)
+    monkeypatch.setattr(teardown, "_sweep_nodes", sweep := mock.Mock(return_value={}))
+    disk = {"disk_path": disk_path, "disk_bytes": "1GiB"} if disk_path else {}
+    teardown._purge_nodes(Config(node_selector={"tier": "in"}, **disk))
+    assert [node_id for call in sweep.call_args_list for node_id in call.args[2]] == swept
+
+
 def test_a_hung_pool_is_awaited_by_the_size_of_its_memory_and_not_of_its_disk():
     record = SimpleNamespace(config=Config(disk_path="/disk", disk_bytes="8TB"))
     roster = SimpleNamespace(record=record, reports=lambda _: {"pool-a": Report("a", memory_bytes=2 * 10**9)})
