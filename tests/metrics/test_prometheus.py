@@ -22,7 +22,7 @@ from kvcluster._workloads.replay.options import ReplayOptions
 from kvcluster._workloads.replay.run import Replay
 from tests.events.support import fetch, take_until
 from tests.harness import free_port
-from tests.ray.support import is_running, open_cache, shm_folder, wait_for
+from tests.ray.support import BLOCK_BYTES, blocks, is_running, open_cache, shm_folder, wait_for
 
 pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's prometheus")
 
@@ -109,6 +109,9 @@ def test_every_panel_has_data_through_a_replay_and_a_failover(cluster, prometheu
     wait_for(lambda: prometheus.query("kvcluster_live_hit_ratio"))
     wait_for(lambda: prometheus.query("sum(kvcluster_manager_up)") == [2])
     assert prometheus.query("kvcluster_epoch") == [cluster.status().leader.epoch]
+    # The replay has removed its instance, and that instance's gauges go with it.
+    open_cache(kvcluster.connect(), "resident").put([1], blocks(1))
+    wait_for(lambda: prometheus.query("kvcluster_instance_used_bytes") == [BLOCK_BYTES])
     queries = [(name, target["expr"]) for name, panel in panels.items() for target in panel["targets"]]
     assert len(panels) > 40 and [name for name, query in queries if not prometheus.query(query)] == []
 
