@@ -9,7 +9,8 @@ from kvcluster._cli import options as o
 from kvcluster._cli.explain import explain
 from kvcluster._cli.prefix_files import read_prefix
 from kvcluster._cli.printing import print_groups, print_instances, print_json, print_pins, print_result
-from kvcluster._cli.times import parse_duration, parse_time
+from kvcluster._cli.times import parse_time
+from kvcluster._contract.durations import parse_duration
 
 _Group = Annotated[str, typer.Argument(metavar="GROUP", help="The group's name.")]
 _OnlyGroup = Annotated[str | None, typer.Option("--group", help="Only this group's.")]

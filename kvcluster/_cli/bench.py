@@ -14,7 +14,9 @@ from kvcluster._workloads.bench.options import BenchOptions, Section
 def bench(
     only: Annotated[
         list[Section] | None,
-        typer.Option(metavar="SECTION", help=f"Only this section; repeatable. One of {', '.join(Section)}."),
+        typer.Option(
+            metavar="SECTION", help=f"Only this section; repeatable. One of {', '.join(Section)}.", case_sensitive=False
+        ),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Small sizes, to see that everything runs.")] = False,
     cluster: Annotated[

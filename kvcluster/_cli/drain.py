@@ -7,7 +7,7 @@ import typer
 from kvcluster._cli.options import AsJson, ConfigFile, Name, open_admin
 from kvcluster._cli.printing import print_json, print_result, printable
 from kvcluster._cli.progress import progress_bar
-from kvcluster._cli.times import parse_duration
+from kvcluster._contract.durations import parse_duration
 from kvcluster._contract.sizes import format_size
 from kvcluster._metrics.definitions import NODE_ID_CHARS
 

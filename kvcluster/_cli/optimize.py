@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from kvcluster._cli.options import read_flag
 from kvcluster._cli.printing import printable
 from kvcluster._cli.progress import progress_bar
-from kvcluster._contract.sizes import parse_size
+from kvcluster._contract.sizes import parse_capacity, parse_size
 
 _BYTES, _OUTPUT = "Sizes in bytes", "Output"
 
@@ -60,12 +61,12 @@ def optimize(
             raise ValueError(f"--plot: {plot} must end in one of {', '.join(outputs.PLOT_SUFFIXES)}")
         _check_outputs([None if prints_csv else csv, plot], [trace, model_config])
         notes = TraceNotes()
-        given_bytes = None if token_size is None else parse_size(token_size)
+        given_bytes = None if token_size is None else read_flag("--bytes-per-token", parse_size, token_size)
         question = Question(
             trace=trace,
-            policies=policies or POLICIES,
+            policies=[policy.strip().lower() for policy in policies or ()] or POLICIES,
             capacities_blocks=capacities_blocks or (),
-            capacities_bytes=[parse_size(size) for size in capacity_sizes or ()],
+            capacities_bytes=[read_flag("--capacity-bytes", parse_capacity, size) for size in capacity_sizes or ()],
             num_points=num_points,
             bytes_per_token=bytes_per_token(model_config, kv_dtype, notes.warn) if model_config else given_bytes,
             block_size=block_size,

@@ -1,7 +1,8 @@
 """The options that commands share, and the cluster that they choose."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -22,6 +23,16 @@ Salt = Annotated[str | None, typer.Option("--salt", help="The salt that goes wit
 
 # Removals wait for pools, and a hand-over for a whole index to be rebuilt.
 _TIMEOUT_S = 30.0
+
+_Value = TypeVar("_Value")
+
+
+def read_flag(flag: str, parse: Callable[[str], _Value], text: str) -> _Value:
+    """An error names the flag."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ValueError(f"{flag}: {error}") from None
 
 
 def read_config(config_file: Path | None, **flags: str | None) -> Config:

@@ -5,19 +5,21 @@ from typing import Annotated, Any
 
 import typer
 
-from kvcluster._cli.options import AsJson
+from kvcluster._cli.options import AsJson, read_flag
 from kvcluster._cli.progress import progress_bar
-from kvcluster._cli.times import parse_duration
 from kvcluster._contract.config import Config
+from kvcluster._contract.durations import parse_duration
 from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.sizes import parse_size
+from kvcluster._contract.sizes import parse_capacity, parse_size
 from kvcluster._workloads.replay.options import DEFAULT_CAPACITY_BLOCKS, DEFAULT_NUM_REQUESTS, Fault, ReplayOptions
 
 _PRIVATE = "Private cluster"
 
 
 def _option(description: str, metavar: str, panel: str | None = None) -> Any:
-    return typer.Option(help=description, metavar=metavar, rich_help_panel=panel, show_default=False)
+    return typer.Option(
+        help=description, metavar=metavar, rich_help_panel=panel, show_default=False, case_sensitive=False
+    )
 
 
 def replay(
@@ -53,16 +55,16 @@ def replay(
     options = ReplayOptions(
         trace=trace,
         cluster=cluster,
-        block_bytes=_size("--block-bytes", block_bytes),
+        block_bytes=read_flag("--block-bytes", parse_size, block_bytes),
         num_workers=workers,
         num_requests=requests,
-        duration_s=None if duration is None else parse_duration(duration),
+        duration_s=None if duration is None else read_flag("--duration", parse_duration, duration),
         seed=seed,
         capacity_blocks=capacity_blocks,
         policy=policy,
         num_nodes=nodes,
         disk_path=disk_path,
-        disk_bytes=None if disk_bytes is None else _size("--disk-bytes", disk_bytes),
+        disk_bytes=None if disk_bytes is None else read_flag("--disk-bytes", parse_capacity, disk_bytes),
         chaos=chaos,
         only_faults=fault or [],
     )
@@ -73,10 +75,3 @@ def replay(
     print(report.model_dump_json(indent=2) if as_json else report.as_text())
     if broken := report.broken_promises():
         raise KVClusterError(f"the cluster broke a promise: {', '.join(broken)}")
-
-
-def _size(flag: str, text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise ValueError(f"{flag}: {error}") from None

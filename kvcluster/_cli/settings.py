@@ -17,7 +17,7 @@ _METAVARS = {
     "file": "FILE",
     "host": "ADDRESS",
     "port": "PORT",
-    "s": "SECONDS",
+    "s": "DURATION",
     "selector": "KEY=VALUE,...",
     "groups": "JSON",
     "sinks": "JSON",

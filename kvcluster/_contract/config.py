@@ -12,45 +12,28 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
     StringConstraints,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from kvcluster._contract import limits
+from kvcluster._contract.setting_types import ANY_CASE, STORED, Count, LocalPath, Port, Seconds, Size
 from kvcluster._contract.shared_files import check_fits_a_uri
-from kvcluster._contract.sizes import parse_size
 from kvcluster._contract.text import read_text_file
 
 DEFAULT_GROUP = "default"
 ENV_PREFIX = "KVCLUSTER_"
+_MIN_TIER_BYTES = 4096
 
 KeyHash = Literal["sha256", "tair"]
 PolicyName = Literal["adaptive", "lru"]
 
-
-def _read_size(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"{value!r} is not a size")
-    return parse_size(value) if isinstance(value, str) else value
-
-
-def _refuse_bool(value: Any) -> Any:
-    """pydantic would read `metrics_port = true` as port 1."""
-    if isinstance(value, bool):
-        raise ValueError(f"{value!r} is not a number")
-    return value
-
-
-Count = Annotated[int, BeforeValidator(_refuse_bool)]
-Seconds = Annotated[float, BeforeValidator(_refuse_bool)]
-Size = Annotated[int, BeforeValidator(_read_size), Field(ge=0, le=1 << 50)]
-Port = Annotated[Count, Field(ge=0, le=65535)]
 GroupName = Annotated[str, StringConstraints(min_length=1, max_length=limits.MAX_NAME_CHARS)]
 SinkName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$", max_length=limits.MAX_NAME_CHARS)]
 
@@ -63,7 +46,7 @@ class GroupConfig(BaseModel):
     quota_bytes: Size | None = Field(
         default=None, description="The most that the group may hold, and its guaranteed share."
     )
-    key_hash: KeyHash = Field(default="sha256", description="How tokens become keys.")
+    key_hash: Annotated[KeyHash, ANY_CASE] = Field(default="sha256", description="How tokens become keys.")
     secret_version: Count = Field(
         default=0,
         ge=0,
@@ -73,7 +56,7 @@ class GroupConfig(BaseModel):
 
 
 class Config(BaseModel):
-    """Everything that can be set about a cluster. Sizes take an integer or text such as `8GiB`."""
+    """Everything that can be set about a cluster. Sizes and times take a number, or text such as `8GiB` or `1h`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -81,12 +64,12 @@ class Config(BaseModel):
     name: str = Field(
         default="default", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$", description="The cluster's name."
     )
-    memory_bytes: Size = Field(default=1 << 30, ge=4096, description="The size of each pool's arena.")
-    shm_path: str = Field(default="/dev/shm", min_length=1, description="The memory-backed folder that holds arenas.")
-    disk_path: str | None = Field(default=None, min_length=1, description="A folder on each node for the disk tier.")
+    memory_bytes: Size = Field(default=1 << 30, ge=_MIN_TIER_BYTES, description="The size of each pool's arena.")
+    shm_path: LocalPath = Field(default="/dev/shm", description="The memory-backed folder that holds arenas.")
+    disk_path: LocalPath | None = Field(default=None, description="A folder on each node for the disk tier.")
     disk_bytes: Size = Field(default=0, description="The size of each pool's disk tier.")
     node_selector: dict[str, str] = Field(default={}, description="Ray labels that a node needs to get a pool.")
-    policy: PolicyName = Field(default="adaptive", description="The eviction policy.")
+    policy: Annotated[PolicyName, ANY_CASE] = Field(default="adaptive", description="The eviction policy.")
     groups: dict[GroupName, GroupConfig] = Field(
         default={}, max_length=limits.MAX_GROUPS - 1, description="Instance groups."
     )
@@ -103,8 +86,8 @@ class Config(BaseModel):
     forget_instance_after_s: Seconds = Field(
         default=86400.0, gt=0, description="How long an instance may stay empty and idle before it is removed."
     )
-    secret_file: str | None = Field(
-        default=None, min_length=1, description="A file with the admin secret, in place of a random one per run."
+    secret_file: LocalPath | None = Field(
+        default=None, description="A file with the admin secret, in place of a random one per run."
     )
     manager_port: Port = Field(
         default=0, description="The first manager's port, which the others count up from, or 0 for any."
@@ -112,7 +95,7 @@ class Config(BaseModel):
     pool_port: Port = Field(default=0, description="The port of every pool, or 0 for any.")
     publisher_port: Port = Field(default=0, description="The publisher's port on Ray's head node, or 0 for any.")
     metrics_port: Port = Field(default=9479, description="The port of /metrics on Ray's head node, or 0 for none.")
-    events_path: str | None = Field(default=None, min_length=1, description="A folder on the head for the event log.")
+    events_path: LocalPath | None = Field(default=None, description="A folder on the head for the event log.")
     events_bytes: Size = Field(default=1 << 30, ge=1 << 16, description="The most that the event log keeps.")
     event_sinks: dict[SinkName, dict[str, JsonValue]] = Field(
         default={}, max_length=16, description="Your own sinks: each `module:Class`, with its keyword arguments."
@@ -123,12 +106,14 @@ class Config(BaseModel):
     http_port: Port = Field(default=6382, description="The gateway's HTTP port, or 0 for any.")
     admin_rpc_port: Port = Field(default=6491, description="The gateway's gRPC port for administration, or 0 for any.")
     admin_http_port: Port = Field(default=6492, description="The gateway's HTTP port for administration, or 0 for any.")
-    shared_files_path: str | None = Field(
-        default=None, min_length=1, description="A folder that all clients share, as the storage `nfs_01`."
+    shared_files_path: LocalPath | None = Field(
+        default=None, description="A folder that all clients share, as the storage `nfs_01`."
     )
 
     @model_validator(mode="after")
-    def _check_disk(self) -> Self:
+    def _check_disk(self, info: ValidationInfo) -> Self:
+        if 0 < self.disk_bytes < _MIN_TIER_BYTES and info.context != STORED:
+            raise ValueError(f"disk_bytes: {self.disk_bytes} bytes is less than a page; add a unit, as in 500GiB")
         if (self.disk_path is None) != (self.disk_bytes == 0):
             raise ValueError("disk_path and disk_bytes go together: set both or neither")
         return self
@@ -167,6 +152,13 @@ class Config(BaseModel):
             if port and users.setdefault(port, name) != name:
                 raise ValueError(f"{users[port]} and {name} are both {port}")
         return self
+
+
+_NUMERIC_SETTINGS = {
+    "quota_bytes",
+    "secret_version",
+    *(name for name, field in Config.model_fields.items() if field.annotation in (int, float)),
+}
 
 
 def is_loopback(host: str) -> bool:
@@ -232,10 +224,31 @@ def describe_invalid(error: ValidationError) -> str:
     return "; ".join(problems)
 
 
+class _SpelledFloat(float):
+    """Remembers how it was written, since 100.000 and 100.0 are the same float."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+def _as_typed(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turn the numbers of a file or a JSON table back into text, so that they are read as those of flags are."""
+    typed = {
+        name: str(value) if name in _NUMERIC_SETTINGS and type(value) in (int, _SpelledFloat) else value
+        for name, value in settings.items()
+    }
+    if isinstance(groups := typed.get("groups"), dict):
+        typed["groups"] = {name: _as_typed(each) if isinstance(each, dict) else each for name, each in groups.items()}
+    return typed
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
-    text = read_text_file(path).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text_file(path)
     try:
-        return tomllib.loads(text)
+        return _as_typed(tomllib.loads(text, parse_float=_SpelledFloat))
     except tomllib.TOMLDecodeError as error:
         # The line's repr shows what an editor hides, such as a no-break space.
         place = re.search(r"at line (\d+)", str(error))
@@ -269,6 +282,6 @@ def setting_from_text(name: str, text: str, given_as: str) -> Any:
             raise ValueError(f"{given_as} takes KEY=VALUE pairs with commas between, each key once; got {text!r}")
         return labels
     try:
-        return json.loads(text)
+        return _as_typed({name: json.loads(text, parse_float=_SpelledFloat)})[name]
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{given_as} must be a JSON object: {error}") from None

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from kvcluster._contract.config import PolicyName
+from kvcluster._contract.sizes import format_size
 from kvcluster._eviction import new_policy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import LruCurve, lru_curve
@@ -76,6 +77,9 @@ def make_plan(
     workload = pack(_requests(question, notes, show_progress))
     curve = lru_curve(workload)
     block_bytes = question.bytes_per_token and question.bytes_per_token * workload.block_size
+    for size in question.capacities_bytes:
+        if block_bytes and 0 < size < block_bytes:
+            raise ValueError(f"a capacity of {format_size(size)} is less than one block, of {format_size(block_bytes)}")
 
     def point(policy: str, capacity_blocks: int, hit_rate: float) -> Point:
         capacity_bytes = block_bytes and capacity_blocks * block_bytes

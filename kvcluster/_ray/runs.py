@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kvcluster._contract.config import Config, GroupConfig
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Run
+from kvcluster._contract.setting_types import STORED
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.release import Release
 
@@ -43,7 +44,7 @@ def read_run(gcs: Gcs, name: str) -> RunRecord | None:
         # During an upgrade, actors of one release read the record of another.
         config = _known(fields["config"], Config)
         config["groups"] = {group: _known(each, GroupConfig) for group, each in config.get("groups", {}).items()}
-        return RunRecord.model_validate(fields | {"config": config})
+        return RunRecord.model_validate(fields | {"config": config}, context=STORED)
     except (ValidationError, KeyError):
         raise KVClusterError(f"cluster {name!r} was started by another release of kvcluster; use that one") from None
 

@@ -102,7 +102,7 @@ def test_a_key_is_allocated_once_however_it_is_repeated(instance):
 
 
 def test_a_full_quota_evicts_and_a_write_beyond_it_is_rolled_back(cluster, stub, name):
-    cluster.admin.set_group(name, GroupConfig(quota_bytes=3 * 128))
+    cluster.admin.set_group(name, GroupConfig.model_construct(quota_bytes=3 * 128))
     instance = Instance(stub, name, group=name)
     instance.write([1, 2, 3])
     instance.write([4, 5])

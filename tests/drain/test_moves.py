@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from kvcluster import GroupConfig
 from kvcluster._client import drains
 from kvcluster._contract.records import FREE, ROW
 from kvcluster._manager import evacuation, index
@@ -96,7 +97,7 @@ def test_a_full_cache_gives_up_its_coldest_blocks_and_no_more(policy):
 
 
 def test_a_group_at_its_quota_loses_nothing_while_its_blocks_are_listed_twice():
-    with World(groups={"default": {"quota_bytes": 3 * BLOCK_BYTES}}) as world:
+    with World(groups={"default": GroupConfig.model_construct(quota_bytes=3 * BLOCK_BYTES)}) as world:
         _, node = fill_a_follower(world)
         assert world.client().drain(node).num_moved == 3
         assert audit(world) == 3

@@ -55,7 +55,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(pool_bytes=st.sampled_from([[768], [512, 640], [256, 448, 320], [4096]]))
     def start(self, pool_bytes):
-        groups = {name: GroupConfig(quota_bytes=quota) for name, quota in self.quotas.items()}
+        groups = {name: GroupConfig.model_construct(quota_bytes=quota) for name, quota in self.quotas.items()}
         self.rig = Rig(Config(num_managers=1, policy=self.policy, groups=groups, max_blocks=MAX_PARTS), pool_bytes)
         self.capacity_bytes = sum(pool_bytes)
         for instance in SPEC_BYTES:

@@ -9,7 +9,11 @@ from tests.simulation.scripting import put_on
 from tests.simulation.world import World
 
 SWEEP_S = 12.0
-CALLS = {"remove_instance": ["one"], "trim_instance": ["one"], "set_group": ["default", GroupConfig(quota_bytes=1)]}
+CALLS = {
+    "remove_instance": ["one"],
+    "trim_instance": ["one"],
+    "set_group": ["default", GroupConfig.model_construct(quota_bytes=1)],
+}
 
 
 @pytest.mark.parametrize("method", CALLS)

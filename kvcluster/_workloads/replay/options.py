@@ -63,7 +63,7 @@ class ReplayOptions:
         _check_range("--nodes", self.num_nodes, 1, MAX_NODES)
         _check_range("--requests", self.num_requests, 1, 1 << 40 if self.trace else MAX_GENERATED_REQUESTS)
         _check_range("--capacity-blocks", self.capacity_blocks, 1, 1 << 29)
-        _check_range("--disk-bytes", self.disk_bytes, 1, 1 << 50)
+        _check_range("--disk-bytes", self.disk_bytes, self.block_bytes, 1 << 50)
         _check_range("--seed", self.seed, 0, (1 << 63) - 1)
         if self.duration_s is not None and not 0 < self.duration_s < math.inf:
             raise ValueError(f"--duration must be a positive number of seconds, got {self.duration_s:g}")

@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvcluster._client.stub import Stub
 from kvcluster._connect import connect
-from kvcluster._contract.config import DEFAULT_GROUP, GroupName, Size, describe_invalid
+from kvcluster._contract.config import DEFAULT_GROUP, GroupName, describe_invalid
 from kvcluster._contract.limits import MAX_WRITE_TIMEOUT_S
+from kvcluster._contract.setting_types import Seconds, Size
 
 
 class Settings(BaseModel):
@@ -19,8 +20,8 @@ class Settings(BaseModel):
     cluster: str | None = None
     address: str | None = None
     group: GroupName = DEFAULT_GROUP
-    lookup_timeout_s: float = Field(default=0.1, gt=0, le=60)
-    transfer_timeout_s: float = Field(default=5.0, gt=0, le=MAX_WRITE_TIMEOUT_S)
+    lookup_timeout_s: Seconds = Field(default=0.1, gt=0, le=60)
+    transfer_timeout_s: Seconds = Field(default=5.0, gt=0, le=MAX_WRITE_TIMEOUT_S)
     staging_bytes: Size = Field(default=384 << 20, gt=0)
     weights_version: str = ""
     weights_version_file: str | None = None

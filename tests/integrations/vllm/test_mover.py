@@ -96,7 +96,7 @@ def test_pages_arrive_whole_in_every_layout_and_touch_nothing_else(cluster, orde
     # The other route reads, and one block is a whole batch.
     with (
         Worker(cluster, name, source, is_staged) as saver,
-        Worker(cluster, name, target, not is_staged, staging_bytes=1) as loader,
+        Worker(cluster, name, target, not is_staged, staging_bytes=1000) as loader,
     ):
         assert saver.save([5, 1, 7, 3]) == (4, 0)
         assert saver.save([5, 1, 7, 3]) == (0, 0)
