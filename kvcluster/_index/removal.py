@@ -9,6 +9,7 @@ from kvcluster._contract.types import Int32Array, Int64Array, Records
 from kvcluster._index.table import (
     Table,
     charge,
+    count_held_back,
     part_bytes,
     recount_serving_specs,
     return_slot,
@@ -31,6 +32,7 @@ class PartFilter(NamedTuple):
     end_us: int = _NEVER
     # 1 to spare parts that are being written. Fields of one type make the tuple cheaper to pass.
     only_serving: int = 0
+    only_held_back: int = 0
 
 
 @kernel
@@ -63,6 +65,7 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                 and (only.pool == NO_POOL or listed.pool == only.pool)
                 and listed.generation < only.before_generation
                 and (listed.is_serving or not only.only_serving)
+                and (listed.is_held_back or not only.only_held_back)
                 and only.begin_us <= listed.created_us < only.end_us
             ):
                 num_bytes = part_bytes(table, owner.instance + 0, listed.spec + 0)
@@ -74,7 +77,9 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                     table.parts[kept].next = following
                 else:
                     owner.first_part = following
-                if not listed.is_serving:
+                if listed.is_held_back:
+                    count_held_back(table, listed.pool + 0, num_bytes, np.int64(-1))
+                elif not listed.is_serving:
                     owner.num_holds -= 1
                 if listed.is_spare:
                     set_spare(table, block, part, np.bool_(False))

@@ -23,6 +23,8 @@ PART = np.dtype(
         ("previous", "u1"),
         # While a part moves it is listed twice, and one of the two counts towards neither a quota nor `max_parts`.
         ("is_spare", "?"),
+        # An earlier run may have removed it. It can be evicted and removed, but queries and writes do not see it.
+        ("is_held_back", "?"),
     ],
     align=True,
 )
@@ -38,6 +40,9 @@ POOL_SPACE = np.dtype(
         # The share of those two that is spare.
         ("spare_bytes", "i8"),
         ("num_spare_parts", "i8"),
+        # And the share that is held back.
+        ("held_back_bytes", "i8"),
+        ("num_held_back_parts", "i8"),
         # Directory slots below `num_slots` have been used; the free ones among them form a list.
         ("num_slots", "i8"),
         ("first_free_slot", "i8"),
@@ -141,7 +146,7 @@ def add_part(table: Table, block: int, spec: int, entry: np.record) -> int:
     new = table.parts[part]
     new.generation, new.created_us = entry["generation"], entry["created_us"]
     new.spec, new.pool, new.is_serving, new.previous = spec, NO_POOL, False, _NO_PREVIOUS
-    new.next, new.is_spare = row.first_part, False
+    new.next, new.is_spare, new.is_held_back = row.first_part, False, False
     row.first_part = part
     charge(table, block, part_bytes(table, row.instance + 0, spec))
     return part
@@ -186,6 +191,13 @@ def set_spare(table: Table, block: int, part: int, is_spare: np.bool_) -> None:
     space.num_spare_parts += change
     table.totals[0].num_spare_parts += change
     table.totals[0].num_parts -= change
+
+
+@subroutine
+def count_held_back(table: Table, pool: int, num_bytes: int, change: int) -> None:
+    space = table.pools[pool]
+    space.held_back_bytes += change * round_up(num_bytes, space.granule_bytes)
+    space.num_held_back_parts += change
 
 
 @subroutine

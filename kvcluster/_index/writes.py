@@ -10,6 +10,7 @@ from kvcluster._index.moves import LOCATION, supersede_twin
 from kvcluster._index.table import (
     Table,
     add_part,
+    count_held_back,
     next_mark,
     part_bytes,
     put_in_pool,
@@ -28,13 +29,24 @@ _MAX_SPECS = limits.MAX_SPECS
 
 
 @subroutine
+def _has_visible_part(table: Table, block: int) -> bool:
+    """Whether any part is served or being written."""
+    if table.tree.blocks[block].num_serving_specs:
+        return True
+    part = table.tree.blocks[block].first_part
+    while part and table.parts[part].is_held_back:
+        part = table.parts[part].next
+    return bool(part != 0)
+
+
+@subroutine
 def _one_location_has(table: Table, block: int, specs: BoolArray, num_specs: int) -> bool:
     """The list is newest first, so each location is one run of it."""
     part, last_generation, num_found = table.tree.blocks[block].first_part, 0, 0
     while part:
         listed = table.parts[part]
         num_found = (num_found if listed.generation == last_generation else 0) + specs[listed.spec]
-        if num_found == num_specs:
+        if num_found == num_specs and not listed.is_held_back:
             return True
         part, last_generation = listed.next, listed.generation
     return False
@@ -64,7 +76,7 @@ def begin(
     for position in range(len(keys)):
         key, spec_set, first_part = keys[position], set_of_key[position], num_parts
         block = chain[position] + 0 if chain[position] else find(tree, instance, key)
-        is_live = tree.blocks[block].num_bytes > 0
+        is_live = _has_visible_part(table, block)
         if spec_set != NO_SPEC_SET and spec_set != UNWRITABLE and not (is_live and skip_rule == NEEDS_ANY_LOCATION):
             specs, mark, num_specs = spec_sets[spec_set], next_mark(table), 0
             for spec in range(len(specs)):
@@ -72,7 +84,8 @@ def begin(
             if skip_rule == NEEDS_EACH_SPEC:
                 part = tree.blocks[block].first_part
                 while part:
-                    table.marks[table.parts[part].spec] = mark
+                    if not table.parts[part].is_held_back:
+                        table.marks[table.parts[part].spec] = mark
                     part = table.parts[part].next
             elif skip_rule != NEVER_SKIPPED and _one_location_has(table, block, specs, num_specs):
                 num_specs = 0
@@ -162,7 +175,7 @@ def serve(table: Table, instance: int, rows: Records) -> Int32Array:
         part, num_parts = table.tree.blocks[block].first_part, 0
         while part:
             listed = table.parts[part]
-            if listed.generation == row.generation and not listed.is_serving:
+            if listed.generation == row.generation and not (listed.is_serving or listed.is_held_back):
                 listed.is_serving = True
                 num_parts += 1
             part = listed.next
@@ -227,9 +240,9 @@ def _sort_in_first_part(table: Table, block: int) -> None:
 
 @kernel
 def load(
-    table: Table, entries: Records, instances: Int32Array, queues: Int32Array, pool: int
+    table: Table, entries: Records, instances: Int32Array, queues: Int32Array, pool: int, first_served: int
 ) -> tuple[Int32Array, Records]:
-    """List a pool's stored parts, where entry i is of `instances[i]`.
+    """List a pool's stored parts, where entry i is of `instances[i]`. Generations below `first_served` are held back.
 
     Returns the blocks that came to life, and the locations that an interrupted move has left behind, now spare.
     """
@@ -244,8 +257,11 @@ def load(
         block = find_or_add(tree, instance, queue, entry.key)
         is_new = tree.blocks[block].num_bytes == 0
         part = add_part(table, block, entry.spec + 0, entry)
-        table.parts[part].is_serving = True
+        is_held_back = entry.generation < first_served
+        table.parts[part].is_serving, table.parts[part].is_held_back = not is_held_back, is_held_back
         put_in_pool(table, part, pool, entry.slot + 0, np.int64(entry.num_bytes))
+        if is_held_back:
+            count_held_back(table, pool, np.int64(entry.num_bytes), np.int64(1))
         if entry.flags & HAS_PARENT and not tree.blocks[block].parent:
             # Entries come in the order of writing, so the parent is usually the block before.
             if tree.blocks[previous].key != entry.parent_key or tree.blocks[previous].instance != instance:
@@ -253,13 +269,13 @@ def load(
             attach(tree, block, previous)
         set_previous_key(table, block, part, entry)
         if is_new:
-            tree.blocks[block].num_serving_specs = 1
+            tree.blocks[block].num_serving_specs = 0 if is_held_back else 1
             new_blocks[num_new] = block
             num_new += 1
             continue
         _sort_in_first_part(table, block)
         recount_serving_specs(table, block)
-        generation = supersede_twin(table, block, part)
+        generation = 0 if is_held_back else supersede_twin(table, block, part)
         if generation:
             older[num_older].block, older[num_older].generation = block, generation
             num_older += 1

@@ -17,6 +17,7 @@ from kvcluster._manager.catalog import Catalog, ListedInstance
 from kvcluster._native import bind
 
 _EVERY_PART = PartFilter()
+_HELD_BACK_PARTS = PartFilter(only_held_back=1)
 _ANY_GENERATION = np.empty(0, np.int64)
 _SWEEP_SLICE_BLOCKS = 2048
 _RECLAIM_SLICE_BYTES = 1 << 20
@@ -59,6 +60,7 @@ class Index:
         # Locations that have been superseded by a copy, found while loading: a `moves.LOCATION` each.
         self.found_twice: list[Records] = []
         self._max_parts = max_parts
+        self._has_held_back = False
         self._tree = self.table.tree
         self._policy = new_policy(policy, self._tree.blocks)
         # The kernels that look-ups and writes wait for.
@@ -208,7 +210,12 @@ class Index:
                 yield
 
     def serve(self, instance: ListedInstance, rows: Records) -> None:
-        self._policy.on_release(self._serve(instance.number, rows))
+        served = self._serve(instance.number, rows)
+        self._policy.on_release(served)
+        if self._has_held_back:
+            # A block that has been written again in full no longer needs its older copy.
+            is_whole = self._tree.blocks["num_serving_specs"][served] == instance.num_specs
+            self._drop(served[is_whole], _ANY_GENERATION, _HELD_BACK_PARTS)
 
     def drop_keys(self, instance: ListedInstance, keys: Int64Array) -> None:
         self._drop(self.find(instance, keys), _ANY_GENERATION, _EVERY_PART)
@@ -261,14 +268,20 @@ class Index:
         space["granule_bytes"], space["num_slots"] = granule_bytes, num_slots
         tree.expect_blocks(self._tree, expected_blocks)
 
-    def load(self, pool: int, entries: Records, unwanted: BoolArray | None) -> BoolArray:
-        """List a pool's entries, but for the unwanted ones and those of unknown instances. Returns which it took."""
+    def load(self, pool: int, entries: Records, unwanted: BoolArray | None, first_served: int = 0) -> BoolArray:
+        """List a pool's entries, but for the unwanted ones and those of unknown instances. Returns which it took.
+
+        Those of a generation below `first_served` are held back for the life of this index.
+        """
+        self._has_held_back |= first_served > 0
         numbers = self.catalog.numbers_of(entries)
         taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
         taken[max(0, self._max_parts - self.num_parts) :] = False
         if not taken.all():
             entries, numbers = entries[taken], numbers[taken]
-        new_blocks, older = writes.load(self.table, entries, numbers, self.catalog.queue_of_instance, pool)
+        new_blocks, older = writes.load(
+            self.table, entries, numbers, self.catalog.queue_of_instance, pool, first_served
+        )
         self._policy.on_load(new_blocks)
         if len(older):
             self.found_twice.append(older)
