@@ -26,6 +26,8 @@ from kvcluster._wire.file_messages import InFiles
 
 # The leader drops a part in about a microsecond, in slices between other clients' calls.
 _PATIENCE_PER_PART_S = 20e-6
+# To record the end of a secret, a leader on another node starts a process on the head.
+_RECORDING_PATIENCE_S = 40.0
 
 
 class Admin:
@@ -54,9 +56,10 @@ class Admin:
             f"instance group {name!r:.600} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
         )
 
-    def set_group(self, name: str, group: GroupConfig) -> None:
+    def set_group(self, name: str, group: GroupConfig, *, is_configured: bool = False) -> None:
         name = check_text(name, "a group's name")
-        self._do_in_bulk(m.SetGroup(0, name, group.quota_bytes, group.key_hash, None, group.secret_version))
+        request = m.SetGroup(0, name, group.quota_bytes, group.key_hash, None, group.secret_version, is_configured)
+        self._do_in_bulk(request, _RECORDING_PATIENCE_S if group.secret_version else 0.0)
 
     def change_group(
         self, name: str, quota_bytes: int | str | EllipsisType | None, key_hash: str | None, secret_version: int
@@ -71,7 +74,8 @@ class Admin:
         return self.group(name)
 
     def remove_group(self, name: str) -> None:
-        self._do(m.RemoveGroup(0, check_text(name, "a group's name"), self._session.new_call_id()))
+        request = m.RemoveGroup(0, check_text(name, "a group's name"), self._session.new_call_id())
+        self._do(request, _RECORDING_PATIENCE_S)
 
     def group_secret(self, name: str) -> str:
         """It is computed here, so that it never crosses the network."""
@@ -83,7 +87,7 @@ class Admin:
         return group_secret(secret, name, version)
 
     def rotate_secret(self, name: str) -> str:
-        self._do(a.RotateSecret(0, name, self.group(name).secret_version + 1))
+        self._do(a.RotateSecret(0, name, self.group(name).secret_version + 1), _RECORDING_PATIENCE_S)
         return self.group_secret(name)
 
     def instances(self, group: str | None = None) -> list[InstanceStatus]:
@@ -162,14 +166,13 @@ class Admin:
     def _describe(self, instance_id: str) -> m.Registration:
         return self._stub._registrations.describe(instance_id, self._deadline_s())
 
-    def _do(self, request: m.Message) -> None:
-        self._session.call(request, m.Done, self._deadline_s())
+    def _do(self, request: m.Message, extra_s: float = 0.0) -> None:
+        self._session.call(request, m.Done, self._deadline_s() + extra_s)
 
-    def _do_in_bulk(self, request: m.Message) -> None:
+    def _do_in_bulk(self, request: m.Message, extra_s: float = 0.0) -> None:
         """For a call that may drop every block, which in a large cluster takes longer than the usual deadline."""
-        deadline_s = self._deadline_s()
         num_parts = sum(instance.num_blocks * len(instance.specs) for instance in self.status().instances)
-        self._session.call(request, m.Done, deadline_s + num_parts * _PATIENCE_PER_PART_S)
+        self._do(request, extra_s + num_parts * _PATIENCE_PER_PART_S)
 
 
 def _keys_of(

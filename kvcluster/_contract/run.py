@@ -1,9 +1,11 @@
 """What the host of a manager or a pool hands to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvcluster._contract.config import Config
+from kvcluster._contract.teams import SecretVersions
 
 
 class Store(Protocol):
@@ -31,6 +33,10 @@ class Run:
     run_id: str
     config: Config
     secret: str = field(repr=False)
+    # What earlier runs with this admin secret have recorded.
+    secret_versions: SecretVersions = field(default_factory=SecretVersions)
+    # Records the versions for later runs. It blocks for a bounded time, and raises `OSError`.
+    record_secret_versions: Callable[[SecretVersions], None] | None = None
 
 
 @dataclass(frozen=True)

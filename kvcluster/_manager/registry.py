@@ -1,5 +1,8 @@
 """Changes to groups and instances."""
 
+import contextlib
+from collections.abc import Callable
+from functools import partial
 from itertools import chain, count
 from typing import get_args
 
@@ -10,7 +13,7 @@ from kvcluster._contract import limits
 from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
 from kvcluster._contract.definition import InstanceDefinition, check_definition, check_name
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
-from kvcluster._contract.teams import listed_id
+from kvcluster._contract.teams import SecretVersions, listed_id
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
 from kvcluster._manager.context import Context
@@ -28,14 +31,39 @@ _IDENTITY = {
 
 
 class Registry:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, record_secret_versions: Callable[[SecretVersions], None] | None) -> None:
         self._context, self._election, self._catalog = context, context.election, context.index.catalog
         self._num_being_swept = 0
+        self._record_secret_versions = record_secret_versions
+        # The versions that this term has recorded for later runs, and those that it last saw in the state.
+        self._recorded_versions: dict[str, int] = {}
+        self._seen_versions: dict[str, int] = {}
 
     def on_state(self) -> None:
         for instance in self._catalog.update(self._election.state):
             self._context.tasks.start(self._sweep_out(instance))
         self._context.recorder.on_state()
+        if self._election.state.secret_versions != self._seen_versions:
+            self._seen_versions = self._election.state.secret_versions
+            self._context.tasks.start(self._record_if_possible())
+
+    def _record_if_possible(self) -> Task[None]:
+        """Versions also rise without a request: by the configuration, a disk tier's state or an earlier release."""
+        with contextlib.suppress(OSError):
+            yield from self._record(self._election.state)
+
+    def _record(self, state: State) -> Task[None]:
+        """Raises `OSError` unless later runs will know which secrets have ended in this state."""
+        if self._record_secret_versions is None or state.secret_versions == self._recorded_versions:
+            return
+        versions = SecretVersions(dict.fromkeys(state.groups, 0) | state.secret_versions, state.first_secret_version)
+        outcome: list[OSError | None] = []
+        job = partial(self._record_secret_versions, versions)
+        self._context.reactor.offload_apart(job, outcome.append, outcome.append)
+        yield outcome.__len__
+        if outcome[0] is not None:
+            raise outcome[0]
+        self._recorded_versions = state.secret_versions
 
     def _sweep_out(self, instance: ListedInstance) -> Task[None]:
         self._num_being_swept += 1
@@ -75,13 +103,17 @@ class Registry:
         if self._election.state.members.keys() - confirmed:
             yield from self._context.outlast_predecessor()
 
-    def set_group(self, name: str, group: Group, min_secret_version: int = 0) -> Task[None]:
+    def set_group(self, name: str, group: Group, min_secret_version: int, is_configured: bool) -> Task[None]:
         _check_version(min_secret_version)
-        lowest = {name: min_secret_version}
+
+        def edit(state: State) -> State:
+            return with_group(state, name, group).with_secret_versions({name: min_secret_version})
+
         ends_a_secret = min_secret_version > self._election.state.secret_versions.get(name, 0)
-        yield from self._election.change_state(
-            lambda state: with_group(state, name, group).with_secret_versions(lowest)
-        )
+        if ends_a_secret and not is_configured:
+            yield from self._end_secret(name, edit)
+        else:
+            yield from self._election.change_state(edit)
         yield from self._context.index.reclaim()
         yield from self._see_rotation_through() if ends_a_secret else self._context.save_registry()
 
@@ -92,14 +124,8 @@ class Registry:
             check_group(state, name)
             return state.with_secret_versions({name: version})
 
-        yield from self._election.change_state(edit)
+        yield from self._end_secret(name, edit)
         yield from self._see_rotation_through()
-
-    def _see_rotation_through(self) -> Task[None]:
-        """Wait until no pool that can be reached, and no earlier leader, admits the old secret."""
-        yield from self._context.links.sync()
-        yield from self._context.save_registry()
-        yield from self._context.outlast_predecessor()
 
     def remove_group(self, name: str) -> Task[None]:
         if name == DEFAULT_GROUP:
@@ -111,8 +137,29 @@ class Registry:
                 raise invalid_argument(f"group {name!r} still has {len(instances)} instances, such as {instances[0]!r}")
             return state.without_group(name)
 
-        yield from self._election.change_state(edit)
+        yield from self._end_secret(name, edit)
+        yield from self._see_rotation_through()
+
+    def _end_secret(self, name: str, edit: Callable[[State], State]) -> Task[None]:
+        """The end is recorded before it takes effect, so that no restart can undo one that has."""
+        edited = edit(self._election.state)
+        try:
+            yield from self._record(edited)
+            yield from self._election.change_state(edit)
+            # Another change may have raised the version meanwhile.
+            yield from self._record(self._election.state)
+        except OSError as error:
+            raise KVClusterError(
+                f"the secret of group {name!r} would work again after a restart, because {error}; set state_path to a "
+                f"folder that lasts, or end the secret by giving the group secret_version = "
+                f"{edited.secret_versions.get(name, 0)} in the configuration and running `up --apply`"
+            ) from None
+
+    def _see_rotation_through(self) -> Task[None]:
+        """Wait until no pool that can be reached, and no earlier leader, admits the old secret."""
+        yield from self._context.links.sync()
         yield from self._context.save_registry()
+        yield from self._context.outlast_predecessor()
 
 
 def with_group(state: State, name: str, group: Group) -> State:

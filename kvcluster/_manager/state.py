@@ -115,8 +115,11 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def first(cls, run: Run) -> Self:
         groups = {name: Group(group.quota_bytes, group.key_hash) for name, group in run.config.groups.items()}
-        versions = {name: group.secret_version for name, group in run.config.groups.items() if group.secret_version}
-        return cls(run_id=run.run_id, groups={DEFAULT_GROUP: Group()} | groups, secret_versions=versions)
+        groups, recorded = {DEFAULT_GROUP: Group()} | groups, run.secret_versions
+        configured = {name: group.secret_version for name, group in run.config.groups.items()}
+        versions = {name: max(configured.get(name, 0), recorded.of(name)) for name in groups}
+        state = cls(run_id=run.run_id, groups=groups, first_secret_version=recorded.of_other_groups)
+        return state.with_secret_versions(recorded.by_group | versions)
 
     def with_secret_versions(self, lowest: dict[str, int]) -> Self:
         """Versions only rise."""

@@ -68,7 +68,8 @@ class Term:
         self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
         self._target = partial(target, self._catalog)
         self._replies, self.teams = Replies(context), Teams(context, run.secret)
-        self._registry, self._pins, self._removals = Registry(context), Pins(context), Removals(context)
+        self._registry = Registry(context, run.record_secret_versions)
+        self._pins, self._removals = Pins(context), Removals(context)
         self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
         self._membership = Membership(context, self._removals)
         context.is_restoring = lambda: self._membership.is_restoring
@@ -94,7 +95,7 @@ class Term:
             m.Trim: self._trim,
             m.Pin: lambda request: self._pins.set_pin(*self._target(request), request.ttl_s),
             m.SetGroup: lambda r: self._registry.set_group(
-                r.name, Group(r.quota_bytes, r.key_hash), r.min_secret_version
+                r.name, Group(r.quota_bytes, r.key_hash), r.min_secret_version, r.is_configured
             ),
             a.RotateSecret: lambda request: self._registry.rotate_secret(request.name, request.version),
             a.ListPins: lambda request: self._pins.list_pins(request.for_group),

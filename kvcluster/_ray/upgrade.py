@@ -145,7 +145,7 @@ class _Upgrade:
             if group == earlier.groups.get(name):
                 continue
             if group is not None or name == DEFAULT_GROUP:
-                self._admin.set_group(name, group or GroupConfig())
+                self._admin.set_group(name, group or GroupConfig(), is_configured=True)
             elif name in {each.name for each in self._admin.status().groups}:
                 self._admin.remove_group(name)
 

@@ -226,6 +226,8 @@ class SetGroup(Message):
     key_hash: str
     call_id: int | None = None
     min_secret_version: int = 0
+    # Whether the cluster's configuration says the same, and so brings it back in a later run.
+    is_configured: bool = False
 
 
 class RemoveGroup(Message):
