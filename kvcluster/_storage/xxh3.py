@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-STRIPE_BYTES = 64
+STRIPE_BYTES = LINE_BYTES = 64
 STRIPES_PER_ROUND = 16
 PRIME_32 = 0x9E3779B1
 PRIME_64 = 0x9E3779B185EBCA87
@@ -38,7 +38,6 @@ SCRAMBLE_OFFSET = 128
 LAST_STRIPE_OFFSET = 121
 MERGE_OFFSET = 11
 
-_PREFETCH_AHEAD_BYTES = 2048
 _I32, _I64, _I128 = ir.IntType(32), ir.IntType(64), ir.IntType(128)
 _LANES = ir.VectorType(_I64, 8)
 
@@ -55,24 +54,25 @@ def _store(builder: Any, value: Any, address: Any, align: int = 1) -> Any:
     return builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=align)
 
 
-def _absorber(copy_alignment: int | None, bypass_cache: bool = False) -> Callable[[int, int, int, int, int], None]:
-    """Make `absorb(lanes, secret, source, target, num_stripes)`, whose first four arguments are addresses."""
+def _prefetch_line(builder: Any, address: Any) -> None:
+    function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)])
+
+
+def _absorber(copies: bool) -> Callable[[int, int, int, int, int, int], None]:
+    """Make `absorb(lanes, secret, source, ahead, target, num_stripes)`. It prefetches as many stripes at `ahead`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        lanes_address, secret, source, target, num_stripes = arguments
+        lanes_address, secret, source, ahead, target, num_stripes = arguments
         lanes = cgutils.alloca_once_value(builder, _load(builder, lanes_address))
-        prefetch_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        prefetch = cgutils.get_or_insert_function(builder.module, prefetch_type, "llvm.prefetch.p0")
         with cgutils.for_range(builder, num_stripes) as loop:
             offset = builder.mul(loop.index, _I64(STRIPE_BYTES))
-            ahead = builder.add(source, builder.add(offset, _I64(_PREFETCH_AHEAD_BYTES)))
-            builder.call(prefetch, [builder.inttoptr(ahead, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)])
+            _prefetch_line(builder, builder.add(ahead, offset))
             # One load serves both the copy and the hash, so the hash is that of the copy even if the source changes.
             data = _load(builder, builder.add(source, offset))
-            if copy_alignment is not None:
-                store = _store(builder, data, builder.add(target, offset), copy_alignment)
-                if bypass_cache:
-                    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+            if copies:
+                _store(builder, data, builder.add(target, offset))
             keyed = builder.xor(data, _load(builder, builder.add(secret, builder.mul(loop.index, _I64(8)))))
             product = builder.mul(builder.and_(keyed, _splat(0xFFFFFFFF)), builder.lshr(keyed, _splat(32)))
             swapped = builder.shuffle_vector(data, data, ir.Constant(ir.VectorType(_I32, 8), [1, 0, 3, 2, 5, 4, 7, 6]))
@@ -80,17 +80,44 @@ def _absorber(copy_alignment: int | None, bypass_cache: bool = False) -> Callabl
         _store(builder, builder.load(lanes), lanes_address)
         return context.get_dummy_value()
 
-    def absorb(_typing_context: Any, lanes: Any, secret: Any, source: Any, target: Any, num_stripes: Any) -> Any:
-        return numba.void(*[numba.int64] * 5), generate
+    def absorb(_context: Any, lanes: Any, secret: Any, source: Any, ahead: Any, target: Any, num_stripes: Any) -> Any:
+        return numba.void(*[numba.int64] * 6), generate
 
-    compiled: Callable[[int, int, int, int, int], None] = intrinsic(absorb)
+    compiled: Callable[[int, int, int, int, int, int], None] = intrinsic(absorb)
     return compiled
 
 
-absorb = _absorber(None)
-absorb_and_copy = _absorber(1)
-# For a target that is aligned to 16 bytes and too large to stay in the cache. `finish_stores` must follow.
-absorb_and_stream = _absorber(16, bypass_cache=True)
+absorb = _absorber(copies=False)
+absorb_and_copy = _absorber(copies=True)
+
+
+def _stream_lines(_typing_context: Any, target: Any, source: Any, num_lines: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        target, source, num_lines = arguments
+        with cgutils.for_range(builder, num_lines) as loop:
+            offset = builder.mul(loop.index, _I64(LINE_BYTES))
+            line = _load(builder, builder.add(source, offset))
+            store = _store(builder, line, builder.add(target, offset), LINE_BYTES)
+            store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        return context.get_dummy_value()
+
+    return numba.void(*[numba.int64] * 3), generate
+
+
+def _move_line(_typing_context: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        _store(builder, _load(builder, arguments[1]), arguments[0])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64), generate
+
+
+def _prefetch(_typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        _prefetch_line(builder, arguments[0])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
 
 
 def _scramble(_typing_context: Any, lanes: Any, secret: Any) -> Any:
@@ -137,4 +164,9 @@ def _finish_stores(_typing_context: Any) -> Any:
 scramble: Callable[[int, int], None] = intrinsic(_scramble)
 merge: Callable[[int, int, int], int] = intrinsic(_merge)
 copy_bytes: Callable[[int, int, int], None] = intrinsic(_copy_bytes)
+# The two may overlap.
+move_line: Callable[[int, int], None] = intrinsic(_move_line)
+prefetch: Callable[[int], None] = intrinsic(_prefetch)
+# Writes whole cache lines past the cache, to a target that is aligned to one. `finish_stores` must follow.
+stream_lines: Callable[[int, int, int], None] = intrinsic(_stream_lines)
 finish_stores: Callable[[], None] = intrinsic(_finish_stores)
