@@ -89,6 +89,9 @@ class Config(BaseModel):
     secret_file: LocalPath | None = Field(
         default=None, description="A file with the admin secret, in place of a random one per run."
     )
+    state_path: LocalPath | None = Field(
+        default=None, description="A lasting folder on the head, which records the groups' secrets that have ended."
+    )
     manager_port: Port = Field(
         default=0, description="The first manager's port, which the others count up from, or 0 for any."
     )
