@@ -74,17 +74,26 @@ class AsyncCache:
     ) -> Int64Array:
         return self._cache.block_keys(tokens, salt, extra_keys)
 
-    async def match(self, keys: Integers, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
-        call = functools.partial(self._cache.match, keys, num_tokens=num_tokens, is_repeat=is_repeat)
+    async def match(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
+        call = functools.partial(self._cache.match, keys, offset, num_tokens=num_tokens, is_repeat=is_repeat)
         return await self._on_thread(call, int)
 
     async def locate(self, keys: Integers) -> dict[str, int]:
         return await self._on_thread(functools.partial(self._cache.locate, keys), dict)
 
     async def get(
-        self, keys: Integers, out: Any, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False
+        self,
+        keys: Integers,
+        out: Any,
+        offset: int = 0,
+        *,
+        parents: Integers | None = None,
+        num_tokens: int = 0,
+        is_repeat: bool = False,
     ) -> int:
-        call = functools.partial(self._cache.get, keys, out, offset, num_tokens=num_tokens, is_repeat=is_repeat)
+        call = functools.partial(
+            self._cache.get, keys, out, offset, parents=parents, num_tokens=num_tokens, is_repeat=is_repeat
+        )
         return await self._on_thread(call, int)
 
     async def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvcluster._client.buffers import Buffers
 from kvcluster._client.instances import check_integer, check_text, define_instance
-from kvcluster._client.meter import REPEAT, UNMATCHED, Meter
+from kvcluster._client.meter import REPEAT, TOOK_NOTHING, UNMATCHED, Meter
 from kvcluster._client.pools import PoolList
 from kvcluster._client.stub import Stub
 from kvcluster._client.transfers import BAD, MOVED, Outcomes, Traffic, Transfer, compile_kernels
@@ -129,13 +129,23 @@ class Cache:
         """A key for each full block. `extra_keys` adds bytes, such as an image's hash, at block positions."""
         return block_keys(as_int64(tokens, "tokens"), self.block_size, self._key_hash, salt, extra_keys)
 
-    def match(self, keys: Integers, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
-        """How many leading blocks are cached with every spec.
+    def match(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
+        """How many blocks in a row, from `keys[offset]` on, are cached with every spec.
 
+        The caller has the blocks before `offset` itself, so they count as the engine's hits.
         The keywords only make hit rates true: the prompt's length, and whether this request has been counted before.
         """
-        query = _query(_checked(keys), 0, num_tokens, is_repeat)
-        if not query.keys and not num_tokens:
+        offset = check_integer(offset, "offset")
+        return self._match(_query(_checked(keys, offset), offset, num_tokens, is_repeat))
+
+    def _count_request(self, keys: Int64Array, offset: int, num_loaded: int, num_tokens: int) -> None:
+        """Count a request whose look-ups were all repeats, once its engine knows how many blocks it has taken."""
+        query = _query(keys, offset, num_tokens, is_repeat=False)
+        query.num_matched = TOOK_NOTHING - num_loaded
+        self._match(query)
+
+    def _match(self, query: m.Query) -> int:
+        if not query.keys and not query.num_tokens:
             return 0
         started_s = self._session.now_s()
         try:
@@ -160,13 +170,26 @@ class Cache:
         counts = {pool.node_id: _num_blocks(rows[rows["pool"] == number]) for number, pool in pools.by_number.items()}
         return {node_id: count for node_id, count in counts.items() if count}
 
-    def get(self, keys: Integers, out: Any, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
+    def get(
+        self,
+        keys: Integers,
+        out: Any,
+        offset: int = 0,
+        *,
+        parents: Integers | None = None,
+        num_tokens: int = 0,
+        is_repeat: bool = False,
+    ) -> int:
         """Fill `out` with the run of hits that starts at `keys[offset]`, and return its length.
 
         The buffers behind that run are left as they were, unless a read fails: then their content is undefined.
-        The keywords are as for `match`. A `get` that follows this `Cache`'s `match` is a repeat without being told.
+        `parents` has, for each key, the one before it in its chain. A block that was put behind another is then a miss.
+        The other keywords are as for `match`. A `get` that follows this `Cache`'s `match` is a repeat by itself.
         """
         all_keys, offset, buffers = self._prepare(keys, out, offset, writable=True)
+        all_parents = None if parents is None else as_int64(parents, "parents")
+        if all_parents is not None and len(all_parents) != len(all_keys):
+            raise ValueError(f"parents must have an entry for each of the {len(all_keys)} keys, got {len(all_parents)}")
         query = _query(all_keys, offset, num_tokens, is_repeat)
         if offset == len(all_keys) and not num_tokens:
             return 0
@@ -182,7 +205,7 @@ class Cache:
             return 0
         num_hits = num_located = len(rows) // len(buffers.specs)
         if num_hits:
-            transfer = self._transfer(query.uid, pools, buffers, deadline_s)
+            transfer = self._transfer(query.uid, pools, buffers, deadline_s, all_parents)
             if (outcomes := transfer.read(rows)) is not None:
                 num_hits = int(np.flatnonzero(outcomes)[0]) // len(buffers.specs)
                 self._report_failed_reads(transfer, rows, outcomes, deadline_s)
@@ -267,16 +290,18 @@ class Cache:
     def _report_failed_reads(self, transfer: Transfer, rows: Records, outcomes: Outcomes, deadline_s: float) -> None:
         assert outcomes is not None
         self.counters.num_failed_reads += int(np.count_nonzero(outcomes))
-        self._note_fault(transfer.problem or "a block was evicted during its read, or failed its checksum")
+        self._note_fault(transfer.problem or "a block was evicted in mid-read, or had the wrong checksum or parent")
         if (outcomes == BAD).any():
             try:
                 self._session.call(m.ReportBad(0, transfer.uid, blob(rows[outcomes == BAD])), m.Done, deadline_s)
             except KVClusterError as error:
                 _log.debug("could not report failed reads: %s", error)
 
-    def _transfer(self, uid: int, pools: PoolList, buffers: Buffers, deadline_s: float) -> Transfer:
+    def _transfer(
+        self, uid: int, pools: PoolList, buffers: Buffers, deadline_s: float, parents: Int64Array | None = None
+    ) -> Transfer:
         deadline_s -= _REPORTING_SHARE * self._timeout_s
-        return Transfer(self._session, pools, uid, buffers.spans_of, self._may_map, self.counters, deadline_s)
+        return Transfer(self._session, pools, uid, buffers.spans_of, self._may_map, self.counters, deadline_s, parents)
 
     def _may_map(self, pool: m.PoolAddress) -> bool:
         return self._shared_memory and self._node_id in (None, pool.node_id)

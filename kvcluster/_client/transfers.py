@@ -12,9 +12,9 @@ from kvcluster._client.buffers import Buffers
 from kvcluster._client.pools import Mapping, PoolList
 from kvcluster._client.session import Session
 from kvcluster._contract.records import GRANTED, ROW, STORED, split_by_pool
-from kvcluster._contract.types import BoolArray, Records
+from kvcluster._contract.types import BoolArray, Int64Array, Records
 from kvcluster._storage.checksum import copy_parts, hash_parts
-from kvcluster._storage.lookup import compile_lookup, find_parts
+from kvcluster._storage.lookup import compile_lookup, find_parts, stored_parents
 from kvcluster._wire import messages as m
 from kvcluster._wire.frames import ProtocolError
 from kvcluster._wire.interfaces import Connection, Spans
@@ -30,7 +30,7 @@ _MAX_ROWS_PER_REPEAT = 1 << 14
 
 # What became of a row. A transfer gives None if all are MOVED.
 MOVED = 0
-# The pool does not have it, or its bytes are wrong.
+# The pool does not have it, or its bytes are wrong or another chain's.
 BAD = 1
 UNREACHED = 2
 Outcomes = NDArray[np.int8] | None
@@ -54,6 +54,8 @@ class Transfer:
     may_map: Callable[[m.PoolAddress], bool]
     traffic: Traffic
     deadline_s: float
+    # By position, the keys that the parts to read must have been written behind.
+    parents: Int64Array | None = None
     problem: str = ""
 
     def read(self, rows: Records) -> Outcomes:
@@ -99,6 +101,9 @@ class Transfer:
     def _copy_from(self, mapping: Mapping, rows: Records) -> BoolArray | None:
         """Returns which rows were copied intact, or None if all were."""
         mapping.arena.refresh()
+        # The parents are read first, so finding the parts shows that they were read from the same entries.
+        if self.parents is not None and not self._have_parents(rows, stored_parents(mapping.arena.entries, rows)).all():
+            return np.zeros(len(rows), np.bool_)
         found, checksums, source = find_parts(mapping.arena, rows, STORED)
         present = rows if len(checksums) == len(rows) else rows[found]
         copied = copy_parts(present, self.uid, source, self.spans_of(present))
@@ -107,6 +112,15 @@ class Transfer:
             return None
         found[found.copy()] = copied == checksums
         return found
+
+    def _have_parents(self, rows: Records, stored: Int64Array) -> BoolArray:
+        """The first key of a call may be that of a block with no parent, whatever the reader expects."""
+        assert self.parents is not None
+        if len(stored) != len(rows):
+            raise ProtocolError(f"it named the parents of {len(stored)} of {len(rows)} parts")
+        is_first = (rows["position"] == 0) & (stored == rows["key"])
+        have_parents: BoolArray = is_first | (stored == self.parents[rows["position"]])
+        return have_parents
 
     def _fetch(self, pool: m.PoolAddress, rows: Records, mapping: Mapping | None = None) -> Outcomes:
         return self._in_steps(functools.partial(self._fetch_leading, pool, mapping), pool, rows)
@@ -137,6 +151,8 @@ class Transfer:
                 present = rows if len(checksums) == len(rows) else rows[: len(found)][found]
                 found[found.copy()] = self._receive(connection, present) == checksums
                 self.traffic.num_checksum_failures += len(present) - int(np.count_nonzero(found))
+                if self.parents is not None:
+                    found &= self._have_parents(rows[: len(found)], array(reply.parents, np.int64))
             return reply
 
         reply = self.session.pools.exchange(pool, talk, self.deadline_s)

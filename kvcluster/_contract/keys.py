@@ -47,6 +47,11 @@ def check_num_keys(num_keys: int) -> None:
         raise ValueError(f"a call is limited to {MAX_KEYS_PER_CALL} keys, got {num_keys}")
 
 
+def parent_keys(keys: Int64Array) -> Int64Array:
+    """A chain's `parents`, for `Cache.get`."""
+    return np.concatenate([keys[:1], keys[:-1]])
+
+
 def block_keys(
     tokens: Int64Array,
     block_size: int,

@@ -15,7 +15,7 @@ from kvcluster._pool.residents import SAVED
 from kvcluster._pool.tiered import TieredDirectory, count_within, rows_of
 from kvcluster._storage.checksum import hash_parts
 from kvcluster._storage.disk import File, pair_up
-from kvcluster._storage.lookup import find_parts
+from kvcluster._storage.lookup import find_parts, stored_parents
 from kvcluster._wire import messages as m
 from kvcluster._wire.interfaces import Channel, Reactor
 from kvcluster._wire.messages import blob
@@ -152,7 +152,8 @@ class Loader:
         def done() -> None:
             self._residents.num_readers[chains] -= 1
 
-        reply = m.Reading(request.epoch, blob(found), blob(checksums), request.can_map)
+        parents = blob(stored_parents(self._arena.entries, request.rows))
+        reply = m.Reading(request.epoch, blob(found), blob(checksums), request.can_map, parents)
         if request.can_map:
             self._copying[client] = chains, self._reactor.now_s() + _MAPPED_COPY_S
             client.send(reply)
@@ -231,5 +232,6 @@ class Loader:
         sizes = parts["num_bytes"][:count].astype(np.int64)
         found = is_intact[:count] & (sizes == request.rows["num_bytes"][:count])
         spans = np.column_stack((load.buffer.ctypes.data + sizes.cumsum() - sizes, sizes))[found]
-        reply = m.Reading(request.epoch, blob(found), blob(parts["checksum"][:count][found]))
+        parents = blob(stored_parents(self._arena.entries, parts[:count]))
+        reply = m.Reading(request.epoch, blob(found), blob(parts["checksum"][:count][found]), parents=parents)
         client.send_with_bytes(reply, spans, load.drop_buffer)

@@ -18,7 +18,7 @@ from kvcluster._pool.scan_order import oldest_first
 from kvcluster._pool.teams import PoolTeams
 from kvcluster._pool.tier import DiskTier
 from kvcluster._pool.tiered import TieredDirectory
-from kvcluster._storage.lookup import find_parts
+from kvcluster._storage.lookup import find_parts, stored_parents
 from kvcluster._wire import messages as m
 from kvcluster._wire.admin_messages import Access
 from kvcluster._wire.drain_messages import Copy, HashOpen
@@ -314,7 +314,8 @@ class Pool:
             self._tier.loader.read(client, self._epoch, rows, request.can_map)
             return
         found, checksums, spans = find_parts(self._arena, rows, STORED)
-        client.send_with_bytes(m.Reading(self._epoch, blob(found), blob(checksums)), spans)
+        parents = blob(stored_parents(self._arena.entries, rows))
+        client.send_with_bytes(m.Reading(self._epoch, blob(found), blob(checksums), parents=parents), spans)
 
 
 def _rows(data: m.Blob) -> Records:

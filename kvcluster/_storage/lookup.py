@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.records import ENTRY, ROW, STORED
+from kvcluster._contract.records import ENTRY, HAS_PARENT, ROW, STORED
 from kvcluster._contract.types import BoolArray, Int64Array, Records
 from kvcluster._native import kernel, prefetch
 from kvcluster._storage.arena import Arena
@@ -27,6 +27,12 @@ def find_parts(arena: Arena, rows: Records, state: int) -> FoundParts:
             arena.entries, arena.extents, rows, state, arena.data_address, arena.granule_bytes, arena.num_granules
         )
     )
+
+
+def stored_parents(entries: Records, rows: Records) -> Int64Array:
+    """The key that each row's part was written behind, or its own key if it began a chain."""
+    parts = entries.take(rows["slot"], mode="clip")
+    return np.where(parts["flags"] & HAS_PARENT, parts["parent_key"], parts["key"])
 
 
 def compile_lookup() -> None:

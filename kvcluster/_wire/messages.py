@@ -385,6 +385,8 @@ class Reading(Message):
     found: Blob
     checksums: Blob
     is_mapped: bool = False
+    # For each row, the key that its part was written behind.
+    parents: Blob = NO_BYTES
 
 
 # Events and metrics.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kvcluster._contract.keys import parent_keys
 from kvcluster._contract.types import Int64Array
 from kvcluster.integrations._vllm.identity import Identity, Rank
 from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Outcome, Step
@@ -217,4 +218,4 @@ class Mover:
 
 def _get(cache: Cache, keys: Int64Array, spec: str, offset: int, buffers: Any) -> int:
     # The scheduler's look-up has counted the request.
-    return cache.get(keys, {spec: buffers}, offset, is_repeat=True)
+    return cache.get(keys, {spec: buffers}, offset, parents=parent_keys(keys), is_repeat=True)

@@ -88,7 +88,7 @@ class RequestRelay(StoreOwner):
             return not self._store.put_kv(keys, shard, memory, deadline_s).num_failed
 
         def is_state_sent() -> bool:
-            return self._store.put_state(keys[-1:], shard, memory)
+            return self._store.put_state(keys, shard, memory)
 
         if not (_retry(is_kv_sent, deadline_s) and _retry(is_state_sent, deadline_s)):
             raise KVClusterError(f"rank {rank} could not send the request within {timeout_s:g} s; {_SEE_LOG}")
@@ -114,7 +114,7 @@ class RequestRelay(StoreOwner):
 
         def has_state() -> bool:
             assert store.state is not None
-            return store.state.match(keys[-1:], is_repeat=True) == 1 and store.get_state(keys[-1:], shard, memory)
+            return store.state.match(keys[-1:], is_repeat=True) == 1 and store.get_state(keys, shard, memory)
 
         if not _retry(has_kv, deadline_s):
             missing = f"{len(keys) - num_ready} of {len(keys)} blocks"

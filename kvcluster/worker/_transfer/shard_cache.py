@@ -66,7 +66,7 @@ class ShardCache(StoreOwner):
         all_keys = _checked(keys)
         memory = ShardMemory(view, self.shard, len(all_keys), to_fill=False, has_state=True)
         result = self._store.put_kv(all_keys, self.shard, memory)
-        if result.num_failed or not len(all_keys) or self._store.put_state(all_keys[-1:], self.shard, memory):
+        if result.num_failed or not len(all_keys) or self._store.put_state(all_keys, self.shard, memory):
             return result
         # The state is part of the last block.
         if result.num_stored:
@@ -87,7 +87,7 @@ class ShardCache(StoreOwner):
         num_ready = self._store.get_kv(all_keys, shard, memory, first_block)
         if self._store.state is None:
             return num_ready
-        is_complete = 0 < num_ready == len(all_keys) and self._store.get_state(all_keys[-1:], shard, memory)
+        is_complete = 0 < num_ready == len(all_keys) and self._store.get_state(all_keys, shard, memory)
         return num_ready if is_complete else 0
 
 

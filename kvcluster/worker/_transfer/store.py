@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from kvcluster._client.cache import Cache, Counters
 from kvcluster._client.instances import check_text
 from kvcluster._client.stub import Stub
+from kvcluster._contract.keys import parent_keys
 from kvcluster._contract.limits import MAX_PARTS_PER_CALL
 from kvcluster._contract.types import Int64Array, ModelDeployment, PutResult, QueryType
 from kvcluster.worker._arrays import bits_dtype
@@ -105,8 +106,10 @@ class ShardStore:
             return len(keys)
         cover = self._kv_grid.cover(shard.layers, shard.heads)
         own_keys, num_done = keys[shard.cp_rank :: shard.cp], shard.num_blocks(start)
+        parents = parent_keys(keys)[shard.cp_rank :: shard.cp]
         for first, cells in self._batches(self._kv_grid, cover, num_done, len(own_keys), deadline_s):
-            num_hits = self.kv.get(own_keys[: first + len(cells)], cover.by_spec(cells), first, is_repeat=True)
+            stop = first + len(cells)
+            num_hits = self.kv.get(own_keys[:stop], cover.by_spec(cells), first, parents=parents[:stop], is_repeat=True)
             num_done = first + num_hits
             blocks = self._as_kv(cells)[:num_hits, within(shard.layers, cover.layers)]
             scatter(memory.pair_kv(slice(first, num_done), shard.layers, shard.heads, blocks))
@@ -114,20 +117,21 @@ class ShardStore:
                 break
         return min(len(keys), shard.cp_rank + num_done * shard.cp)
 
-    def put_state(self, key: Int64Array, shard: Shard, memory: ShardMemory) -> bool:
+    def put_state(self, keys: Int64Array, shard: Shard, memory: ShardMemory) -> bool:
+        """Store the state at the end of a chain."""
         if self.state is None or not shard.rnn_layers:
             return True
         cover = self._state_grid.cover(shard.rnn_layers, shard.rnn_slices)
         with self._staged(self._state_grid, cover, 1) as cells:
             gather(self._pair_state(shard, memory, cells[0]))
-            return not self.state.put(key, cover.by_spec(cells)).num_failed
+            return not self.state.put([_state_parent(keys), keys[-1]], cover.by_spec(cells), 1).num_failed
 
-    def get_state(self, key: Int64Array, shard: Shard, memory: ShardMemory) -> bool:
+    def get_state(self, keys: Int64Array, shard: Shard, memory: ShardMemory) -> bool:
         if self.state is None or not shard.rnn_layers:
             return True
         cover = self._state_grid.cover(shard.rnn_layers, shard.rnn_slices)
         with self._staged(self._state_grid, cover, 1) as cells:
-            if not self.state.get(key, cover.by_spec(cells), is_repeat=True):
+            if not self.state.get(keys[-1:], cover.by_spec(cells), parents=[_state_parent(keys)], is_repeat=True):
                 return False
             scatter(self._pair_state(shard, memory, cells[0, :, within(shard.rnn_layers, cover.layers)]))
         return True
@@ -185,6 +189,11 @@ class ShardStore:
             ssm = data[:, :ssm_bytes].view(bits_dtype(rnn.ssm_dtype)).reshape(ssm_shape)
             conv = data[:, ssm_bytes:].view(bits_dtype(rnn.conv_dtype)).reshape(conv_shape)
             yield from memory.pair_state(shard.rnn_layers, range(column, column + 1), ssm, conv)
+
+
+def _state_parent(keys: Int64Array) -> np.int64:
+    """It tells chains with the same last key apart. The real parent's key would keep that block's state cached."""
+    return np.int64(~keys[-2:][0])
 
 
 class StoreOwner:

@@ -8,6 +8,7 @@ from typing import Any
 from kvcluster._client.cache import Cache
 from kvcluster._client.stub import Stub
 from kvcluster._contract.config import DEFAULT_GROUP
+from kvcluster._contract.keys import parent_keys
 from kvcluster._contract.limits import MAX_PARTS_PER_CALL
 from kvcluster._contract.types import Int64Array, ModelDeployment
 from kvcluster.worker._checks import check_type
@@ -76,11 +77,10 @@ class StorageTier:
 
     def read(self, keys: Int64Array, block_ids: Sequence[int], offset: int, num_tokens: int) -> int:
         """Load the run of blocks from `keys[offset]` on, and return its length. `block_ids` go with `keys`."""
-        num_stored = self._cache.match(keys, num_tokens=num_tokens, is_repeat=not self._speaks_for_all)
-        # A gap among the blocks that the tree has itself says nothing about those behind them.
-        end = num_stored if num_stored >= offset else len(keys)
+        end = offset + self._cache.match(keys, offset, num_tokens=num_tokens, is_repeat=not self._speaks_for_all)
         for start, stop in self._calls(offset, end):
-            num_read = self._cache.get(keys[:stop], self._buffers(block_ids[start:stop]), start, is_repeat=True)
+            buffers = self._buffers(block_ids[start:stop])
+            num_read = self._cache.get(keys[:stop], buffers, start, parents=parent_keys(keys[:stop]), is_repeat=True)
             if start + num_read < stop:
                 return start + num_read - offset
         return end - offset

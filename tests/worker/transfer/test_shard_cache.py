@@ -139,3 +139,25 @@ def test_no_cluster_is_a_miss_and_a_failed_put():
     cache, whole = ShardCache(Stub(), "away", ParallelLayout(HYBRID), 0), whole_request(HYBRID, 6)
     assert (cache.match(KEYS), cache.get(KEYS, whole.view()), cache.put(KEYS, whole.view())) == (0, 0, (0, 0, 6))
     assert cache.counters.num_faults
+
+
+@pytest.mark.parametrize("cp", [1, 2])
+def test_a_block_of_another_chain_with_the_same_key_is_a_miss(cluster, cp):
+    name, layout, reader = f"collision-{cp}", ParallelLayout(DENSE), ParallelLayout(DENSE, cp=cp)
+    keys, whole = np.array([1, 2, 3, KEYS[3], 5, 6]), whole_request(DENSE, 6, seed=1)
+    store(cluster.stub, name, layout, whole_request(DENSE, 6))
+    store(cluster.stub, name, layout, whole, keys)
+    views = {rank: cut(whole, reader, rank).blank().view() for rank in reader.ranks}
+    assert min(ShardCache(cluster.stub, name, reader, rank).get(keys, view) for rank, view in views.items()) == 3
+
+
+def test_the_state_of_another_chain_with_the_same_last_key_is_a_miss(cluster):
+    cache = ShardCache(cluster.stub, "state-collision", ParallelLayout(HYBRID), 0)
+    keys, whole = np.array([1, 2, 3, 4, 5, KEYS[5]]), whole_request(HYBRID, 6, seed=1)
+    cache.put(KEYS, whole_request(HYBRID, 6).view())
+    cluster.stub.remove_cache("", "state-collision", KEYS)
+    cache.put(keys, whole.view())
+    target = whole.blank()
+    assert cache.get(keys, target.view()) == 0
+    cache.put(keys, whole.view())
+    assert cache.get(keys, target.view()) == 6 and target == whole

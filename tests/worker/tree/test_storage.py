@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvcluster import Cache
-from kvcluster._contract.keys import block_keys
+from kvcluster._contract.keys import block_keys, extend_chain
 from kvcluster.worker import OutOfBlocksError, ParallelLayout, PrefixTree, ShardCache, ShardView, TreeStorage
 from kvcluster.worker._tree import storage
 from tests.harness import LocalCluster, wait_until
@@ -172,3 +172,16 @@ def test_an_outage_costs_only_the_storage_hits():
         tree = make_tree(where, device=2)
     assert [serve(tree, tokens_of(letters)) for letters in ("AB", "XY", "AB")] == [(0, 0, 0), (0, 0, 0), (0, 8, 0)]
     assert tree.flush() and tree.num_available_blocks == 2
+
+
+def test_a_block_of_another_prompt_with_the_same_key_is_a_miss(where, monkeypatch):
+    def colliding(*arguments):
+        state, keys = extend_chain(*arguments)
+        keys[1:2] = 77
+        return state, keys
+
+    monkeypatch.setattr("kvcluster.worker._tree.prompts.extend_chain", colliding)
+    store(where, "ABC")
+    store(where, "XYZ")
+    with make_tree(where) as tree:
+        assert serve(tree, tokens_of("XYZ")) == (0, 0, 4)
