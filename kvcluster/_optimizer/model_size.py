@@ -1,95 +1,153 @@
-"""A model's KV bytes per token, from its Hugging Face `config.json`."""
+"""A model's KV bytes per token, from its Hugging Face `config.json`, in the layouts that vLLM uses."""
 
-import json
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from kvcluster._contract.text import read_text_file
+from kvcluster._contract.sizes import format_size
+from kvcluster._optimizer.model_config import ModelFields, as_count, read_model_fields
+from kvcluster._optimizer.model_layers import Kind, Layer, read_layers
 
 _BYTES_BY_DTYPE = {
     **dict.fromkeys(("float32", "fp32", "float"), 4),
     **dict.fromkeys(("float16", "fp16", "half", "bfloat16", "bf16"), 2),
-    **dict.fromkeys(("float8", "fp8", "fp8_e4m3", "fp8_e5m2", "float8_e4m3fn", "float8_e5m2", "int8"), 1),
+    **dict.fromkeys(("float8", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "float8_e4m3fn", "float8_e5m2", "int8"), 1),
 }
-_NESTED_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
+# The name of each kind in `compress_rates`, its older field, and the usual number of tokens to an entry.
+_COMPRESSION = {
+    Kind.COMPRESSED_SPARSE: ("compressed_sparse_attention", "compress_rate_csa", 4),
+    Kind.COMPRESSED_HEAVILY: ("heavily_compressed_attention", "compress_rate_hca", 128),
+}
+_KV_HEADS = (
+    *("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_n_heads", "n_head_kv"),
+    *("multi_query_group_num", "num_attention_groups", "num_query_groups"),
+)
 
 
 def bytes_per_token(path: Path, kv_dtype: str | None, warn: Callable[[str], None]) -> int:
     """For one copy of keys and values, over all layers and ranks. `path` is the file or its folder."""
     path = path / "config.json" if path.is_dir() else path
+    fields = read_model_fields(path)
+    given_bytes = None if kv_dtype is None or kv_dtype.strip().lower() == "auto" else _dtype_bytes(kv_dtype)
     try:
-        config = json.loads(read_text_file(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    for name in _NESTED_MODELS:
-        if isinstance(config.get(name), dict):
-            config = config[name]
-            dtype = config.get("dtype") or config.get("torch_dtype") or dtype
-    if not (kv_dtype or dtype):
-        warn(f"{path} names no dtype, so 2 bytes a value are assumed")
-    value_bytes = _value_bytes(str(kv_dtype or dtype or "bf16"))
-    try:
-        return _num_attention_layers(config, warn) * _values_per_layer(config) * value_bytes
+        layers = read_layers(fields)
+        if any(layer.kind in _COMPRESSION for layer in layers):
+            # vLLM keeps this family's cache in fp8 unless it is told otherwise.
+            total_bytes = _compressed_model_bytes(layers, given_bytes or 1, warn)
+        else:
+            total_bytes = _model_bytes(fields, layers, given_bytes or _own_dtype_bytes(fields, warn), warn)
     except ValueError as error:
         raise ValueError(f"{path}: {error}; give the bytes per token instead") from None
+    if unknown := fields.not_understood():
+        warn(
+            f"{path} has fields about its cache that are not understood ({', '.join(unknown):.300}), so "
+            f"{format_size(total_bytes)} a token may be far off; give the bytes per token if you know them"
+        )
+    return total_bytes
 
 
-def _value_bytes(dtype: str) -> int:
+def _dtype_bytes(dtype: str) -> int:
     name = dtype.strip().lower().removeprefix("torch.")
     if name not in _BYTES_BY_DTYPE:
         raise ValueError(f"unknown KV dtype {dtype!r:.40}; use fp32, bf16, fp16, fp8 or int8")
     return _BYTES_BY_DTYPE[name]
 
 
-def _optional(config: dict[str, Any], *names: str) -> int:
-    """The first of these counts that is set, or 0."""
-    for name in names:
-        if (value := config.get(name)) is not None:
-            digits = str(value).strip().removesuffix(".0")
-            if not digits.isdecimal() or len(digits) > 9:
-                raise ValueError(f"`{name}` must be a whole number, got {value!r:.40}")
-            return int(digits)
-    return 0
+def _own_dtype_bytes(fields: ModelFields, warn: Callable[[str], None]) -> int:
+    if not (dtype := fields.get("dtype", "torch_dtype")):
+        warn("the model names no dtype, so 2 bytes a value are assumed")
+    value_bytes = _dtype_bytes(str(dtype or "bf16"))
+    if value_bytes == 4:
+        warn("the cache is counted in float32, which vLLM runs in 16 bits by default; if yours does, give a KV dtype")
+    quantization = fields.table("quantization_config")
+    for table in (quantization, ModelFields(quantization).table("quantization")):
+        if table.get("kv_cache_scheme") or table.get("kv_cache_quant_algo"):
+            warn(f"the cache is counted in {dtype or 'bf16'}, but the checkpoint quantizes it; give its KV dtype")
+    return value_bytes
 
 
-def _required(config: dict[str, Any], *names: str) -> int:
-    if count := _optional(config, *names):
-        return count
-    raise ValueError(f"`{names[0]}` is missing or 0")
-
-
-def _num_attention_layers(config: dict[str, Any], warn: Callable[[str], None]) -> int:
-    num_layers = _required(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
-    layer_types = config.get("layer_types") or config.get("layers_block_type")
-    if isinstance(layer_types, list):
-        num_attending = sum(name in ("hybrid", "attention") or _has_keys(str(name)) for name in layer_types)
-    elif isinstance(pattern := config.get("hybrid_override_pattern"), str):
-        num_attending = pattern.count("*")
-    else:
-        num_attending = num_layers // (_optional(config, "full_attention_interval", "attn_layer_period") or 1)
-    if num_attending == 0:
+def _model_bytes(fields: ModelFields, layers: list[Layer], value_bytes: int, warn: Callable[[str], None]) -> int:
+    bytes_by_kind: Counter[Kind] = Counter()
+    for layer in layers:
+        if layer.kind in (Kind.FULL, Kind.WINDOW):
+            bytes_by_kind[layer.kind] += _layer_bytes(layer, value_bytes)
+    if not bytes_by_kind:
         raise ValueError("no layer has attention")
-    if num_attending < num_layers:
-        warn(f"only {num_attending} of the model's {num_layers} layers have keys and values; other state is left out")
-    return num_attending
+    for message in _caveats(fields, layers, bytes_by_kind):
+        warn(message)
+    return bytes_by_kind.total()
 
 
-def _has_keys(layer_type: str) -> bool:
-    return layer_type.endswith("_attention") and layer_type != "linear_attention"
+def _caveats(fields: ModelFields, layers: list[Layer], bytes_by_kind: Counter[Kind]) -> Iterator[str]:
+    num_by_kind = Counter(layer.kind for layer in layers)
+    if num_by_kind[Kind.RECURRENT]:
+        yield f"{num_by_kind[Kind.RECURRENT]} of the model's {len(layers)} layers are recurrent, and are left out"
+    elif names := fields.names_like(r"mamba|^ssm_|^linear_\w*(head|conv|attn)|^kda_|^lightning_|state_size$"):
+        yield (
+            f"the model has recurrent state (`{names[0]}`), which is left out, and names no layers that have only "
+            "that, so all count as attention"
+        )
+    if fields.get("model_type") == "minicpm3":
+        yield "the latent vectors are counted, but vLLM keeps this model's whole keys and values, which is far more"
+    if len(bytes_by_kind) > 1:
+        yield (
+            f"{num_by_kind[Kind.WINDOW]} of the model's {len(layers)} layers attend to a window. They count in full, "
+            f"since every block is saved; the others alone take {format_size(bytes_by_kind[Kind.FULL])} a token"
+        )
 
 
-def _values_per_layer(config: dict[str, Any]) -> int:
-    if latent := _optional(config, "kv_lora_rank"):
+def _layer_bytes(layer: Layer, value_bytes: int) -> int:
+    fields = layer.fields
+    num_kv_heads, head_dim = fields.count(*_KV_HEADS), fields.count("head_dim", "attention_head_dim", "kv_channels")
+    v_head_dim, rope_dim = fields.count("v_head_dim"), fields.count("qk_rope_head_dim")
+    num_heads = fields.count("num_attention_heads", "n_head", "n_heads")
+    if latent_dim := fields.count("kv_lora_rank"):
         # Multi-head latent attention keeps one vector for all heads, in place of both keys and values.
-        return latent + _optional(config, "qk_rope_head_dim")
-    num_heads = _required(config, "num_attention_heads", "n_head", "n_heads")
-    num_kv_heads = _optional(config, "num_key_value_heads", "num_kv_heads", "multi_query_group_num") or num_heads
-    if config.get("multi_query") is True and not config.get("new_decoder_architecture"):
+        indexer_bytes = _indexer_bytes(fields)
+        own_indexer_bytes = indexer_bytes if layer.has_own_indexer and layer.kind is Kind.FULL else 0
+        if indexer_bytes and value_bytes == 1:
+            # Sparse attention's fp8 layout has scales, and leaves the rotary part in 16 bits.
+            return _scaled_fp8_bytes(latent_dim) + 2 * rope_dim + own_indexer_bytes
+        return (latent_dim + rope_dim) * value_bytes + own_indexer_bytes
+    if not num_heads:
+        raise ValueError("`num_attention_heads` is missing or 0")
+    if group_size := fields.count("n_heads_in_group"):
+        num_kv_heads = max(1, num_heads // group_size)
+    is_multi_query = fields.flag("multi_query") and not fields.flag("new_decoder_architecture")
+    if is_multi_query or fields.get("attn_type") == "multiquery_attention":
         num_kv_heads = 1
-    head_dim = _optional(config, "head_dim", "kv_channels")
-    head_dim = head_dim or max(1, _required(config, "hidden_size", "n_embd", "d_model") // num_heads)
-    return num_kv_heads * (head_dim + (_optional(config, "v_head_dim") or head_dim))
+    head_dim = head_dim or max(1, fields.required_count("hidden_size", "n_embd", "d_model", "dim") // num_heads)
+    return (num_kv_heads or num_heads) * (head_dim + (v_head_dim or head_dim)) * value_bytes
+
+
+def _indexer_bytes(fields: ModelFields) -> int:
+    """The indexer of DeepSeek's sparse attention keeps one key for all heads, always in fp8."""
+    return _scaled_fp8_bytes(fields.count("index_head_dim"))
+
+
+def _scaled_fp8_bytes(num_values: int) -> int:
+    return num_values + 4 * (num_values // 128)
+
+
+def _compressed_model_bytes(layers: list[Layer], value_bytes: int, warn: Callable[[str], None]) -> int:
+    """DeepSeek V4. One vector serves as both key and value, and every layer has a short window besides."""
+    total_bytes, window_bytes = 0.0, 0
+    for kind, fields, _ in layers:
+        head_dim, rope_dim = fields.required_count("head_dim"), fields.count("qk_rope_head_dim") or 64
+        entry_bytes = head_dim * value_bytes
+        if value_bytes == 1:
+            # The rotary part stays in 16 bits, and every 64 values have a byte of scale.
+            entry_bytes += rope_dim + head_dim // 64
+        entry_bytes *= fields.count(*_KV_HEADS) or 1
+        window_bytes += entry_bytes
+        if kind in _COMPRESSION:
+            name, older_name, usual_rate = _COMPRESSION[kind]
+            stated_rate = fields.count(older_name) or as_count(fields.table("compress_rates").get(name, 0), name)
+            indexer_bytes = _indexer_bytes(fields) if kind is Kind.COMPRESSED_SPARSE else 0
+            total_bytes += (entry_bytes + indexer_bytes) / (stated_rate or usual_rate)
+    warn(
+        f"only the compressed cache is counted, in {8 * value_bytes} bits; saving every layer's sliding window for "
+        f"every block too would add {format_size(window_bytes)} a token"
+    )
+    return math.ceil(total_bytes)
