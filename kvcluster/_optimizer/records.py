@@ -1,4 +1,4 @@
-"""One line of any trace format, checked and with its numbers read."""
+"""One record of any trace format, checked and with its numbers read."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,11 +7,11 @@ from typing import Annotated
 
 import msgspec
 
-from kvcluster._optimizer.lines import Line, read_lines
+from kvcluster._contract.text import SAVE_AS_UTF_8
+from kvcluster._optimizer.entries import Entry, read_entries
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 Mask = int | list[bool] | None
-_LONE_BYTE = re.compile(r"(?<!\\)((?:\\\\)*)\\x([0-9a-f]{2})")
 
 
 class Record(msgspec.Struct, gc=False):
@@ -49,21 +49,20 @@ class Record(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Record, strict=False).decode
 
 
-def read_records(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[Line, Record]]:
-    for line in read_lines(path, warn):
+def read_records(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[Entry, Record]]:
+    for entry in read_entries(path, warn):
         try:
-            # The reader has escaped each byte that is not UTF-8; JSON spells that differently.
-            record = _decode(_LONE_BYTE.sub(r"\1\\u00\2", line.text) if "\\x" in line.text else line.text)
+            record = _decode(entry.text)
         except msgspec.ValidationError as error:
-            if line.is_ended or _is_json(line.text) or not line.text.startswith("{"):
-                raise ValueError(f"{line.place}: {_describe(error, line)}") from None
-            warn(f"{line.place}: the last line is cut short, and is left out")
+            if entry.is_ended or _is_json(entry.text) or not entry.text.startswith("{"):
+                raise ValueError(f"{entry.place}: {_describe(error, entry)}") from None
+            warn(f"{entry.place}: the last line is cut short, and is left out")
         except (msgspec.DecodeError, RecursionError) as error:
-            if line.is_ended or not line.text.startswith("{"):
-                raise ValueError(f"{line.place}: {_describe(error, line)}") from None
-            warn(f"{line.place}: the last line is cut short or damaged, and is left out ({error})")
+            if entry.is_ended or not entry.text.startswith("{"):
+                raise ValueError(f"{entry.place}: {_describe(error, entry)}") from None
+            warn(f"{entry.place}: the last line is cut short or damaged, and is left out ({error})")
         else:
-            yield line, record
+            yield entry, record
 
 
 def _is_json(text: str) -> bool:
@@ -74,14 +73,16 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _describe(error: Exception, line: Line) -> str:
-    if line.text.startswith("version https://git-lfs"):
+def _describe(error: Exception, entry: Entry) -> str:
+    if "\0" in entry.text[:4]:
+        return f"it {SAVE_AS_UTF_8}"
+    if entry.text.startswith("version https://git-lfs"):
         return "this is a Git LFS pointer; fetch the trace with `git lfs pull`"
-    if line.text == "{" or not line.text.startswith("{"):
-        return f"expected one JSON object a line, got {line.text[:40]!r}"
+    if entry.text == "{" or not entry.text.startswith("{"):
+        return f"expected one JSON object a line, got {entry.text[:40]!r}"
     if re.search(r"got `float` - at `\$\.(hash_ids|\w*keys)", str(error)):
         return f"{error}: keys are whole numbers, and a float loses the last digits of a large one".replace("`$.", "`")
     if position := re.search(r"\(byte (\d+)\)$", str(error)):
-        excerpt = line.text.encode()[max(0, int(position[1]) - 20) :][:40].decode(errors="replace")
+        excerpt = entry.text.encode()[max(0, int(position[1]) - 20) :][:40].decode(errors="replace")
         return f"{error}, near {excerpt!r}"
     return str(error).replace("Input data was truncated", "the JSON is cut short").replace("`$.", "`")

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ from kvcluster._contract.limits import MAX_OPEN_WRITES
 from kvcluster._contract.masks import pack_mask, selected
 from kvcluster._contract.types import BoolArray, Int64Array
 from kvcluster._native import kernel
-from kvcluster._optimizer.lines import Line
+from kvcluster._optimizer.entries import Entry
 from kvcluster._optimizer.records import Mask, Record, read_records
 
 _Value = TypeVar("_Value")
@@ -25,6 +25,9 @@ _MOONCAKE_BLOCK_SIZE = 512
 _BAILIAN_BLOCK_SIZE = 16
 _NUM_LOOKAHEAD_RECORDS = 256
 _MAX_WARNINGS = 20
+_TAIR_TYPES = ("get", "write", "request")
+# A key below this is no hash of content, but a number that the trace's maker gave out.
+_MAX_SERIAL_KEY = 1 << 32
 _QUERY_TYPES = ("prefix_match", "batch_get", "reverse_roll_sw_match")
 
 
@@ -63,43 +66,88 @@ class TraceNotes:
 def read_trace(
     path: str | os.PathLike[str], block_size: int | None = None, notes: TraceNotes | None = None
 ) -> Iterator[Request]:
-    """Read a file, or a folder of rotated files. Raises `ValueError` with the line and the cause.
+    """Read a file, or a folder of them. Raises `ValueError` with the line and the cause.
 
     `block_size` is for formats that do not state it; by default the lengths tell. Without `notes`, warnings are logged.
     """
-    reader = _Reader(Path(path), block_size, TraceNotes() if notes is None else notes)
-    yield from reader.requests()
-    if notes is None:
-        for message in reader.notes.warnings:
+    taken = TraceNotes() if notes is None else notes
+    try:
+        yield from _requests(Path(path), block_size, taken)
+    finally:
+        for message in taken.warnings if notes is None else ():
             logging.getLogger(__name__).warning("%s", message)
 
 
+def _requests(path: Path, block_size: int | None, notes: TraceNotes) -> Iterator[Request]:
+    num_queries = 0
+    salts: dict[Path, int] = {}
+    for file, records in groupby(read_records(path, notes.warn), _file_that_numbers_blocks):
+        # The first file's salt is 0, so a trace of one file keeps its ids.
+        salt = 0 if file is None else salts.setdefault(file, len(salts) * 0x9E3779B97F4A7C15 % (1 << 63))
+        for request in _Reader(records, block_size, salt, notes).requests():
+            num_queries += request.is_query
+            yield request
+    if num_queries == 0:
+        raise ValueError("; ".join([f"{path} holds no requests", *notes.warnings]))
+
+
+def _file_that_numbers_blocks(read: tuple[Entry, Record]) -> Path | None:
+    """Published traces each number their blocks from 0. None is for events, whose keys are global."""
+    entry, record = read
+    return entry.path if record.hash_ids is not None or record.type in _TAIR_TYPES else None
+
+
 class _Reader:
-    def __init__(self, path: Path, block_size: int | None, notes: TraceNotes) -> None:
+    """Reads one file that numbers its own blocks, or all files of an event log."""
+
+    def __init__(
+        self, records: Iterator[tuple[Entry, Record]], block_size: int | None, salt: int, notes: TraceNotes
+    ) -> None:
         self.notes = notes
-        self._path = path
-        self._records = read_records(path, notes.warn)
-        self._ahead: deque[tuple[Line, Record]] = deque()
+        self._records = records
+        self._salt = salt
+        self._ahead: deque[tuple[Entry, Record]] = deque()
         self._given_block_size = block_size
         self._block_sizes: dict[str, int] = {}
         self._open_writes: dict[tuple[str, str], tuple[Int64Array, BoolArray]] = {}
+        self._hash_ids_format = ""
+        self._first_timestamp: float | None = None
+        self._has_time_passed = False
 
     def requests(self) -> Iterator[Request]:
-        num_queries = 0
-        while entry := (self._ahead.popleft() if self._ahead else next(self._records, None)):
-            line, record = entry
+        while read := (self._ahead.popleft() if self._ahead else next(self._records, None)):
+            entry, record = read
             instance_id = _instance_of(record)
             if instance_id not in self._block_sizes and (record.hash_ids is not None or _keys_of(record) is not None):
                 self._block_sizes[instance_id] = self._find_block_size(record)
+            if record.hash_ids is not None and record.timestamp is not None:
+                self._notice_restart(entry, record.timestamp)
             try:
                 request = self._convert(record, instance_id)
             except ValueError as error:
-                raise ValueError(f"{line.place}: {error}") from None
+                raise ValueError(f"{entry.place}: {error}") from None
             if request is not None:
-                num_queries += request.is_query
-                yield request
-        if num_queries == 0:
-            raise ValueError("; ".join([f"{self._path} holds no requests", *self.notes.warnings]))
+                yield self._apart_from_other_files(request, record) if self._salt else request
+
+    def _notice_restart(self, entry: Entry, timestamp: float) -> None:
+        if self._first_timestamp is None:
+            self._first_timestamp = timestamp
+        elif timestamp > self._first_timestamp:
+            self._has_time_passed = True
+        elif self._has_time_passed:
+            self.notes.warn(
+                f"the time in {entry.path} starts over; if it joins unrelated traces, their equal ids pass for reuse, "
+                "so give them as files in a folder"
+            )
+
+    def _apart_from_other_files(self, request: Request, record: Record) -> Request:
+        is_serial = (record.hash_ids is not None) | ((request.keys >= 0) & (request.keys < _MAX_SERIAL_KEY))
+        if is_serial.any():
+            self.notes.warn(
+                "each file numbers its own blocks, so the files share none, and run one after another; "
+                "if they are parts of one trace, join them with `cat`"
+            )
+        return request._replace(keys=np.where(is_serial, request.keys ^ self._salt, request.keys))
 
     def _find_block_size(self, first: Record) -> int:
         if first.block_size or self._given_block_size:
@@ -136,21 +184,24 @@ class _Reader:
 
     def _from_hash_ids(self, record: Record, instance_id: str) -> Request:
         block_size, ids = self._block_sizes[instance_id], _required(record.hash_ids, "hash_ids")
-        if self.notes.format not in ("mooncake", "bailian"):
-            self._set_format("mooncake" if record.chat_id is None and block_size != _BAILIAN_BLOCK_SIZE else "bailian")
+        if not self._hash_ids_format:
+            is_mooncake = record.chat_id is None and block_size != _BAILIAN_BLOCK_SIZE
+            self._hash_ids_format = "mooncake" if is_mooncake else "bailian"
+            if self.notes.format not in ("mooncake", "bailian"):
+                self._set_format(self._hash_ids_format)
         num_tokens = _required(record.input_length, "input_length")
         if not num_tokens // block_size <= len(ids) <= num_tokens // block_size + 1:
             raise ValueError(f"{len(ids)} hash_ids do not fit input_length {num_tokens} in {block_size}-token blocks")
         keys, time_s = as_int64(ids, "`hash_ids`")[: num_tokens // block_size], record.timestamp or 0.0
-        if self.notes.format == "mooncake" and block_size == _MOONCAKE_BLOCK_SIZE:
+        if self._hash_ids_format == "mooncake" and block_size == _MOONCAKE_BLOCK_SIZE:
             return Request(keys, num_tokens, block_size, time_s / 1e3, instance_id)
         # Chaining does no harm to ids that already stand for prefixes.
-        time_s /= 1e3 if self.notes.format == "mooncake" else 1
+        time_s /= 1e3 if self._hash_ids_format == "mooncake" else 1
         return Request(_chain_ids(keys), num_tokens, block_size, time_s, instance_id)
 
     def _from_tair(self, record: Record, instance_id: str) -> Request:
         self._set_format("tair-kvcache")
-        if record.type not in ("get", "write", "request"):
+        if record.type not in _TAIR_TYPES:
             raise ValueError(f"`type` must be get, write or request, got {record.type!r:.40}")
         if record.timestamp_ns is not None and not record.timestamp_ns > 0:
             raise ValueError("`timestamp_ns` must be positive")

@@ -48,7 +48,7 @@ def test_table_csv_and_plot(optimize, tmp_path):
 def test_capacities_in_bytes_use_the_models_size(optimize, tmp_path):
     model = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 4, "dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(model))
-    _, output, _ = optimize("--model-config", "config.json", "--capacity-bytes", "3.5KiB", "--policy=lru", "--csv=-")
+    _, output, _ = optimize("--model-config", "config.json", "--capacity-bytes", "3.5KiB", "--policy=LRU", "--csv=-")
     assert output.splitlines()[1] == f"lru,3,3072,{64 / 170}"
 
 
@@ -67,6 +67,8 @@ def test_biases_are_reported(optimize):
         (["--policy", "fifo"], "unknown policy 'fifo'"),
         (["--capacity-blocks", "-1"], "--capacity-blocks"),
         (["--capacity-bytes", "1GiB"], "bytes per token"),
+        (["--capacity-bytes", "500", "--bytes-per-token", "1"], "add a unit"),
+        (["--capacity-bytes", "1MiB", "--bytes-per-token", "1MiB"], "less than one block"),
         (["--bytes-per-token", "0"], "at least 1"),
         (["--bytes-per-token", "lots"], "not a size"),
         (["--model-config", "missing.json"], "cannot read"),

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from kvcluster._optimizer import files
 from kvcluster._optimizer.traces import TraceNotes, read_trace
 
 MOONCAKE = [
@@ -52,9 +53,11 @@ SAVED_FORMS = {
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),
     "utf-16": TEXT.encode("utf-16"),
-    "utf-16 without bom": TEXT.encode("utf-16-be"),
-    "gzipped utf-32": gzip.compress(TEXT.encode("utf-32")),
-    "legacy bytes in another field": TEXT.replace("{", '{"note": "caf\xe9 \\\\x41", ').encode("latin-1"),
+    "gzipped utf-16": gzip.compress(("\ufeff" + TEXT).encode("utf-16-be")),
+    "array": json.dumps(MOONCAKE),
+    "indented array": ("\n" + json.dumps(MOONCAKE, indent=2)).replace("\n", "\r\n").encode("utf-16"),
+    "joined arrays": json.dumps(MOONCAKE[:1]) + json.dumps([record | {"note": '"]}'} for record in MOONCAKE[1:]]),
+    "as jq prints it": "".join(json.dumps(record, indent=2) + "\n" for record in MOONCAKE),
     "blank lines": "\n \n" + TEXT.replace("\n", "\n\t\n"),
     "no last line break": TEXT.rstrip(),
     "strings": as_lines(
@@ -66,7 +69,9 @@ SAVED_FORMS = {
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
-def test_a_file_reads_the_same_however_it_was_saved(read, form):
+@pytest.mark.parametrize("chunk_bytes", [1, 7, 1 << 18])
+def test_a_file_reads_the_same_however_it_was_saved(read, form, chunk_bytes, monkeypatch):
+    monkeypatch.setattr(files, "_CHUNK_BYTES", chunk_bytes)
     requests, notes = read(SAVED_FORMS[form])
     assert (summary(requests), notes.format, notes.warnings) == (EXPECTED, "mooncake", [])
 
@@ -77,6 +82,35 @@ def test_a_last_line_that_is_cut_anywhere_is_left_out_with_a_warning(read):
         requests, notes = read(TEXT + last_line[:length])
         assert summary(requests) == EXPECTED
         assert "line 4: the last line is cut short" in notes.warnings[0]
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le", "utf-16-be", "utf-32"])
+def test_other_encodings_get_a_message(read, encoding):
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        read(TEXT.replace("output", "caf\xe9").encode(encoding))
+
+
+def test_a_log_that_ends_inside_a_character_is_only_cut_short(read):
+    requests, notes = read((TEXT + '{"source": "\xe9').encode()[:-1])
+    assert summary(requests) == EXPECTED
+    assert "line 4: the last line is cut short" in notes.warnings[0]
+
+
+def test_an_array_that_is_cut_anywhere_gives_its_whole_records_with_a_warning(read):
+    whole, last = json.dumps(MOONCAKE)[:-1], ', {"a": [true, -1.5e3], "b": "\\ud83d\\ude00 and more text"}'
+    for length in range(len(last)):
+        requests, notes = read(whole + last[:length])
+        assert summary(requests) == EXPECTED
+        assert "record 4: the file is cut short" in notes.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [("5", "expected a JSON object"), ('{"hash_ids": [1}', "malformed"), ('{"hash_ids": [1]}', "is missing")],
+)
+def test_a_bad_record_of_an_array_is_named_with_its_cause(read, record, cause):
+    with pytest.raises(ValueError, match=f"record 2: .*{cause}"):
+        read(f"[{json.dumps(MOONCAKE[0])}, {record}, {json.dumps(MOONCAKE[1])}]")
 
 
 def test_a_cut_gzip_stream_gives_what_it_has_with_a_warning(read):
@@ -212,3 +246,37 @@ def test_a_folder_is_read_in_the_order_of_its_names(tmp_path):
     (tmp_path / "events-1.jsonl.gz").write_bytes(gzip.compress(log(1)))
     (tmp_path / "notes.txt").write_text("not a log")
     assert [request.keys[0] for request in read_trace(tmp_path, notes=TraceNotes())] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("records", "is_shared"),
+    [
+        (MOONCAKE[:1] * 2, False),
+        ([{"chat_id": 1, "input_length": 32, "hash_ids": [0, 1]}] * 2, False),
+        ([tair("request", [0, 1], input_len=32)] * 2, False),
+        ([tair("request", [-5, 1 << 60], input_len=32)] * 2, True),
+        ([event("GetCacheLocation", keys=[0, 1], num_tokens=32, block_size=16)] * 2, True),
+    ],
+)
+@pytest.mark.parametrize("suffix", [".jsonl", ".json"])
+def test_files_share_only_keys_that_mean_the_same_in_each(tmp_path, records, is_shared, suffix):
+    for name in "abc":
+        (tmp_path / f"{name}{suffix}").write_text(as_lines(records) if suffix == ".jsonl" else json.dumps(records))
+    notes = TraceNotes()
+    keys = [request.keys.tolist() for request in read_trace(tmp_path, notes=notes)]
+    assert keys[::2] == keys[1::2]
+    assert len({key for each in keys for key in each}) == (2 if is_shared else 6)
+    assert ["numbers its own blocks" in warning for warning in notes.warnings] == [True] * (not is_shared)
+
+
+def test_each_trace_in_a_folder_has_its_own_block_size(tmp_path):
+    (tmp_path / "a.jsonl").write_text(TEXT)
+    (tmp_path / "b.jsonl").write_text(as_lines([{"chat_id": 1, "input_length": 40, "hash_ids": [0, 1, 2]}]))
+    (tmp_path / "c.json").write_text("{}")
+    notes = TraceNotes()
+    assert [request.block_size for request in read_trace(tmp_path, notes=notes)] == [512, 512, 512, 16]
+    assert "and not c.json" in notes.warnings[0]
+
+
+def test_traces_that_were_joined_into_one_file_get_a_warning(read):
+    assert ["starts over" in warning for warning in read(TEXT * 3)[1].warnings] == [True]
