@@ -1,10 +1,12 @@
 """Files of token ids or keys, as people save them: JSON, a table, or integers with anything usual between them."""
 
 import csv
+import io
 import json
 import re
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvcluster._contract.text import name_of_file, read_text_file
 
@@ -17,14 +19,28 @@ _BRACKETED = re.compile(r"(?:\w+\()?[\[(]+([^\[\]()]*)[\])]+")
 # The space tells it from a spreadsheet's #N/A.
 _COMMENT = re.compile(r"#(\s.*)?$")
 _EMPTY_CELL = re.compile(r"\d\s*[,;]\s*[,;][\s,;]*[-+\d]")
-_HEADING = re.compile(r"""[,;"'\t]*[A-Za-z_][A-Za-z_ ,;"'\t]*""")
-_COLUMNS = {"tokens": ("token", "token_id", "input_id"), "keys": ("key", "block_key")}
+# In order of preference: beside `token_id`, a column named `token` has the text.
+_COLUMNS = {
+    "tokens": (("token_id", "token_ids", "tokenid", "input_id", "input_ids", "prompt_token_ids"), ("token", "tokens")),
+    "keys": (("block_key", "block_keys"), ("key", "keys")),
+}
+_NAMES = re.compile(r"""[,;"'\t]*[A-Za-z_][A-Za-z_ ,;"'\t]*""")
+# Excel's way to name a file's separator.
+_SEPARATOR_LINE = re.compile(r"sep=.")
+_MAX_LINES_BEFORE_HEADING = 32
 # As pandas writes a column that once had a gap. Longer numbers have lost digits on the way.
 _WHOLE_FLOAT = re.compile(r"(-?\d{1,15})\.0", re.ASCII)
 _WITH_THOUSANDS = re.compile(r"-?\d{1,3}(?:[,' \u00a0\u202f]\d{3})*")
 
-# Its number, and its text.
-_Line = tuple[int, str]
+
+class _Heading(NamedTuple):
+    line_number: int
+    separator: str
+    num_cells: int
+    # The column that has the numbers.
+    column: int
+    # The column `id`, which has them instead if that one is named `token` and holds text.
+    id_column: int | None
 
 
 def read_prefix(tokens_file: str | None, keys_file: str | None) -> tuple[list[int] | None, list[int] | None]:
@@ -41,7 +57,12 @@ def read_integers(path: str, what: str) -> list[int]:
     file = None if path == "-" else Path(path)
     text = read_text_file(file, _MAX_BYTES)
     try:
-        numbers = _from_object(text, what) if text.lstrip().startswith("{") else _from_text(text, what)
+        if text.lstrip().startswith("{"):
+            numbers = _from_object(text, what)
+        elif heading := _find_heading(text, what):
+            numbers = _from_table(text, heading)
+        else:
+            numbers = _from_list(text, what)
         if not numbers:
             raise ValueError(f"it has no {what}")
     except ValueError as error:
@@ -65,13 +86,84 @@ def _from_object(text: str, what: str) -> list[int]:
     return [_integer(str(value), names[0]) for value in values]
 
 
-def _from_text(text: str, what: str) -> list[int]:
+def _find_heading(text: str, what: str) -> _Heading | None:
+    """In a table of several columns, the last row above the data that names one. Those before it are titles."""
+    heading = None
+    for number, line in enumerate(islice(io.StringIO(text), _MAX_LINES_BEFORE_HEADING), 1):
+        if len(line) > csv.field_size_limit():
+            break
+        is_comment, words = line.startswith("# "), _BETWEEN.split(line.strip(" \t,;\"'[("))
+        if not is_comment and any(map(_INTEGER.fullmatch, words if heading else words[:1])):
+            break
+        # numpy writes a heading as a comment.
+        line = line.removeprefix("# ")
+        for separator in filter(line.__contains__, "\t;,"):
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            names = ["_".join(cell.lower().replace("-", " ").split()) for cell in cells]
+            known = _COLUMNS[what][:1] if is_comment else _COLUMNS[what]
+            if (index := _choose_column(names, known, may_guess=not (heading or is_comment))) is not None:
+                other = names.index("id") if "id" in names and names[index] in _COLUMNS[what][1] else None
+                heading = _Heading(number, separator, len(names), index, other)
+                break
+    return heading
+
+
+def _choose_column(names: list[str], known: tuple[tuple[str, ...], ...], may_guess: bool) -> int | None:
+    for choices in known:
+        if len(chosen := [index for index, name in enumerate(names) if name in choices]) > 1:
+            raise ValueError(f"its table has the columns {' and '.join(names[index] for index in chosen)}; keep one")
+        if chosen:
+            return chosen[0]
+    named = [index for index, name in enumerate(names) if name]
+    return named[0] if may_guess and len(named) == 1 and re.fullmatch("[a-z_]+", names[named[0]]) else None
+
+
+def _from_table(text: str, heading: _Heading) -> list[int]:
+    cells = _column(text, heading, heading.column)
+    if heading.id_column is not None and not all(_INTEGER.fullmatch(cell.removesuffix(".0")) for _, cell in cells):
+        ids = [_integer(cell, where) for where, cell in _column(text, heading, heading.id_column)]
+        if not any(ids == list(range(first, first + len(ids))) for first in (0, 1)):
+            return ids
+    return [_integer(cell, where) for where, cell in cells]
+
+
+def _column(text: str, heading: _Heading, index: int) -> list[tuple[str, str]]:
+    """Each cell, after its place. Other cells may hold `#` or a line break, so `csv` gets the text as it is."""
+    lines = islice(io.StringIO(text), heading.line_number, None)
+    reader = csv.reader(lines, delimiter=heading.separator, skipinitialspace=True, strict=True)
+    cells = []
+    try:
+        for row in reader:
+            where = f"line {heading.line_number + reader.line_num}"
+            if not "".join(row).strip() or (len(row) == 1 and _COMMENT.match(row[0])):
+                continue
+            if len(row) <= index or "".join(row[heading.num_cells :]).strip():
+                raise ValueError(f"{where} has {len(row)} cells, but the heading has {heading.num_cells}")
+            _check_no_row_swallowed(row, heading, where)
+            cells.append((where, row[index].partition(" #")[0].strip()))
+    except csv.Error as error:
+        raise ValueError(
+            f"line {heading.line_number + reader.line_num} breaks the table: {error}; a cell with a quotation mark "
+            'must be quoted, as in """"'
+        ) from None
+    return cells
+
+
+def _check_no_row_swallowed(row: list[str], heading: _Heading, where: str) -> None:
+    """Two tokens that are a bare quotation mark would turn all the rows between them into one cell."""
+    for cell in row:
+        if "\n" in cell and heading.separator in cell and re.search(r"\d", cell):
+            raise ValueError(f'{where} ends a quoted cell that seems to hold rows; write a quotation mark as """"')
+
+
+def _from_list(text: str, what: str) -> list[int]:
     lines = [(number, _COMMENT.sub("", line).strip(" \xa0")) for number, line in enumerate(text.splitlines(), 1)]
-    lines = [(number, line) for number, line in lines if line.strip(",;\"' \t")]
-    if len(lines) > 1 and _HEADING.fullmatch(heading := lines[0][1]):
+    lines = [(number, line) for number, line in lines if line.strip(",;\"' \t") and not _SEPARATOR_LINE.fullmatch(line)]
+    if len(lines) > 1 and _NAMES.fullmatch(heading := lines[0][1]):
+        if re.search(r"[,;\t]", heading):
+            known = ", ".join(name for names in _COLUMNS[what] for name in names)
+            raise ValueError(f"its table must have a column named one of {known}")
         del lines[0]
-        if separator := re.search(r"[,;\t]", heading):
-            lines = _column(heading, lines, separator[0], what)
     for number, line in lines:
         if _EMPTY_CELL.search(line):
             raise ValueError(f"line {number} lacks a number between two separators")
@@ -88,29 +180,6 @@ def _from_text(text: str, what: str) -> list[int]:
     rows = [[_integer(word, f"line {number}") for word in _BETWEEN.split(line) if word] for number, line in lines]
     _check_not_numbered(rows)
     return [value for row in rows for value in row]
-
-
-def _column(heading: str, lines: list[_Line], separator: str, what: str) -> list[_Line]:
-    """The cells of a table's only named column, or of the one that is named for `what`."""
-
-    def cells(line: str) -> list[str]:
-        try:
-            return [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
-        except csv.Error as error:
-            raise ValueError(f"it is not a table: {error}") from None
-
-    names, known = [name.lower().replace(" ", "_") for name in cells(heading)], (*_COLUMNS[what], *_FIELDS[what])
-    named = [index for index, name in enumerate(names) if name]
-    chosen = named if len(named) == 1 else [index for index in named if names[index] in known]
-    if len(chosen) != 1:
-        raise ValueError(f"its table must have exactly one column named one of {', '.join(known)}")
-    column = []
-    for number, line in lines:
-        row = cells(line)
-        if len(row) <= chosen[0] or any(row[len(names) :]):
-            raise ValueError(f"line {number} has {len(row)} cells, but the heading has {len(names)}")
-        column.append((number, str(_integer(row[chosen[0]], f"line {number}"))))
-    return column
 
 
 def _check_not_numbered(rows: list[list[int]]) -> None:
