@@ -88,13 +88,12 @@ class AsyncCache:
         offset: int = 0,
         *,
         parents: Integers | None = None,
+        max_threads: int = 1,
         num_tokens: int = 0,
         is_repeat: bool = False,
     ) -> int:
-        call = functools.partial(
-            self._cache.get, keys, out, offset, parents=parents, num_tokens=num_tokens, is_repeat=is_repeat
-        )
-        return await self._on_thread(call, int)
+        get = functools.partial(self._cache.get, keys, out, offset, parents=parents, max_threads=max_threads)
+        return await self._on_thread(functools.partial(get, num_tokens=num_tokens, is_repeat=is_repeat), int)
 
     async def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
         call = functools.partial(self._cache.put, keys, blocks, offset)

@@ -14,6 +14,8 @@ from kvcluster._wire import messages as m
 # As a query's `num_matched`: it is a request of its own, or it never is.
 UNMATCHED = -1
 REPEAT = MAX_KEYS_PER_CALL
+# It is a request of its own whose engine has loaded no block. Each block that it did load subtracts one.
+TOOK_NOTHING = -2
 
 _REPORT_INTERVAL_S = 1.0
 _MAX_MATCHES = 256
@@ -32,12 +34,12 @@ class Meter:
         )
         self._traffic, self._reported = traffic, Traffic()
         self._report_at_s = self._hurry_at_s = 0.0
-        # The keys and the result of each `match` whose hits have not been asked for yet.
+        # The keys, and the end of the hits, of each `match` whose hits have not been asked for yet.
         self._matches: deque[tuple[m.Blob, int]] = deque(maxlen=_MAX_MATCHES)
 
     def matched(self, query: m.Query, num_hits: int, started_s: float) -> None:
         if query.num_matched == UNMATCHED:
-            self._matches.appendleft((query.keys[:_COMPARED_BYTES], num_hits))
+            self._matches.appendleft((query.keys[:_COMPARED_BYTES], int(query.mask) + num_hits))
         self._observe(self._match_timer, started_s)
 
     def num_matched(self, keys: m.Blob, specs: list[int]) -> int:
@@ -75,7 +77,7 @@ class Meter:
     def unanswered(self, query: m.Query) -> None:
         """No leader has counted this look-up, so its tokens are counted here."""
         self._add(metric.CLIENT_TIMEOUTS)
-        if query.num_matched == UNMATCHED:
+        if query.num_matched <= UNMATCHED:
             num_tokens = max(query.num_tokens, len(query.keys) // 8 * self._block_size)
             num_engine_tokens = int(query.mask) * self._block_size
             self._add(metric.QUERIES)

@@ -18,6 +18,8 @@ from kvcluster._wire.interfaces import Reactor
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 _CALLS: dict[type, str] = {m.Query: "query", m.StartWrite: "start_write", m.FinishWrite: "finish_write"}
 _METERS_PER_TAKE = 64
+# A `num_matched` of this, or so much less, says how many of its hits an engine has loaded. The rest earn no credit.
+_TOOK_NOTHING = -2
 
 
 @dataclass(slots=True, eq=False)
@@ -84,6 +86,8 @@ class Recorder:
             num_masked, num_mask_bytes = mask.count(1, 0, num_keys), len(mask)
         if query_type != _PREFIX_MATCH:
             num_masked = 0
+        if request.num_matched <= _TOOK_NOTHING:
+            num_hits = min(num_hits, _TOOK_NOTHING - request.num_matched)
         # A `get` that finds more than its `match` did belongs to a later request.
         is_repeat = request.num_matched >= (num_masked + num_hits if num_hits else 0)
         if not is_repeat:
