@@ -15,7 +15,9 @@ from kvcluster._contract.records import ENTRY
 from kvcluster._contract.run import Run
 from kvcluster._contract.sizes import format_size, granule_bytes
 from kvcluster._storage.arena import PAGE_BYTES, Arena, read_header, supervisor_of, try_to_own, write_empty_arena
+from kvcluster._storage.cgroups import memory_room
 from kvcluster._storage.extents import EXTENT
+from kvcluster._storage.mounts import MEMORY_FILE_SYSTEMS, file_system_of
 from kvcluster._storage.orphans import delete_unlocked_arenas, file_name, unlocked_arenas
 
 _BYTES_PER_RESERVED_SLOT = 16 << 10
@@ -62,8 +64,8 @@ def check_room(config: Config, memory_bytes: int, pool_id: str | None) -> None:
         if (header := read_header(file.fileno())) is not None and _suits(header, config, memory_bytes):
             return
     try:
-        if _free_bytes(folder) < _needed_bytes(config, memory_bytes):
-            raise _no_room(config, memory_bytes, is_resizing=pool_id is not None)
+        if shortage := _shortage(config, memory_bytes, is_resizing=pool_id is not None):
+            raise shortage
     except OSError as error:
         raise KVClusterError(f"cannot make an arena in {folder}: {error.strerror}") from None
 
@@ -79,14 +81,14 @@ def _create(
     config = run.config
     folder = Path(config.shm_path)
     max_slots = max(_max_slots(config, memory_bytes), 0 if old is None else len(old.entries))
-    num_rows, needed_bytes = _num_first_rows(config, memory_bytes), _needed_bytes(config, memory_bytes)
+    num_rows = _num_first_rows(config, memory_bytes)
     try:
         # The file has no name until it is whole and locked, so a failure leaves nothing and nobody adopts it early.
         with open(os.open(folder, _O_TMPFILE | os.O_RDWR, 0o600), "r+b", buffering=0) as file:
-            if _free_bytes(folder) < needed_bytes:
+            if _shortage(config, memory_bytes, is_resizing=old is not None):
                 delete_unlocked_arenas(config)
-            if _free_bytes(folder) < needed_bytes:
-                raise OSError(errno.ENOSPC, "")
+            if shortage := _shortage(config, memory_bytes, is_resizing=old is not None):
+                raise shortage
             try_to_own(file.fileno())
             write_empty_arena(
                 file.fileno(), memory_bytes, max_slots, pool_id=pool_id, run_id=run.run_id, node_id=node_id
@@ -124,9 +126,27 @@ def _suits(header: np.void, config: Config, memory_bytes: int) -> bool:
     return bool(header["memory_bytes"] == memory_bytes and header["max_slots"] >= _max_slots(config, memory_bytes))
 
 
+def _shortage(config: Config, memory_bytes: int, is_resizing: bool) -> KVClusterError | None:
+    folder, needed_bytes = Path(config.shm_path), _needed_bytes(config, memory_bytes)
+    if _free_bytes(folder) < needed_bytes:
+        return _no_room(config, memory_bytes, is_resizing)
+    # The pages of a file on a disk are written out when memory is short.
+    room = memory_room() if file_system_of(folder) in MEMORY_FILE_SYSTEMS else None
+    if room is not None and room.free_bytes < needed_bytes:
+        return KVClusterError(
+            f"the cgroup {room.cgroup} has {format_size(room.free_bytes)} free of its memory limit of "
+            f"{format_size(room.limit_bytes)}, and the pool needs {_describe_need(config, memory_bytes, is_resizing)} "
+            f"in {folder}: lower memory_bytes, or raise the limit (Docker: --memory; Kubernetes: limits.memory)"
+        )
+    return None
+
+
+def _describe_need(config: Config, memory_bytes: int, is_resizing: bool) -> str:
+    return format_size(_needed_bytes(config, memory_bytes)) + " beside its present arena" * is_resizing
+
+
 def _no_room(config: Config, memory_bytes: int, is_resizing: bool) -> KVClusterError:
-    folder = Path(config.shm_path)
-    needed = format_size(_needed_bytes(config, memory_bytes)) + " beside its present arena" * is_resizing
+    folder, needed = Path(config.shm_path), _describe_need(config, memory_bytes, is_resizing)
     return KVClusterError(
         f"{folder} has {format_size(_free_bytes(folder))} free, and the pool needs {needed}: "
         "lower memory_bytes, or enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory)"
