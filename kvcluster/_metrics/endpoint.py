@@ -1,17 +1,41 @@
 """The HTTP endpoint that Prometheus scrapes."""
 
 import contextlib
+import hmac
 import socket
 import socketserver
 import threading
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.registry import Collector
+
+from kvcluster._contract.config import is_loopback
+from kvcluster._contract.teams import metrics_token
+from kvcluster._metrics.aliases import Aliased
 
 _MAX_CONNECTIONS = 16
 _PATIENCE_S = 10.0
 _STOP_POLL_S = 0.2
+
+
+class Views:
+    """The metrics with the names of groups and instances, and with aliases in their place."""
+
+    def __init__(self, metrics: Collector, admin_secret: str, has_teams: Callable[[], bool]) -> None:
+        self._token, self._has_teams = metrics_token(admin_secret).encode(), has_teams
+        self._named, self._anonymous = CollectorRegistry(), CollectorRegistry()
+        self._named.register(metrics)
+        self._anonymous.register(Aliased(metrics, admin_secret, has_teams))
+
+    def choose(self, is_local: bool, authorization: str | None) -> CollectorRegistry | None:
+        """None for a wrong token, where one is needed."""
+        scheme, _, token = (authorization or "").partition(" ")
+        if is_local or (scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), self._token)):
+            return self._named
+        return None if scheme.lower() == "bearer" and self._has_teams() else self._anonymous
 
 
 class _Handler(MetricsHandler):
@@ -19,11 +43,20 @@ class _Handler(MetricsHandler):
     server: "_Server"
 
     def do_GET(self) -> None:
-        if self.path.partition("?")[0] == "/metrics":
-            self.registry = self.server.registry
-            super().do_GET()
-        else:
+        # The peer's address would not do: a sidecar proxy forwards strangers from a loopback address.
+        is_local = is_loopback(self.connection.getsockname()[0])
+        if self.path.partition("?")[0] != "/metrics":
             self.send_error(HTTPStatus.NOT_FOUND, "Metrics are at /metrics")
+        elif (registry := self.server.views.choose(is_local, self.headers.get("Authorization"))) is None:
+            self.send_error(HTTPStatus.UNAUTHORIZED, "Not this cluster's token; see `kvcluster env --metrics-token`")
+        else:
+            self.registry = registry
+            super().do_GET()
+
+    def send_response(self, code: int, message: str | None = None) -> None:
+        super().send_response(code, message)
+        if code == HTTPStatus.UNAUTHORIZED:
+            self.send_header("WWW-Authenticate", "Bearer")
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -32,9 +65,9 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
 
-    def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
+    def __init__(self, host: str, port: int, views: Views) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.registry = registry
+        self.views = views
         self._room = threading.Semaphore(_MAX_CONNECTIONS)
         super().__init__((host, port), _Handler)
         threading.Thread(target=self.serve_forever, args=(_STOP_POLL_S,), name="kvcluster-metrics", daemon=True).start()
@@ -53,12 +86,12 @@ class _Server(socketserver.ThreadingTCPServer):
 class Endpoint:
     """While `port` is taken it listens on a free one, and `claim_port` tries again."""
 
-    def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
+    def __init__(self, host: str, port: int, views: Views) -> None:
         self.problem = ""
-        self._host, self._port, self._registry = host, port, registry
+        self._host, self._port, self._views = host, port, views
         self._lock = threading.Lock()
         self._is_closed = False
-        self._server = self._listen_on_port() or _Server(host, 0, registry)
+        self._server = self._listen_on_port() or _Server(host, 0, views)
 
     @property
     def url(self) -> str:
@@ -80,7 +113,7 @@ class Endpoint:
 
     def _listen_on_port(self) -> _Server | None:
         try:
-            return _Server(self._host, self._port, self._registry)
+            return _Server(self._host, self._port, self._views)
         except OSError as error:
             self.problem = f"cannot serve metrics on port {self._port}: {error.strerror}"
             return None

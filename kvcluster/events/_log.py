@@ -18,12 +18,18 @@ _NAME = re.compile(r"events-(\d{8}T\d{6}\.\d{6}Z)\.jsonl")
 
 
 def prepare_folder(folder: Path) -> None:
+    """The log has every group's keys, so only this user may read it, including the files that are there already."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise KVClusterError(f"cannot make the events_path {folder}: {error.strerror}") from None
-    if not os.access(folder, os.W_OK | os.X_OK):
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
         raise KVClusterError(f"cannot write in the events_path {folder}")
+    for path in _log_files(folder):
+        # Another user's files are not this cluster's.
+        with contextlib.suppress(OSError):
+            if not path.is_symlink():
+                path.chmod(0o600)
 
 
 class EventLog(Sink):
@@ -69,8 +75,8 @@ class EventLog(Sink):
         self._file_bytes += len(lines)
 
     def _begin_file(self) -> FileIO:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        paths = sorted(path for path in self._folder.iterdir() if _NAME.fullmatch(path.name))
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        paths = _log_files(self._folder)
         began = datetime.now(UTC).replace(tzinfo=None)
         if paths:
             with contextlib.suppress(ValueError, OverflowError):
@@ -82,4 +88,13 @@ class EventLog(Sink):
                 if room_bytes < 0:
                     path.unlink()
         self._file_bytes = 0
-        return FileIO(self._folder / f"events-{began:{_STAMP}}.jsonl", "a")
+        return FileIO(self._folder / f"events-{began:{_STAMP}}.jsonl", "a", opener=_open_privately)
+
+
+def _log_files(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in folder.iterdir() if _NAME.fullmatch(path.name))
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)

@@ -52,9 +52,9 @@ class Host(Protocol):
 
 
 class Publisher:
-    def __init__(self, host: Host, taps: Taps, totals: Totals, reactor: Reactor) -> None:
+    def __init__(self, host: Host, taps: Taps, totals: Totals, claims: Claims, reactor: Reactor) -> None:
         self._host, self._taps, self._totals, self._reactor = host, taps, totals, reactor
-        self._subscribers, self._claims = Subscribers(), Claims()
+        self._subscribers, self._claims = Subscribers(), claims
         # Ids begin at the time in microseconds, so they keep rising when the publisher restarts.
         self._first_id = self._next_id = int(reactor.wall_s() * 1e6)
         self._counted: dict[tuple[str, str], int] = {}

@@ -9,12 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry
-
 from kvcluster._contract.config import Config
 from kvcluster._contract.run import Node, Run, Store
 from kvcluster._contract.status import PublisherStatus, SinkStatus
-from kvcluster._metrics.endpoint import Endpoint
+from kvcluster._metrics.endpoint import Endpoint, Views
 from kvcluster._metrics.totals import Totals
 from kvcluster._wire.interfaces import TICK_S
 from kvcluster._wire.reactor import SocketReactor
@@ -25,6 +23,7 @@ from kvcluster.events._log import EventLog, prepare_folder
 from kvcluster.events._publisher import Publisher
 from kvcluster.events._sink import Sink, find_sink
 from kvcluster.events._taps import Taps
+from kvcluster.events._teams import Claims
 
 if TYPE_CHECKING:
     from kvcluster.events._misses import MissCauses
@@ -48,20 +47,20 @@ class PublisherService:
         self._optimizer: LiveOptimizer | None = None
         self._miss_causes: MissCauses | None = None
         sinks = self._sinks(config)
-        registry = CollectorRegistry()
-        registry.register(self._totals)
+        claims = Claims()
+        views = Views(self._totals, run.secret, lambda: claims.may_have_teams)
         with contextlib.ExitStack() as on_failure:
             with naming_the_port("publisher_port", node.host, config.publisher_port):
                 self._reactor = reactor = SocketReactor(node.host, run.secret, config.publisher_port, _MAX_CONNECTIONS)
             on_failure.callback(reactor.stop)
-            self._endpoint = Endpoint(node.host, config.metrics_port, registry) if config.metrics_port else None
+            self._endpoint = Endpoint(node.host, config.metrics_port, views) if config.metrics_port else None
             on_failure.pop_all()
         # Clusters that share a machine and the default port are common, and only one of them can have it.
         self._is_port_chosen = config.metrics_port != _DEFAULT_PORT
         self.address = reactor.address
         self.feeds = [Feed(name, make_sink) for name, make_sink in sinks.items()]
         self._taps = Taps(store, reactor, config.num_managers)
-        self._publisher = Publisher(self, self._taps, self._totals, reactor)
+        self._publisher = Publisher(self, self._taps, self._totals, claims, reactor)
         self._is_stopped = False
         reactor.start(Signpost(self._publisher, reactor, store, run.run_id))
 

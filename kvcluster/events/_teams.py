@@ -38,10 +38,17 @@ class Claims:
         self.valid: frozenset[bytes] = frozenset()
         self._epoch = 0
         self._by_source: dict[str, bytes] = {}
+        self._most_groups = 0
+
+    @property
+    def may_have_teams(self) -> bool:
+        """False once `default` is known to be the only group. A group's names outlive it in the metrics."""
+        return self._most_groups != 1
 
     def on_batch(self, epoch: int, batch: t.Batch, sources: list[t.Source | None]) -> None:
         if batch.claims is not None and epoch >= self._epoch:
             self._epoch, self.valid = epoch, frozenset(batch.claims)
+        self._most_groups = max(self._most_groups, len(batch.claims or ()))
         if len(self._by_source) > _MAX_KNOWN_SOURCES:
             self._by_source.clear()
         self._by_source.update({source.instance_id: source.claim for source in sources if source is not None})

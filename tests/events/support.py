@@ -16,8 +16,9 @@ from tests.harness import LocalCluster, blocks_for, free_port, wait_until
 BLOCK_BYTES = 4096
 
 
-def fetch(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as response:
+def fetch(url, headers=None):
+    request = urllib.request.Request(url, headers=headers or {})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
         return response.read().decode()
 
 

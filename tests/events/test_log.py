@@ -1,11 +1,12 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import numpy as np
 
-from kvcluster.events._log import EventLog
+from kvcluster.events._log import EventLog, prepare_folder
 from tests.events.support import event
 
 MAX_BYTES = 1 << 16
@@ -47,6 +48,24 @@ def test_the_log_goes_on_after_its_folder_is_deleted(tmp_path):
     write(log, [2])
     log.stop()
     assert lines_in(tmp_path / "log")[-1]["id"] == 2
+
+
+def test_only_its_user_can_read_the_log_whatever_the_umask_and_whoever_began_it(tmp_path):
+    folder, umask = tmp_path / "log", os.umask(0)
+    earlier, stranger = folder / "events-20200101T000000.000000Z.jsonl", folder / "notes.txt"
+    try:
+        prepare_folder(folder)
+        for path in (earlier, stranger):
+            path.touch()
+        (folder / "events-20190101T000000.000000Z.jsonl").symlink_to(stranger)
+        prepare_folder(folder)
+        log = EventLog(folder, MAX_BYTES)
+        write(log, [0])
+        log.stop()
+    finally:
+        os.umask(umask)
+    modes = [path.stat().st_mode & 0o777 for path in (folder, earlier, max(folder.glob("events-*")), stranger)]
+    assert modes == [0o700, 0o600, 0o600, 0o666]
 
 
 FULL_DISK = """

@@ -4,10 +4,10 @@ import urllib.error
 from pathlib import Path
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 
 from kvcluster._metrics import definitions as metric
-from kvcluster._metrics.endpoint import Endpoint
+from kvcluster._metrics.endpoint import Endpoint, Views
 from kvcluster._metrics.tally import Changes, Tally, decode_changes
 from kvcluster._metrics.totals import FORGET_AFTER_S, OTHER_OWNER, Totals
 from tests.events.support import fetch, total
@@ -56,9 +56,8 @@ def test_owners_are_bounded_and_leave_with_their_series():
 
 
 def test_the_endpoint_serves_only_metrics_and_past_an_idle_connection():
-    registry, port = CollectorRegistry(), free_port()
-    registry.register(Totals("c"))
-    endpoint = Endpoint("127.0.0.1", port, registry)
+    port = free_port()
+    endpoint = Endpoint("127.0.0.1", port, Views(Totals("c"), "secret", lambda: False))
     with socket.create_connection(("127.0.0.1", port)):
         assert total(fetch(endpoint.url), "events_total") == 0
         with pytest.raises(urllib.error.HTTPError, match="Metrics are at /metrics"):
