@@ -127,7 +127,7 @@ class LocalCluster:
 
     def close(self, purge=False):
         while self.managers:
-            self.managers.popitem()[1].stop()
+            self.managers.popitem()[1].stop(is_run_over=True)
         while self.pools:
             self.pools.popitem()[1].stop(purge)
         delete_unlocked_arenas(self.config)

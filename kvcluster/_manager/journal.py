@@ -8,6 +8,11 @@ from kvcluster._manager.state import State, decode_state, encode_state
 _PREFIX = "state/"
 
 
+def is_empty(store: Store) -> bool:
+    """Whether no manager has been elected yet in this run. Blocks."""
+    return not _numbers(store)
+
+
 def read_newer(store: Store, known: State) -> State:
     """The newest state: `known`, unless the store has a later one. Blocks."""
     while True:

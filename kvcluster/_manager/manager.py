@@ -10,6 +10,7 @@ from kvcluster._contract.run import Run, Store
 from kvcluster._manager.election import LEASE_S, Election
 from kvcluster._manager.outbox import Outbox
 from kvcluster._manager.spare_index import SpareIndex
+from kvcluster._manager.state import State
 from kvcluster._manager.term import Term
 from kvcluster._wire import messages as m
 from kvcluster._wire.admin_messages import Campaign
@@ -29,6 +30,10 @@ class Manager:
         self._outbox, self._spare = Outbox(reactor), SpareIndex(run.config)
         self._election = Election(run, me, 1 + random.getrandbits(62), store, reactor, self._on_state)
         self._stalls = Stalls(reactor.now_s())
+
+    @property
+    def state(self) -> State:
+        return self._election.state
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
         term = self.term

@@ -13,6 +13,8 @@ from kvcluster._contract.directory import Announcement, announce_manager, announ
 from kvcluster._contract.run import Node, Run, Store
 from kvcluster._contract.types import QueryType
 from kvcluster._contract.writes import NEEDS_ANY_LOCATION
+from kvcluster._manager import journal
+from kvcluster._manager.files.claims import release_storages, wait_for_preset_storage
 from kvcluster._manager.index import Index, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.moves import compile_moves
@@ -27,6 +29,10 @@ class ManagerService:
 
     def __init__(self, run: Run, store: Store, node: Node, index: int) -> None:
         compile_kernels(run.config)
+        self._run = run
+        # A run that served before it could read the last one's registry would lose that run's blocks.
+        if run.config.gateway and journal.is_empty(store):
+            wait_for_preset_storage(run.config, run.run_id)
         # A full collection of what numba and Ray have loaded would stop look-ups for 50 ms.
         gc.collect()
         gc.freeze()
@@ -47,9 +53,11 @@ class ManagerService:
     def is_leader(self) -> bool:
         return self._manager.term is not None
 
-    def stop(self) -> None:
+    def stop(self, is_run_over: bool = False) -> None:
         self._reactor.stop()
         self._manager.term = None
+        if is_run_over:
+            release_storages(self._run.config, self._run.run_id, self._manager.state.files.storages.values())
 
 
 def _listen(run: Run, store: Store, node: Node, index: int) -> SocketReactor:

@@ -56,7 +56,9 @@ def node_obstacles(roster: Roster, node_of: Mapping[str, str]) -> list[str]:
         if names := [name for name, node_id in node_of.items() if node_id == node.node_id]:
             pids = [report.pid for report in reports if report.node_id == node.node_id and report.address]
             facts = names, node.labels, pool_ids.get(node.node_id), pids
-            calls[node.node_id] = run_on(node.node_id, _check_node, record.config, record.release, *facts)
+            calls[node.node_id] = run_on(
+                node.node_id, _check_node, record.config, record.run_id, record.release, *facts
+            )
     reasons, deadline_s = [], time.monotonic() + START_TIMEOUT_S
     for node_id, call in calls.items():
         try:
@@ -69,7 +71,13 @@ def node_obstacles(roster: Roster, node_of: Mapping[str, str]) -> list[str]:
 
 
 def _check_node(
-    config: Config, release: Release, names: list[str], labels: Mapping[str, str], pool_id: str | None, pids: list[int]
+    config: Config,
+    run_id: str,
+    release: Release,
+    names: list[str],
+    labels: Mapping[str, str],
+    pool_id: str | None,
+    pids: list[int],
 ) -> str:
     if (here := this_release({})).digest != release.digest:
         return f"kvcluster is {here}, not {release}; install the same on every node, or ship it in the runtime_env"
@@ -86,6 +94,10 @@ def _check_node(
                 check_room(config, pool_memory_bytes(labels, config), pool_id)
             elif role_of(name) == "publisher":
                 _check_sinks(config)
+        if any(role_of(name) == "manager" for name in names):
+            from kvcluster._manager.files.claims import wait_for_preset_storage
+
+            wait_for_preset_storage(config, run_id)
         for role in {role_of(name) for name in names}:
             warm_up(role, config)
     except KVClusterError as error:

@@ -64,7 +64,7 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
         leftovers.setdefault(pool.node_id, [])
     unswept = _sweep_nodes(config, run_id, leftovers, purge) | (_purge_nodes(config) if purge else {})
     manager_nodes = {report.node_id for actor, report in reports.items() if role_of(actor) == "manager"}
-    files_problem = _purge_files_from(manager_nodes, config) if purge and config.gateway else ""
+    files_problem = _purge_files_from(manager_nodes, config, run_id) if purge and config.gateway else ""
 
     roster.store.clear()
     if reread_run(roster.gcs, name, run_id) is not None:
@@ -111,9 +111,10 @@ def _end(roster: Roster, name: str, method: str, *arguments: Any) -> None:
 
 def clean_up_after(config: Config, purge: bool) -> None:
     """Delete what a cluster that is not running has left on this machine, and with `purge` on Ray's other nodes."""
-    _sweep(config, None, [], purge)
+    # This goes first, because it refuses if the cluster turns out to be running on another Ray.
     if purge and config.gateway:
-        _purge_files(config)
+        _purge_files(config, "")
+    _sweep(config, None, [], purge)
     if purge and ray.is_initialized():
         _report_unswept(config, _purge_nodes(config), purge)
 
@@ -131,21 +132,21 @@ def _purge_nodes(config: Config) -> dict[str, str]:
     return _sweep_nodes(config, None, {node_id: [] for node_id in selected}, purge=True)
 
 
-def _purge_files_from(manager_nodes: Collection[str], config: Config) -> str:
+def _purge_files_from(manager_nodes: Collection[str], config: Config, run_id: str) -> str:
     """Only managers' nodes are sure to have the storages mounted. Returns why it failed, if it did."""
     nodes = live_nodes()
     try:
         for node_id in [node.node_id for node in nodes if node.node_id in manager_nodes] or [head_node_id(nodes)]:
-            ray.get(run_on(node_id, _purge_files, config), timeout=_PURGE_TIMEOUT_S)
+            ray.get(run_on(node_id, _purge_files, config, run_id), timeout=_PURGE_TIMEOUT_S)
     except ray.exceptions.RayError as error:
         return describe_error(error)
     return ""
 
 
-def _purge_files(config: Config) -> None:
+def _purge_files(config: Config, ended_run_id: str) -> None:
     from kvcluster._manager.files.purge import purge_shared_files
 
-    purge_shared_files(config)
+    purge_shared_files(config, ended_run_id)
 
 
 def _report_unswept(config: Config, unswept: Mapping[str, str], purge: bool, files_problem: str = "") -> None:

@@ -3,6 +3,9 @@
 A leader owns the directory while its *claim* file exists. A successor deletes that file before it reads anything,
 and a change counts only once its author has touched its claim afterwards. So a successor sees every change that
 counted. It then notes how long each segment was, so that it never sees one that did not.
+
+Between runs a claim is also a lease: no other run may take the directory until its claim has been released, or has gone
+untouched for `CLAIM_LEASE_S`.
 """
 
 import contextlib
@@ -21,6 +24,11 @@ from kvcluster._storage.shared_log import ABANDONED, FORMAT_VERSION, Folders, en
 from kvcluster._storage.shared_paths import folder_name
 from kvcluster._storage.shared_tree import opened_folder
 
+RENEW_INTERVAL_S = 1.0
+# Longer than Ray takes to restart a cluster's only manager.
+CLAIM_LEASE_S = 20.0
+# The time of modification that marks a released claim.
+_RELEASED_NS = 0
 _OWN_FILE = re.compile(r"([0-9]{20})-[\w.~-]+\.(claim|log|state|new)")
 _MAX_EARLIER_RUNS = 64
 _log = logging.getLogger(__name__)
@@ -59,6 +67,13 @@ class Inheritance(NamedTuple):
     state: bytes
 
 
+class OtherClaim(NamedTuple):
+    """A claim that another run has not released. The time is by the file system's clock."""
+
+    renewed_ns: int
+    is_current: bool
+
+
 _Struct = TypeVar("_Struct", bound=_Versioned)
 
 
@@ -76,10 +91,12 @@ class Directory:
 
     def prepare(self) -> Inheritance:
         """Make the directory if need be, and look at what earlier leaders have left, without claiming it."""
-        os.makedirs(self._root, exist_ok=True)
+        os.makedirs(self._root, 0o700, exist_ok=True)
         with opened_folder(self._root, self._names[:-1], create=True) as parent, contextlib.suppress(FileExistsError):
             os.mkdir(self._names[-1], 0o700, dir_fd=parent)
             os.fsync(parent)
+        if any(claim.is_current for claim in self.other_claims()):
+            raise OSError(f"another cluster of the same name has used it within the last {CLAIM_LEASE_S:g} s")
         with self._folder() as folder:
             epoch = max(map(_epoch_of, _listing(folder, "claim")), default=0)
             for name in _listing(folder, "state")[-1:]:
@@ -130,8 +147,32 @@ class Directory:
             self._confirm(folder)
             _delete(folder, [other for other in _listing(folder, "state") if other < name])
 
+    def other_claims(self) -> list[OtherClaim]:
+        if not self.exists():
+            return []
+        with self._folder() as folder:
+            try:
+                renewals = self._other_renewals_ns(folder)
+            except FileNotFoundError:  # A successor has just replaced a claim by its own.
+                renewals = self._other_renewals_ns(folder)
+            if not renewals:
+                return []
+            # The claims' times are an NFS server's, so this machine's clock would not do.
+            os.utime(folder)
+            now_ns = os.fstat(folder).st_mtime_ns
+        # A time that lies far ahead is from before a step of the clock.
+        return [OtherClaim(each_ns, abs(now_ns - each_ns) < CLAIM_LEASE_S * 1e9) for each_ns in renewals]
+
+    def release(self) -> None:
+        """Let another run have the directory at once, unless a leader of this one touches its claim again."""
+        with self._folder() as folder:
+            for name in filter(self._is_own, _listing(folder, "claim")):
+                with contextlib.suppress(FileNotFoundError):
+                    os.utime(name, ns=(_RELEASED_NS, _RELEASED_NS), dir_fd=folder, follow_symlinks=False)
+
     def delete(self) -> None:
         with self._folder() as folder:
+            self._confirm(folder)
             for kind in ("state", "log", "new", "claim"):
                 _delete(folder, _listing(folder, kind))
         # The folders above may have other users.
@@ -145,6 +186,14 @@ class Directory:
 
     def _folder(self) -> contextlib.AbstractContextManager[int]:
         return opened_folder(self._root, self._names)
+
+    def _other_renewals_ns(self, folder: int) -> list[int]:
+        times_ns = (_modified_ns(folder, name) for name in _listing(folder, "claim") if not self._is_own(name))
+        return [time_ns for time_ns in times_ns if time_ns != _RELEASED_NS]
+
+    def _is_own(self, claim_name: str) -> bool:
+        """Whether it is of this run, in any epoch."""
+        return claim_name.partition("-")[2] == f"{folder_name(self._run_id)}.claim"
 
     def _claim(self, folder: int) -> None:
         name, runs = f"{self._stem}.claim", dict[str, None]()
@@ -212,6 +261,12 @@ class Directory:
 def _read(folder: int, name: str) -> bytes:
     with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as file:
         return file.read()
+
+
+def _modified_ns(folder: int, name: str) -> int:
+    """An NFS client answers a look-up from its cache, but asks the server when a file is opened."""
+    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as file:
+        return os.fstat(file.fileno()).st_mtime_ns
 
 
 def _listing(folder: int, kind: str) -> list[str]:

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import time
 from collections import deque
 from pathlib import Path
 from random import Random
@@ -17,6 +18,7 @@ from kvcluster._contract.directory import Announcement
 from kvcluster._contract.run import Run
 from kvcluster._contract.shared_files import GroupPolicy, Storage
 from kvcluster._manager.manager import Manager
+from kvcluster._storage.shared_directory import CLAIM_LEASE_S
 from kvcluster._storage.shared_paths import uri, uri_prefixes
 from kvcluster._wire import file_messages as f
 from kvcluster._wire import messages as m
@@ -106,7 +108,9 @@ class Cluster:
         self.restart()
 
     def restart(self):
-        """Ray and all that ran on it have gone."""
+        """Ray and all that ran on it have gone, for long enough that their claims have lapsed."""
+        if hasattr(self, "run"):
+            let_claims_lapse(self.root.parent)
         self.run, self.store = Run(f"run{next(_numbers)}", self.config, "secret"), DictStore()
         self.fail_over()
 
@@ -256,6 +260,12 @@ def paths_of(uris):
 
 def data_files(root):
     return {path for path in root.rglob("*") if path.is_file() and ".kvcluster" not in path.parts}
+
+
+def let_claims_lapse(folder):
+    """Claims go by the file system's clock, which a test cannot move."""
+    for path in folder.rglob("*.claim"):
+        os.utime(path, (time.time() - 2 * CLAIM_LEASE_S,) * 2)
 
 
 def segments(root, storage="nfs_01"):

@@ -9,11 +9,12 @@ from kvcluster import KVClusterError
 from kvcluster._contract.records import FREE, STORED
 from kvcluster._contract.shared_files import Storage
 from kvcluster._manager.files.purge import purge_shared_files
+from kvcluster._storage import shared_directory
 from kvcluster._storage.shared_directory import Directory, OutrankedError
 from kvcluster._storage.shared_log import frame
 from kvcluster._wire import file_messages as f
 from kvcluster._wire import messages as m
-from tests.files.rig import SPEC_BYTES, Cluster, Leader, data_files, paths_of, segments
+from tests.files.rig import SPEC_BYTES, Cluster, Leader, data_files, let_claims_lapse, paths_of, segments
 
 
 @pytest.fixture
@@ -98,16 +99,30 @@ def test_earlier_epoch_cannot_claim_the_directory(root):
     storage = Storage("nfs_01", "nfs", str(root), 1)
     newer = Directory(storage, "name", "run", 7)
     parts, folders = newer.open()
+    let_claims_lapse(root)
     for run_id, epoch in (("run", 6), ("another", 7)):
         with pytest.raises(OutrankedError):
             Directory(storage, "name", run_id, epoch).open()
     newer.append(parts, folders)
 
 
-def test_later_cluster_of_the_same_name_takes_the_root_for_good(cluster, root):
+def test_no_storage_of_a_live_cluster_is_mounted_or_added_by_its_namesake(cluster, root, second, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_directory, "CLAIM_LEASE_S", 3600)
     instance = cluster.instance()
     instance.put([1])
+    assert "another cluster of the same name" in Cluster(root).ask(f.ListStorages(0)).storages[0].problem
+    with pytest.raises(KVClusterError, match="another cluster of the same name"):
+        Cluster(tmp_path / "own").add_storage("second", second)
+    cluster.advance(2)
+    assert (cluster.problems(), instance.read([1])) == ({"nfs_01": "", "second": ""}, [1])
+
+
+def test_a_cluster_that_was_taken_for_dead_never_takes_the_root_back(cluster, root):
+    instance = cluster.instance()
+    instance.put([1])
+    let_claims_lapse(root)
     later = Cluster(root)
+    let_claims_lapse(root)
     for _ in range(3):
         cluster.fail_over()
     assert "started later" in cluster.problems()["nfs_01"]
@@ -307,7 +322,7 @@ def test_purge_leaves_only_what_others_put_there(cluster, second, tmp_path):
     (path,) = paths_of(instance.fill(instance.start([1])).uris)
     path.with_name("notes").touch()
     for _ in range(2):
-        purge_shared_files(cluster.config)
+        purge_shared_files(cluster.config, cluster.run.run_id)
     assert [each.name for each in tmp_path.rglob("*") if each.is_file() or each.name == ".kvcluster"] == ["notes"]
     cluster.restart()
     assert list(cluster.problems()) == ["nfs_01"]

@@ -61,6 +61,11 @@ def test_root_without_a_slash_is_still_a_folder(cluster, tmp_path):
     assert path.parent == tmp_path / "more/model/tp0"
 
 
+def test_a_root_that_the_leader_makes_is_private(cluster, root):
+    (path,) = paths_of(cluster.instance().start([1]).uris)
+    assert {folder.stat().st_mode & 0o777 for folder in path.parents[:3]} == {0o700}
+
+
 def test_folders_get_the_roots_permissions(cluster, root):
     root.chmod(0o777)
     (path,) = paths_of(cluster.instance().start([1]).uris)

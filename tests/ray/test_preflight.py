@@ -21,7 +21,7 @@ def asked(monkeypatch):
 
 
 def obstacles_on(*node_ids):
-    roster = SimpleNamespace(record=SimpleNamespace(config=None, release=None), reports=dict, store=None)
+    roster = SimpleNamespace(record=SimpleNamespace(run_id="", config=None, release=None), reports=dict, store=None)
     return preflight.node_obstacles(roster, {f"pool-{node_id}": node_id for node_id in node_ids})
 
 

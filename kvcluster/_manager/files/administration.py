@@ -42,7 +42,8 @@ class Administration:
         edit(self._election.state)
         if len(self._trials) >= _MAX_TRIALS:
             raise KVClusterError(f"the roots of {_MAX_TRIALS} other new storages have yet to answer")
-        lane, directory = Lane(context.reactor), Directory(storage, context.config.name, "", context.epoch)
+        lane = Lane(context.reactor)
+        directory = Directory(storage, context.config.name, self._election.state.run_id, context.epoch)
         self._trials.append(lane)
         try:
             yield from lane.run(directory.prepare)

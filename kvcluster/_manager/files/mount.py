@@ -20,7 +20,7 @@ from kvcluster._manager.files.log import Batch, Log
 from kvcluster._manager.index import Index
 from kvcluster._manager.state import State
 from kvcluster._manager.tasks import Task
-from kvcluster._storage.shared_directory import Directory
+from kvcluster._storage.shared_directory import RENEW_INTERVAL_S, Directory
 from kvcluster._storage.shared_log import Folders
 from kvcluster._storage.shared_paths import folder_name
 from kvcluster._storage.shared_tree import missing_files
@@ -28,7 +28,6 @@ from kvcluster._storage.shared_tree import missing_files
 # Groups have quotas, and storages none. The limits of all storages together still fit 64 bits.
 _UNLIMITED_BYTES = 1 << 56
 _SLICE_PARTS = 2048
-_CONFIRM_INTERVAL_S = 1.0
 _HOLDER_PREFIX = "storage:"
 
 
@@ -154,7 +153,7 @@ class Mount:
             return
         self._deletions.start_due()
         if self._now_s() >= self._confirm_at_s:
-            self._confirm_at_s = self._now_s() + _CONFIRM_INTERVAL_S
+            self._confirm_at_s = self._now_s() + RENEW_INTERVAL_S
             self.log.add()
         if not self._is_compacting and self.log.is_wasteful(self.ledger.num_parts + self._deletions.num_files):
             self._context.tasks.start(self._compact())
