@@ -14,11 +14,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_settings_from_outside():
+def _no_settings_from_outside(tmp_path_factory):
     """The developer's own cluster and settings must not reach the tests."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("KVCLUSTER_") or name == "RAY_ADDRESS"]:
             patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

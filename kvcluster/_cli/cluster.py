@@ -79,8 +79,17 @@ def env(
     ] = None,
     config_file: ConfigFile = None,
     as_json: AsJson = False,
+    metrics_token: Annotated[
+        bool, typer.Option("--metrics-token", help="Print only the token that shows teams' names in /metrics.")
+    ] = False,
 ) -> None:
     """Print the variables with which clients connect without Ray. They include the cluster's secret."""
+    if metrics_token:
+        if group is not None:
+            raise typer.BadParameter("there is one --metrics-token for the whole cluster, so it takes no --group")
+        token = _attach(config_file, name).metrics_token()
+        print_json({"metrics_token": token}) if as_json else print(token)
+        return
     variables = _attach(config_file, name).client_env(group)
     exports = (f"export {variable}={shlex.quote(value)}" for variable, value in variables.items())
     print_json(variables) if as_json else print("\n".join(exports))

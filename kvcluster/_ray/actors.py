@@ -1,6 +1,7 @@
 """The Ray actors that host each service. Their arguments hold no secret: they read it from the GCS."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -18,6 +19,7 @@ from kvcluster._contract.run import Node, Run
 from kvcluster._ray.changes import claim_default_files_folder, fingerprint
 from kvcluster._ray.compiling import compiling
 from kvcluster._ray.drain_watcher import DrainWatcher
+from kvcluster._ray.ended_secrets import record_versions
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.names import Role, manager_index, role_of
 from kvcluster._ray.placement import pool_memory_bytes
@@ -115,14 +117,13 @@ class Manager(_Host["ManagerService"]):
 
     def stop(self) -> None:
         """Once it returns, this manager creates no more actors and writes nothing to the GCS."""
-        self._stopping.set()
-        self._reconciling.join()
-        self._service.stop()
+        self._stop(is_run_over=True)
 
     def _start(self, run: Run, node: Node) -> "ManagerService":
         from kvcluster._manager.service import ManagerService
 
         claim_default_files_folder(run.config)
+        run = dataclasses.replace(run, record_secret_versions=functools.partial(record_versions, self._roster.record))
         with compiling("manager"):
             return ManagerService(run, self._roster.store, node, manager_index(self._name))
 
@@ -130,7 +131,12 @@ class Manager(_Host["ManagerService"]):
         return {"formats": format_versions()}
 
     def _make_way(self) -> None:
-        self.stop()
+        self._stop(is_run_over=False)
+
+    def _stop(self, is_run_over: bool) -> None:
+        self._stopping.set()
+        self._reconciling.join()
+        self._service.stop(is_run_over)
 
     def _discover(self) -> tuple[list[str], str]:
         return find_managers(self._roster.gcs, self._roster.record.config.name) or ([], self._roster.record.secret)

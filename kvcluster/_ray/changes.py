@@ -25,7 +25,7 @@ _CONCERNED: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("gateway_host", "rpc_port", "http_port", "admin_rpc_port", "admin_http_port"), ("gateway",)),
     **dict.fromkeys(
         (
-            *("policy", "num_managers", "manager_port", "gateway", "shared_files_path"),
+            *("policy", "num_managers", "manager_port", "gateway", "shared_files_path", "state_path"),
             *("cold_start_wait_s", "forget_pool_after_s", "forget_instance_after_s"),
         ),
         # The publisher keeps a series for each manager that it has met, including a spare.
@@ -71,7 +71,7 @@ class Wish:
         config = complete(load_config(Config(), **self.values))
         record = RunRecord(config=config, release=release, from_file=sorted(self.from_file or ()))
         if not (secret := given_secret(config.secret_file)):
-            return record
+            return record.model_copy(update={"is_secret_generated": True})
         check_admin_secret(secret)
         return record.model_copy(update={"secret": secret})
 

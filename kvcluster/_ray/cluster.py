@@ -12,11 +12,13 @@ from kvcluster._client.stub import Stub
 from kvcluster._contract.config import Config, cluster_name
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.status import GatewayStatus, Status
+from kvcluster._contract.teams import metrics_token
 from kvcluster._ray import session
 from kvcluster._ray.actors import job_environment, open_roster
 from kvcluster._ray.administration import Administration
 from kvcluster._ray.changes import Difference, Wish, complete, setting_differences
 from kvcluster._ray.discovery import ByName, not_running
+from kvcluster._ray.ended_secrets import with_recorded_versions
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER
 from kvcluster._ray.placement import check_selector
@@ -110,6 +112,10 @@ class Cluster(Administration):
         if group is not None:
             secret = self._admin.group_secret(group)
         return {"KVCLUSTER_ADDRESS": ",".join(addresses), "KVCLUSTER_SECRET": secret}
+
+    def metrics_token(self) -> str:
+        """The bearer token with which a scrape from beyond loopback sees the names of groups and instances."""
+        return metrics_token(self._roster().record.secret)
 
     def apply(self, config: Config | str | os.PathLike[str] | None = None, /, **settings: Any) -> list[str]:
         """Bring the cluster to these settings and to this job's code, and return a line for each difference.
@@ -240,7 +246,7 @@ def _start_new(wish: Wish, fallback: session.Fallback, show: Progress) -> Cluste
     proposal = proposal.model_copy(update={"release": this_release(job_environment())})
     try:
         check_selector(live_nodes(), proposal.config)
-        record = _claim_name(gcs, proposal)
+        record = _claim_name(gcs, with_recorded_versions(proposal))
         cluster = Cluster(record, is_owner=record.run_id == proposal.run_id)
         if cluster._is_owner:
             wait_until_serving(open_roster(gcs, record), cluster._admin, True, show)

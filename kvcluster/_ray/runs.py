@@ -10,6 +10,7 @@ from kvcluster._contract.config import Config, GroupConfig
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.run import Run
 from kvcluster._contract.setting_types import STORED
+from kvcluster._contract.teams import SecretVersions
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.release import Release
 
@@ -27,9 +28,13 @@ class RunRecord(BaseModel):
     release: Release = Release()
     # The settings that a file last decided.
     from_file: list[str] = []
+    # Whether kvcluster made the secret, so that no earlier run has had it.
+    is_secret_generated: bool = False
+    # What earlier runs with this secret had recorded when this one began.
+    secret_versions: SecretVersions = SecretVersions()
 
     def as_run(self) -> Run:
-        return Run(self.run_id, self.config, self.secret)
+        return Run(self.run_id, self.config, self.secret, self.secret_versions)
 
     def encode(self) -> bytes:
         # A path that is not valid UTF-8 survives the standard library's escapes, but not pydantic's writer.

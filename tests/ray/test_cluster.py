@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -169,7 +170,6 @@ def test_another_process_finds_the_running_ray(local, cluster, way):
     assert result.stdout.split() == ["ER_SERVICE_INSTANCE_NOT_EXIST", "False", str(cluster.status().leader.pid)], result
 
 
-@pytest.mark.skipif(not hasattr(ray.exceptions, "AuthenticationError"), reason="this Ray has no tokens")
 def test_a_process_without_rays_token_gets_errors_and_lives(local, cluster):
     code = """if True:
         import os, kvcluster
@@ -306,6 +306,35 @@ def test_down_keeps_the_disk_tier_unless_it_purges(local, shm, tmp_path):
     assert num_new == 2 and files()
     moved_away = cluster.config.model_copy(update={"node_selector": {"tier": "none"}})
     assert not take_down(moved_away, purge=True) and not files()
+
+
+def test_ended_secrets_stay_ended_and_live_shared_files_stay(local, shm, tmp_path):
+    (tmp_path / "secret").write_text("0123456789abcdef")
+    paths = {"secret_file": "secret", "state_path": "state", "shared_files_path": "files"}
+    settings = {"name": "teams", "shm_path": str(shm), "groups": {"rotated": {}, "removed": {}, "kept": {}}}
+    settings |= {setting: str(tmp_path / name) for setting, name in paths.items()} | ON_ONE_NODE
+    ports = dict.fromkeys(("rpc_port", "http_port", "admin_rpc_port", "admin_http_port"), 0)
+
+    def versions(cluster):
+        return [group.secret_version for group in sorted(cluster.list_groups(), key=lambda group: group.name)]
+
+    # The leader is not on the head, which keeps the record.
+    with kvcluster.start(gateway=True, **ports, **settings) as cluster:
+        cluster.rotate_secret("rotated")
+        cluster.remove_group("removed")
+        token = cluster.metrics_token()
+        with pytest.raises(KVClusterError, match="another cluster named 'teams' is running"):
+            teardown.clean_up_after(cluster.config, purge=True)
+        cluster.down(purge=True)
+    assert not list((tmp_path / "files").iterdir())
+    with kvcluster.start(**settings) as cluster:
+        assert (versions(cluster), cluster.metrics_token()) == ([0, 0, 1, 1], token)
+        shutil.rmtree(tmp_path / "state")
+        (tmp_path / "state").touch()
+        with pytest.raises(KVClusterError, match=r"cannot be recorded in .*secret_version = 1 "):
+            cluster.rotate_secret("kept")
+        cluster.apply(groups=settings["groups"] | {"kept": {"secret_version": 1}})
+        assert versions(cluster) == [0, 1, 1, 1]
 
 
 def test_a_pool_that_is_created_during_down_leaves_no_arena(local, shm, monkeypatch):
