@@ -27,7 +27,9 @@ def connect(
         return Stub(_split_addresses(address), _find_secret(secret), timeout_s=timeout_s)
     if secret is not None:
         raise ValueError("a secret goes with an address; a cluster that is found by name supplies its own")
-    return Stub(discover=ByName(cluster_name(name)), timeout_s=timeout_s)
+    discover = ByName(cluster_name(name))
+    discover.load_ray_if_needed()
+    return Stub(discover=discover, timeout_s=timeout_s)
 
 
 def _variable(name: str) -> str:

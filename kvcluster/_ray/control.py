@@ -58,6 +58,11 @@ def spawn(folder: Path, *, lasting: bool, dashboard: bool = False) -> subprocess
     )
 
 
+def folder_of_keeper(command: list[str]) -> Path | None:
+    """None unless this is the command line that `spawn` gives a keeper."""
+    return Path(json.loads(command[3])["folder"]) if command[1:3] == ["-c", _BOOTSTRAP] and command[3:] else None
+
+
 def ask(folder: Path, command: str, timeout_s: float = START_TIMEOUT_S, **arguments: Any) -> Any:
     """Run one of the keeper's commands. Raises `ConnectionError` if no keeper is there."""
     request = {"version": PROTOCOL_VERSION, "command": command, "arguments": arguments}

@@ -1,6 +1,7 @@
 """Finds a running Ray, and a cluster's managers through it, without making this process a Ray driver."""
 
 import contextlib
+import importlib
 import os
 import socket
 import sys
@@ -11,9 +12,12 @@ from pathlib import Path
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError
 from kvcluster._ray import control
 from kvcluster._ray.gcs import Gcs
+from kvcluster._ray.process_tree import Rays, enclosing_rays, rays_of_drivers
 from kvcluster._ray.runs import find_managers
 
 _TIMEOUT_S = 5.0
+# A keeper that takes longer is still starting its Ray.
+_GLANCE_S = 0.5
 
 _Found = tuple[list[str], str] | None
 
@@ -32,6 +36,11 @@ def started_ray_address() -> str | None:
 
     address = read_ray_address()
     return address if address and answers(address) else None
+
+
+def enclosing_ray_address() -> str | None:
+    """The address of the Ray whose task or actor has started this process, if that still answers."""
+    return next(filter(answers, enclosing_rays().gcs_addresses), None)
 
 
 def answers(address: str) -> bool:
@@ -74,24 +83,49 @@ class ByName:
                 return found
         raise not_running(self.name)
 
+    def load_ray_if_needed(self) -> None:
+        """Importing Ray takes seconds, and on a network file system minutes, which must not count against a call."""
+        if "ray._raylet" in sys.modules:
+            return
+        if not os.environ.get("RAY_ADDRESS"):
+            enclosing = enclosing_rays()
+            folders = [self.private_folder, *enclosing.keeper_folders]
+            if not enclosing.gcs_addresses:
+                folders += [*rays_of_drivers().keeper_folders, control.lasting_folder()]
+            with contextlib.suppress(KVClusterError):
+                if any(self._ask_keeper(folder, _GLANCE_S) for folder in folders if folder is not None):
+                    return
+        # The search reports what is wrong.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ray")
+
     def _search(self) -> Iterator[_Found]:
         if self.private_folder is not None:
             yield self._ask_keeper(self.private_folder)
         ray = sys.modules.get("ray")
         # Another thread may be half way through importing Ray.
-        is_on_ray = getattr(ray, "is_initialized", bool)()
-        if is_on_ray:
+        if getattr(ray, "is_initialized", bool)():
             yield find_managers(Gcs.of_this_process(), self.name)
+            yield self._ask_keeper(control.lasting_folder())
         elif address := configured_ray_address():
             yield find_managers(Gcs.at(address), self.name)
-            return
-        yield self._ask_keeper(control.lasting_folder())
-        if not is_on_ray and (address := started_ray_address()):
-            yield find_managers(Gcs.at(address), self.name)
+        else:
+            yield from self._ask_each(enclosing_rays())
+            yield from self._ask_each(rays_of_drivers())
+            yield self._ask_keeper(control.lasting_folder())
+            if address := started_ray_address():
+                yield find_managers(Gcs.at(address), self.name)
 
-    def _ask_keeper(self, folder: Path) -> _Found:
+    def _ask_each(self, rays: Rays) -> Iterator[_Found]:
+        # A keeper answers for its Ray, and needs neither Ray's import nor its token.
+        yield from map(self._ask_keeper, rays.keeper_folders)
+        if not rays.keeper_folders:
+            for address in filter(answers, rays.gcs_addresses):
+                yield find_managers(Gcs.at(address), self.name)
+
+    def _ask_keeper(self, folder: Path, timeout_s: float = _TIMEOUT_S) -> _Found:
         with contextlib.suppress(ConnectionError):
-            if found := control.ask(folder, "discover", _TIMEOUT_S, name=self.name):
+            if found := control.ask(folder, "discover", timeout_s, name=self.name):
                 return found[0], found[1]
         return None
 

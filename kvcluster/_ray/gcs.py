@@ -73,10 +73,8 @@ class Gcs:
 
 def _check_token() -> None:
     """Raise if Ray wants a token and this process has none. Its client would end the process, perhaps an engine."""
-    try:
-        from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-    except ImportError:
-        return  # Releases before 2.52 have no tokens.
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
     ensure_token_if_auth_enabled(create_token_if_missing=False)
 
 

@@ -165,9 +165,11 @@ def _claim(folder: Path) -> bool:
 
 
 def _prepare_environment(folder: Path) -> None:
-    """Set the two variables that every process of this Ray needs. Tasks see these, and otherwise the caller's."""
+    """Set the variables that every process of this Ray needs. Tasks see these, and otherwise the caller's."""
     # Without it, Ray replaces 127.0.0.1 by the machine's own address.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # Without a token, any user of the machine could join this Ray, run code in it and read the clusters' secrets.
+    os.environ["RAY_AUTH_MODE"] = "token"
     # Ray would write a new token into the home folder. One that the user has is kept, so that `ray.init` can join.
     token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
     with contextlib.suppress(OSError):

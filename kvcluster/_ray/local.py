@@ -24,15 +24,19 @@ class LocalRay:
     """Starts a private Ray and connects this process to it. The first of `node_ids` is the head.
 
     It ends with `stop`, the `with` block or this process, however that ends. A `lasting` one is shared by the
-    user's processes, is joined if it is already there, and ends only with `stop`.
+    user's processes, is joined if it is already there, and ends only with `stop`. A `quiet` one hides what Ray
+    and its workers would print in this process.
     """
 
-    def __init__(self, num_nodes: int = 1, *, dashboard: bool = False, lasting: bool = False) -> None:
+    def __init__(
+        self, num_nodes: int = 1, *, dashboard: bool = False, lasting: bool = False, quiet: bool = True
+    ) -> None:
         if num_nodes < 1:
             raise ValueError(f"a Ray needs at least one node, got {num_nodes}")
         self._num_nodes = num_nodes
         self._dashboard = dashboard
         self._lasting = lasting
+        self._quiet = quiet
         self.folder: Path | None = None
         self._keeper: subprocess.Popen[bytes] | None = None
         self._owner_pid = os.getpid()
@@ -59,15 +63,14 @@ class LocalRay:
             self.address, self.token_path, self.dashboard_url = (
                 head[key] for key in ("address", "token_path", "dashboard_url")
             )
-            # While the head is alone: Ray 2.49 attaches a driver to any node with its address, which may be killed.
+            # While the head is alone, since a driver ends with the node that it is attached to.
             self._join(head["pid"])
             control.connected_folder = self.folder
             for _ in range(self._num_nodes - len(head["node_ids"])):
                 self.add_node()
         except BaseException:
             if control.connected_folder == self.folder:
-                control.connected_folder = None
-                loopback.leave()
+                self._leave()
             if self._keeper is not None and self._keeper.poll() is None:
                 self.stop()
             elif not self._lasting:
@@ -97,8 +100,7 @@ class LocalRay:
         atexit.unregister(self.stop)
         try:
             if control.connected_folder == folder:
-                control.connected_folder = None
-                loopback.leave()
+                self._leave()
         finally:
             with contextlib.suppress(ConnectionError):
                 control.ask(folder, "stop")
@@ -108,7 +110,15 @@ class LocalRay:
             if not self._lasting:
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def _leave(self) -> None:
+        control.connected_folder = None
+        loopback.leave()
+        if self._quiet:
+            loopback.show_ray_messages(True)
+
     def _join(self, keeper_pid: int) -> None:
+        if self._quiet:
+            loopback.show_ray_messages(False)
         try:
             loopback.join(self.address, self.token_path)
         except RuntimeError as error:

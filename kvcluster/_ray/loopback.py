@@ -6,7 +6,6 @@ Ray has no public way to do either, so every use of its start-up internals is in
 import contextlib
 import logging
 import os
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,6 @@ from ray._private.utils import write_ray_address
 HOST = "127.0.0.1"
 # Ray's minimum is 75 MiB. Blocks never pass through the object store.
 _OBJECT_STORE_BYTES = 128 << 20
-_DASHBOARD_TIMEOUT_S = 90.0
-_POLL_S = 0.1
 _SYSTEM_CONFIG = {
     # An idle worker per core only slows the start.
     "enable_worker_prestart": False,
@@ -43,22 +40,7 @@ class _Node(ray._private.node.Node):
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/"}
         user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
         with _environment({"HOME": str(home), "TMPDIR": str(home), "PYTHONUSERBASE": user_base, **quiet}):
-            deadline_s = time.monotonic() + _DASHBOARD_TIMEOUT_S
-            try:
-                super().start_api_server(include_dashboard=include_dashboard, **options)
-            except Exception:  # Ray 2.49 waits only 20 s, and then leaves the process running.
-                if not self._wait_for_dashboard(deadline_s):
-                    raise
-
-    def _wait_for_dashboard(self, deadline_s: float) -> bool:
-        gcs: Any = self.get_gcs_client()  # type: ignore[no-untyped-call]
-        key = ray_constants.DASHBOARD_ADDRESS.encode()
-        while time.monotonic() < deadline_s:
-            if url := gcs.internal_kv_get(key, ray_constants.KV_NAMESPACE_DASHBOARD):
-                self._webui_url = url.decode()
-                return True
-            time.sleep(_POLL_S)
-        return False
+            super().start_api_server(include_dashboard=include_dashboard, **options)
 
 
 def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool) -> Any:
@@ -75,8 +57,7 @@ def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool)
         include_dashboard=dashboard,
         dashboard_host=HOST,
         dashboard_port=0,
-        # Any free port. Given 0, Ray 2.49 has the job agent listen on one port, and looks for jobs' logs on another.
-        dashboard_agent_listen_port=None,
+        dashboard_agent_listen_port=0,
         min_worker_port=0,
         max_worker_port=0,
         no_monitor=True,
@@ -93,13 +74,13 @@ def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool)
 
 def join(address: str, token_path: str) -> None:
     """Connect this process to a private Ray, and leave its environment as it was."""
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": token_path, "RAY_AUTH_TOKEN": None}
     was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
         # PYTHONBREAKPOINT is listed because `ray.init` sets it.
-        with _environment({"RAY_AUTH_TOKEN_PATH": token_path, "RAY_AUTH_TOKEN": None, "PYTHONBREAKPOINT": None}):
-            show_ray_messages(False)
-            _forget_token()
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        with _environment(token | {"PYTHONBREAKPOINT": None}):
+            _reload_token()
+            become_driver(address)
     except BaseException:
         leave()
         raise
@@ -107,10 +88,20 @@ def join(address: str, token_path: str) -> None:
         ray_constants.ENABLE_RAY_CLUSTER = was_enabled
 
 
+def become_driver(address: str) -> None:
+    """Like `ray.init`, without its greeting. What tasks and actors print shows as usual, unless it has been hidden."""
+    logger, is_shown = logging.getLogger("ray"), ray._private.worker._worker_logs_enabled
+    level = logger.level
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=None if is_shown else False)
+    finally:
+        if is_shown:
+            logger.setLevel(level)
+
+
 def leave() -> None:
     ray.shutdown()
-    _forget_token()
-    show_ray_messages(True)
+    _reload_token()
 
 
 def show_ray_messages(is_shown: bool) -> None:
@@ -118,10 +109,11 @@ def show_ray_messages(is_shown: bool) -> None:
     ray._private.worker._worker_logs_enabled = is_shown
 
 
-def _forget_token() -> None:
-    """Ray reads its token once per process. Releases before 2.52 have none."""
-    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
-        loader.instance().reset_cache()
+def _reload_token() -> None:
+    """Ray reads its token, and whether to use one, once per process."""
+    raylet: Any = ray._raylet
+    raylet.Config.initialize("")
+    raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextlib.contextmanager

@@ -1,13 +1,12 @@
 """This process's connection to Ray, where kvcluster had to make it."""
 
-import logging
 import threading
 from typing import Literal
 
 import ray
 
 from kvcluster._contract.errors import KVClusterError
-from kvcluster._ray import control, discovery
+from kvcluster._ray import control, discovery, loopback
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.local import LocalRay
 from kvcluster._ray.roster import describe_error
@@ -28,12 +27,12 @@ def connect(fallback: Fallback) -> bool:
         if _local is not None and control.connected_folder != control.lasting_folder():
             _local.stop()  # The user has disconnected from it with `ray.shutdown()`.
         _local = control.connected_folder = None
-        address = discovery.configured_ray_address()
+        address = discovery.configured_ray_address() or discovery.enclosing_ray_address()
         is_lasting = address is None and discovery.has_lasting_ray()
         if not is_lasting and (address := address or discovery.started_ray_address()):
             _join(address)
         elif is_lasting or fallback != "none":
-            _local = LocalRay(lasting=is_lasting or fallback == "lasting").start()
+            _local = LocalRay(lasting=is_lasting or fallback == "lasting", quiet=False).start()
         return bool(ray.is_initialized())
 
 
@@ -52,6 +51,6 @@ def _is_connected_to(local: LocalRay) -> bool:
 
 def _join(address: str) -> None:
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        loopback.become_driver(address)
     except Exception as error:  # Ray raises several unrelated types, which vary by release.
         raise KVClusterError(f"cannot join the Ray at {address}: {describe_error(error)}") from error

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,12 @@ from kvcluster._connect import _find_secret
 def test_importing_kvcluster_loads_neither_ray_nor_torch():
     code = "import sys, kvcluster; print({'ray', 'torch', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_ray_is_imported_before_any_calls_deadline_starts():
+    code = "import sys, kvcluster; kvcluster.connect(); print(hasattr(sys.modules.get('ray'), 'init'))"
+    variables = os.environ | {"RAY_ADDRESS": "127.0.0.1:1"}
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, env=variables).strip() == "True"
 
 
 @pytest.mark.parametrize("address", ["", ",", "localhost", ":1", "localhost:0", "localhost:x", "http://localhost:1"])

@@ -7,12 +7,10 @@ import shutil
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from kvcluster._ray import loopback
 from tests.ray.support import bare_machine, wait_for
 
 HOLDER = """
@@ -97,16 +95,3 @@ def test_a_lasting_ray_ends_with_a_process_that_it_cannot_do_without(machine, na
     (vital,) = [process for process in machine.processes() if process.name() == name]
     vital.kill()
     wait_for(lambda: not machine.leftovers())
-
-
-def test_a_dashboard_that_ray_gave_up_on_is_awaited(monkeypatch, tmp_path):
-    def give_up(self, **options):
-        raise RuntimeError("too slow")
-
-    replies = iter([None, b"127.0.0.1:1"])
-    monkeypatch.setattr(loopback._Node.__base__, "start_api_server", give_up)
-    node = object.__new__(loopback._Node)
-    node._ray_params = SimpleNamespace(temp_dir=tmp_path)
-    node.get_gcs_client = lambda: SimpleNamespace(internal_kv_get=lambda *_: next(replies))
-    node.start_api_server(include_dashboard=True)
-    assert node.webui_url == "127.0.0.1:1"
