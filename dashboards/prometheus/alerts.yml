@@ -7,6 +7,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} does not answer, so no other alert can fire. Run `kvcluster status`."
+      - alert: KVClusterMetricsAbsent
+        # A pod that is gone is no target any more, so it has no `up` to be 0.
+        expr: absent(up{job="kvcluster"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The job kvcluster has no target, so Ray's head may be gone, and no other alert can fire."
+      - alert: KVClusterHeadGone
+        # absent() is silent for as long as the job has another cluster.
+        expr: |
+          group by (cluster_name, namespace) (last_over_time(kvcluster_epoch[1h]) unless on (job, instance) up)
+            unless on (cluster_name, namespace) kvcluster_epoch
+            and on () up{job="kvcluster"}
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The head of {{ $labels.cluster_name }} is no target any more, so no other alert can fire for it."
       - alert: KVClusterNoLeader
         expr: sum by (cluster_name) (kvcluster_leader) == 0
         for: 1m

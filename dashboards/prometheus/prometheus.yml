@@ -7,6 +7,9 @@ rule_files:
 
 scrape_configs:
   - job_name: kvcluster
+    # With teams, a scrape from beyond loopback sees groups and instances under aliases, unless it has the token
+    # that `kvcluster env --metrics-token` prints:
+    # authorization: { credentials_file: metrics-token }
     static_configs:
       # Ray's head node and the cluster's metrics_port. It answers for every manager, pool and client.
       - targets: ["127.0.0.1:9479"]

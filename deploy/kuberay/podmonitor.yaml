@@ -11,6 +11,8 @@ spec:
   podMetricsEndpoints:
     - port: kv-metrics
       interval: 15s
+      # With teams, groups and instances show under aliases until the scrape has the cluster's token:
+      # authorization: { credentials: { name: kvcluster-metrics, key: token } }
       relabelings:
         # The alerts look for this job.
         - { action: replace, targetLabel: job, replacement: kvcluster }

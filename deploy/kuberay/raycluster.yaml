@@ -3,6 +3,11 @@ kind: RayCluster
 metadata:
   name: llm
 spec:
+  # The release in your image. KubeRay refuses authOptions without it.
+  rayVersion: "2.61.0"
+  # Ray does not start without a token. KubeRay makes one, in the Secret `llm`, and gives it to every Ray container.
+  authOptions:
+    mode: token
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
@@ -12,6 +17,8 @@ spec:
       object-store-memory: "1073741824"
     template:
       spec:
+        # Lets the image's user, whoever that is, write to the volume `state`.
+        securityContext: { fsGroup: 100 }
         containers:
           - name: ray
             # Yours: Ray, kvcluster and your engine, the same in every group.
@@ -35,7 +42,10 @@ spec:
             volumeMounts:
               - { name: settings, mountPath: /etc/kvcluster/settings, readOnly: true }
               - { name: secret, mountPath: /etc/kvcluster/secret, readOnly: true }
+              - { name: state, mountPath: /var/lib/kvcluster }
         volumes:
+          - name: state
+            persistentVolumeClaim: { claimName: kvcluster-state }
           - name: settings
             configMap: { name: kvcluster }
           - name: secret

@@ -8,6 +8,7 @@ data:
     # Pools, and managers off the head, run only in this worker group. The autoscaler cannot remove their nodes.
     node_selector = { "ray.io/node-group" = "cache" }
     secret_file = "/etc/kvcluster/secret/secret"
+    state_path = "/var/lib/kvcluster"
     metrics_port = 9479
     publisher_port = 9480
     pool_port = 9481

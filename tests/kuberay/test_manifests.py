@@ -1,6 +1,7 @@
 """The manifests in deploy/kuberay: against the published schemas, against each other, and against kvcluster."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -71,10 +72,27 @@ def test_built_in_resources_and_pod_templates_fit_the_schemas_of_kubernetes():
         schemas.validate(wrapper | {"template": {"spec": pod_of("cache") | {"volume": []}}}, KUBERNETES_VERSION, True)
 
 
-def test_the_pod_monitor_fits_the_operators_schema():
+@pytest.mark.parametrize("has_token", [False, True])
+def test_the_pod_monitor_fits_the_operators_schema(has_token):
+    text = (_FOLDER / "podmonitor.yaml").read_text()
+    monitor = yaml.safe_load(text.replace("# authorization:", "authorization:") if has_token else text)
+    assert ("authorization" in monitor["spec"]["podMetricsEndpoints"][0]) == has_token
     models = pytest.importorskip("cloudcoil.models.prometheus_operator.v1", reason="it is generated from the CRD")
     # The models skip a field that they do not know, and then it is missing here.
-    assert models.PodMonitor.model_validate(MONITOR).model_dump(by_alias=True, exclude_unset=True) == MONITOR
+    assert models.PodMonitor.model_validate(monitor).model_dump(by_alias=True, exclude_unset=True) == monitor
+
+
+def test_ray_gets_a_token_and_is_a_release_that_kvcluster_supports():
+    dependencies = tomllib.loads((_FOLDER.parents[1] / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert RAY["spec"]["authOptions"] == {"mode": "token"}
+    assert f"ray[default]>={RAY['spec']['rayVersion'].removesuffix('.0')}" in dependencies
+
+
+def test_the_record_of_ended_secrets_outlives_the_head(config):
+    (mount,) = (each for each in container_of("headgroup")["volumeMounts"] if each["mountPath"] == config.state_path)
+    (volume,) = (each for each in pod_of("headgroup")["volumes"] if each["name"] == mount["name"])
+    (claim,) = of_kind("PersistentVolumeClaim")
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"] and not mount.get("readOnly")
 
 
 def test_services_and_scraping_reach_the_ports_of_the_settings(config):

@@ -45,6 +45,7 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'up{job="kvcluster", instance="head:9479"}', values: "1x90"}
       - {series: 'kvcluster_checksum_failures_total{cluster_name="a", instance_id="i"}', values: "0 1x19 1+1x70"}
       - {series: 'kvcluster_queries_total{cluster_name="a", instance_id="i"}', values: "0+100x90"}
       - {series: 'kvcluster_client_fallbacks_total{cluster_name="a", instance_id="i"}', values: "0+1x20 30+10x70"}
@@ -90,3 +91,29 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, cluster_name: a}
             exp_annotations: {summary: "Twice the capacity would add more than 10 points to the hit rate of a."}
+
+  # The head of `a` is replaced at once, then goes for good, and later so does that of `b`.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="kvcluster", instance="old"}', values: "1x4 stale"}
+      - {series: 'kvcluster_epoch{job="kvcluster", instance="old", cluster_name="a"}', values: "1x4 stale"}
+      - {series: 'up{job="kvcluster", instance="new"}', values: "_x6 1x4 stale"}
+      - {series: 'kvcluster_epoch{job="kvcluster", instance="new", cluster_name="a"}', values: "_x6 1x4 stale"}
+      - {series: 'up{job="kvcluster", instance="other"}', values: "1x20 stale"}
+      - {series: 'kvcluster_epoch{job="kvcluster", instance="other", cluster_name="b"}', values: "1x20 stale"}
+    promql_expr_test:
+      - {expr: 'max_over_time(ALERTS{alertstate="firing"}[10m])', eval_time: 10m, exp_samples: []}
+    alert_rule_test:
+      - {alertname: KVClusterMetricsAbsent, eval_time: 20m, exp_alerts: []}
+      - alertname: KVClusterHeadGone
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster_name: a}
+            exp_annotations: {summary: "The head of a is no target any more, so no other alert can fire for it."}
+      - {alertname: KVClusterHeadGone, eval_time: 25m, exp_alerts: []}
+      - alertname: KVClusterMetricsAbsent
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: kvcluster}
+            exp_annotations:
+              summary: "The job kvcluster has no target, so Ray's head may be gone, and no other alert can fire."
