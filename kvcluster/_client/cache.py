@@ -177,6 +177,7 @@ class Cache:
         offset: int = 0,
         *,
         parents: Integers | None = None,
+        max_threads: int = 1,
         num_tokens: int = 0,
         is_repeat: bool = False,
     ) -> int:
@@ -184,9 +185,12 @@ class Cache:
 
         The buffers behind that run are left as they were, unless a read fails: then their content is undefined.
         `parents` has, for each key, the one before it in its chain. A block that was put behind another is then a miss.
+        A large read is shared among up to `max_threads` threads.
         The other keywords are as for `match`. A `get` that follows this `Cache`'s `match` is a repeat by itself.
         """
         all_keys, offset, buffers = self._prepare(keys, out, offset, writable=True)
+        if check_integer(max_threads, "max_threads") < 1:
+            raise ValueError(f"max_threads must be at least 1, got {max_threads}")
         all_parents = None if parents is None else as_int64(parents, "parents")
         if all_parents is not None and len(all_parents) != len(all_keys):
             raise ValueError(f"parents must have an entry for each of the {len(all_keys)} keys, got {len(all_parents)}")
@@ -206,7 +210,7 @@ class Cache:
         num_hits = num_located = len(rows) // len(buffers.specs)
         if num_hits:
             transfer = self._transfer(query.uid, pools, buffers, deadline_s, all_parents)
-            if (outcomes := transfer.read(rows)) is not None:
+            if (outcomes := transfer.read(rows, max_threads)) is not None:
                 num_hits = int(np.flatnonzero(outcomes)[0]) // len(buffers.specs)
                 self._report_failed_reads(transfer, rows, outcomes, deadline_s)
             buffers.write_back(num_hits)

@@ -27,6 +27,8 @@ _INLINE_BYTES = 96 << 10
 _PIECE_BYTES = 512 << 10
 # A pool that answers in steps is not sent all the remaining rows each time.
 _MAX_ROWS_PER_REPEAT = 1 << 14
+# Less than this is copied before another thread has woken.
+_MIN_BYTES_PER_THREAD = 4 << 20
 
 # What became of a row. A transfer gives None if all are MOVED.
 MOVED = 0
@@ -38,6 +40,8 @@ Outcomes = NDArray[np.int8] | None
 
 @dataclass
 class Traffic:
+    """Threads add to these without a lock. That loses nothing as long as no call is made within the `+=`."""
+
     mapped_bytes: int = 0
     streamed_bytes: int = 0
     num_checksum_failures: int = 0
@@ -58,8 +62,18 @@ class Transfer:
     parents: Int64Array | None = None
     problem: str = ""
 
-    def read(self, rows: Records) -> Outcomes:
-        return self._with_each_pool(self._read_from, rows)
+    def read(self, rows: Records, max_threads: int = 1) -> Outcomes:
+        num_threads = (
+            1 if max_threads == 1 else min(max_threads, _total_bytes(rows) // _MIN_BYTES_PER_THREAD, len(rows))
+        )
+        if num_threads <= 1:
+            return self._with_each_pool(self._read_from, rows)
+        shares = np.array_split(rows, num_threads)
+        results = self.session.network.run_together([functools.partial(self.read, share) for share in shares])
+        if all(result is None for result in results):
+            return None
+        pairs = zip(shares, results, strict=True)
+        return np.concatenate([np.zeros(len(share), np.int8) if result is None else result for share, result in pairs])
 
     def write(self, rows: Records, store: bool) -> Outcomes:
         """With `store`, the parts are finished in their pools. Otherwise that waits for the leader."""
@@ -107,7 +121,8 @@ class Transfer:
         found, checksums, source = find_parts(mapping.arena, rows, STORED)
         present = rows if len(checksums) == len(rows) else rows[found]
         copied = copy_parts(present, self.uid, source, self.spans_of(present))
-        self.traffic.mapped_bytes += _total_bytes(present)
+        num_bytes = _total_bytes(present)
+        self.traffic.mapped_bytes += num_bytes
         if present is rows and copied.tobytes() == checksums.tobytes():
             return None
         found[found.copy()] = copied == checksums
@@ -150,7 +165,8 @@ class Transfer:
             if not reply.is_mapped:
                 present = rows if len(checksums) == len(rows) else rows[: len(found)][found]
                 found[found.copy()] = self._receive(connection, present) == checksums
-                self.traffic.num_checksum_failures += len(present) - int(np.count_nonzero(found))
+                num_failures = len(present) - int(np.count_nonzero(found))
+                self.traffic.num_checksum_failures += num_failures
                 if self.parents is not None:
                     found &= self._have_parents(rows[: len(found)], array(reply.parents, np.int64))
             return reply
@@ -169,7 +185,8 @@ class Transfer:
             spans = self.spans_of(piece)
             connection.receive_bytes(spans, self.deadline_s)
             checksums.append(hash_parts(piece, self.uid, spans))
-        self.traffic.streamed_bytes += _total_bytes(rows)
+        num_bytes = _total_bytes(rows)
+        self.traffic.streamed_bytes += num_bytes
         return np.concatenate(checksums)
 
     def _write_to(self, store: bool, pool: m.PoolAddress, rows: Records) -> Outcomes:

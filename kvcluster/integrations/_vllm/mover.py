@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import queue
 import threading
 import time
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 # Two, so that one long load does not keep every short one waiting.
 _NUM_LOADERS = 2
+_BUFFERS_PER_LOADER = 2
+# One thread verifies a fraction of what a GPU's link can take. The ranks of a node load at once, and share its cores.
+_READ_THREADS = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
 # An idle engine polls without rest, and would take the GIL from the threads that it is waiting for.
 _IDLE_WAIT_S = 0.002
 _log = logging.getLogger("kvcluster")
@@ -64,12 +68,12 @@ class Mover:
         self._num_good_passes = 0
         self._has_given_up = False
         self._specs: dict[int, str] = {}
-        self._batch_bytes = settings.staging_bytes // (_NUM_LOADERS + 1)
+        self._batch_bytes = settings.staging_bytes // (_NUM_LOADERS * _BUFFERS_PER_LOADER + 1)
         is_staged = self._device.type != "cpu" if is_staged is None else is_staged
         # Made now, so that a lack of pinned memory stops the start and not the first request.
         self._lanes = [
-            (tasks, Staged(self._device, self._batch_bytes) if is_staged else InPlace())
-            for tasks in (self._saves, *[self._loads] * _NUM_LOADERS)
+            (tasks, Staged(self._device, self._batch_bytes, num_buffers) if is_staged else InPlace())
+            for tasks, num_buffers in ((self._saves, 1), *[(self._loads, _BUFFERS_PER_LOADER)] * _NUM_LOADERS)
         ]
         self._cache: Cache | None = None
         self._opening = threading.Lock()
@@ -168,7 +172,11 @@ class Mover:
             outcome, is_late = Outcome(task.job.number, 0, task.job.num_blocks), time.monotonic() > task.begin_by_s
             try:
                 if task.job.num_blocks and not is_late:
-                    outcome = move(self._open(identity), route, task)
+                    try:
+                        moved = move(self._open(identity), route, task)
+                    finally:
+                        route.wait()
+                    outcome = moved
             except Exception:
                 # vLLM would wait for ever for a job that is never reported.
                 _log.exception("a transfer of request %s failed", task.job.request_id)
@@ -218,4 +226,6 @@ class Mover:
 
 def _get(cache: Cache, keys: Int64Array, spec: str, offset: int, buffers: Any) -> int:
     # The scheduler's look-up has counted the request.
-    return cache.get(keys, {spec: buffers}, offset, parents=parent_keys(keys), is_repeat=True)
+    return cache.get(
+        keys, {spec: buffers}, offset, parents=parent_keys(keys), max_threads=_READ_THREADS, is_repeat=True
+    )

@@ -22,7 +22,7 @@ class Settings(BaseModel):
     group: GroupName = DEFAULT_GROUP
     lookup_timeout_s: Seconds = Field(default=0.1, gt=0, le=60)
     transfer_timeout_s: Seconds = Field(default=5.0, gt=0, le=MAX_WRITE_TIMEOUT_S)
-    staging_bytes: Size = Field(default=384 << 20, gt=0)
+    staging_bytes: Size = Field(default=640 << 20, gt=0)
     weights_version: str = ""
     weights_version_file: str | None = None
 

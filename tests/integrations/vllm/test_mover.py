@@ -144,7 +144,10 @@ def test_a_load_that_fails_on_the_device_is_reported_only_once_its_stream_is_don
     calls.scatter.side_effect = RuntimeError("out of memory")
     with Worker(cluster, next(names), make_layers(), True) as worker:
         worker.save([1])
-        with mock.patch.multiple("kvcluster.integrations._vllm.routes", _scatter=calls.scatter, make_fence=calls.fence):
+        with (
+            mock.patch.object(torch.Tensor, "index_copy_", calls.scatter),
+            mock.patch("kvcluster.integrations._vllm.routes.make_fence", calls.fence),
+        ):
             assert worker.load([2])[0] == (0, 1)
     assert [name for name, *_ in calls.mock_calls] == ["scatter", "fence", "fence().synchronize"]
 

@@ -1,0 +1,67 @@
+"""One rank of an engine without vLLM: layers of random pages, the connector's mover, and a model that keeps busy."""
+
+import contextlib
+import secrets
+
+import numpy as np
+import torch
+
+from kvcluster.integrations._vllm.identity import identify
+from kvcluster.integrations._vllm.jobs import Job, Step
+from kvcluster.integrations._vllm.mover import Mover
+from kvcluster.integrations._vllm.pages import Pages
+from kvcluster.integrations._vllm.settings import Settings
+from tests.integrations.vllm.fakes import make_config
+
+
+def random_layers(device, num_layers, num_pages, page_bytes):
+    """Each has an allocation of its own, as vLLM's have on CUDA."""
+    shape = num_pages, page_bytes
+    with torch.inference_mode():
+        return [torch.randint(0, 256, shape, dtype=torch.uint8, device=device) for _ in range(num_layers)]
+
+
+class Rank(contextlib.AbstractContextManager):
+    def __init__(self, cluster, layers, **settings):
+        by_name = {f"layer{index}": layer for index, layer in enumerate(layers)}
+        pages = Pages(by_name, {name: layer[0].nbytes for name, layer in by_name.items()})
+        settings = Settings(address=cluster.addresses[0], transfer_timeout_s=60, **settings)
+        self._mover = Mover(settings, [pages], {"test": secrets.token_hex(8)}, is_staged=True)
+        identity = identify(make_config(), "default", 4, [1], {(0, 0): self._mover.rank})
+        self._mover.begin_step(Step([], [], identity, True, 0))
+
+    def __exit__(self, *_):
+        self._mover.close()
+
+    def begin(self, loads=(), saves=()):
+        """Each job is a chain's number and its pages. It begins behind what the current stream has been given."""
+
+        def jobs(pairs):
+            return [Job(0, "", (n << 32) + np.arange(len(pages)), 0, [np.array(pages)[:, None]]) for n, pages in pairs]
+
+        self._mover.begin_step(step := Step(jobs(loads), jobs(saves), None, False, 0))
+        self._mover.end_step(step)
+
+    def finish(self):
+        """Wait for all jobs, and return how many blocks they moved."""
+        with self._mover._changed:
+            assert self._mover._changed.wait_for(lambda: not self._mover._num_open, 120)
+        self._mover.collect()
+        return sum(outcome.num_moved for outcome in self._mover.take_outcomes())
+
+
+class Model:
+    """Matrix products that fill the GPU, in the shape of an 8B model's prefill of 4,096 tokens. On a CPU it is idle."""
+
+    def __init__(self, device, num_products):
+        self._graph = None
+        if device.type == "cuda":
+            self._tensors = [torch.randn(4096, width, device=device, dtype=torch.bfloat16) for width in (4096, 14336)]
+            self._graph, self._out = torch.cuda.CUDAGraph(), torch.mm(*self._tensors)
+            with torch.cuda.graph(self._graph):
+                for _ in range(num_products):
+                    torch.mm(*self._tensors, out=self._out)
+
+    def launch(self):
+        if self._graph is not None:
+            self._graph.replay()
