@@ -18,6 +18,9 @@ from kvcluster._workloads.testbed import connect, open_cache, temporary_instance
 # Every call carries one chain of this many keys.
 CHAIN_BLOCKS = 64
 INDEX_BLOCK_BYTES = 64
+# Where in a cache line numpy's large arrays begin.
+NUMPY_LINE_OFFSET_BYTES = 16
+_LINE_BYTES = 64
 _STAMP_BYTES = 8
 # Above the numbers of the indexed chains.
 _FIRST_DATA_CHAIN = 1 << 32
@@ -38,9 +41,12 @@ def on_random_chains(num_blocks: int, call: Callable[[Int64Array], float]) -> Tr
     return lambda: call(chain(rng.randrange(num_blocks // CHAIN_BLOCKS)))
 
 
-def warm_blocks(block_bytes: int) -> Blocks:
-    """One call's worth of random bytes, every page of which has been touched."""
-    return np.random.default_rng(0).integers(0, 256, (CHAIN_BLOCKS, block_bytes), np.uint8)
+def warm_blocks(block_bytes: int, line_offset_bytes: int = NUMPY_LINE_OFFSET_BYTES) -> Blocks:
+    """One call's worth of random bytes, every page of which has been touched. It begins that far into a cache line."""
+    num_bytes = CHAIN_BLOCKS * block_bytes
+    memory = np.random.default_rng(0).integers(0, 256, num_bytes + _LINE_BYTES, np.uint8)
+    start = (line_offset_bytes - memory.ctypes.data) % _LINE_BYTES
+    return memory[start : start + num_bytes].reshape(CHAIN_BLOCKS, block_bytes)
 
 
 class Store(Protocol):
@@ -113,14 +119,16 @@ class WorkingSet:
         self._source[:, :_STAMP_BYTES] = _stamps(keys)
         return self._store.put(keys, self._source)
 
-    def get(self) -> float:
+    def get(self, span_bytes: int | None = None) -> float:
+        """With `span_bytes`, each block goes to spans of that size that lie apart, as the pages of a model's layers."""
         self._num_gets += 1
         keys = self.chains[self._num_gets % len(self.chains)]
         sample = self._num_gets % CHAIN_BLOCKS
-        self._out[:, :_STAMP_BYTES] = self._out[sample] = 0
-        duration_s = self._store.get(keys, self._out)
-        require(np.array_equal(self._out[:, :_STAMP_BYTES], _stamps(keys)), "a get")
-        require(np.array_equal(self._out[sample, _STAMP_BYTES:], self._source[sample, _STAMP_BYTES:]), "a get")
+        spans = self._out.reshape(-1, CHAIN_BLOCKS, span_bytes or self._out.shape[1]).swapaxes(0, 1)
+        spans[:, 0, :_STAMP_BYTES] = spans[sample] = 0
+        duration_s = self._store.get(keys, spans if span_bytes else self._out)
+        require(np.array_equal(spans[:, 0, :_STAMP_BYTES], _stamps(keys)), "a get")
+        require(np.array_equal(spans[sample].ravel()[_STAMP_BYTES:], self._source[sample, _STAMP_BYTES:]), "a get")
         return duration_s
 
     def clear(self) -> None:

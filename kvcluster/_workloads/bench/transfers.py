@@ -1,5 +1,6 @@
 """`put` and `get` of 64 blocks a call: small ones, on the same node, and over TCP."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
@@ -13,6 +14,7 @@ from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Figure, Row, Unavailable, compared, median_rate, median_time
 from kvcluster._workloads.bench.stores import (
     CHAIN_BLOCKS,
+    NUMPY_LINE_OFFSET_BYTES,
     KVClusterStore,
     Store,
     WorkingSet,
@@ -34,20 +36,23 @@ _COPY, _STREAM = "memory copy", "bare TCP stream"
 # Targets by call, block size and reference. The other combinations are shown without one.
 _TARGETS = {
     ("get", _MIB, _COPY): 0.7,
+    ("get", _MIB, _MOONCAKE_LOCAL): 1.0,
     ("put", _MIB, _COPY): 0.65,
     ("get", 64 * _KIB, _MOONCAKE_LOCAL): 2.0,
     **{(call, size, _MOONCAKE_TCP): 1.0 for call in ("get", "put") for size in (64 * _KIB, _MIB)},
 }
 _SMALL_PUT_TARGET = 3.0
+_OTHER_LINE_OFFSETS_BYTES = (0, 8, 48)
+_SPAN_SIZES_BYTES = (32 * _KIB, 4 * _KIB)
 
 
 class _Contest(ExitStack):
     """kvcluster and its peers, each holding the same working set and using the same two buffers."""
 
-    def __init__(self, rig: Rig, block_bytes: int) -> None:
+    def __init__(self, rig: Rig, block_bytes: int, line_offset_bytes: int = NUMPY_LINE_OFFSET_BYTES) -> None:
         super().__init__()
         self.block_bytes = block_bytes
-        self.source, self.out = warm_blocks(block_bytes), warm_blocks(block_bytes)
+        self.source, self.out = warm_blocks(block_bytes), warm_blocks(block_bytes, line_offset_bytes)
         self.num_chains = min(_MAX_CHAINS, rig.sizes.working_set_bytes // self.source.nbytes)
         self.trials: dict[str, dict[str, Trial]] = {"get": {}, "put": {}}
         self.skipped: dict[str, Unavailable] = {}
@@ -81,6 +86,13 @@ class _Contest(ExitStack):
     def rates(self, call: str) -> dict[str, Figure]:
         return {name: median_rate(name, each, self.source.nbytes) for name, each in self.measure(call).items()}
 
+    def rates_beside_copy(self, call: str) -> dict[str, Figure]:
+        reads, writes = machine.memory_copies(self.num_chains, self.out if call == "get" else self.source)
+        copies = reads if call == "get" else writes
+        self.trials[call] |= copies
+        figures = self.rates(call)
+        return figures | {_COPY: max((figures[name] for name in copies), key=lambda figure: figure.value)}
+
     def rows(self, call: str, where: str, figures: Mapping[str, Figure], references: list[str]) -> Iterator[Row]:
         work = f"`{call}` {where}, {format_size(self.block_bytes)} blocks"
         for name in references:
@@ -112,16 +124,24 @@ def measure_same_node(rig: Rig) -> Iterator[Row]:
         with _Contest(rig, block_bytes) as contest:
             store, working_set = contest.add_kvcluster(shared_memory=True)
             contest.add_peer(_MOONCAKE_LOCAL)
-            reads, _ = machine.memory_copies(contest.num_chains, contest.out)
-            _, writes = machine.memory_copies(contest.num_chains, contest.source)
-            for call, copies in (("get", reads), ("put", writes)):
-                contest.trials[call] |= copies
-                figures = contest.rates(call)
-                figures[_COPY] = max((figures[name] for name in copies), key=lambda figure: figure.value)
+            for call in ("get", "put"):
+                figures = contest.rates_beside_copy(call)
                 yield from contest.rows(call, "on the same node", figures, [_COPY, _MOONCAKE_LOCAL])
                 if block_bytes == _MIB:
                     work = f"`{call}` on the same node, 1 MiB blocks, a new client's first pass"
                     yield compared(work, _first_pass(call, store, working_set, block_bytes), figures[_COPY])
+    for offset_bytes in _OTHER_LINE_OFFSETS_BYTES:
+        with _Contest(rig, _MIB, offset_bytes) as contest:
+            contest.add_kvcluster(shared_memory=True)
+            contest.add_peer(_MOONCAKE_LOCAL)
+            where = f"on the same node, to {offset_bytes} bytes into a cache line"
+            yield from contest.rows("get", where, contest.rates_beside_copy("get"), [_COPY, _MOONCAKE_LOCAL])
+    for span_bytes in _SPAN_SIZES_BYTES:
+        with _Contest(rig, _MIB) as contest:
+            _, working_set = contest.add_kvcluster(shared_memory=True)
+            contest.trials["get"][_OURS] = functools.partial(working_set.get, span_bytes)
+            where = f"on the same node, to scattered spans of {format_size(span_bytes)}"
+            yield from contest.rows("get", where, contest.rates_beside_copy("get"), [_COPY])
 
 
 def measure_tcp(rig: Rig) -> Iterator[Row]:
