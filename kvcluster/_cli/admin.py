@@ -166,7 +166,8 @@ def _renew_pins(
     as_json: o.AsJson = False,
 ) -> None:
     """Give an instance's pins a new time limit."""
-    count = o.open_admin(name, config_file).renew_pins(instance_id, parse_duration(ttl), last_key)
+    ttl_s = parse_duration(ttl)
+    count = o.open_admin(name, config_file).renew_pins(instance_id, ttl_s, last_key)
     print_result(as_json, {"instance_id": instance_id, "num_pins": count}, f"Pins renewed: {count}.")
 
 

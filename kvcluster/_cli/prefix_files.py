@@ -93,19 +93,23 @@ def _find_heading(text: str, what: str) -> _Heading | None:
         if len(line) > csv.field_size_limit():
             break
         is_comment, words = line.startswith("# "), _BETWEEN.split(line.strip(" \t,;\"'[("))
-        if not is_comment and any(map(_INTEGER.fullmatch, words if heading else words[:1])):
+        if not is_comment and any(map(_is_integer, words if heading else words[:1])):
             break
         # numpy writes a heading as a comment.
         line = line.removeprefix("# ")
         for separator in filter(line.__contains__, "\t;,"):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = ["_".join(cell.lower().replace("-", " ").split()) for cell in cells]
+            names = [_column_name(cell) for cell in cells]
             known = _COLUMNS[what][:1] if is_comment else _COLUMNS[what]
             if (index := _choose_column(names, known, may_guess=not (heading or is_comment))) is not None:
                 other = names.index("id") if "id" in names and names[index] in _COLUMNS[what][1] else None
                 heading = _Heading(number, separator, len(names), index, other)
                 break
     return heading
+
+
+def _column_name(cell: str) -> str:
+    return "_".join(cell.lower().replace("-", " ").split())
 
 
 def _choose_column(names: list[str], known: tuple[tuple[str, ...], ...], may_guess: bool) -> int | None:
@@ -120,7 +124,7 @@ def _choose_column(names: list[str], known: tuple[tuple[str, ...], ...], may_gue
 
 def _from_table(text: str, heading: _Heading) -> list[int]:
     cells = _column(text, heading, heading.column)
-    if heading.id_column is not None and not all(_INTEGER.fullmatch(cell.removesuffix(".0")) for _, cell in cells):
+    if heading.id_column is not None and not all(_is_integer(cell) for _, cell in cells):
         ids = [_integer(cell, where) for where, cell in _column(text, heading, heading.id_column)]
         if not any(ids == list(range(first, first + len(ids))) for first in (0, 1)):
             return ids
@@ -159,6 +163,13 @@ def _check_no_row_swallowed(row: list[str], heading: _Heading, where: str) -> No
 def _from_list(text: str, what: str) -> list[int]:
     lines = [(number, _COMMENT.sub("", line).strip(" \xa0")) for number, line in enumerate(text.splitlines(), 1)]
     lines = [(number, line) for number, line in lines if line.strip(",;\"' \t") and not _SEPARATOR_LINE.fullmatch(line)]
+    # Titles may stand above the name of a single column.
+    for index, (_, line) in enumerate(lines[:_MAX_LINES_BEFORE_HEADING]):
+        if _INTEGER.search(_BETWEEN.split(line.lstrip("\"'"), maxsplit=1)[0]):
+            break
+        if any(_column_name(line.strip('"')) in names for names in _COLUMNS[what]):
+            lines = lines[index:]
+            break
     if len(lines) > 1 and _NAMES.fullmatch(heading := lines[0][1]):
         if re.search(r"[,;\t]", heading):
             known = ", ".join(name for names in _COLUMNS[what] for name in names)
@@ -187,6 +198,10 @@ def _check_not_numbered(rows: list[list[int]]) -> None:
     rows = rows[1:] if rows[:1] == [[0]] else rows
     if len(rows) > 1 and any(all(row[:-1] == [first + n] for n, row in enumerate(rows)) for first in (0, 1)):
         raise ValueError("its first column seems to number the rows; name the columns, or put the list in brackets")
+
+
+def _is_integer(word: str) -> bool:
+    return bool(_INTEGER.fullmatch(word) or _WHOLE_FLOAT.fullmatch(word))
 
 
 def _integer(word: str, where: str) -> int:

@@ -28,6 +28,7 @@ from kvcluster._cli.prefix_files import read_integers
         b"Tokens,,\n,,\ntext,token_id,count\ntoken,101,1\nb,2023,1\nc,-5,1",
         b"# token_id,count\n101,1\n2023,1\n-5,1",
         b"#\ttoken_id\n1\t101\n2\t2023\n3\t-5",
+        b"Export of 2030-01-31\n\nToken ID\n101\n2023\n-5",
         b"#,token_id\n1,101\n2,2023\n3,-5",
         b"tokens\n[101, 2023, -5]",
         b"tensor([[ 101, 2023,\n   -5]])",
