@@ -70,13 +70,8 @@ def _rotate_secret(
     """End a group's secret at once. `env --group` prints the new one."""
     admin = o.open_admin(name, config_file)
     admin.rotate_secret(group)
-    status = admin.group(group)
-    print_result(
-        as_json,
-        status,
-        f"The old secret has ended; `kvcluster env --group {shlex.quote(group)}` prints the new one. "
-        f"Set the group's secret_version = {status.secret_version} in the configuration, so that this outlasts `down`.",
-    )
+    text = f"The old secret has ended; `kvcluster env --group {shlex.quote(group)}` prints the new one."
+    print_result(as_json, admin.group(group), text)
 
 
 @_groups.command("remove")
@@ -87,11 +82,7 @@ def _remove_group(
     admin = o.open_admin(name, config_file)
     version = admin.group(group).secret_version + 1
     admin.remove_group(group)
-    print_result(
-        as_json,
-        {"name": group, "removed": True, "secret_version": version},
-        f"Group {group} is removed. If you make it again after `down`, give it secret_version = {version}.",
-    )
+    print_result(as_json, {"name": group, "removed": True, "secret_version": version}, f"Group {group} is removed.")
 
 
 @_instances.command("list")

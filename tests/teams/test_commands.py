@@ -37,11 +37,11 @@ def test_groups(run):
     changed = run("groups", "set", name, "--quota-bytes", "none", "--json")
     assert (changed["quota_bytes"], changed["key_hash"]) == (None, "tair")
     assert run("groups", "rotate", name, "--json")["secret_version"] == 1
-    assert "secret_version = 2" in run("groups", "rotate", name)
+    assert "has ended" in run("groups", "rotate", name)
     assert "a\\x1b[31m" in run("groups", "list")
     assert "quota_bytes" in run("groups", "set", name, "--quota-bytes", "much", fails=True)
     assert run("groups", "set", name, "--secret-version", 5, "--json")["key_hash"] == "tair"
-    assert "secret_version = 6" in run("groups", "remove", name)
+    assert run("groups", "remove", name, "--json")["secret_version"] == 6
     assert name not in [group["name"] for group in run("groups", "list", "--json")]
     assert "does not exist" in run("groups", "rotate", name, fails=True)
 
