@@ -1,6 +1,6 @@
 """How managers and pools find each other: each announces itself under a key of the store."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 import msgspec
 
@@ -8,6 +8,7 @@ from kvcluster._contract.run import Store
 
 _MANAGERS = "managers/"
 _POOLS = "pools/"
+_LIVE_NODES = "live-nodes"
 
 
 class Announcement(msgspec.Struct, frozen=True):
@@ -45,6 +46,16 @@ def announced_managers(store: Store) -> list[Announcement]:
 
 def announced_pools(store: Store, except_ids: Container[str] = ()) -> list[Announcement]:
     return _read_all(store, _POOLS, except_ids)
+
+
+def announce_live_nodes(store: Store, node_ids: Collection[str]) -> None:
+    """Say which nodes are alive and are to have a pool, whether or not that has started."""
+    store.put(_LIVE_NODES, msgspec.json.encode(sorted(node_ids)))
+
+
+def announced_live_nodes(store: Store) -> set[str] | None:
+    value = store.get(_LIVE_NODES)
+    return None if value is None else msgspec.json.decode(value, type=set[str])
 
 
 def manager_addresses(store: Store) -> list[str]:

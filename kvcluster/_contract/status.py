@@ -32,6 +32,18 @@ class PoolStatus(BaseModel):
     # Each spec of a block counts.
     num_blocks: int
     is_draining: bool = False
+    # The share of `used_bytes` that is held back.
+    held_back_bytes: int = 0
+
+
+class HeldBackStatus(BaseModel):
+    """Blocks from before a restart, which are not served until these pools and the pools of these nodes report."""
+
+    # Each spec of a block counts.
+    num_blocks: int
+    used_bytes: int
+    awaited_pools: list[str]
+    awaited_nodes: list[str]
 
 
 class GroupStatus(BaseModel):
@@ -135,3 +147,4 @@ class Status(BaseModel):
     publisher: PublisherStatus | None = None
     gateway: GatewayStatus | None = None
     live_curve: list[CurvePoint] = []
+    held_back: HeldBackStatus | None = None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvcluster._contract.directory import (
     Announcement,
     announce_manager,
+    announced_live_nodes,
     announced_managers,
     announced_pools,
     withdraw_pool,
@@ -54,6 +55,7 @@ class _Poll(NamedTuple):
     pulse: bytes | None
     managers: list[Announcement]
     pools: list[Announcement]
+    live_nodes: set[str] | None
 
 
 class Election:
@@ -70,12 +72,14 @@ class Election:
         # The pools announced at the last poll, but for `known_pools`, which the leader sets.
         self.other_pools: list[Announcement] = []
         self.known_pools: Container[str] = ()
+        # The nodes that should have a pool, as of the last poll. None if nobody says, or if pools have no disk.
+        self.live_nodes: set[str] | None = None
         # The leader clears this while it reaches no pool, so that a standby that cannot hear it may take over.
         self.is_useful = True
         self.store_error = ""
         # The size of the leader's index, as it last told this standby.
         self.num_indexed_parts = 0
-        self._num_managers = run.config.num_managers
+        self._num_managers, self._has_disks = run.config.num_managers, run.config.disk_path is not None
         self._token, self._store, self._reactor, self._on_state = token, store, reactor, on_state
         self._lease_end_s = self._poll_at_s = -math.inf
         self._leader_seen_at_s = reactor.now_s()
@@ -224,7 +228,8 @@ class Election:
             # A put that failed in an earlier process of this name may have taken effect since this one started.
             if me not in managers:
                 announce_manager(store, me)
-            return _Poll(state, pulse, managers, announced_pools(store, known_pools))
+            live_nodes = announced_live_nodes(store) if self._has_disks else None
+            return _Poll(state, pulse, managers, announced_pools(store, known_pools), live_nodes)
 
         def done(poll: _Poll) -> None:
             now_s = self._reactor.now_s()
@@ -232,6 +237,7 @@ class Election:
             if poll.pulse != self._pulse or self.store_error:
                 self._pulse, self._leader_seen_at_s = poll.pulse, now_s
             self._is_polling, self._has_polled, self.store_error, self.other_pools = False, True, "", poll.pools
+            self.live_nodes = poll.live_nodes
             for manager in poll.managers:
                 self._meet(manager)
             # A manager is withdrawn only once it is dead.

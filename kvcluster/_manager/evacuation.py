@@ -139,6 +139,10 @@ class Evacuation:
         table, space, num_moved = self._index.table, self._pools[source.number], self._progress.num_moved
         if space["num_parts"] == space["num_spare_parts"]:
             return False
+        if space["num_parts"] == space["num_held_back_parts"]:
+            # A copy would have a new generation, and so escape the removals that a late pool brings.
+            self._progress.problem = "they are held back until all pools of the last run have reported"
+            return True
         hottest = yield from self._hottest_first(source)
         is_seen = np.zeros(len(table.tree.blocks), np.bool_)
         self._has_failed = has_left_some = False

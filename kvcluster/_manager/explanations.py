@@ -57,7 +57,8 @@ class Explanations(Feature):
         part = int(table.tree.blocks["first_part"][block])
         while part:
             name = instance.definition.specs[int(table.parts["spec"][part])][0]
-            listed.add(name)
+            if not table.parts["is_held_back"][part]:
+                listed.add(name)
             if table.parts["is_serving"][part]:
                 stored.add(name)
             part = int(table.parts["next"][part])

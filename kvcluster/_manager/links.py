@@ -44,6 +44,8 @@ class Link:
     heard_at_s: float
     phase: Phase = Phase.DIALLING
     greeting: m.Greeting | None = None
+    # Whether the leader has read what the pool kept of earlier runs.
+    has_reported: bool = False
     # The pool's number in the index, from the start of its scan until its parts are swept out.
     number: int | None = None
     on_entries: Callable[[m.Entries], None] | None = None

@@ -118,9 +118,10 @@ class Lookups:
         part = int(table.tree.blocks["first_part"][block])
         while part:
             generation, created_us, following, slot, spec, pool, serves, *_ = table.parts[part].item()
-            if generation not in locations:
-                pool_id, previous = self._holders.by_number[pool].pool_id, previous_key(table, block, part)
-                locations[generation] = m.InspectedLocation(generation, serves, created_us, previous, pool_id, [])
-            locations[generation].parts.append((spec, slot))
+            if not table.parts["is_held_back"][part]:
+                if generation not in locations:
+                    pool_id, previous = self._holders.by_number[pool].pool_id, previous_key(table, block, part)
+                    locations[generation] = m.InspectedLocation(generation, serves, created_us, previous, pool_id, [])
+                locations[generation].parts.append((spec, slot))
             part = following
         return [locations[generation] for generation in sorted(locations)]

@@ -9,13 +9,15 @@ from msgspec.structs import replace
 from kvcluster._contract import limits
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.records import ENTRY, ROW
+from kvcluster._contract.records import ENTRY, GENERATION_EPOCH_SHIFT, ROW
 from kvcluster._contract.types import BoolArray
 from kvcluster._manager.context import Context
 from kvcluster._manager.drains import without_drains
 from kvcluster._manager.links import Link, Phase
 from kvcluster._manager.removals import Removals
-from kvcluster._manager.state import Member, State, decode_state
+from kvcluster._manager.restoration import without_pools
+from kvcluster._manager.restorer import Restorer
+from kvcluster._manager.state import Member, State
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
 from kvcluster._wire.messages import array, blob
@@ -31,27 +33,16 @@ _log = logging.getLogger(__name__)
 
 
 class Membership:
-    def __init__(self, context: Context, removals: Removals) -> None:
-        self._context, self._removals = context, removals
+    def __init__(self, context: Context, removals: Removals, restorer: Restorer) -> None:
+        self._context, self._removals, self._restorer = context, removals, restorer
         self._election, self._links, self._now_s = context.election, context.links, context.reactor.now_s
         self._dialled_at_s: dict[str, float] = {}
         self._absent_since_s: dict[str, float] = {}
-        # Pools that hold an earlier run's data, with the state that each saved.
-        self._survivors: dict[Link, State] = {}
         self._is_forgetting = self._has_anyone_joined = False
         self._dial_new_pools()
         self._first_links = list(self._links.by_id.values())
         patience_s = _GREETING_PATIENCE_S + _GREETING_PATIENCE_PER_PART_S * self._election.num_indexed_parts
         self._greetings_due_s = self._now_s() + patience_s
-        self._first_pool_due_s = self._now_s() + context.config.cold_start_wait_s
-
-    @property
-    def is_restoring(self) -> bool:
-        """Whether an earlier run's registry is about to be taken over, or may be once the first pool reports."""
-        if self._survivors or self._context.config.disk_path is None:
-            return bool(self._survivors)
-        state = self._election.state
-        return not (state.members or state.instances) and self._now_s() < self._first_pool_due_s
 
     def is_rebuilding(self) -> bool:
         """Whether the pools that answered at the start of the term are still being read."""
@@ -106,7 +97,7 @@ class Membership:
 
         def forget(state: State) -> State:
             # A pool whose drain has been undone meanwhile may hold blocks again.
-            return state.without_members((overdue - emptied) | self._emptied_and_gone(state))
+            return without_pools(state, (overdue - emptied) | self._emptied_and_gone(state))
 
         with contextlib.suppress(KVClusterError):
             yield from self._election.change_state(forget)
@@ -158,8 +149,8 @@ class Membership:
     def _join(self, link: Link) -> Task[None]:
         context = self._context
         yield lambda: link.phase is not Phase.DIALLING
-        if link.greeting is not None and link.greeting.saved_state:
-            yield from self._await_restoration(link, decode_state(link.greeting.saved_state))
+        if link.greeting is not None:
+            yield from self._restorer.hear(link)
         is_member = link.pool_id in self._election.state.members
         if not is_member and not link.is_closed:
             # The predecessor does not know this pool, so its removals would pass over what is written there.
@@ -189,10 +180,17 @@ class Membership:
         expected_blocks = 0 if discard else greeting.num_parts * len(self._election.state.members)
         index.open_pool(number, greeting.granule_bytes, greeting.num_slots, expected_blocks)
         is_free: BoolArray = np.ones(greeting.num_slots, np.bool_)
+        state = self._election.state
+        member = state.members.get(link.pool_id, Member(""))
+        first_served = member.first_epoch << GENERATION_EPOCH_SHIFT if state.is_holding_back else 0
 
         def load(message: m.Entries) -> None:
             entries = array(message.entries, ENTRY)
-            taken = index.load(number, entries, self._removals.selects(link.pool_id, entries))
+            unwanted = self._removals.selects(link.pool_id, entries)
+            if member.first_kept_epoch:
+                is_discarded = entries["generation"] < member.first_kept_epoch << GENERATION_EPOCH_SHIFT
+                unwanted = is_discarded if unwanted is None else unwanted | is_discarded
+            taken = index.load(number, entries, unwanted, first_served)
             is_free[entries["slot"]] = ~taken
             if not taken.all():
                 rows = np.zeros(len(entries), ROW)
@@ -207,62 +205,12 @@ class Membership:
         if not link.is_closed:
             yield from index.offer_slots(number, is_free)
 
-    def _await_restoration(self, link: Link, saved: State) -> Task[None]:
-        """Hold back a pool of an earlier run until that run's newest state is known.
-
-        Any of that run's pools may be the only one that knows of a removal. So their blocks are kept only if all of
-        them report. Taking over the state begins a new term, in which the pools join as members or as strangers.
-        """
-        if saved.run_id == self._election.state.run_id and saved.epoch > self._context.epoch:
-            # A pool's own fence is in its arena, and is lost with its host's memory.
-            self._links.close(link, "it has followed a newer leader")
-            self._election.learn_of_epoch(saved.epoch)
-            return
-        restoration = self._election.state.restoration
-        if restoration and saved.run_id != self._election.state.run_id and restoration.is_outdated_by(saved):
-            # This pool joined that run after the restored ones had left it, so they may have missed removals.
-            yield from self._election.change_state(State.without_restored_blocks)
-        state = self._election.state
-        if saved.run_id == state.run_id or saved.run_id in state.merged_runs:
-            return
-        survivors = self._survivors
-        survivors[link] = saved
-        give_up_at_s = self._now_s() + self._context.config.cold_start_wait_s
-
-        def newest() -> State:
-            return max(survivors.values(), key=lambda each: (each.epoch, each.number))
-
-        def have_all_reported() -> bool:
-            return newest().members.keys() <= {survivor.pool_id for survivor in survivors}
-
-        def is_anyone_unheard() -> bool:
-            return any(
-                other.phase is Phase.DIALLING or (other.phase is Phase.GREETED and other not in survivors)
-                for other in self._links.by_id.values()
-            )
-
-        def is_ready() -> bool:
-            return (have_all_reported() and not is_anyone_unheard()) or self._now_s() > give_up_at_s
-
-        def merge(state: State) -> State:
-            if newest().run_id in state.merged_runs:
-                return state
-            # A pool that restarted may have saved parts without their leader's state. That epoch must not repeat.
-            epochs = [survivor.greeting.newest_part_epoch for survivor in survivors if survivor.greeting]
-            earlier = replace(newest(), epoch=max(newest().epoch, *epochs))
-            return state.merged_with(earlier, keep_blocks=have_all_reported())
-
-        try:
-            yield lambda: link.is_closed or is_ready()
-            if not link.is_closed:
-                yield from self._election.change_state(merge)
-        finally:
-            del survivors[link]
-
 
 def _with_member(state: State, pool: Announcement) -> State:
     # A node has one pool, so an earlier one there is gone for good. And the oldest members make way, if need be.
     gone = {name for name, member in state.members.items() if member.node_id == pool.node_id}
+    # The node of a pool that has yet to report is that of an earlier run.
+    gone -= state.awaited_pools
     gone.update(list(state.members)[: max(0, len(state.members) + 1 - 2 * limits.MAX_POOLS)])
-    state = state.without_members(gone)
+    state = without_pools(state, gone)
     return replace(state, members=state.members | {pool.name: Member(pool.node_id)})

@@ -15,6 +15,7 @@ from kvcluster._manager.context import Context
 from kvcluster._manager.holders import Holders
 from kvcluster._manager.index import Index
 from kvcluster._manager.removal_table import RemovalTable
+from kvcluster._manager.restoration import with_pending
 from kvcluster._manager.state import END_OF_TIME_US, Removal, State, pack_keys
 from kvcluster._manager.tasks import Task
 from kvcluster._wire import messages as m
@@ -90,19 +91,19 @@ class Removals:
         # longer in the index, and would come back with the next leader if its pool had not heard of that.
         confirmed = yield from self._holders.sync()
         # Without any member, the disks of an earlier run may yet be all that the next start finds.
-        if not confirmed or self._election.state.members.keys() - confirmed:
-            yield from self._record(removal, lambda state: state.members.keys() - confirmed)
+        state = self._election.state
+        if not confirmed or state.members.keys() - confirmed or state.is_holding_back:
+
+            def edit(state: State) -> State:
+                absent = state.members.keys() - confirmed - state.awaited_pools
+                return with_pending(_with_missed(state, removal, absent), removal)
+
+            yield from self._election.change_state(edit)
             yield from self._context.save_state_in_pools(must_succeed=True)
             yield from self._context.outlast_predecessor()
 
     def _record(self, removal: Removal, absent: Callable[[State], set[str]]) -> Task[None]:
-        def edit(state: State) -> State:
-            missed = replace(removal, pools=frozenset(absent(state)))
-            is_registered = any(instance.uid == removal.uid for instance in state.instances.values())
-            is_needed = is_registered and missed.pools and missed not in state.missed_removals
-            return state.with_missed(missed) if is_needed else state
-
-        return self._election.change_state(edit)
+        return self._election.change_state(lambda state: _with_missed(state, removal, absent(state)))
 
     def on_tick(self) -> None:
         removals = self._election.state.missed_removals
@@ -117,3 +118,7 @@ class Removals:
         with contextlib.suppress(KVClusterError):
             yield from self._election.change_state(lambda state: state.with_applied(removals, confirmed))
         self._is_clearing = False
+
+
+def _with_missed(state: State, removal: Removal, absent: set[str]) -> State:
+    return state.with_missed(replace(removal, pools=frozenset(absent))) if removal.uid in state.uids else state

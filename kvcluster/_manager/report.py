@@ -4,14 +4,24 @@ from typing import Literal
 
 from kvcluster._contract.directory import Announcement
 from kvcluster._contract.sizes import format_size
-from kvcluster._contract.status import GroupStatus, InstanceStatus, ManagerStatus, PoolStatus, PublisherStatus, Status
+from kvcluster._contract.status import (
+    GroupStatus,
+    HeldBackStatus,
+    InstanceStatus,
+    ManagerStatus,
+    PoolStatus,
+    PublisherStatus,
+    Status,
+)
 from kvcluster._manager.context import Context
 from kvcluster._manager.election import LEADER_SILENCE_S
 from kvcluster._manager.links import Phase
 from kvcluster._wire import messages as m
 
 
-def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes: int) -> Status:
+def build_status(
+    context: Context, pinned_bytes: dict[str, int], num_open_writes: int, unheard_nodes: set[str]
+) -> Status:
     election, index = context.election, context.index
     leader = _manager(election.me, "leader", context.epoch)
     heard_since_s = context.reactor.now_s() - LEADER_SILENCE_S
@@ -58,6 +68,14 @@ def build_status(context: Context, pinned_bytes: dict[str, int], num_open_writes
         num_open_writes=num_open_writes,
         warnings=[],
     )
+    if election.state.is_holding_back:
+        spaces = index.table.pools[[link.number for link in context.links.by_number.values() if not link.is_closed]]
+        status.held_back = HeldBackStatus(
+            num_blocks=int(spaces["num_held_back_parts"].sum()),
+            used_bytes=int(spaces["held_back_bytes"].sum()),
+            awaited_pools=sorted(election.state.awaited_pools),
+            awaited_nodes=sorted(unheard_nodes),
+        )
     status.warnings = _warnings(context, status)
     return status
 
@@ -100,7 +118,7 @@ def _manager(who: Announcement, role: Literal["leader", "standby", "unreachable"
 def pool_status(context: Context, pool_id: str) -> PoolStatus:
     link = context.links.by_id.get(pool_id)
     state: Literal["serving", "joining", "absent"] = "absent"
-    used_bytes = num_blocks = 0
+    used_bytes = num_blocks = held_back_bytes = 0
     if link is None or link.greeting is None or link.is_closed:
         who = Announcement(pool_id, "", context.election.state.members[pool_id].node_id, 0)
         greeting, vitals = m.Greeting(0, pool_id, 0, 0, 0, 0, 0), m.Vitals(0, 0, 0)
@@ -110,6 +128,7 @@ def pool_status(context: Context, pool_id: str) -> PoolStatus:
         if link.number is not None:
             space = context.index.table.pools[link.number]
             used_bytes, num_blocks = int(space["used_bytes"]), int(space["num_parts"])
+            held_back_bytes = int(space["held_back_bytes"])
     return PoolStatus(
         pool_id=pool_id,
         state=state,
@@ -124,6 +143,18 @@ def pool_status(context: Context, pool_id: str) -> PoolStatus:
         disk_used_bytes=vitals.disk_used_bytes,
         num_blocks=num_blocks,
         is_draining=who.node_id in context.election.state.drains,
+        held_back_bytes=held_back_bytes,
+    )
+
+
+def _describe_held_back(held_back: HeldBackStatus, forget_after_s: float) -> str:
+    names = [f"pool {pool_id}" for pool_id in held_back.awaited_pools]
+    names += [f"the pool on node {node_id[:12]}" for node_id in held_back.awaited_nodes]
+    fate = "discarded" if held_back.awaited_pools else "served"
+    return (
+        f"{held_back.num_blocks} blocks ({format_size(held_back.used_bytes)}) from before the restart are held back "
+        f"for {', '.join(names) or 'the last report'}, which may know of removals; "
+        f"after {forget_after_s:g} s without a report they are {fate}"
     )
 
 
@@ -137,6 +168,8 @@ def _warnings(context: Context, status: Status) -> list[str]:
         )
     if not status.capacity_bytes:
         warnings.append("no pool is serving")
+    if status.held_back is not None:
+        warnings.append(_describe_held_back(status.held_back, context.config.forget_pool_after_s))
     warnings += [f"pool {pool.pool_id} is absent" for pool in status.pools if pool.state == "absent"]
     warnings += [f"{manager.name} is unreachable" for manager in status.managers if manager.role == "unreachable"]
     warnings += [

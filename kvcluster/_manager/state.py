@@ -15,6 +15,8 @@ from kvcluster._contract.types import Int64Array
 from kvcluster._manager.files.settings import FileSettings
 
 FORMAT_VERSION = 1
+# The version of a state that holds blocks back. Releases that know only version 1 would serve them, and so refuse it.
+_HOLDING_VERSION = 2
 END_OF_TIME_US = (1 << 63) - 1
 MAX_MISSED_KEYS = 1 << 18
 MAX_MISSED_REMOVALS = 256
@@ -50,6 +52,10 @@ class Member(msgspec.Struct, frozen=True):
     """A pool that was empty when it became a member, and has been told of every removal since, or will be."""
 
     node_id: str
+    # Its parts from before this epoch are of earlier runs. 0 if it has none, or has yet to report.
+    first_epoch: int = 0
+    # Its parts from before this epoch are discarded, since they may have missed a removal that nobody has recorded.
+    first_kept_epoch: int = 0
 
 
 class Drain(msgspec.Struct, frozen=True):
@@ -75,14 +81,25 @@ class Removal(msgspec.Struct, frozen=True):
 
 
 class Restoration(msgspec.Struct, frozen=True):
-    """The pools whose blocks were kept on the word of an earlier run's state, and which state that was."""
+    """What a run has taken over from disk tiers. `restoration.py` makes and changes it."""
 
+    # The state from which on blocks were held back, also if Ray has restarted since, and the pools that had those.
     run_id: str
     number: int
     pools: frozenset[str]
-
-    def is_outdated_by(self, other: "State") -> bool:
-        return self.run_id in other.merged_runs or (self.run_id == other.run_id and self.number < other.number)
+    is_holding_back: bool = False
+    # The members that have not reported in this run.
+    awaited_pools: frozenset[str] = frozenset()
+    # For each earlier run, the number of its newest state that has been taken over.
+    numbers: dict[str, int] = {}
+    # What pools that have not reported must remove, whatever its generation.
+    pending_removals: list[Removal] = []
+    # Whether those include every removal since the state above.
+    has_every_removal: bool = False
+    # Instances that earlier runs removed, which a late pool must not bring back.
+    removed_ids: list[str] = []
+    # Restored instances that have taken no write since. They go if a late pool knows of their removal.
+    unwritten_uids: frozenset[int] = frozenset()
 
 
 class State(msgspec.Struct, frozen=True, kw_only=True):
@@ -102,6 +119,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     instances: dict[str, Instance] = {}
     pins: dict[str, Pin] = {}
     members: dict[str, Member] = {}
+    has_forgotten_members: bool = False
     missed_removals: list[Removal] = []
     # Earlier runs whose state this one has taken over, newest last.
     merged_runs: list[str] = []
@@ -121,6 +139,18 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
         state = cls(run_id=run.run_id, groups=groups, first_secret_version=recorded.of_other_groups)
         return state.with_secret_versions(recorded.by_group | versions)
 
+    @property
+    def uids(self) -> frozenset[int]:
+        return frozenset(instance.uid for instance in self.instances.values())
+
+    @property
+    def is_holding_back(self) -> bool:
+        return self.restoration is not None and self.restoration.is_holding_back
+
+    @property
+    def awaited_pools(self) -> frozenset[str]:
+        return frozenset() if self.restoration is None else self.restoration.awaited_pools
+
     def with_secret_versions(self, lowest: dict[str, int]) -> Self:
         """Versions only rise."""
         raised = {name: version for name, version in lowest.items() if version > self.secret_versions.get(name, 0)}
@@ -133,21 +163,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
         state = replace(self, groups={other: group for other, group in self.groups.items() if other != name})
         return state.with_secret_versions({name: self.secret_versions.get(name, 0) + 1})
 
-    def with_missed(self, removal: Removal) -> Self:
-        """Record a removal. If the record overflows, the absent pools drop whole instances instead."""
-        removals = [*self.missed_removals, removal]
-        while True:
-            weights: dict[int, int] = {}
-            for each in removals:
-                weights[each.uid] = weights.get(each.uid, -1) + 1 + len(each.keys or b"") // 8
-            # An instance's one keyless removal weighs nothing, so the record can always be made to fit.
-            if sum(weights.values()) <= MAX_MISSED_KEYS and len(removals) - len(weights) <= MAX_MISSED_REMOVALS:
-                return replace(self, missed_removals=removals)
-            uid = max(weights, key=weights.__getitem__)
-            heavy = [each for each in removals if each.uid == uid]
-            pools = frozenset().union(*(each.pools for each in heavy))
-            whole = Removal(uid, max(each.before_generation for each in heavy), pools=pools)
-            removals = [*(each for each in removals if each.uid != uid), whole]
+    def with_missed(self, *removals: Removal) -> Self:
+        return replace(self, missed_removals=bounded_record([*self.missed_removals, *removals]))
 
     def with_applied(self, applied: list[Removal], pools: set[str]) -> Self:
         """Note that these pools have applied these removals."""
@@ -156,13 +173,23 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
 
     def without_members(self, pool_ids: set[str]) -> Self:
         members = {pool_id: member for pool_id, member in self.members.items() if pool_id not in pool_ids}
-        return replace(self.with_applied(self.missed_removals, pool_ids), members=members)
+        if len(members) == len(self.members):
+            return self
+        restoration = self.restoration and replace(
+            self.restoration, pools=self.restoration.pools - pool_ids, awaited_pools=self.awaited_pools - pool_ids
+        )
+        state = self.with_applied(self.missed_removals, pool_ids)
+        return replace(state, members=members, has_forgotten_members=True, restoration=restoration)
 
     def without_instance(self, instance_id: str) -> Self:
         instances = {name: instance for name, instance in self.instances.items() if name != instance_id}
         uids = {instance.uid for instance in instances.values()}
+        restoration = self.restoration and replace(
+            self.restoration, pending_removals=[each for each in self.restoration.pending_removals if each.uid in uids]
+        )
         return replace(
             self,
+            restoration=restoration,
             instances=instances,
             pins={name: pin for name, pin in self.pins.items() if pin.uid in uids},
             missed_removals=[removal for removal in self.missed_removals if removal.uid in uids],
@@ -171,14 +198,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
             ],
         )
 
-    def without_restored_blocks(self) -> Self:
-        """The restored pools become strangers, which discard their blocks when they join again."""
-        if self.restoration is None:
-            return self
-        return replace(self.without_members(set(self.restoration.pools)), restoration=None)
-
-    def merged_with(self, earlier: "State", keep_blocks: bool) -> Self:
-        """Take over an earlier run's state, under an epoch beyond its own. Where the two differ, this run wins."""
+    def merged_with(self, earlier: "State") -> Self:
+        """Take over an earlier run's registry, under an epoch beyond its own. Where the two differ, this run wins."""
         groups = dict(list((self.groups | earlier.groups | self.groups).items())[: limits.MAX_GROUPS])
         instances, taken = dict(self.instances), {instance.name_in_group for instance in self.instances.values()}
         for name, instance in earlier.instances.items():
@@ -188,24 +209,39 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
             if has_same_keys and is_wanted and len(instances) < limits.MAX_INSTANCES:
                 instances.setdefault(name, instance)
         uids = {instance.uid for instance in instances.values()}
+        runs = dict.fromkeys([*earlier.merged_runs, *self.merged_runs])
         pins = self.pins | {name: pin for name, pin in earlier.pins.items() if pin.uid in uids}
-        merged = replace(
+        return replace(
             self,
             epoch=max(self.epoch, earlier.epoch) + 1,
             groups=groups,
             instances=instances,
             pins=pins if pins_fit(pins) else self.pins,
             files=replace(self.files, kept_uids=(self.files.kept_uids | earlier.files.kept_uids) & uids),
-            merged_runs=[*earlier.merged_runs, *self.merged_runs, earlier.run_id][-_MAX_MERGED_RUNS:],
+            merged_runs=[*(run_id for run_id in runs if run_id != earlier.run_id), earlier.run_id][-_MAX_MERGED_RUNS:],
             first_secret_version=max(self.first_secret_version, earlier.first_secret_version),
         ).with_secret_versions(earlier.secret_versions)
-        # If both descend from one run, each may have removed blocks without the other's pools ever being told.
-        if keep_blocks and {earlier.run_id, *earlier.merged_runs}.isdisjoint(self.merged_runs):
-            restoration = Restoration(earlier.run_id, earlier.number, frozenset(earlier.members))
-            merged = replace(merged, members=earlier.members | self.members, restoration=restoration)
-            for removal in earlier.missed_removals:
-                merged = merged.with_missed(removal) if removal.uid in uids else merged
-        return merged
+
+
+def bounded_record(removals: list[Removal]) -> list[Removal]:
+    """Each removal once, with all pools that missed it. If they are too many, pools drop whole instances instead."""
+    pools_of: dict[Removal, frozenset[str]] = {}
+    for each in removals:
+        content = replace(each, pools=frozenset())
+        pools_of[content] = pools_of.get(content, frozenset()) | each.pools
+    removals = [replace(content, pools=pools) for content, pools in pools_of.items() if pools]
+    while True:
+        weights: dict[int, int] = {}
+        for each in removals:
+            weights[each.uid] = weights.get(each.uid, -1) + 1 + len(each.keys or b"") // 8
+        # An instance's one keyless removal weighs nothing, so the record can always be made to fit.
+        if sum(weights.values()) <= MAX_MISSED_KEYS and len(removals) - len(weights) <= MAX_MISSED_REMOVALS:
+            return removals
+        uid = max(weights, key=weights.__getitem__)
+        heavy = [each for each in removals if each.uid == uid]
+        pools = frozenset().union(*(each.pools for each in heavy))
+        whole = Removal(uid, max(each.before_generation for each in heavy), pools=pools)
+        removals = [*(each for each in removals if each.uid != uid), whole]
 
 
 def pack_keys(keys: Int64Array) -> bytes:
@@ -221,6 +257,8 @@ def pins_fit(pins: dict[str, Pin]) -> bool:
 
 
 def encode_state(state: State) -> bytes:
+    if state.is_holding_back:
+        state = replace(state, version=_HOLDING_VERSION)
     return msgspec.msgpack.encode(state, order="deterministic")
 
 
@@ -228,9 +266,11 @@ def decode_state(data: bytes) -> State:
     """Raises `ValueError` for anything but a state of a version that this release reads."""
     try:
         version = msgspec.msgpack.decode(data, type=_Versioned).version
-        if version != FORMAT_VERSION:
-            raise ValueError(f"the cluster's state has format version {version}; this release reads {FORMAT_VERSION}")
-        return msgspec.msgpack.decode(data, type=State)
+        if version not in (FORMAT_VERSION, _HOLDING_VERSION):
+            raise ValueError(
+                f"the cluster's state has format version {version}; this release reads up to {_HOLDING_VERSION}"
+            )
+        return replace(msgspec.msgpack.decode(data, type=State), version=FORMAT_VERSION)
     except msgspec.DecodeError as error:
         raise ValueError(f"the cluster's state is damaged: {error}") from None
 

@@ -31,6 +31,7 @@ from kvcluster._manager.registry import Registry, check_group
 from kvcluster._manager.removals import Removals
 from kvcluster._manager.replies import Replies
 from kvcluster._manager.report import build_status, seen_by_group
+from kvcluster._manager.restorer import Restorer
 from kvcluster._manager.spare_index import SpareIndex
 from kvcluster._manager.state import Group
 from kvcluster._manager.tasks import Chore, Task
@@ -71,8 +72,9 @@ class Term:
         self._registry = Registry(context, run.record_secret_versions)
         self._pins, self._removals = Pins(context), Removals(context)
         self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
-        self._membership = Membership(context, self._removals)
-        context.is_restoring = lambda: self._membership.is_restoring
+        self._restorer = Restorer(context)
+        self._membership = Membership(context, self._removals, self._restorer)
+        context.is_restoring = lambda: self._restorer.is_restoring
         self._handing_over = HandingOver(context, self._writes.__len__)
         self._is_rebuilt = False
         # A group can be over its quota after a pool has returned or a pin has ended.
@@ -130,10 +132,13 @@ class Term:
                 if reason := feature.obstacle():
                     return reason
             self._is_rebuilt = True
-        if self._membership.is_restoring and not isinstance(request, m.GetStatus):
+        if self._restorer.is_restoring and not isinstance(request, m.GetStatus):
             return "the leader is waiting for the disk tiers of the cluster's last run"
-        if self._handing_over.holds_back_writes and type(request) is m.StartWrite:
-            return "the leader is handing over to a standby"
+        if type(request) is m.StartWrite:
+            if self._handing_over.holds_back_writes:
+                return "the leader is handing over to a standby"
+            if not self._restorer.admits_write(request.uid):
+                return "the leader is recording the first write to a restored instance"
         return "" if self.context.election.has_lease() else "the leader cannot confirm that it still leads"
 
     def on_request(self, channel: Channel, request: m.Message, claim: bytes | None = None) -> None:
@@ -174,6 +179,7 @@ class Term:
     def on_tick(self) -> None:
         self.links.on_tick()
         self._membership.on_tick()
+        self._restorer.on_tick()
         self._removals.on_tick()
         self._pins.on_tick()
         self._writes.expire()
@@ -238,7 +244,9 @@ class Term:
         return m.Done(self.epoch)
 
     def _report(self, _: Channel, request: m.GetStatus) -> m.StatusReport:
-        status = build_status(self.context, self._pins.bytes_by_group(), len(self._writes))
+        status = build_status(
+            self.context, self._pins.bytes_by_group(), len(self._writes), self._restorer.unheard_nodes()
+        )
         status.warnings += [text for feature in self._features for text in feature.warnings()]
         self._outbox.describe(status)
         if request.for_group:

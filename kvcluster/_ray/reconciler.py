@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from kvcluster._contract.config import Config
-from kvcluster._contract.directory import manager_name, withdraw_manager
+from kvcluster._contract.directory import announce_live_nodes, manager_name, withdraw_manager
 from kvcluster._ray.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, UPGRADE_LOCK
 from kvcluster._ray.placement import RayNode, head_node_id, is_selected, place_manager
 from kvcluster._ray.roster import Report, Roster, describe_error, describe_failure
@@ -46,6 +46,9 @@ class Reconciler:
         """Create what is missing. With `leader`, the caller's own name, also remove and move what is misplaced."""
         failures = self._collect_starts(now_s)
         wanted, existing = self.wanted(nodes), set(self._roster.names())
+        if self._config.disk_path is not None:
+            # Ahead of the first manager, which serves no disk's blocks until these nodes' pools have reported.
+            announce_live_nodes(self._roster.store, [node.node_id for node in nodes if is_selected(node, self._config)])
         if UPGRADE_LOCK in existing:
             return
         manager_nodes = self._manager_nodes(existing)

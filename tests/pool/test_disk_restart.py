@@ -2,9 +2,11 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
-from kvcluster import ClientErrorCode, GroupConfig, KVClusterError, Stub
+from kvcluster import ClientErrorCode, GroupConfig, KVClusterError, QueryType, Stub
+from kvcluster._client.drains import drain
 from tests.harness import LocalCluster, wait_until
 from tests.pool.disk_support import BLOCK_BYTES, MEMORY_BLOCKS, chain, num_readable, put, settings
 
@@ -21,6 +23,11 @@ def kill(cluster):
 def wait_until_saved(cluster):
     wait_until(lambda: all(pool.disk_used_bytes == pool.used_bytes for pool in cluster.status().pools))
     wait_until(lambda: all(pool._pool._tier.saver.is_idle for pool in cluster.pools.values()))
+
+
+def listed(cluster, keys):
+    _, locations = cluster.stub.get_cache_location("", "instance", QueryType.QT_BATCH_GET, keys)
+    return [key for key, location in zip(keys, locations, strict=True) if any(spec.uri for spec in location)]
 
 
 def fill_two_pools(cluster):
@@ -144,7 +151,7 @@ def test_a_removal_that_only_a_newer_pool_knows_of_holds_after_a_restart(tmp_pat
         shutil.move(backup, witness)
         cluster.start_pool(1)
         cluster.wait_for_pools()
-        assert num_readable(cluster.cache(), KEYS) == 0
+        assert listed(cluster, KEYS) == KEYS[:10].tolist()
 
 
 def test_clients_wait_for_a_pool_that_is_slow_to_return(tmp_path):
@@ -161,21 +168,72 @@ def test_clients_wait_for_a_pool_that_is_slow_to_return(tmp_path):
         assert [num_readable(cluster.cache(), keys) for keys in chains] == [64, 64]
 
 
-def test_without_all_pools_the_registry_returns_but_no_block_does(tmp_path):
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_a_full_cache_holds_its_blocks_back_for_a_late_pool_and_takes_new_writes(tmp_path, policy):
+    sizes = settings(tmp_path, disk_bytes=4 << 20, memory_bytes=1 << 18, policy=policy, cold_start_wait_s=0.2)
+    old, new = [chain(number, 32) for number in range(120)], [chain(number, 32) for number in range(200, 206)]
+    with LocalCluster(3, **sizes) as cluster:
+        cache = cluster.cache()
+        for keys in old:
+            put(cache, keys)
+        pinned, removed = old[-1], old[-2]
+        assert cache.pin(pinned, 600)
+        full = cluster.status()
+        assert full.groups[0].num_evicted_blocks and full.used_bytes == full.capacity_bytes
+    with LocalCluster(2, num_managers=2, **sizes) as cluster:
+        cache, status = cluster.cache(), cluster.status()
+        (late,) = [pool.pool_id for pool in status.pools if pool.state == "absent"]
+        assert status.held_back.awaited_pools == [late] and status.held_back.used_bytes == status.capacity_bytes
+        assert any("held back" in warning and late in warning for warning in status.warnings)
+        assert cluster.stub.remove_cache("", "instance", removed) == OK
+        for keys in new[:3]:
+            put(cache, keys)
+        cluster.crash_leader()
+        cluster.wait_for_pools()
+        for keys in new[3:]:
+            put(cache, keys)
+        assert [num_readable(cache, keys) for keys in new] == [32] * 6
+        assert not listed(cluster, np.concatenate(old))
+        assert cluster.status().held_back.used_bytes == cluster.status().used_bytes - 6 * 32 * BLOCK_BYTES
+
+        cluster.start_pool(2)
+        wait_until(lambda: cluster.status().held_back is None)
+        cluster.wait_for_pools()
+        assert [num_readable(cache, keys) for keys in [*new, pinned]] == [32] * 7 and not listed(cluster, removed)
+        survivors = listed(cluster, np.concatenate(old))
+        assert len(survivors) >= full.instances[0].num_blocks - 7 * 32
+        assert num_readable(cache, survivors) == len(survivors)
+
+
+def test_a_block_that_is_written_while_it_is_held_back_is_served_and_kept_once(tmp_path):
+    with LocalCluster(2, **settings(tmp_path)) as cluster:
+        keys = np.concatenate(fill_two_pools(cluster))
+    with LocalCluster(1, **settings(tmp_path, cold_start_wait_s=0)) as cluster:
+        put(cluster.cache(), keys)
+        assert num_readable(cluster.cache(), keys) == len(keys)
+        assert (cluster.status().held_back.num_blocks, cluster.status().used_bytes) == (0, len(keys) * BLOCK_BYTES)
+
+
+def test_a_drain_leaves_held_back_blocks_where_they_are(tmp_path):
+    with LocalCluster(3, **settings(tmp_path)) as cluster:
+        for number in range(3):
+            put(cluster.cache(node_id=f"node-{number}"), chain(number, 8))
+    with LocalCluster(2, **settings(tmp_path, cold_start_wait_s=0.2)) as cluster:
+        report = drain(cluster.admin, "node-0", 600)
+        assert (report.num_moved, report.num_left) == (0, 8) and "held back" in report.problems[0]
+
+
+def test_a_late_pool_that_has_lost_its_state_vouches_for_no_block(tmp_path):
     with LocalCluster(2, **settings(tmp_path)) as cluster:
         chains = fill_two_pools(cluster)
-    with LocalCluster(1, **settings(tmp_path, cold_start_wait_s=0.3)) as cluster:
-        assert [(each.instance_id, each.num_blocks) for each in cluster.status().instances] == [("instance", 0)]
-        cache = cluster.cache()
-        put(cache, chain(2, 64))
-        cluster.start_pool(1)
-        cluster.wait_for_pools()
-        assert [num_readable(cache, keys) for keys in [*chains, chain(2, 64)]] == [0, 0, 64]
+        damaged = cluster.pools[1]._folder.path
+    (damaged / "state").write_bytes(b"damaged")
     with LocalCluster(2, **settings(tmp_path)) as cluster:
-        assert [num_readable(cluster.cache(), keys) for keys in [*chains, chain(2, 64)]] == [0, 0, 64]
+        assert cluster.status().held_back is None
+        assert [num_readable(cluster.cache(), keys) for keys in chains] == [0, 0]
 
 
-def test_a_disk_from_an_older_run_brings_nothing_back(tmp_path):
+def test_a_disk_from_an_older_run_brings_no_removed_instance_back(tmp_path):
     folder, backup = tmp_path / "disk", tmp_path / "backup"
     with LocalCluster(2, **settings(folder)) as cluster:
         chains = fill_two_pools(cluster)
@@ -188,7 +246,7 @@ def test_a_disk_from_an_older_run_brings_nothing_back(tmp_path):
     shutil.move(backup, away)
     with LocalCluster(2, **settings(folder)) as cluster:
         assert [each.instance_id for each in cluster.status().instances] == ["instance"]
-        assert [num_readable(cluster.cache(), keys) for keys in [*chains, chain(2, 64)]] == [0, 0, 64]
+        assert [num_readable(cluster.cache(), keys) for keys in [*chains, chain(2, 64)]] == [64, 64, 64]
 
 
 def test_purge_deletes_the_data_of_live_and_dead_pools_and_nothing_else(tmp_path):

@@ -38,6 +38,8 @@ def _find_problem(world, auditor):
     roles = sorted(manager.role for manager in status.managers)
     if roles != ["leader"] + ["standby"] * (world.config.num_managers - 1):
         return ViolationError(4, f"the managers are {roles}")
+    if status.held_back is not None:
+        return ViolationError(5, f"blocks are still held back: {status.held_back}")
     if status.num_open_writes:
         return ViolationError(5, f"{status.num_open_writes} writes are open")
     pools = {pool.pool_id: pool for pool in status.pools if pool.state == "serving"}

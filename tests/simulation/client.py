@@ -207,7 +207,8 @@ class Client:
                 return True
             return False
 
-        return self._remove(self._history.new_removal(instance_id), remove)
+        # It first asks for the status, by which it scales its own deadline.
+        return self._remove(self._history.new_removal(instance_id), remove, num_calls=2)
 
     @operation
     def drain(self, node_id, timeout_s=10.0):
@@ -225,8 +226,8 @@ class Client:
         with self._deadline(), contextlib.suppress(KVClusterError):
             return self.admin.status()
 
-    def _remove(self, removal, remove):
-        with self._deadline():
+    def _remove(self, removal, remove, num_calls=1):
+        with self._deadline(num_calls):
             is_done = remove()
         if is_done:
             removal.acknowledged_s, removal.epoch = self._scheduler.now_s, self._epoch
@@ -238,7 +239,7 @@ class Client:
         return self.caches[instance_id]
 
     @contextlib.contextmanager
-    def _deadline(self):
+    def _deadline(self, num_calls=1):
         started_s, paused_s = self._scheduler.now_s, self.process.total_paused_s
         try:
             yield started_s
@@ -247,7 +248,7 @@ class Client:
         except Exception as error:
             raise ViolationError(6, f"a call of {self.process.name} raised {error!r}") from error
         took_s = self._scheduler.now_s - started_s - (self.process.total_paused_s - paused_s)
-        if took_s > self.stub.timeout_s + _DEADLINE_SLACK_S:
+        if took_s > num_calls * self.stub.timeout_s + _DEADLINE_SLACK_S:
             raise ViolationError(6, f"a call of {self.process.name} took {took_s:.3f} s of {self.stub.timeout_s} s")
 
     def _on_reply(self, request, reply):

@@ -51,6 +51,8 @@ class Removal:
     epoch: int = 0
     # False after a restart at which, by the design's known limit, no pool need have heard of it.
     is_binding: bool = True
+    # Where runs did not know of each other, nothing says which came first, and a removal wins over a write.
+    may_take_until_s: float = -math.inf
 
     def names(self, part):
         return part.instance_id == self.instance_id and (self.keys is None or part.key in self.keys)
@@ -61,7 +63,7 @@ class Removal:
 
     def may_have_taken(self, part):
         is_in_range = self.begin_s <= part.granted_s and part.started_s <= self.end_s
-        return self.names(part) and part.started_s < self.acknowledged_s and is_in_range
+        return self.names(part) and part.started_s < max(self.acknowledged_s, self.may_take_until_s) and is_in_range
 
 
 class History:
@@ -90,8 +92,8 @@ class History:
         self.parts[instance_id, key].append(part)
         return part, content
 
-    def new_removal(self, instance_id, keys=None, **time_range):
-        self.removals.append(Removal(instance_id, keys, self._scheduler.now_s, **time_range))
+    def new_removal(self, instance_id, keys=None, **details):
+        self.removals.append(Removal(instance_id, keys, self._scheduler.now_s, **details))
         return self.removals[-1]
 
     def lose_data(self, pool_id):
@@ -176,8 +178,20 @@ class History:
         if last is None or state.number > last.number:
             self._newest_states[state.run_id] = state
             self._scheduler.log("store", _describe(state))
+            self._note_discards(last, state)
             if last and state.epoch <= last.epoch and (state.epoch, state.leader) != (last.epoch, last.leader):
                 raise ViolationError(4, f"{state.leader} changed the state in epoch {state.epoch}, after {last.leader}")
+
+    def _note_discards(self, last, state):
+        if last is None:
+            return
+        # What was held back goes with a pool that is forgotten before it has reported.
+        for pool_id in self._pool_at.values() if last.awaited_pools - state.members.keys() else ():
+            self.lose_data(pool_id)
+        # An instance that only late pools know of is replaced by one that is registered under its id meanwhile.
+        if state.epoch == last.epoch and (state.restoration is None or state.is_holding_back):
+            for instance_id in state.instances.keys() - last.instances.keys():
+                self.new_removal(instance_id, acknowledged_s=self._scheduler.now_s, is_binding=False)
 
 
 def _describe(state):
@@ -185,4 +199,6 @@ def _describe(state):
     return (
         f"state {state.number}: {state.leader.name} leads in epoch {state.epoch}, members {list(state.members)}, "
         f"instances {list(state.instances)}, removals missed by {missed}"
+        + f", holding back for {sorted(state.awaited_pools)}"
+        * state.is_holding_back
     )

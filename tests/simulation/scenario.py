@@ -5,9 +5,10 @@ from functools import partial
 from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from pytest import MonkeyPatch
 
-from kvcluster._manager import state
+from kvcluster._manager import restoration, state
 from kvcluster._wire import messages as m
 from kvcluster._wire.drain_messages import Copied, Copy, HashOpen, StartDrain
 from tests.simulation.audit import audit
@@ -42,7 +43,7 @@ def run_seed(seed, write_log=None):
     }
     if random.random() < 0.3:
         settings |= {"memory_bytes": _TINY_BYTES, "disk_bytes": _TINY_BYTES if may_evict else 1 << 18}
-        settings["cold_start_wait_s"] = random.choice([0.5, 3.0])
+        settings["cold_start_wait_s"] = random.choice([0.2, 0.5, 3.0])
     if may_evict and random.random() < 0.3:
         settings["groups"] = {"default": {"quota_bytes": 3000}}
     if write_log:
@@ -50,10 +51,11 @@ def run_seed(seed, write_log=None):
     with MonkeyPatch.context() as patch, World(seed, write_log=write_log, **settings) as world:
         if random.random() < 0.15:
             patch.setattr(state, "MAX_MISSED_KEYS", 2)
-            patch.setattr(state.State, "with_missed", _noting_overflow(world.history, state.State.with_missed))
+            for module in (state, restoration):
+                patch.setattr(module, "bounded_record", _noting_overflow(world.history, module.bounded_record))
         if may_forget:
             world.wires.taps.append(partial(_note_discard, world))
-        duration_s = random.uniform(3, 7)
+        duration_s = random.uniform(3, 7) + (random.choice([0, 6]) if world.config.disk_path else 0)
         Scenario(world).run(duration_s, num_drains=random.choice([0, 0, 0, 1, 2, 3]) if len(world.hosts) > 1 else 0)
         num_durable_keys = audit(world, may_evict)
         num_moved_parts = sum(bool(part.copied_at_s) for parts in world.history.parts.values() for part in parts)
@@ -65,11 +67,16 @@ def _note_discard(world, end, message):
         world.history.lose_data(next(host.pool_id for host in world.hosts if host.name == end.peer.host))
 
 
-def _noting_overflow(history, with_missed):
-    def record(before, removal):
-        after = with_missed(before, removal)
-        for coarser in after.missed_removals:
-            for pool_id in coarser.pools if coarser not in (*before.missed_removals, removal) else ():
+def _pools_of(removal, removals):
+    same = (each for each in removals if replace(each, pools=removal.pools) == removal)
+    return frozenset().union(*(each.pools for each in same))
+
+
+def _noting_overflow(history, bounded_record):
+    def record(removals):
+        after = bounded_record(removals)
+        for coarser in after:
+            for pool_id in coarser.pools - _pools_of(coarser, removals):
                 history.lose_data(pool_id)
         return after
 
@@ -120,7 +127,7 @@ class Scenario:
         if world.config.memory_bytes <= _TINY_BYTES:
             self._faults[self._stop_in_mid_copy] = 6
         if world.config.disk_path:
-            self._faults |= {self._restart_ray: 6, self._slow_down_disks: 2}
+            self._faults |= {self._restart_ray: 6, self._restart_without_witnesses: 8, self._slow_down_disks: 2}
 
     def run(self, duration_s, num_drains=0):
         world, random = self._world, self._random
@@ -301,6 +308,8 @@ class Scenario:
             self._world.end_ray()
             if self._random.random() < 0.4 and not self._is_over:
                 self._lose_host()
+            elif self._random.random() < 0.4 and not self._is_over:
+                self._after(self._a_while_s(), self._world.delay_pool(self._random.randrange(len(self._world.hosts))))
             self._scheduler.call_later(0.5 * self._random.random(), self._world.start_missing)
 
         if self._random.random() < 0.3:
@@ -308,6 +317,28 @@ class Scenario:
             self._scheduler.call_later(0.1, restart)
         else:
             restart()
+
+    def _restart_without_witnesses(self):
+        """One pool misses the end of a run, and is the first of the next. The others are late, each by its own time."""
+        world, random = self._world, self._random
+        first = random.randrange(len(world.hosts))
+
+        def restart():
+            world.end_ray()
+            for index in range(len(world.hosts)):
+                if index != first:
+                    self._after(random.uniform(1, 6), world.delay_pool(index))
+            world.hosts[first].is_pool_late = False
+            world.start_missing()
+            world.return_host(first)
+            self._after(random.uniform(1, 3), random.choice([self._crash_leader, self._crash, lambda: None]))
+
+        world.delay_pool(first)
+        for process in world.running(f"pool-{first}"):
+            process.kill()
+        if random.random() < 0.5:
+            self._crash_leader()
+        self._after(random.uniform(0.5, 3), restart)
 
     def _slow_down_disks(self):
         self._world.disks.slow_chance = self._random.choice([0.1, 1.0])

@@ -60,19 +60,6 @@ def test_an_epoch_whose_state_never_reached_a_disk_is_not_repeated(monkeypatch):
         assert world.state.epoch > epoch and client.get("one", KEYS) == 3
 
 
-def test_a_pool_whose_peers_do_not_return_discards_its_blocks():
-    with World(**DISK) as world:
-        client = miss_a_removal(world)
-        world.lose_host(0)
-        world.return_host(1)
-        # The wait for its peer, and then the last leader's lease.
-        world.run_for(8.0)
-        assert "one" in world.state.instances and len(world.state.members) == 1
-        assert client.locate("one", KEYS) == []
-        assert client.put("one", [9]).num_stored == 1
-        assert audit(world) == 1
-
-
 def test_an_instance_removed_while_a_pool_was_away_stays_removed_after_a_restart():
     with World(**DISK) as world:
         client = put_on(world, world.leader.host, [7], "two")
@@ -130,7 +117,7 @@ def test_a_removal_that_no_disk_has_witnessed_is_not_acknowledged(how):
         world.end_ray()
         world.lose_host(1)
         world.start_missing()
-        # The leader has given up on host 1, and host 0 has not yet discarded its blocks. Another restart keeps both.
+        # The leader has given up on host 1, and host 0 has not yet joined. Another restart keeps the blocks of both.
         world.wait_for(lambda: world.leaders() and world.state.merged_runs)
         world.processes["pool-0"].kill()
         assert not (client.remove("one", KEYS) if how == "remove" else getattr(client, how)("one"))

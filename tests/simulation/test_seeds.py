@@ -56,7 +56,7 @@ def without_fencing(patch):
 
 
 def without_missed_removals(patch):
-    patch.setattr(State, "with_missed", lambda state, _: state)
+    patch.setattr(State, "with_missed", lambda state, *_: state)
 
 
 def without_checksums(patch):

@@ -15,13 +15,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 from pytest import MonkeyPatch
 
 from kvcluster import Config
 from kvcluster._client import transfers
-from kvcluster._contract.directory import Announcement, announce_manager, manager_addresses, manager_name
+from kvcluster._contract.directory import (
+    Announcement,
+    announce_live_nodes,
+    announce_manager,
+    manager_addresses,
+    manager_name,
+)
 from kvcluster._contract.records import ROW, STORED
 from kvcluster._contract.run import Node, Run
 from kvcluster._manager.manager import Manager
@@ -55,6 +62,10 @@ class Host:
     pool_id: str = ""
     # While the host is down, this ends its silence.
     reconnect: object = None
+    # Its node is alive, but its pool has yet to start.
+    is_pool_late: bool = False
+    # Whether its last pool ended with every finished write on disk.
+    has_saved_all: bool = False
 
 
 class World:
@@ -149,12 +160,17 @@ class World:
 
     def start_missing(self):
         """Do as Ray does: start each manager and pool that is not running, on hosts that are up."""
+        self._announce_live_nodes()
         for index, host in enumerate(self.hosts):
-            if not host.reconnect and not self.running(f"pool-{index}"):
+            if not host.reconnect and not host.is_pool_late and not self.running(f"pool-{index}"):
                 self._start_pool(index)
         for index in range(self.config.num_managers):
             if not self.running(manager_name(index)):
                 self.start_manager(index)
+
+    def _announce_live_nodes(self):
+        store = SimpleNamespace(put=self.store.values.__setitem__)
+        announce_live_nodes(store, [host.node_id for host in self.hosts if not host.reconnect])
 
     def start_manager(self, index):
         in_turn = self.hosts[index % len(self.hosts) :] + self.hosts
@@ -182,11 +198,19 @@ class World:
 
         def start():
             service = pool_service.PoolService(run, store, Node(host.node_id, host.name), run.config.memory_bytes)
-            host.pool_id = service.pool_id
+            host.pool_id, host.has_saved_all = service.pool_id, False
+            process.on_exit.append(lambda: self._note_saved(host, service))
             process.on_exit.append(service.abandon)
             return service
 
         self._launch(process, start)
+
+    def _note_saved(self, host, service):
+        directory, tier = service._directory, service._pool._tier
+        if tier is not None:
+            slots = np.flatnonzero(directory.arena.entries["state"] == STORED)
+            is_flushed = tier.saver.is_idle and not directory.newly_stored and not tier.saver._state
+            host.has_saved_all = is_flushed and directory.disk_space.chain_of_slot[slots].all()
 
     def client(self, host=OUTSIDE, timeout_s=5.0, addresses=None):
         """Without addresses, it finds the managers in the store."""
@@ -254,6 +278,17 @@ class World:
             host.reconnect, host.node_id = None, f"node-{index}-{next(self._numbers)}"
             self.start_missing()
 
+    def delay_pool(self, index):
+        """Its node is alive, but its pool does not start. Returns a function that starts it."""
+        host = self.hosts[index]
+        host.is_pool_late = True
+
+        def start():
+            host.is_pool_late = False
+            self.start_missing()
+
+        return start
+
     def stop_pools(self):
         """Begin an orderly stop, which saves memory to disk."""
 
@@ -276,11 +311,14 @@ class World:
         self.history.begin_run()
         pool_ids = {host.pool_id for host in self.hosts}
         states = [saved_state(host.folder / "disk") for host in self.hosts]
-        if any(state and pool_ids - state.members.keys() for state in states):
-            for removal in self.history.removals:
-                removal.is_binding = False
-        for pool_id in pool_ids:
-            self.history.lose_data(pool_id)
+        has_strangers = any(state and pool_ids - state.members.keys() for state in states)
+        for removal in self.history.removals:
+            removal.is_binding &= not has_strangers
+            if any(state and state.is_holding_back for state in states):
+                removal.may_take_until_s = self.scheduler.now_s
+        for host in self.hosts:
+            if has_strangers or not all(states) or not host.has_saved_all:
+                self.history.lose_data(host.pool_id)
 
     def corrupt(self, index, key=None):
         """Flip a bit of a stored part, if there is one in the pool's memory."""
@@ -301,7 +339,8 @@ class World:
         self.store.failure_chance = self.disks.slow_chance = 0.0
         for process in self.running(""):
             process.resume()
-        for index in range(len(self.hosts)):
+        for index, host in enumerate(self.hosts):
+            host.is_pool_late = False
             self.return_host(index)
         self.start_missing()
 

@@ -41,7 +41,7 @@ class Home:
         except ValueError as error:
             raise OSError(str(error)) from None
         if earlier is not None:
-            # Disk tiers keep their blocks only if theirs is the first state of that run to be taken over.
+            # Once this registry is in use, removals may be made that the disk tiers' blocks would miss.
             yield lambda: not self._context.is_restoring()
 
         def edit(state: State) -> State:
@@ -89,7 +89,7 @@ def _registry(state: State) -> State:
 
 
 def _merged(state: State, earlier: State) -> State:
-    state = state.merged_with(earlier, keep_blocks=False)
+    state = state.merged_with(earlier)
     uids = {instance.uid for instance in state.instances.values()}
     for removal in earlier.missed_removals:
         if removal.uid in uids:
