@@ -12,12 +12,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 # The same JSON goes behind `vllm serve --kv-transfer-config`.
-TRANSFER_CONFIG = {
-    "kv_connector": "KVClusterConnector",
-    "kv_connector_module_path": "kvcluster.integrations.vllm",
-    "kv_role": "kv_both",
-    "kv_load_failure_policy": "recompute",
-}
+TRANSFER_CONFIG = {"kv_connector": "KVClusterConnector", "kv_role": "kv_both"}
 PROMPT = "".join(f"Room {n} of the museum shows {n * 7} old maps. " for n in range(1, 36)) + "Room 3 of the museum"
 
 

@@ -120,11 +120,7 @@ def main():
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         transfers = {
             "own cache": None,
-            "kvcluster": {
-                "kv_connector": "KVClusterConnector",
-                "kv_connector_module_path": "kvcluster.integrations.vllm",
-                "kv_load_failure_policy": "recompute",
-            },
+            "kvcluster": {"kv_connector": "KVClusterConnector"},
             "example connector": {
                 "kv_connector": "ExampleConnector",
                 "kv_connector_extra_config": {"shared_storage_path": folder},

@@ -1,39 +1,53 @@
 """A KV connector with which vLLM engines share their prefixes. docs/vllm.md is the guide."""
 
+import functools
 import platform
 import sys
-from dataclasses import dataclass
+from concurrent import futures
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import vllm
 from vllm import envs
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
 from vllm.logger import init_logger
 
-from kvcluster.integrations._vllm.adapters import Adapters
+from kvcluster._client.stub import Stub
 from kvcluster.integrations._vllm.backlogs import BATCH_TOKENS
+from kvcluster.integrations._vllm.content.adapters import Claim
+from kvcluster.integrations._vllm.content.origins import Origins
+from kvcluster.integrations._vllm.content.provenance import Provenance
+from kvcluster.integrations._vllm.content.weights import identify_weights
 from kvcluster.integrations._vllm.geometry import Geometry, check_engine, layer_specs
-from kvcluster.integrations._vllm.identity import Identity, Rank, identify, identify_weights
-from kvcluster.integrations._vllm.jobs import Outcome, Step
+from kvcluster.integrations._vllm.hooks import loaded_adapters, logs, plugin, policies
+from kvcluster.integrations._vllm.hooks.callers import find_caller, is_called_from
+from kvcluster.integrations._vllm.hooks.weight_changes import ReachableModel, watch_calls
+from kvcluster.integrations._vllm.identity import Identity, identify, prepare_for_instance, unsupported
+from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, Verdict
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
 from kvcluster.integrations._vllm.mover import Loaded, Mover
 from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.planner import Planner, Role
+from kvcluster.integrations._vllm.roster import Greeting, Place, Roster
 from kvcluster.integrations._vllm.settings import read_settings
 from kvcluster.integrations._vllm.stats import Metrics, Stats
 
 __all__ = ["KVClusterConnector"]
 
-_LORA_SETTINGS = ("lora_dtype", "target_modules", "enable_tower_connector_lora")
-# vLLM shows the messages of its own loggers only.
+# The start waits this long for the weights' fingerprint, which is enough for one that need not be computed.
+_WEIGHTS_WAIT_S = 0.25
 _log = init_logger("vllm.kvcluster")
+logs.forward_logs()
+# `VLLM_PLUGINS` may have kept vLLM from doing so.
+plugin.register()
 
 
 @dataclass
 class _Hello(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    rank: Rank
+    greeting: Greeting
 
 
 @dataclass
@@ -44,9 +58,11 @@ class _Orders(base.KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class _Report(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     outcomes: list[Outcome]
+    verdicts: list[Verdict]
+    greetings: list[Greeting]
 
     def aggregate(self, other: "_Report") -> "_Report":
-        return _Report(self.outcomes + other.outcomes)
+        return _Report(self.outcomes + other.outcomes, self.verdicts + other.verdicts, self.greetings + other.greetings)
 
 
 class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -56,15 +72,14 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = read_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
         check_engine(vllm_config, kv_cache_config)
+        self._has_company = find_caller("MultiConnector") is not None
         self._planner: Planner | None = None
         self._mover: Mover | None = None
-        self._unsent_identity: Identity | None = None
-        self._num_passes = 0
-        self._failed_pages: set[int] = set()
-        self._callers_error: BaseException | None = None
-        self._unbegun_step: Step | None = None
+        self._has_identity = False
         if role is base.KVConnectorRole.SCHEDULER:
-            _warn_of_settings(vllm_config)
+            self._init_scheduler()
+        else:
+            self._init_worker()
 
     def shutdown(self) -> None:
         for half in (self._planner, self._mover):
@@ -96,57 +111,98 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     # In the scheduler.
 
+    def _init_scheduler(self) -> None:
+        config, transfer = self._vllm_config, self._kv_transfer_config
+        if reason := policies.why_prefixes_are_useless(config):
+            _log.warning("kvcluster: this engine neither loads nor saves blocks, since %s", reason)
+        self._own_role = Role(
+            loads=transfer.is_kv_consumer and not reason,
+            saves=transfer.is_kv_producer and not reason,
+            drops_last_block=config.speculative_config is not None,
+            batch_tokens=BATCH_TOKENS if _steps_while_idle() else 0,
+            has_company=self._has_company,
+        )
+        if self._own_role.loads:
+            policies.make_loads_safe(config)
+        self._roster, self._lookups = Roster(config.parallel_config.world_size), Lookups()
+        self._unsent_identity: Identity | None = None
+        self._reachable_model: ReachableModel | None = None
+        self._is_watching = False
+        self._stub: Stub = self._settings.connect()
+        self._group = self._stub._meant_group(self._settings.group)
+
     @property
     def _plans(self) -> Planner:
-        assert self._planner is not None, "vLLM has not passed on the workers' handshake"
+        assert self._planner is not None, "vLLM has not bound its KV cache manager"
         return self._planner
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._geometry = Geometry(kv_cache_manager)
-        self._ledger = Ledger(self._geometry, self._vllm_config.parallel_config.world_size)
+        config, settings = self._vllm_config, self._settings
+        self._geometry = geometry = Geometry(kv_cache_manager)
+        self._ledger = Ledger(geometry, config.parallel_config.world_size)
+        # Encoder outputs from another engine are of unknown content.
+        encodes_own_media = not getattr(config.ec_transfer_config, "is_ec_consumer", False)
+        origins = Origins(settings.weights_version_file, config.lora_config, encodes_own_media)
+        provenance = Provenance(geometry, getattr(config.lora_config, "enable_tower_connector_lora", False))
+        self._planner = Planner(settings, self._own_role, geometry, self._ledger, self._lookups, origins, provenance)
+        if (engine := find_caller("EngineCore")) is not None:
+            self._watch(engine, provenance)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], _Hello]) -> None:
-        config, settings, geometry = self._vllm_config, self._settings, self._geometry
-        ranks = {place: hello.rank for place, hello in metadata.items()}
-        stub = settings.connect()
-        group = stub._meant_group(settings.group)
-        identity = identify(config, group, geometry.block_size, geometry.pages_per_block, ranks)
-        transfer = config.kv_transfer_config
-        role = Role(
-            loads=transfer.is_kv_consumer,
-            saves=transfer.is_kv_producer,
-            drops_last_block=config.speculative_config is not None,
-            batch_tokens=BATCH_TOKENS if _steps_while_idle() else 0,
-        )
-        lookups = Lookups(identity.open(stub, moves_blocks=False))
-        adapters = Adapters([getattr(config.lora_config, name, None) for name in _LORA_SETTINGS])
-        self._planner = Planner(settings, role, geometry, self._ledger, lookups, adapters)
+    def _watch(self, engine: Any, provenance: Provenance) -> None:
+        executor, self._is_watching = engine.model_executor, True
+        watch_calls(executor, self._plans.change_weights, provenance.forget_encoded)
+        is_in_callers_process = find_caller("EngineCoreProc") is None and hasattr(executor, "driver_worker")
+        if is_in_callers_process and (self._own_role.loads or self._own_role.saves):
+            self._reachable_model = ReachableModel(executor.driver_worker.get_model(), self._plans.change_weights)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Place, Any]) -> None:
+        # In vLLM 0.32, `MultiConnector` gives each of its connectors the handshake of the first that has one.
+        greetings = [hello.greeting._replace(place=at) for at, hello in metadata.items() if isinstance(hello, _Hello)]
+        if 0 < len(greetings) < (num_ranks := self._vllm_config.parallel_config.world_size):
+            raise unsupported(f"only {len(greetings)} of its {num_ranks} ranks report to this scheduler")
+        if (identity := self._identify(greetings)) is not None:
+            cache = identity.open(self._stub, moves_blocks=False)
+            self._lookups.start(lambda: cache)
+            self._lookups.probe()
+        else:
+            prepare_for_instance(self._stub, self._group)
+            _log.info("kvcluster: requests miss until every rank has reported the fingerprint of its weights")
+
+    def _identify(self, greetings: list[Greeting]) -> Identity | None:
+        """The instance, if these greetings were the last that it needed."""
+        if self._has_identity or (ranks := self._roster.add(greetings)) is None:
+            return None
+        geometry, self._has_identity = self._geometry, True
+        identity = identify(self._vllm_config, self._group, geometry.block_size, geometry.pages_per_block, ranks)
         self._unsent_identity = identity
         _log.info("kvcluster instance %s, in group %s", identity.instance_id, identity.group)
+        return identity
 
     def may_load_async(self, request: Any) -> bool:
-        return bool(self._kv_transfer_config.is_kv_consumer)
+        return self._own_role.loads
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        if self._reachable_model is not None and self._plans.is_idle:
+            self._reachable_model.check()
         num_tokens = self._plans.num_loadable_tokens(request, num_computed_tokens)
         return num_tokens, bool(num_tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if num_external_tokens:
-            self._plans.plan_load(request, num_external_tokens)
+        self._plans.plan_load(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Orders:
-        self._plans.plan_step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
-        identity, self._unsent_identity = self._unsent_identity, None
-        loads, saves = self._ledger.take_jobs()
-        is_idle = not scheduler_output.total_num_scheduled_tokens
-        self._num_passes += not is_idle
-        return _Orders(Step(loads, saves, identity, is_idle, self._num_passes))
+        self._plans.plan_encoding(scheduler_output.scheduled_encoder_inputs, scheduler_output.free_encoder_mm_hashes)
+        step = self._plans.plan_step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
+        step.identity, self._unsent_identity = self._unsent_identity, None
+        return _Orders(step)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if isinstance(report := connector_output.kv_connector_worker_meta, _Report):
             self._ledger.record(report.outcomes)
+            self._plans.record_report(report.verdicts)
+            if (identity := self._identify(report.greetings)) is not None:
+                self._lookups.start(functools.partial(identity.open, self._stub, moves_blocks=False))
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         # Saves hold their own pages, so the request can go.
@@ -164,7 +220,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         return self._plans.forestall_preemption()
 
     def reset_cache(self) -> bool:
-        return self._plans.reset()
+        # Sleeping and pausing come through `_reset_caches`, and change no weights unless that is noticed anyway.
+        return self._plans.reset(is_routine=self._is_watching and is_called_from("_reset_caches"))
 
     def get_kv_connector_stats(self) -> Stats | None:
         if self._planner is None or not (counts := dict(+self._ledger.counts)):
@@ -173,6 +230,18 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         return Stats(counts)
 
     # In a worker.
+
+    def _init_worker(self) -> None:
+        self._weights = identify_weights(self._vllm_config, self._settings)
+        self._failed_pages: set[int] = set()
+        self._callers_error: BaseException | None = None
+        self._unbegun_step: Step | None = None
+        self._unchecked_claims: set[Claim] = set()
+        self._num_passes = 0
+        # In vLLM 0.32, `MultiConnector` passes on one handshake, which must be left to a connector such as NIXL's.
+        self._shakes_hands = not self._has_company or hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
+        if self._vllm_config.lora_config is not None:
+            loaded_adapters.watch_adapter_loads()
 
     @property
     def _moves(self) -> Mover:
@@ -187,7 +256,6 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         back_ends = {name: layers[name].get_attn_backend().__name__ for name in kv_caches if name in layers}
         traits = {
             "vllm": vllm.__version__,
-            "weights": identify_weights(config, self._settings),
             "specs": specs,
             "windows": [str(getattr(group, "manager_config", "")) for group in self._kv_cache_config.kv_cache_groups],
             "back_ends": back_ends,
@@ -195,8 +263,15 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         }
         self._mover = Mover(self._settings, groups, traits)
 
-    def get_handshake_metadata(self) -> _Hello:
-        return _Hello(self._moves.rank)
+    def get_handshake_metadata(self) -> _Hello | None:
+        futures.wait([self._weights], _WEIGHTS_WAIT_S)
+        return _Hello(self._greet()) if self._shakes_hands else None
+
+    def _greet(self) -> Greeting:
+        rank, place = self._moves.rank, None if self._shakes_hands else _own_place()
+        if not self._weights.done():
+            return Greeting(replace(rank, traits={}), False, place)
+        return Greeting(replace(rank, traits=rank.traits | {"weights": self._weights.result()}), True, place)
 
     def bind_connector_metadata(self, connector_metadata: _Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -204,7 +279,10 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._callers_error = sys.exception()
         # The V2 model runner makes no further call after a pass that fails, yet that step's jobs hold pages.
         self._begin_step()
-        self._unbegun_step = connector_metadata.step
+        self._unbegun_step = step = connector_metadata.step
+        self._has_identity |= step.identity is not None
+        self._unchecked_claims.update(step.claims)
+        self._num_passes = step.num_passes
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._begin_step()
@@ -212,7 +290,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def _begin_step(self) -> None:
         step, self._unbegun_step = self._unbegun_step, None
         if step is not None:
-            self._moves.begin_step(step)
+            self._moves.begin_step(replace(step, loads=[_checked_load(job) for job in step.loads]))
 
     @property
     def _is_failing(self) -> bool:
@@ -239,27 +317,29 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         return failed
 
     def build_connector_worker_meta(self) -> _Report | None:
-        outcomes = self._moves.take_outcomes()
-        return _Report(outcomes) if outcomes else None
+        outcomes, verdicts = self._moves.take_outcomes(), []
+        if self._unchecked_claims and not self._is_failing:
+            wrong = [claim for claim in self._unchecked_claims if not loaded_adapters.is_loaded(claim)]
+            verdicts.append(Verdict(self._moves.rank.token, self._num_passes, wrong))
+            self._unchecked_claims.clear()
+        greetings = [] if self._has_identity else [self._greet()]
+        return _Report(outcomes, verdicts, greetings) if outcomes or verdicts or greetings else None
+
+
+def _checked_load(job: Job) -> Job:
+    """A job with no keys fails, as it must if its blocks are another adapter's than the one that will run."""
+    if job.claim is not None and loaded_adapters.is_contradicted(job.claim):
+        return job._replace(keys=job.keys[:0], start=0)
+    return job
+
+
+def _own_place() -> Place:
+    return parallel_state.get_pp_group().rank_in_group, parallel_state.get_tp_group().rank_in_group
 
 
 def _steps_while_idle() -> bool:
     """An engine in its caller's process stops with the last token, so a save at a request's end might never leave."""
     return bool(envs.VLLM_ENABLE_V1_MULTIPROCESSING)
-
-
-def _warn_of_settings(config: Any) -> None:
-    transfer = config.kv_transfer_config
-    if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
-        _log.error(
-            "kvcluster: REQUESTS WILL FAIL whenever a block is evicted or lost between look-up and load. "
-            'Add "kv_load_failure_policy": "recompute" to --kv-transfer-config.'
-        )
-    if config.weight_transfer_config is not None:
-        _log.warning(
-            "kvcluster: after each weight update, call reset_prefix_cache(reset_connector=True). "
-            "Otherwise engines will load KV that other weights have computed."
-        )
 
 
 def _hardware(device: Any) -> list[object]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kvcluster.integrations._transformers.identity import instance_id
-from kvcluster.integrations._vllm.fingerprints import fingerprint
+from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
 from kvcluster.integrations._vllm.identity import Rank, identify
 from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.routes import InPlace, Staged, make_fence
@@ -23,11 +23,11 @@ def engine_values():
     pages = _pages()
     identity = identify(make_config(), "chat", 8, [2], {(0, 0): Rank([pages.page_bytes], {"layout": [pages.layout]})})
     return {
-        "vllm_instance": [identity.instance_id, identity.specs],
+        "vllm_instance_2": [identity.instance_id, identity.specs],
         "vllm_block_in_place": _block_bytes(InPlace(), pages),
-        "vllm_block_staged": _block_bytes(Staged(_CPU, 1024), pages),
-        "vllm_weights": _fingerprints(),
-        "transformers_instance": _transformers_id(),
+        "vllm_block_staged": _block_bytes(Staged(_CPU, 1024, num_buffers=1), pages),
+        "vllm_weights_2": _fingerprint(),
+        "transformers_instance_2": _transformers_id(),
     }
 
 
@@ -42,13 +42,13 @@ def _block_bytes(route, pages):
     return b"".join(piece.tobytes() for piece in block).hex()
 
 
-def _fingerprints():
+def _fingerprint():
     data = (np.arange(40_000) % 251).astype(np.uint8).tobytes()
     header = json.dumps({"weight": {"data_offsets": [0, len(data)]}}).encode()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.safetensors")
         path.write_bytes(len(header).to_bytes(8, "little") + header + data)
-        return {"whole": fingerprint([path]), "sampled": fingerprint([path], max_whole_bytes=0)}
+        return Checkpoint(str(path)).fingerprint()
 
 
 def _transformers_id():

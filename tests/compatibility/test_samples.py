@@ -56,7 +56,10 @@ def test_engines_name_their_instances_and_arrange_their_blocks_as_before(sample)
     pytest.importorskip("torch", reason="needs the torch extra")
     from tests.compatibility.engine_samples import engine_values
 
-    assert engine_values().items() >= json.loads((sample / "engines.json").read_text()).items()
+    now, then = engine_values(), json.loads((sample / "engines.json").read_text())
+    # 0.1.0's connectors may have stored wrong KV, so no engine may ever come upon their instances again.
+    retired = [then.pop(name) for name in ("vllm_instance", "vllm_weights", "transformers_instance") if name in then]
+    assert now.items() >= then.items() and not any(value in now.values() for value in retired)
 
 
 def test_every_field_of_the_clusters_state(sample):

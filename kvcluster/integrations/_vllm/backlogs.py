@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvcluster._contract.types import Int64Array
+from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.geometry import Geometry
 from kvcluster.integrations._vllm.jobs import NO_PAGE
 from kvcluster.integrations._vllm.keys import KeyChain
@@ -27,6 +28,7 @@ class _Backlog:
     """The blocks from `start` to `stop` are full, and have not been sent."""
 
     chain: KeyChain
+    claim: Claim | None
     num_prompt_blocks: int
     start: int
     stop: int
@@ -56,10 +58,10 @@ class Backlogs:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._by_request
 
-    def open(self, request: Any, chain: KeyChain, start: int) -> None:
+    def open(self, request: Any, chain: KeyChain, claim: Claim | None, start: int) -> None:
         """The blocks before `start` need no saving."""
         num_prompt_blocks = request.num_prompt_tokens // self._block_size
-        self._by_request[request.request_id] = _Backlog(chain, num_prompt_blocks, start, start)
+        self._by_request[request.request_id] = _Backlog(chain, claim, num_prompt_blocks, start, start)
 
     def extend(self, request_id: str, stop: int) -> None:
         backlog = self._by_request[request_id]
@@ -129,5 +131,5 @@ class Backlogs:
         if NO_PAGE in np.hstack(tables):
             backlog.has_hole = True
             return
-        self._ledger.add_save(request_id, keys, start, tables)
+        self._ledger.add_save(request_id, keys, start, tables, backlog.claim)
         backlog.start, backlog.predates_outage = len(keys), False

@@ -15,18 +15,20 @@ _KNOWN_MANAGERS = ("FullAttentionManager", "SlidingWindowManager", "ChunkedLocal
 
 def check_engine(config: Any, cache_config: Any) -> None:
     """Raise for a `VllmConfig` and `KVCacheConfig` whose blocks cannot be shared."""
-    groups = cache_config.kv_cache_groups
+    groups, parallel_ranks = cache_config.kv_cache_groups, config.parallel_config.world_size
     if not groups:
         raise unsupported("the model has no KV cache")
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise unsupported("prefill context parallelism is not supported")
     if config.parallel_config.enable_fault_tolerance:
         raise unsupported("with enable_fault_tolerance, it would go on after a step whose transfers are lost")
+    if config.parallel_config.distributed_executor_backend == "external_launcher" and parallel_ranks > 1:
+        raise unsupported(f"each of its {parallel_ranks} ranks has a scheduler of its own")
     if config.model_config.is_diffusion or config.attention_config.use_non_causal:
         raise unsupported("its attention is not causal")
     for index, group in enumerate(groups):
         for layer, spec in layer_specs(group).items():
-            if not hasattr(spec, "unpadded_page_size_bytes"):
+            if not any(kind.__name__ == "AttentionSpec" for kind in type(spec).__mro__):
                 raise unsupported(f"layer {layer} keeps a {type(spec).__name__}, which is not attention's KV")
             if getattr(spec, "non_causal", False):
                 raise unsupported(f"the attention of layer {layer} is not causal")

@@ -1,7 +1,6 @@
 """The instance that an engine's blocks belong to. Engines share blocks only if all of this is equal."""
 
 import json
-import logging
 import re
 import secrets
 from collections.abc import Mapping
@@ -11,14 +10,16 @@ from typing import Any
 
 import kvcluster
 from kvcluster._client.stub import Stub
+from kvcluster._contract.errors import KVClusterError
 from kvcluster._contract.identity import identity_note
+from kvcluster._contract.status import Status
 from kvcluster._contract.types import ModelDeployment
+from kvcluster._wire import messages as m
 from kvcluster.integrations._hf_config import without_local_fields
-from kvcluster.integrations._vllm import fingerprints
-from kvcluster.integrations._vllm.settings import Settings
 
 # The version of the keys' recipe and of the order of a block's bytes.
-_FORMAT = 1
+_FORMAT = 2
+_STATUS_TIMEOUT_S = 2.0
 _IMAGE_SETTINGS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -26,12 +27,11 @@ _IMAGE_SETTINGS = (
     "video_pruning_method",
     "mm_encoder_attn_dtype",
 )
-_log = logging.getLogger("kvcluster")
 
 
 @dataclass(frozen=True)
 class Rank:
-    """What a worker tells the scheduler at start-up."""
+    """What a worker tells the scheduler of itself."""
 
     # For each cache group, the size of one of vLLM's blocks on this rank.
     page_bytes: list[int]
@@ -68,8 +68,6 @@ def identify(
 ) -> Identity:
     """`config` is the `VllmConfig`, and `ranks` are by pipeline and tensor rank."""
     model, parallel = config.model_config, config.parallel_config
-    if len(ranks) != parallel.world_size:
-        raise unsupported(f"only {len(ranks)} of its {parallel.world_size} ranks report to this scheduler")
     specs: dict[str, int] = {}
     specs_by_token: dict[str, dict[int, str]] = {}
     for (pp_rank, tp_rank), rank in ranks.items():
@@ -102,36 +100,21 @@ def _note(config: Any, ranks: list[Rank]) -> str:
     return identity_note(parts)
 
 
+def prepare_for_instance(stub: Stub, group: str) -> None:
+    """The instance will be known only while the engine serves. That is too late to refuse a group, or to compile."""
+    from kvcluster._client.transfers import compile_kernels
+
+    compile_kernels()
+    try:
+        report = stub._session.call(m.GetStatus(0), m.StatusReport, stub._session.now_s() + _STATUS_TIMEOUT_S)
+    except KVClusterError:
+        return
+    if all(each.name != group for each in Status.model_validate_json(report.json).groups):
+        raise ValueError(f"instance group {group!r} does not exist")
+
+
 def unsupported(reason: str) -> ValueError:
     return ValueError(f"kvcluster cannot cache for this engine: {reason}")
-
-
-def identify_weights(config: Any, settings: Settings) -> list[str]:
-    """The weights of the model, and of its draft model, as they lie on this machine."""
-    models = [config.model_config]
-    if draft := getattr(config.speculative_config, "draft_model_config", None):
-        models.append(draft)
-    return [settings.weights_version, *(_weights_of(model, config, settings) for model in models)]
-
-
-def _weights_of(model: Any, config: Any, settings: Settings) -> str:
-    if config.load_config.load_format == "dummy":
-        return f"dummy weights, seed {model.seed}"
-    # With weights in an object store, `model` is a temporary folder that holds only the configuration.
-    name = model.model_weights or model.model
-    try:
-        files = fingerprints.find_files(name, model.revision, config.load_config.download_dir)
-        fingerprint = fingerprints.fingerprint(files)
-        changed_ns = fingerprints.last_change_ns(files)
-    except OSError as error:
-        if settings.weights_version:
-            return str(name)
-        raise unsupported(f"its weights cannot be fingerprinted ({error}); name them with weights_version") from None
-    # vLLM's `instance_id` is the time at which the engine began to start.
-    if not fingerprints.hub_commit(files) and config.instance_id.isdigit() and changed_ns > int(config.instance_id):
-        _log.warning("%s changed while the engine was starting, so this engine shares no blocks with others", name)
-        return secrets.token_hex(16)
-    return fingerprint
 
 
 def _engine_traits(config: Any) -> dict[str, Any]:
@@ -141,6 +124,8 @@ def _engine_traits(config: Any) -> dict[str, Any]:
         "architecture": architecture,
         # These kinds of position encoding choose their factors by the longest context.
         "max_model_len": model.max_model_len if "longrope" in architecture or "dynamic" in architecture else None,
+        # A folder may hold several sets of weights, among which these choose.
+        "loader": [config.load_config.load_format, config.load_config.ignore_patterns],
         "dtype": [model.dtype, config.cache_config.cache_dtype],
         "quantization": [model.quantization, getattr(model, "quantization_config", None)],
         "sliding_window": [model.disable_sliding_window, config.cache_config.sliding_window],

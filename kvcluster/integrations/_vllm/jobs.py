@@ -4,10 +4,11 @@ A block is what has a key. A page is one of vLLM's blocks, in one cache group. T
 the groups' sizes differ: then a block is several pages of some groups.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvcluster._contract.types import Int64Array
+from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.identity import Identity
 
 # In place of a page that has left its sliding window.
@@ -24,6 +25,8 @@ class Job(NamedTuple):
     pages: list[Int64Array]
     # Pages in front of `start` have left their window, so the request cannot go on from just any of these blocks.
     follows_gap: bool = False
+    # The adapter that the keys name.
+    claim: Claim | None = None
 
     @property
     def num_blocks(self) -> int:
@@ -43,13 +46,23 @@ class Outcome(NamedTuple):
     num_failed: int
 
 
+class Verdict(NamedTuple):
+    """One rank has checked the claims of all passes up to `num_passes`."""
+
+    rank_token: str
+    num_passes: int
+    wrong: list[Claim]
+
+
 @dataclass
 class Step:
     loads: list[Job]
     saves: list[Job]
-    # Sent once, in the first step.
+    # Sent once, as soon as every rank knows its weights.
     identity: Identity | None
     # The model does not run in this step, so the engine is only waiting for transfers.
     is_idle: bool
     # The forward passes so far, with this step's. By this a worker notices one that it has not finished.
     num_passes: int
+    # The adapters that this pass is thought to run with.
+    claims: list[Claim] = field(default_factory=list)

@@ -9,6 +9,7 @@ import numpy as np
 from kvcluster._contract.keys import chain_root, extend_chain
 from kvcluster._contract.limits import MAX_KEYS_PER_CALL
 from kvcluster._contract.types import Int64Array
+from kvcluster.integrations._vllm.content.provenance import Origin
 
 _PREFIX_LM_SALT = "prefix-lm:"
 
@@ -27,22 +28,23 @@ def is_cacheable(request: Any) -> bool:
 class KeyChain:
     """Grows with its request. With no images, adapter or updated weights, it equals `Cache.block_keys`."""
 
-    def __init__(self, request: Any, block_size: int, weights_update: str = "", adapter: str = "") -> None:
+    def __init__(self, request: Any, block_size: int, origin: Origin) -> None:
         self._request, self._block_size = request, block_size
+        self._max_blocks = min(origin.num_keyed_tokens // block_size, MAX_KEYS_PER_CALL)
         self._state = chain_root(block_size, request.cache_salt)
         self._keys: Int64Array = np.empty(0, np.int64)
         extras: defaultdict[int, list[object]] = defaultdict(list)
-        if weights_update or adapter:
-            extras[0].append(["weights", weights_update, adapter])
-        for item in request.mm_features:
+        if origin.weights or origin.claim:
+            extras[0].append(["weights", origin.weights, origin.claim and origin.claim.content])
+        for item, content in zip(origin.features, origin.media, strict=True):
             place = item.mm_position
             # Later blocks have it through the chain.
-            extras[place.offset // block_size].append([item.modality, item.identifier, place.offset, place.length])
+            extras[place.offset // block_size].append([item.modality, content, place.offset, place.length])
         self._extras = {position: json.dumps(items).encode() for position, items in extras.items()}
 
     def up_to(self, num_tokens: int) -> Int64Array:
         """The keys of the full blocks among the first `num_tokens`."""
-        start, stop = len(self._keys), min(num_tokens // self._block_size, MAX_KEYS_PER_CALL)
+        start, stop = len(self._keys), min(num_tokens // self._block_size, self._max_blocks)
         if stop > start:
             tokens = np.array(self._request.all_token_ids[start * self._block_size : stop * self._block_size], np.int64)
             extras = {position - start: extra for position, extra in self._extras.items() if position >= start}

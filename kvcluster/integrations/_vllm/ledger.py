@@ -2,13 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvcluster._contract.types import Int64Array
+from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.geometry import Geometry
-from kvcluster.integrations._vllm.jobs import Job, Outcome
+from kvcluster.integrations._vllm.jobs import Job, Outcome, Verdict
 
 COUNTERS = {
     "lookups": "Requests that were looked up in kvcluster.",
@@ -38,6 +39,10 @@ class Ledger:
         self._open: dict[int, _Open] = {}
         self._loads: list[Job] = []
         self._saves: list[Job] = []
+        # Saves with an adapter, each with the last pass that may have written its pages. One rank with other weights
+        # spoils the KV of all, so these wait for every rank's verdict.
+        self._unconfirmed: list[tuple[Job, int]] = []
+        self._num_checked_passes: dict[str, int] = {}
         self._num_held = 0
         self.counts: Counter[str] = Counter()
 
@@ -54,20 +59,39 @@ class Ledger:
         geometry = self._geometry
         return max(0, int(MAX_HELD_SHARE * geometry.num_pages) - self._num_held) // sum(geometry.pages_per_block)
 
-    def add_load(self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array]) -> None:
+    def add_load(
+        self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array], claim: Claim | None = None
+    ) -> None:
         follows_gap = start > 0 and self._geometry.has_gap(request_id)
-        self._loads.append(job := Job(next(self._numbers), request_id, keys, start, pages, follows_gap))
+        self._loads.append(job := Job(next(self._numbers), request_id, keys, start, pages, follows_gap, claim))
         self._open[job.number] = _Open(job.num_blocks, None)
 
-    def add_save(self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array]) -> None:
-        self._saves.append(job := Job(next(self._numbers), request_id, keys, start, pages))
+    def add_save(
+        self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array], claim: Claim | None
+    ) -> None:
+        self._saves.append(job := Job(next(self._numbers), request_id, keys, start, pages, claim=claim))
         held = self._geometry.hold(pages)
         self._open[job.number] = _Open(job.num_blocks, held)
         self._num_held += len(held)
 
-    def take_jobs(self) -> tuple[list[Job], list[Job]]:
-        loads, saves, self._loads, self._saves = self._loads, self._saves, [], []
+    def take_jobs(self, last_claiming_pass: int, stands: Callable[[Claim], bool]) -> tuple[list[Job], list[Job]]:
+        """The loads and the saves that can go to the workers now."""
+        loads, saves = self._loads, [job for job in self._saves if job.claim is None]
+        waiting = self._unconfirmed + [(job, last_claiming_pass) for job in self._saves if job.claim is not None]
+        self._loads, self._saves, self._unconfirmed = [], [], []
+        checked = self._num_checked_passes.values()
+        num_checked = min(checked) if len(checked) == self._num_ranks else 0
+        for job, last_pass in waiting:
+            if last_pass > num_checked:
+                self._unconfirmed.append((job, last_pass))
+            elif job.claim is not None and stands(job.claim):
+                saves.append(job)
+            else:
+                self.record([Outcome(job.number, 0, job.num_blocks)] * self._num_ranks)
         return loads, saves
+
+    def record_verdict(self, verdict: Verdict) -> None:
+        self._num_checked_passes[verdict.rank_token] = verdict.num_passes
 
     def record(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:

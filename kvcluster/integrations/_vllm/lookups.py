@@ -1,8 +1,11 @@
 """Look-ups on a thread of their own, so that no state of the cluster can hold the scheduler."""
 
+import logging
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,29 +15,54 @@ from kvcluster._contract.types import Int64Array
 _PROBE_INTERVAL_S = 0.25
 _FIRST_PROBE_S = 1.0
 _PROBE_KEYS = np.zeros(1, np.int64)
+_log = logging.getLogger("kvcluster")
 
 # How many leading blocks are cached, or None if the cluster did not say.
 Answer = Future[int | None]
 
 
-class Lookups:
-    """The queue holds at most one look-up per request, and takes none while the cluster is down."""
+class _Question(NamedTuple):
+    keys: Int64Array
+    answer: Answer
 
-    def __init__(self, cache: "kvcluster.Cache") -> None:
-        self._cache = cache
-        self._queue: queue.SimpleQueue[tuple[Answer, Int64Array, int, bool] | None] = queue.SimpleQueue()
-        self.is_up = True
-        threading.Thread(target=self._serve, name="kvcluster-lookups", daemon=True).start()
-        if wait([self.ask(_PROBE_KEYS, 0, is_repeat=True)], _FIRST_PROBE_S).not_done:
+
+class Usage(NamedTuple):
+    """Where a request's prefix came from. Only this counts in the cluster's hit rate."""
+
+    keys: Int64Array
+    num_own_blocks: int
+    num_loaded_blocks: int
+    num_tokens: int
+
+
+class Lookups:
+    """The queue holds at most two entries per request, and takes none while the cluster is down."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[_Question | Usage | None] = queue.SimpleQueue()
+        self.is_started = self.is_up = False
+
+    def start(self, open_cache: "Callable[[], kvcluster.Cache]") -> None:
+        """The engine's instance is known. Until now, every look-up has missed."""
+        self.is_started = self.is_up = True
+        threading.Thread(target=self._serve, args=(open_cache,), name="kvcluster-lookups", daemon=True).start()
+
+    def probe(self) -> None:
+        """Find out before the first request whether the cluster answers."""
+        if wait([self.ask(_PROBE_KEYS)], _FIRST_PROBE_S).not_done:
             self.suspect()
 
-    def ask(self, keys: Int64Array, num_tokens: int, is_repeat: bool) -> Answer:
+    def ask(self, keys: Int64Array) -> Answer:
         answer: Answer = Future()
         if self.is_up:
-            self._queue.put((answer, keys, num_tokens, is_repeat))
+            self._queue.put(_Question(keys, answer))
         else:
             answer.set_result(None)
         return answer
+
+    def count(self, usage: Usage) -> None:
+        if self.is_up:
+            self._queue.put(usage)
 
     def suspect(self) -> None:
         """An answer is overdue. Until the next one comes, nobody waits."""
@@ -43,22 +71,32 @@ class Lookups:
     def close(self) -> None:
         self._queue.put(None)
 
-    def _serve(self) -> None:
-        with self._cache:
+    def _serve(self, open_cache: "Callable[[], kvcluster.Cache]") -> None:
+        try:
+            cache = open_cache()
+        except ValueError as error:
+            self.is_up = False
+            _log.error("this engine serves without the cluster, which refuses its instance: %s", error)
+            return
+        with cache:
             while True:
                 try:
                     item = self._queue.get(timeout=_PROBE_INTERVAL_S)
                 except queue.Empty:
                     if not self.is_up:
-                        self._match(_PROBE_KEYS)
+                        self._match(cache, _PROBE_KEYS)
                     continue
                 if item is None:
                     return
-                answer, keys, num_tokens, is_repeat = item
-                answer.set_result(self._match(keys, num_tokens, is_repeat) if self.is_up else None)
+                if isinstance(item, _Question):
+                    item.answer.set_result(self._match(cache, item.keys) if self.is_up else None)
+                elif self.is_up:
+                    cache._count_request(*item)
 
-    def _match(self, keys: Int64Array, num_tokens: int = 0, is_repeat: bool = True) -> int | None:
-        num_faults = self._cache.counters.num_faults
-        num_hits = self._cache.match(keys, num_tokens=num_tokens, is_repeat=is_repeat)
-        self.is_up = is_answered = self._cache.counters.num_faults == num_faults
+    def _match(self, cache: "kvcluster.Cache", keys: Int64Array) -> int | None:
+        if not len(keys):
+            return 0
+        num_faults = cache.counters.num_faults
+        num_hits = cache.match(keys, is_repeat=True)
+        self.is_up = is_answered = cache.counters.num_faults == num_faults
         return num_hits if is_answered else None

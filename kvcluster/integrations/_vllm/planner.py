@@ -5,26 +5,30 @@ computed on top of a failed load.
 """
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kvcluster.integrations._vllm.adapters import Adapter, Adapters
 from kvcluster.integrations._vllm.backlogs import BATCH_TOKENS, Backlogs
+from kvcluster.integrations._vllm.content.adapters import Claim
+from kvcluster.integrations._vllm.content.origins import Origins, PendingOrigin
+from kvcluster.integrations._vllm.content.provenance import Origin, Provenance
 from kvcluster.integrations._vllm.geometry import Geometry
+from kvcluster.integrations._vllm.jobs import Step, Verdict
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.ledger import Ledger
-from kvcluster.integrations._vllm.lookups import Answer, Lookups
+from kvcluster.integrations._vllm.lookups import Answer, Lookups, Usage
 from kvcluster.integrations._vllm.settings import Settings
-from kvcluster.integrations._vllm.updates import WeightUpdates
 
 # In one step, the scheduler waits this long for all answers together. Later ones are picked up in a later step.
 _WAIT_PER_STEP_S = 0.005
 # A request that has waited for pages this long is looked up again.
 _ANSWER_LIFE_S = 2.0
+# A request waits this long for the hashes of its adapter and images. Without them, it spoils the pages that it fills.
+_ORIGIN_TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -35,22 +39,34 @@ class Role:
     drops_last_block: bool = False
     # Decoded blocks wait until there are this many tokens of them.
     batch_tokens: int = BATCH_TOKENS
+    # Other connectors work beside this one.
+    has_company: bool = False
 
 
 @dataclass(slots=True)
 class _Progress:
     request: Any
-    adapter: "futures.Future[Adapter | None] | None"
     asked_at_s: float
+    # The number of the workers' reports when the request came.
+    num_earlier_reports: int
+    pending: PendingOrigin | None = None
+    # Once nothing is pending, a request without these two is not cached.
+    origin: Origin | None = None
     chain: KeyChain | None = None
     answer: Answer | None = None
     is_counted: bool = False
+    has_run: bool = False
     # The request's number of preemptions at its last load. It gets one try per run, so that failing ones end.
     loaded_in_run: int = -1
+    # The blocks that its last load was to fill.
+    load: range = range(0)
+    # It has been looked up, and not been given its pages since.
+    awaits_pages: bool = False
     # Leading blocks that this run of the request did not have to compute.
     num_local_blocks: int = 0
     # Tokens that the model has been told to compute, or to build on.
     num_run_tokens: int = 0
+    num_labelled_tokens: int = 0
 
     @property
     def num_hits(self) -> int | None:
@@ -65,33 +81,45 @@ class Planner:
         geometry: Geometry,
         ledger: Ledger,
         lookups: Lookups,
-        adapters: Adapters,
+        origins: Origins,
+        provenance: Provenance,
         now_s: Callable[[], float] = time.monotonic,
     ) -> None:
         self._role, self._geometry, self._ledger, self._lookups = role, geometry, ledger, lookups
-        self._adapters, self._now_s, self._timeout_s = adapters, now_s, settings.lookup_timeout_s
+        self._origins, self._provenance = origins, provenance
+        self._now_s, self._timeout_s = now_s, settings.lookup_timeout_s
         self._block_size = geometry.block_size
-        self._updates = WeightUpdates(settings.weights_version_file)
         self._backlogs = Backlogs(geometry, ledger, lambda: lookups.is_up, role.batch_tokens)
         self._requests: dict[str, _Progress] = {}
         self._patience_s = _WAIT_PER_STEP_S
+        # Hashes that a request has given up on. While a thread is stuck in one, no other request waits.
+        self._overdue: list[futures.Future[Any]] = []
+        self._num_reports = self._num_passes = self._last_claiming_pass = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
 
     def num_loadable_tokens(self, request: Any, num_local_tokens: int) -> int | None:
         """How many tokens kvcluster has beyond vLLM's own hit, or None to be asked again."""
         progress = self._requests.get(request.request_id) or self._admit(request)
-        if not is_cacheable(request):
-            return 0
         if progress.num_run_tokens or self._is_stale(progress):
             progress.answer, progress.asked_at_s = None, self._now_s()
         # A reset of vLLM's cache preempts between steps, and the request is back before any step has named it.
         self._backlogs.discard(request.request_id)
         progress.num_run_tokens, progress.num_local_blocks = 0, num_local_tokens // self._block_size
-        # The model needs a token to compute.
-        max_blocks = (request.num_tokens - 1) // self._block_size
-        may_load = self._role.loads and progress.loaded_in_run != request.num_preemptions
+        progress.awaits_pages, progress.load = True, range(0)
+        if not self._wait_for_origin(progress):
+            return None
+        if progress.chain is None:
+            return 0
+        if self._awaits_instance(progress):
+            return None
         # Even a request that has nothing to load asks: that refreshes its prefix, and shows what to save.
         self._ask(progress)
-        if not may_load or max_blocks <= progress.num_local_blocks:
+        # The model needs a token to compute.
+        max_blocks = (request.num_tokens - 1) // self._block_size
+        if not self._may_load(progress) or max_blocks <= progress.num_local_blocks:
             return 0
         if not self._wait_for_answer(progress):
             return None
@@ -99,17 +127,27 @@ class Planner:
         return max(0, num_blocks - progress.num_local_blocks) * self._block_size
 
     def plan_load(self, request: Any, num_tokens: int) -> None:
-        """vLLM has allocated pages for `num_tokens`, and waits to hear that they are filled."""
-        progress = self._requests.get(request.request_id)
-        if progress is None or progress.chain is None:
-            # It was aborted, or the weights changed, since the look-up. A job with no keys fails.
-            self._ledger.add_load(request.request_id, np.empty(0, np.int64), 0, [])
+        """vLLM has given the request pages, and waits to hear that kvcluster has filled `num_tokens` of them."""
+        # Inside `MultiConnector`, a request may get here without a look-up.
+        request_id, progress = request.request_id, self._requests.get(request.request_id) or self._admit(request)
+        if progress.awaits_pages:
+            progress.awaits_pages = False
+            if self._role.has_company:
+                self._provenance.forget_pages(
+                    request_id, progress.num_local_blocks * self._block_size, request.num_tokens
+                )
+        if not num_tokens:
             return
-        progress.loaded_in_run = request.num_preemptions
-        start = progress.num_local_blocks
+        if progress.chain is None or progress.origin is None:
+            # The weights have changed since the look-up. A job with no keys fails.
+            self._ledger.add_load(request_id, np.empty(0, np.int64), 0, [])
+            return
+        start, origin = progress.num_local_blocks, progress.origin
         keys = progress.chain.up_to(start * self._block_size + num_tokens)
+        progress.loaded_in_run, progress.load = request.num_preemptions, range(start, len(keys))
+        self._provenance.label(request_id, origin, start * self._block_size, len(keys) * self._block_size)
         self._ledger.add_load(
-            request.request_id, keys, start, self._geometry.pages_of(request.request_id, start, len(keys))
+            request_id, keys, start, self._geometry.pages_of(request_id, start, len(keys)), origin.claim
         )
 
     def forestall_preemption(self) -> bool:
@@ -122,79 +160,127 @@ class Planner:
         self._backlogs.hold()
         return False
 
-    def plan_step(self, num_scheduled_tokens: Mapping[str, int], preempted_ids: Collection[str] = ()) -> None:
-        """Plan the saves that follow this step, which may be of blocks that it fills."""
+    def plan_encoding(self, inputs: Mapping[str, list[int]], freed_identifiers: Iterable[str]) -> None:
+        """Call it before `plan_step`, with the multimodal inputs that this step encodes."""
+        self._provenance.forget_encoded(freed_identifiers)
+        for request_id, indices in inputs.items():
+            progress = self._requests[request_id]
+            for index in indices:
+                self._provenance.encode(progress.request.mm_features[index], progress.origin, index)
+
+    def plan_step(self, num_scheduled_tokens: Mapping[str, int], preempted_ids: Collection[str] = ()) -> Step:
+        """The jobs of this step. Its saves may be of blocks that it fills."""
         self._patience_s = _WAIT_PER_STEP_S
         self._backlogs.release(preempted_ids)
+        claims: set[Claim] = set()
         for request_id, num_tokens in num_scheduled_tokens.items():
-            if (progress := self._requests.get(request_id)) is None:
-                continue
-            num_computed = progress.request.num_computed_tokens
-            if not progress.num_run_tokens:
-                # What is computed again is offered again, in case that is because its load failed.
-                progress.num_local_blocks = num_computed // self._block_size
-            progress.num_run_tokens = num_computed + num_tokens
+            progress = self._requests[request_id]
+            self._run(progress, num_tokens)
+            if progress.origin is not None and progress.origin.claim is not None:
+                claims.add(progress.origin.claim)
             self._offer(progress, progress.num_run_tokens)
             self._backlogs.send_if_due(request_id, progress.num_run_tokens)
+        is_idle = not any(num_scheduled_tokens.values())
+        self._num_passes += not is_idle
+        if claims:
+            self._last_claiming_pass = self._num_passes
+        loads, saves = self._ledger.take_jobs(self._last_claiming_pass, self._origins.adapters.stands)
+        return Step(loads, saves, None, is_idle, self._num_passes, list(claims))
+
+    def record_report(self, verdicts: Iterable[Verdict]) -> None:
+        self._num_reports += 1
+        for verdict in verdicts:
+            for claim in verdict.wrong:
+                self._origins.adapters.withdraw(claim)
+            self._ledger.record_verdict(verdict)
 
     def finish(self, request: Any) -> None:
         if (progress := self._requests.pop(request.request_id, None)) is None:
             return
-        if progress.answer is not None:
+        if progress.pending is not None:
+            progress.pending.settle()
+        elif progress.answer is not None:
             self._count_lookup(progress)
-        elif not progress.is_counted and (not is_cacheable(request) or self._lacks_adapter(progress)):
+        elif progress.chain is None and not progress.is_counted:
             self._ledger.counts["uncacheable_requests"] += 1
         num_computed = min(progress.num_run_tokens, request.num_computed_tokens - request.num_in_flight_tokens)
         self._offer(progress, num_computed)
         self._backlogs.finish(request.request_id)
 
-    def reset(self) -> bool:
-        """The weights may have changed. Requests that are under way save no more."""
-        self._requests.clear()
-        self._backlogs.clear()
-        self._updates.reset(is_clean := self._geometry.is_unused)
-        return is_clean
+    def change_weights(self, cause: str) -> None:
+        self._origins.updates.change(cause)
+        self._disown_requests()
+
+    def reset(self, is_routine: bool) -> bool:
+        """False while pages are in use, as for vLLM's own cache."""
+        self._origins.updates.reset(is_routine)
+        self._disown_requests()
+        return self._geometry.is_unused
 
     def close(self) -> None:
         self._lookups.close()
-        self._adapters.close()
+        self._origins.close()
 
     def _admit(self, request: Any) -> _Progress:
-        adapter = request.lora_request and self._adapters.identify(request.lora_request)
-        progress = self._requests[request.request_id] = _Progress(request, adapter, self._now_s())
+        progress = self._requests[request.request_id] = _Progress(request, self._now_s(), self._num_reports)
         return progress
+
+    def _disown_requests(self) -> None:
+        """Requests that are under way save no more, unless they begin again."""
+        self._backlogs.clear()
+        for progress in self._requests.values():
+            progress.pending = progress.origin = progress.chain = progress.answer = None
+            progress.num_labelled_tokens = 0
+
+    def _wait_for_origin(self, progress: _Progress) -> bool:
+        """False while it is worth asking again."""
+        request = progress.request
+        if progress.origin is not None:
+            # This run builds on other pages than the last did.
+            progress.origin.num_true_tokens = progress.origin.num_keyed_tokens
+            return True
+        if not (self._role.loads or self._role.saves) or not is_cacheable(request):
+            return True
+        if progress.pending is None:
+            progress.pending, progress.asked_at_s = self._origins.find(request), self._now_s()
+        self._overdue = [future for future in self._overdue if not future.done()]
+        if not all(map(self._wait_for, progress.pending.unfinished)) and not self._overdue:
+            if self._now_s() <= progress.asked_at_s + _ORIGIN_TIMEOUT_S:
+                return False
+            self._overdue = progress.pending.unfinished
+        progress.origin, progress.pending = progress.pending.settle(), None
+        if progress.origin is not None:
+            progress.chain = KeyChain(request, self._block_size, progress.origin)
+        return True
+
+    def _awaits_instance(self, progress: _Progress) -> bool:
+        """An idle engine does not hear that its workers know their weights by now, so a request waits for one step."""
+        has_heard = self._lookups.is_started or self._num_reports > progress.num_earlier_reports
+        return not has_heard and self._now_s() <= progress.asked_at_s + self._timeout_s
+
+    def _may_load(self, progress: _Progress) -> bool:
+        request = progress.request
+        # Such as for the log probabilities of a prompt. vLLM 0.36 has the first name, and 0.32 the second.
+        needs_every_token = getattr(request, "skip_reading_external_kv", None) or getattr(
+            request, "skip_reading_prefix_cache", False
+        )
+        # `MultiConnector` loads through the first that offers anything, and a prefill engine has the whole prompt.
+        has_remote_prefill = self._role.has_company and (request.kv_transfer_params or {}).get("do_remote_prefill")
+        is_first_try = progress.loaded_in_run != request.num_preemptions
+        return self._role.loads and is_first_try and not needs_every_token and not has_remote_prefill
 
     def _is_stale(self, progress: _Progress) -> bool:
         is_answered = progress.answer is not None and progress.answer.done()
         return is_answered and progress.is_counted and self._now_s() > progress.asked_at_s + _ANSWER_LIFE_S
 
-    def _lacks_adapter(self, progress: _Progress) -> bool:
-        if progress.adapter is None:
-            return False
-        adapter = progress.adapter.result() if progress.adapter.done() else None
-        return adapter is None or adapter.is_ambiguous
-
     def _ask(self, progress: _Progress) -> None:
-        request = progress.request
-        if progress.answer is not None or self._lacks_adapter(progress) or not is_cacheable(request):
-            return
-        is_repeat = progress.chain is not None
-        if progress.chain is None:
-            adapter = progress.adapter and progress.adapter.result()
-            fingerprint = adapter.fingerprint if adapter else ""
-            progress.chain = KeyChain(request, self._block_size, self._updates.current, fingerprint)
-        progress.answer = self._lookups.ask(progress.chain.up_to(request.num_tokens), request.num_tokens, is_repeat)
-        progress.asked_at_s = self._now_s()
+        if progress.answer is None and progress.chain is not None:
+            progress.answer = self._lookups.ask(progress.chain.up_to(progress.request.num_tokens))
+            progress.asked_at_s = self._now_s()
 
     def _wait_for_answer(self, progress: _Progress) -> bool:
         """False while it is worth asking again."""
-        if progress.adapter is not None and progress.answer is None:
-            if not self._wait_for(progress.adapter):
-                return self._now_s() > progress.asked_at_s + self._timeout_s
-            self._ask(progress)
-        if progress.answer is None:
-            return True
-        if self._lookups.is_up and not self._wait_for(progress.answer):
+        if progress.answer is not None and self._lookups.is_up and not self._wait_for(progress.answer):
             if self._now_s() <= progress.asked_at_s + self._timeout_s:
                 return False
             self._lookups.suspect()
@@ -213,22 +299,49 @@ class Planner:
             progress.is_counted = True
             self._ledger.counts.update(lookups=1, unanswered_lookups=int(progress.num_hits is None))
 
+    def _run(self, progress: _Progress, num_tokens: int) -> None:
+        """Keep track of what the request builds on in this step, and of the pages that it writes."""
+        request, origin = progress.request, progress.origin
+        start, stop = request.num_computed_tokens, request.num_computed_tokens + num_tokens
+        # vLLM also goes back without a look-up, when another connector's load fails in the middle of a step.
+        if not progress.num_run_tokens or start < min(progress.num_run_tokens, request.num_prompt_tokens):
+            # What is computed again is offered again, in case that is because its load failed.
+            progress.num_local_blocks, progress.num_labelled_tokens = start // self._block_size, 0
+            progress.pending = None
+            if origin is not None:
+                self._provenance.check_prefix(request.request_id, origin, start)
+            self._count_usage(progress)
+        progress.num_run_tokens = stop
+        if origin is not None and origin.features and start < request.num_prompt_tokens:
+            self._provenance.check_media(origin, start, stop)
+            progress.num_labelled_tokens = 0
+        if stop > progress.num_labelled_tokens:
+            progress.num_labelled_tokens = self._provenance.label(request.request_id, origin, start, stop)
+
+    def _count_usage(self, progress: _Progress) -> None:
+        if progress.chain is not None and not progress.has_run:
+            keys = progress.chain.up_to(num_tokens := progress.request.num_tokens)
+            num_found = min(progress.num_local_blocks, len(keys))
+            num_loaded = len(range(progress.load.start, min(progress.load.stop, num_found)))
+            self._lookups.count(Usage(keys, num_found - num_loaded, num_loaded, num_tokens))
+        progress.has_run = True
+
     def _offer(self, progress: _Progress, num_computed_tokens: int) -> None:
         """Add the request's full blocks to its backlog."""
-        request = progress.request
+        request, origin = progress.request, progress.origin
+        if not self._role.saves or origin is None or progress.chain is None:
+            return
         # Beyond `num_tokens` lie guesses, and tokens that the scheduler has not heard of yet.
-        stop = min(num_computed_tokens, request.num_tokens) // self._block_size
-        if not self._role.saves or stop <= 0 or self._lacks_adapter(progress):
+        stop = min(num_computed_tokens, request.num_tokens, origin.num_true_tokens) // self._block_size
+        if stop <= 0:
             return
         if request.request_id not in self._backlogs:
             self._ask(progress)
-            if progress.chain is None or progress.answer is None:
-                return
-            if self._lookups.is_up:
+            if progress.answer is not None and self._lookups.is_up:
                 self._wait_for(progress.answer)
             num_hits = progress.num_hits
             if num_hits is None:
                 # In doubt vLLM's own hit is saved too, unless it has left its window: that would stop every save.
                 num_hits = progress.num_local_blocks if self._geometry.has_gap(request.request_id) else 0
-            self._backlogs.open(request, progress.chain, min(num_hits, progress.num_local_blocks))
+            self._backlogs.open(request, progress.chain, origin.claim, min(num_hits, progress.num_local_blocks))
         self._backlogs.extend(request.request_id, stop)

@@ -9,11 +9,13 @@ import random
 import traceback
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 512
+IMAGE_TOKEN = 1
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -35,6 +37,7 @@ ARGUMENTS = {
 }
 _TIMEOUT_S = 280
 _MODULES = {"LlamaForCausalLM": "llama", "Gemma2ForCausalLM": "gemma2", "DeepseekV2ForCausalLM": "deepseek_v2"}
+_MODULES["LlavaForConditionalGeneration"] = "llava"
 
 
 def require_vllm():
@@ -46,13 +49,12 @@ def require_vllm():
 def transfer_config(cluster, **settings):
     """The deadlines are so long that a busy machine causes no miss."""
     settings = {"address": ",".join(cluster.addresses), "lookup_timeout_s": 60, "transfer_timeout_s": 60} | settings
-    return {
-        "kv_connector": "KVClusterConnector",
-        "kv_connector_module_path": "kvcluster.integrations.vllm",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": settings,
-    }
+    return {"kv_connector": "KVClusterConnector", "kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+
+def own_counts(stats):
+    """`MultiConnector` files each connector's under its name."""
+    return stats.data.get("KVClusterConnector", stats).data
 
 
 def prompt(seed, num_tokens):
@@ -74,6 +76,40 @@ def write_tiny_model(folder, seed=0, kind="llama", **changes):
 
     torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **changes)).save_pretrained(folder)
+    return str(folder)
+
+
+def write_tokenizer(folder):
+    """Each token is its number, as a word."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="0", eos_token="2")
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def write_tiny_image_model(folder):
+    """An image of 32 by 32 pixels takes the place of `IMAGE_TOKEN` as 16 tokens."""
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    pixels = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    processor = transformers.LlavaProcessor(pixels, write_tokenizer(folder), 8, image_token=str(IMAGE_TOKEN), **options)
+    processor.save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower = transformers.CLIPVisionConfig(image_size=32, patch_size=8, **sizes)
+    text = tiny_config(architectures=["LlamaForCausalLM"])
+    torch.manual_seed(0)
+    config = transformers.LlavaConfig(vision_config=tower, text_config=text, image_token_index=IMAGE_TOKEN)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM 0.32 knows the tower's tensors by the names that earlier versions of transformers gave them.
+    tensors = load_file(file := folder / "model.safetensors")
+    save_file({name.replace("_tower.", "_tower.vision_model."): each.clone() for name, each in tensors.items()}, file)
     return str(folder)
 
 
@@ -119,6 +155,11 @@ class Engine:
             self._pipe.send("go on")
         return self._receive()
 
+    def call(self, function, *values):
+        """Runs `function(llm, *values)` in the engine's process."""
+        self._pipe.send(("call", function, values))
+        return self._receive()
+
     def fail_half_way(self, tokens):
         """The pass raises between two layers, and the caller aborts its request."""
         self._pipe.send(("fail_half_way", tokens))
@@ -134,6 +175,10 @@ class Engine:
         if isinstance(message := self._pipe.recv(), Exception):
             raise message
         return message
+
+
+def model_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.get_model()
 
 
 def _serve(pipe, secret, arguments):
@@ -162,7 +207,7 @@ class _Driver:
         arguments["kv_transfer_config"] = KVTransferConfig(**arguments["kv_transfer_config"])
         # `generate` below goes on stepping, as an engine in a process of its own does.
         importlib.import_module("kvcluster.integrations.vllm")._steps_while_idle = lambda: True
-        self._pipe, self._llm = pipe, vllm.LLM(skip_tokenizer_init=True, **arguments)
+        self._pipe, self._llm = pipe, vllm.LLM(**{"skip_tokenizer_init": True} | arguments)
         self._core = self._llm.llm_engine.engine_core.engine_core
         self._counts, self._pauses = Counter(), False
         scheduler, worker = self._core.scheduler.connector, get_kv_transfer_group()
@@ -186,12 +231,15 @@ class _Driver:
         logprobs = [chances[token].logprob for token, chances in zip(output.token_ids, output.logprobs, strict=True)]
         return Output(list(output.token_ids), logprobs, self._counts)
 
-    def fail_half_way(self, tokens):
-        def fail(*_):
-            raise MemoryError
+    def call(self, function, values):
+        result = function(self._llm, *values)
+        self._step_until_idle()
+        return result
 
-        (hook,) = self._llm.apply_model(lambda model: model.model.layers[1].register_forward_pre_hook(fail))
-        with hook, pytest.raises(MemoryError):
+    def fail_half_way(self, tokens):
+        # A hook would count as a change of the model.
+        mlp = type(model_of(self._llm).model.layers[0].mlp)
+        with mock.patch.object(mlp, "forward", side_effect=MemoryError), pytest.raises(MemoryError):
             self.generate(tokens, 1, False, False, {})
         self._llm.llm_engine.abort_request(list(self._core.scheduler.requests), internal=True)
         self._step_until_idle()

@@ -1,14 +1,21 @@
 """Stand-ins for the few objects of vLLM that the connector's logic reads."""
 
+from collections import UserDict
 from types import SimpleNamespace as Fields
 
 
 def make_request(tokens, request_id="request", **changes):
     fields = {"request_id": request_id, "all_token_ids": list(tokens), "num_tokens": len(tokens), "mm_features": []}
     fields["num_prompt_tokens"] = len(tokens)
-    fields |= dict.fromkeys(("cache_salt", "prompt_embeds", "lora_request", "resumable"))
+    fields |= dict.fromkeys(("cache_salt", "prompt_embeds", "lora_request", "resumable", "kv_transfer_params"))
     fields |= dict.fromkeys(("num_computed_tokens", "num_in_flight_tokens", "num_preemptions"), 0)
     return Fields(**fields | changes)
+
+
+def make_image(identifier, offset, length=3, pixels=None):
+    data = None if pixels is None else UserDict(pixel_values=Fields(data=pixels))
+    place = Fields(offset=offset, length=length, is_embed=None)
+    return Fields(modality="image", identifier=identifier, mm_position=place, data=data)
 
 
 def make_config(model="", changes=()):
@@ -36,7 +43,7 @@ def make_config(model="", changes=()):
             decode_context_parallel_size=1,
             cp_kv_cache_interleave_size=1,
         ),
-        load_config=Fields(load_format="auto", download_dir=None),
+        load_config=Fields(load_format="auto", download_dir=None, ignore_patterns=[]),
         speculative_config=None,
         instance_id=str(1 << 62),
     )

@@ -1,7 +1,7 @@
 """vLLM's real scheduler, cache specs and tensors around a model that only checks its pages.
 
 A full page holds bytes that follow from the tokens up to its end, the layer and the rank. Before each step, the
-model compares every page that attention would read. This runs on vLLM 0.32 and 0.35, whose internals differ.
+model compares every page that attention would read. This runs on vLLM 0.32 and 0.36, whose internals differ.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.plugins import load_general_plugins
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
@@ -29,7 +30,9 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvcluster.integrations._vllm.geometry import layer_specs
-from tests.integrations.vllm.engines import transfer_config
+from tests.integrations.vllm.engines import own_counts, transfer_config
+
+load_general_plugins()
 
 BLOCK_SIZE = 16
 HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
@@ -89,12 +92,14 @@ def make_config(model, transfer, num_ranks, num_pages, layout, is_async):
 
 
 def plan_caches(config, layers, num_ranks):
+    """The scheduler's cache configuration, and each worker's."""
     described = [{f"model.layers.{index}.attn": layer.describe() for index, layer in enumerate(layers)}] * num_ranks
     if HAS_LAYER_CONFIGS:
         groups = core.get_global_kv_cache_groups(config, described)
-        return core.get_kv_cache_configs(config, described, [1 << 30] * num_ranks, groups)
+        return core.plan_kv_cache(config, described, [1 << 30] * num_ranks, groups)
     managers.register_all_kvcache_specs(config)
-    return core.get_kv_cache_configs(config, described, [1 << 30] * num_ranks)
+    cache_configs = core.get_kv_cache_configs(config, described, [1 << 30] * num_ranks)
+    return kv_cache_utils.generate_scheduler_kv_cache_config(cache_configs), cache_configs
 
 
 def allocate(cache_config, layout):
@@ -112,24 +117,27 @@ class Rig:
         self, cluster, model, layers=TWO_LAYERS, num_ranks=1, num_pages=96, layout="LBNHC", is_async=False, **extra
     ):
         tolerates_faults = extra.pop("tolerates_faults", False)
+        company = extra.pop("company", None)
         transfer = transfer_config(cluster, **extra.pop("settings", {})) | extra
+        if company is not None:
+            transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"} | {
+                "kv_connector_extra_config": {"connectors": company(transfer)}
+            }
         config = make_config(model, transfer, num_ranks, num_pages, layout, is_async)
         config.parallel_config.enable_fault_tolerance = tolerates_faults
-        cache_configs = plan_caches(config, layers, num_ranks)
+        scheduler_cache_config, cache_configs = plan_caches(config, layers, num_ranks)
         self.workers, self.tensors = [], [allocate(cache_config, layout) for cache_config in cache_configs]
         for cache_config, tensors in zip(cache_configs, self.tensors, strict=True):
             self.workers.append(KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config))
             self.workers[-1].register_kv_caches(tensors)
         self._layers, self._groups = layers, [layer_specs(group) for group in cache_configs[0].kv_cache_groups]
-        cache_config = kv_cache_utils.generate_scheduler_kv_cache_config(cache_configs)
-        self.block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(cache_config, config)
+        self.block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(scheduler_cache_config, config)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            config, cache_config, StructuredOutputManager(config), self.block_size, hash_size
+            config, scheduler_cache_config, StructuredOutputManager(config), self.block_size, hash_size
         )
         self.connector = self.scheduler.connector
-        self.connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, rank): _sent(worker.get_handshake_metadata()) for rank, worker in enumerate(self.workers)}
-        )
+        hellos = {(0, rank): _sent(worker.get_handshake_metadata()) for rank, worker in enumerate(self.workers)}
+        self.connector.set_xfer_handshake_metadata_pp_aware({at: hello for at, hello in hellos.items() if hello})
         kv_cache_utils.init_none_hash(sha256)
         self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256)
         self._aggregator, self._numbers = KVOutputAggregator(num_ranks), itertools.count()
@@ -142,7 +150,7 @@ class Rig:
             connector.shutdown()
 
     def add(self, tokens, num_tokens=2, **options):
-        sampling = SamplingParams(max_tokens=num_tokens, ignore_eos=True)
+        sampling = SamplingParams(max_tokens=num_tokens, ignore_eos=True, **options.pop("sampling", {}))
         request = Request(str(next(self._numbers)), list(tokens), sampling, None, block_hasher=self._hasher, **options)
         self._tokens[request.request_id] = list(tokens)
         self.scheduler.add_request(request)
@@ -185,7 +193,7 @@ class Rig:
 
     def _count(self):
         if stats := self._take_stats():
-            self.counts.update(stats.data)
+            self.counts.update(own_counts(stats))
         return stats
 
     def _execute(self, plan):

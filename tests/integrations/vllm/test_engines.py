@@ -3,10 +3,22 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.harness import LocalCluster, wait_until
-from tests.integrations.vllm.engines import SMOL, Engine, Output, prompt, require_vllm, write_tiny_model
+from tests.integrations.vllm.engines import (
+    IMAGE_TOKEN,
+    SMOL,
+    Engine,
+    Output,
+    model_of,
+    prompt,
+    require_vllm,
+    write_tiny_image_model,
+    write_tiny_model,
+    write_tokenizer,
+)
 
 require_vllm()
 
@@ -69,14 +81,125 @@ def test_another_salt_dtype_adapter_or_set_of_weights_misses(cluster, tmp_path):
         assert engine.generate(tokens).counts["loaded_tokens"] == 0
         path = write_adapter(tmp_path / "adapter", 0)
         assert [engine.generate(tokens, lora=("a", 1, path)).counts["loaded_tokens"] for _ in range(2)] == [0, 96]
-        write_adapter(tmp_path / "adapter", 1)
-        assert engine.generate(tokens, lora=("a", 1, path)).counts == {"uncacheable_requests": 1}
-        assert [engine.generate(tokens, lora=("a", 2, path)).counts["loaded_tokens"] for _ in range(2)] == [0, 96]
 
     with Engine(cluster, write_tiny_model(model, seed=1)) as engine:
         swapped = engine.generate(tokens)
         assert swapped.counts["loaded_tokens"] == 0
         assert not swapped.equals(cold)
+
+
+def add_adapter(llm, *lora):
+    from vllm.lora.request import LoRARequest
+
+    assert llm.llm_engine.add_lora(LoRARequest(*lora))
+
+
+def test_only_the_adapter_that_computed_a_block_has_it_stored(cluster, tmp_path):
+    model, tokens, folder = write_tiny_model(tmp_path / "model", seed=3), prompt("adapter", 100), tmp_path / "adapter"
+    with Engine(cluster, model, dtype="bfloat16", enable_lora=True, max_lora_rank=8, max_cpu_loras=4) as engine:
+
+        def run(number, **options):
+            return engine.generate(tokens, lora=("a", number, str(folder)), **options)
+
+        # The files are replaced between the load and the first request.
+        engine.call(add_adapter, "a", 1, write_adapter(folder, 0))
+        write_adapter(folder, 1)
+        old = run(1)
+        assert not old.counts["saved_tokens"]
+        # vLLM's own cache gives the old adapter's KV to the new one.
+        assert not run(2, keep_own_cache=True).counts["saved_tokens"]
+        new = run(2)
+        assert new.counts == {"lookups": 1, "saved_tokens": 96} and not new.equals(old)
+        assert run(2).counts["loaded_tokens"] == 96
+        # The old one is still loaded under its number, and must not get the new one's blocks.
+        assert run(1).equals(old)
+
+        run(2)
+        write_adapter(folder, 2)
+        assert not run(3, keep_own_cache=True).counts["saved_tokens"]
+        assert run(3).counts == {"lookups": 1, "saved_tokens": 96}
+
+
+def double_embeddings(model):
+    model.model.embed_tokens.weight.data.mul_(2)
+
+
+def swap_two_embeddings(llm):
+    weight = model_of(llm).model.embed_tokens.weight.data
+    weight[[5, 6]] = weight[[6, 5]]
+
+
+def change_weights(llm, how, path=None):
+    changes = {
+        "sleep and wake": lambda: (llm.sleep(level=1), llm.wake_up()),
+        "reload": lambda: llm.collective_rpc("reload_weights", kwargs={"weights_path": path}),
+        "apply_model": lambda: llm.apply_model(double_embeddings),
+        "function": lambda: llm.collective_rpc(lambda worker: None),
+        "deep sleep": lambda: (llm.sleep(level=2), llm.wake_up()),
+        "edit": lambda: swap_two_embeddings(llm),
+        "hook": lambda: model_of(llm).model.layers[0].register_forward_hook(lambda *_: None),
+        "load_weights": lambda: model_of(llm).load_weights([]),
+    }
+    changes[how]()
+
+
+def test_each_way_to_change_the_weights_changes_the_keys_and_sleep_does_not(cluster, tmp_path):
+    model, other = (write_tiny_model(tmp_path / str(seed), seed) for seed in (4, 5))
+    tokens = prompt("update", 100)
+    with Engine(cluster, model) as engine:
+        engine.generate(tokens)
+        engine.call(change_weights, "sleep and wake")
+        assert engine.generate(tokens).counts == {"lookups": 1, "loaded_tokens": 96}
+        for how in ("edit", "reload", "apply_model", "function", "deep sleep", "hook", "load_weights"):
+            engine.call(change_weights, how, other)
+            # Unless it is cleared, vLLM's own cache goes on hitting.
+            if how != "deep sleep":
+                assert engine.generate(tokens, keep_own_cache=True).counts == {"lookups": 1}, how
+            assert engine.generate(tokens).counts == {"lookups": 1, "saved_tokens": 96}, how
+            assert engine.generate(tokens).counts == {"lookups": 1, "loaded_tokens": 96}, how
+
+
+def forget_images(llm):
+    llm.reset_mm_cache()
+
+
+def test_images_are_shared_by_their_content_whatever_their_ids(cluster, tmp_path):
+    from PIL import Image
+
+    model, tokens = write_tiny_image_model(tmp_path), [*prompt("before", 40), IMAGE_TOKEN, *prompt("after", 50)]
+    arguments = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1}}
+
+    def show(engine, seed, name=None, **options):
+        image = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8))
+        options |= {"multi_modal_uuids": {"image": [name]}} if name else {}
+        return engine.generate(tokens, multi_modal_data={"image": image}, **options)
+
+    name = "5f" * 32
+    with Engine(cluster, model, **arguments) as engine:
+        first = show(engine, 1, name)
+        assert first.counts == {"lookups": 1, "saved_tokens": 96}
+        # The second picture reaches the scheduler, but vLLM still has the first one's KV, and its encoder's output.
+        engine.call(forget_images)
+        for stale in (show(engine, 2, name, keep_own_cache=True), show(engine, 2, name)):
+            assert stale.equals(first) and not stale.counts["saved_tokens"]
+    # Here, ids are a counter.
+    with Engine(cluster, model, enable_prefix_caching=False, mm_processor_cache_gb=0, **arguments) as engine:
+        second, again = show(engine, 2), show(engine, 1)
+    assert second.counts == {"lookups": 1, "loaded_tokens": 32, "saved_tokens": 64} and not second.equals(first)
+    assert again.counts == {"lookups": 1, "loaded_tokens": 96} and again.equals(first)
+
+
+def embed(llm, tokens):
+    (result,) = llm.embed({"prompt_token_ids": tokens}, use_tqdm=False)
+    return result.num_cached_tokens, result.outputs.embedding
+
+
+def test_an_engine_whose_pooling_needs_every_token_computes_them_all(cluster, tmp_path):
+    write_tokenizer(model := write_tiny_model(tmp_path, seed=6))
+    arguments = {"runner": "pooling", "convert": "embed", "pooler_config": {"seq_pooling_type": "MEAN"}}
+    with Engine(cluster, model, skip_tokenizer_init=False, **arguments) as engine:
+        first, second = (engine.call(embed, prompt("mean", 100)) for _ in range(2))
+    assert first == second and second[0] == 0
 
 
 def test_a_pass_that_raises_half_way_stores_nothing_and_holds_no_page(cluster, tmp_path):
@@ -180,16 +303,13 @@ def test_sliding_window_layers_beside_full_ones(cluster, tmp_path):
     assert len(cluster.stub.get_instance_info("", instance.instance_id)[1].location_spec_infos) == 2
 
 
-def test_latent_attention(cluster, tmp_path):
+def test_a_back_end_that_computes_only_whole_prompts_loads_nothing(cluster, tmp_path):
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "q_lora_rank": None}
     model = write_tiny_model(tmp_path, kind="deepseek_v2", num_key_value_heads=4, first_k_dense_replace=2, **sizes)
     tokens = prompt("latent", 96)
     with Engine(cluster, model, attention_backend="CPU_MLA") as engine:
-        cold = engine.generate(tokens)
-        # This back end's prefill and decoding disagree even with no cache, so only decoding is compared.
-        warm = engine.generate(tokens + cold.tokens[:1], 7)
-    assert warm.counts["loaded_tokens"] == 96
-    assert warm.equals(cold._replace(tokens=cold.tokens[1:], logprobs=cold.logprobs[1:]))
+        cold, again = engine.generate(tokens), engine.generate(tokens)
+    assert again.counts == {"uncacheable_requests": 1} and again.equals(cold)
 
 
 def test_fp8(cluster, tmp_path):

@@ -1,13 +1,16 @@
 """What makes two engines, or two requests, share blocks."""
 
+import hashlib
 import json
 import os
 import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from types import SimpleNamespace as Fields
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,14 +18,30 @@ import pytest
 from kvcluster._client.instances import define_instance
 from kvcluster._contract.identity import differences
 from kvcluster._contract.keys import block_keys
-from kvcluster.integrations._vllm.adapters import Adapters
-from kvcluster.integrations._vllm.fingerprints import find_files, fingerprint, last_change_ns
-from kvcluster.integrations._vllm.identity import Rank, identify, identify_weights
+from kvcluster.integrations._vllm.content import digests
+from kvcluster.integrations._vllm.content.adapters import Adapters, Claim
+from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
+from kvcluster.integrations._vllm.content.media import Media
+from kvcluster.integrations._vllm.content.provenance import Origin
+from kvcluster.integrations._vllm.content.updates import WeightUpdates
+from kvcluster.integrations._vllm.content.weights import identify_weights
+from kvcluster.integrations._vllm.identity import Rank, identify
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.settings import Settings, read_settings
-from tests.integrations.vllm.fakes import make_config, make_request
+from tests.integrations.vllm.fakes import make_config, make_image, make_request
 
 TENSOR_BYTES = (40_000, 16, 300_000)
+
+
+@pytest.fixture(autouse=True)
+def remembered(tmp_path_factory, monkeypatch):
+    """The folder of remembered digests."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder / "kvcluster" / "digests"
+
+
+def fingerprint(*place):
+    return Checkpoint(*map(str, place)).fingerprint()
 
 
 def write_weights(folder, changed_byte=None, name="model.safetensors"):
@@ -59,7 +78,7 @@ def test_a_swap_of_a_link_or_a_folder_counts_as_a_change_of_the_weights(tmp_path
     write_weights(tmp_path / "old")
     write_weights(tmp_path / "new", changed_byte=5)
     (tmp_path / "model").symlink_to("old")
-    before_ns = last_change_ns(find_files(str(tmp_path / "model")))
+    before_ns = Checkpoint(str(tmp_path / "model")).last_change_ns()
     time.sleep(0.05)  # File times advance in ticks.
     (tmp_path / "old" / "notes.txt").touch()
     if swap == "link":
@@ -68,23 +87,67 @@ def test_a_swap_of_a_link_or_a_folder_counts_as_a_change_of_the_weights(tmp_path
     elif swap == "folder":
         (tmp_path / "old").rename(tmp_path / "older")
         (tmp_path / "new").rename(tmp_path / "old")
-    assert (last_change_ns(find_files(str(tmp_path / "model"))) > before_ns) == (swap != "nothing")
-
-
-def test_every_byte_of_small_weights_counts_and_their_place_does_not(tmp_path):
-    original = fingerprint(find_files(write_weights(tmp_path / "a")))
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
-    (tmp_path / "b" / "README.md").write_text("notes")
-    assert fingerprint(find_files(str(tmp_path / "b"))) == original
-    for byte in random.Random(1).sample(range(sum(TENSOR_BYTES)), 5):
-        assert fingerprint(find_files(write_weights(tmp_path / "a", byte))) != original
+    assert (Checkpoint(str(tmp_path / "model")).last_change_ns() > before_ns) == (swap != "nothing")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
-def test_each_tensor_of_large_weights_counts(tmp_path, name):
-    changes = [None, 0, TENSOR_BYTES[0] + 3, sum(TENSOR_BYTES) - 1]
-    found = {fingerprint(find_files(write_weights(tmp_path, byte, name)), max_whole_bytes=0) for byte in changes}
-    assert len(found) == len(changes)
+def test_every_byte_of_the_weights_counts_and_their_place_does_not(tmp_path, name):
+    original = fingerprint(write_weights(tmp_path / "a", name=name))
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for unused in ("README.md", "optimizer.pt"):
+        (tmp_path / "b" / unused).write_text("notes")
+    assert fingerprint(tmp_path / "b") == original
+    for byte in random.Random(1).sample(range(sum(TENSOR_BYTES)), 5):
+        assert fingerprint(write_weights(tmp_path / "a", byte, name)) != original
+
+
+def test_every_shard_of_a_file_counts(tmp_path):
+    first, second = (f"model-0000{number}-of-00002.gguf" for number in (1, 2))
+    write_weights(tmp_path, name=first)
+    before = fingerprint(write_weights(tmp_path, name=second) + f"/{first}")
+    assert fingerprint(write_weights(tmp_path, 5, second) + f"/{first}") != before
+
+
+def test_a_file_is_read_once_until_it_changes(tmp_path, monkeypatch, remembered):
+    write_weights(tmp_path)
+    fingerprint(tmp_path)
+    assert not remembered.exists(), "a file this young could change within the same tick of the clock"
+    monkeypatch.setattr(digests, "_SETTLED_NS", 0)
+    monkeypatch.setattr(digests, "_MAX_REMEMBERED_FILES", 2)
+    with mock.patch.object(hashlib, "file_digest", side_effect=hashlib.file_digest) as read:
+        found = []
+        for byte in range(5):
+            time.sleep(0.02)  # File times advance in ticks.
+            write_weights(tmp_path, byte)
+            found += [fingerprint(tmp_path), fingerprint(tmp_path)]
+    assert read.call_count == len(set(found)) == 5 and len(list(remembered.iterdir())) <= 3
+
+
+def test_a_digest_that_cannot_be_remembered_or_is_damaged_is_computed(tmp_path, monkeypatch, remembered):
+    monkeypatch.setattr(digests, "_SETTLED_NS", -(10**9))
+    original = fingerprint(write_weights(tmp_path))
+    (record,) = remembered.iterdir()
+    record.write_bytes(b"\xff" * 10)
+    assert fingerprint(tmp_path) == original
+    monkeypatch.setenv("XDG_CACHE_HOME", str(record))
+    assert fingerprint(tmp_path) == original
+
+
+def test_the_hubs_digest_stands_until_someone_writes_through_its_link(tmp_path):
+    root = tmp_path / "models--makers--model"
+    (snapshot := root / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    write_weights(root / "blobs", name="download")
+    blob = root / "blobs" / hashlib.sha256((root / "blobs" / "download").read_bytes()).hexdigest()
+    (root / "blobs" / "download").rename(blob)
+    (snapshot / "model.safetensors").symlink_to(blob)
+    with mock.patch.object(hashlib, "file_digest", side_effect=AssertionError("it was read")):
+        original = fingerprint(snapshot)
+    assert Checkpoint(str(snapshot)).last_change_ns() == 0
+    time.sleep(0.02)
+    blob.touch()
+    assert fingerprint(snapshot) == original
+    (snapshot / "model.safetensors").write_bytes(b"edited")
+    assert fingerprint(snapshot) != original
 
 
 def test_a_downloaded_model_is_found_by_name_and_its_commit_counts(tmp_path):
@@ -93,27 +156,71 @@ def test_a_downloaded_model_is_found_by_name_and_its_commit_counts(tmp_path):
     snapshots.mkdir(parents=True)
     for commit in commits:
         write_weights(snapshots / commit)
-    first, second = (fingerprint(find_files("makers/model", commit, str(tmp_path))) for commit in commits)
+    first, second = (fingerprint("makers/model", commit, tmp_path) for commit in commits)
     (snapshots / commits[0] / "tokenizer_config.json").write_text("{}")
-    assert second != first == fingerprint(find_files(str(snapshots / commits[0])))
+    assert second != first == fingerprint(snapshots / commits[0])
     with pytest.raises(FileNotFoundError, match="neither a local path nor"):
-        find_files("s3://bucket/model")
+        Checkpoint("s3://bucket/model")
+
+
+def weights_of(config, **settings):
+    return identify_weights(config, Settings(**settings)).result()
 
 
 def test_weights_that_cannot_be_read_need_a_version(tmp_path):
     config = make_config(str(tmp_path))
     with pytest.raises(ValueError, match=r"holds no weights.*weights_version"):
-        identify_weights(config, Settings())
-    assert identify_weights(config, Settings(weights_version="1")) != identify_weights(
-        config, Settings(weights_version="2")
-    )
+        weights_of(config)
+    assert weights_of(config, weights_version="1") != weights_of(config, weights_version="2")
 
 
 def test_weights_that_change_during_the_start_are_shared_with_nobody(tmp_path):
     settled = make_config(write_weights(tmp_path))
-    assert identify_weights(settled, Settings()) == identify_weights(settled, Settings())
+    assert weights_of(settled) == weights_of(settled)
     racing = make_config(str(tmp_path), {"instance_id": "1"})
-    assert identify_weights(racing, Settings()) != identify_weights(racing, Settings())
+    assert weights_of(racing) != weights_of(racing)
+
+
+def test_weights_that_change_before_they_have_been_read_are_shared_with_nobody(tmp_path):
+    config, may_read, read = make_config(write_weights(tmp_path)), threading.Event(), hashlib.file_digest
+    with mock.patch.object(hashlib, "file_digest", side_effect=lambda *given: may_read.wait() and read(*given)):
+        pending = identify_weights(config, Settings())
+        time.sleep(0.02)
+        write_weights(tmp_path, changed_byte=5)
+        assert not pending.done()
+        may_read.set()
+        assert pending.result() != weights_of(config)
+
+
+@pytest.mark.parametrize(
+    ("events", "name"),
+    [
+        ("pause request", ""),
+        ("reset request", "version 1"),
+        ("reload_weights request", "private"),
+        ("pause reload_weights request", "version 1"),
+        ("pause request reload_weights request", "private"),
+        ("reload_weights request reset request", "version 1"),
+        ("reset request pause request", "version 1"),
+        ("reset request reload_weights reset request", "private"),
+        ("reset request reload_weights reset write request", "version 2"),
+        ("pause start_weight_update update_weights request", "private"),
+        ("pause start_weight_update update_weights finish_weight_update request", "version 1"),
+    ],
+)
+def test_a_version_names_only_weights_whose_update_has_ended(tmp_path, events, name):
+    (file := tmp_path / "version").write_text("1")
+    updates = WeightUpdates(str(file))
+    for event in events.split():
+        if event == "request":
+            found = updates.name_for_request()
+        elif event == "write":
+            file.write_text("2")
+        elif event in ("pause", "reset"):
+            updates.reset(is_routine=event == "pause")
+        else:
+            updates.change(event)
+    assert found.startswith("private ") if name == "private" else found == name
 
 
 def test_each_trait_of_an_engine_changes_its_instance():
@@ -124,6 +231,7 @@ def test_each_trait_of_an_engine_changes_its_instance():
         "model_config.disable_sliding_window": True,
         "model_config.multimodal_config.mm_processor_kwargs": {"max_pixels": 1},
         "cache_config.cache_dtype": "fp8",
+        "load_config.load_format": "pt",
         "parallel_config.decode_context_parallel_size": 2,
         "speculative_config": Fields(method="eagle"),
     }
@@ -143,20 +251,26 @@ def test_each_rank_has_a_spec_for_each_group_it_has_layers_of():
     identity = identify(config, "default", 32, [1, 2], {(0, 0): ranks[0], (1, 0): ranks[1]})
     assert identity.specs == {"pp0.tp0.g0": 8, "pp0.tp0.g1": 8, "pp1.tp0.g1": 8}
     assert identity.specs_by_token[ranks[1].token] == {1: "pp1.tp0.g1"}
-    with pytest.raises(ValueError, match="only 1 of its 2 ranks"):
-        identify(config, "default", 32, [1, 2], {(0, 0): ranks[0]})
 
 
-def image(identifier, offset, length=3):
-    return Fields(modality="image", identifier=identifier, mm_position=Fields(offset=offset, length=length))
+def image(content, offset, length=3):
+    return make_image("upload.png", offset, length, pixels=content)
 
 
-def keys_of(weights_update="", adapter="", **changes):
-    return KeyChain(make_request(range(12), **changes), 4, weights_update, adapter).up_to(12).tolist()
+def chain_of(weights_update="", adapter="", **changes):
+    request = make_request(range(12), **changes)
+    media = Media().identify(request.mm_features).result()
+    return KeyChain(
+        request, 4, Origin(weights_update, Claim(1, adapter, 1) if adapter else None, request.mm_features, media)
+    )
+
+
+def keys_of(*arguments, **changes):
+    return chain_of(*arguments, **changes).up_to(12).tolist()
 
 
 def test_plain_keys_are_the_caches_own_however_they_grow():
-    chain = KeyChain(make_request(range(12), cache_salt="s"), 4)
+    chain = chain_of(cache_salt="s")
     expected = block_keys(np.arange(12), 4, salt="s").tolist()
     for num_tokens in (3, 5, 4, 12, 9):
         assert chain.up_to(num_tokens).tolist() == expected[: num_tokens // 4]
@@ -173,9 +287,29 @@ def test_salts_adapters_and_images_cannot_stand_in_for_each_other():
 def test_an_image_changes_the_keys_from_its_first_block_on():
     first, second = (keys_of(mm_features=[image(name, 7)]) for name in "ab")
     assert [a == b for a, b in zip(first, second, strict=True)] == [True, False, False]
-    chain = KeyChain(make_request(range(12), mm_features=[image("a", 7)]), 4)
+    chain = chain_of(mm_features=[image("a", 7)])
     chain.up_to(4)
     assert chain.up_to(12).tolist() == first
+
+
+def test_an_image_is_named_by_its_tensors_alone():
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+    pixels = torch.arange(12, dtype=torch.bfloat16).view(3, 4)
+    edited = pixels.clone()
+    edited[2, 3] = 0
+    variants = [pixels, edited, pixels.view(4, 3), pixels.view(torch.float16), [pixels], list(pixels), pixels[0, 0]]
+    variants += [pixels[:0], pixels.view(torch.int16).numpy()]
+    found = [keys_of(mm_features=[image(variant, 1)])[0] for variant in variants]
+    assert len(set(found)) == len(found)
+    assert keys_of(mm_features=[make_image("another id", 1, pixels=pixels.T.contiguous().T)])[0] == found[0]
+    (masked := image(pixels, 1)).mm_position.is_embed = torch.tensor([True, False, True])
+    assert keys_of(mm_features=[masked])[0] != found[0]
+
+
+def test_keys_end_before_an_image_whose_content_is_not_at_hand():
+    (handle := image(0, 5)).data = {name: Fields(data=7) for name in ("address", "monotonic_id", "signature")}
+    for unknown in (image(None, 5), image(object(), 5), handle):
+        assert keys_of(mm_features=[unknown]) == keys_of()[:1]
 
 
 def test_requests_whose_keys_would_miss_something_are_not_cached():
@@ -196,21 +330,22 @@ def test_nothing_depends_on_the_hash_seed():
     assert printed.strip() == str(everything_hashed())
 
 
-def test_an_adapter_that_changes_in_place_is_not_cached_until_it_is_loaded_anew(tmp_path):
-    adapters = Adapters([])
+def test_an_adapter_is_claimed_by_its_content_and_a_wrong_claim_is_never_made_again(tmp_path):
+    adapters = Adapters(None)
 
     def find(number):
-        return adapters.identify(Fields(lora_int_id=number, lora_name="a", lora_path=str(tmp_path))).result()
+        request = Fields(lora_int_id=number, lora_name="a", lora_path=str(tmp_path), is_3d_lora_weight=False)
+        return adapters.identify(request).result()
 
     assert find(1) is None
     write_weights(tmp_path)
     first = find(1)
     write_weights(tmp_path)
-    assert find(1) is first and not first.is_ambiguous
-    write_weights(tmp_path, changed_byte=5)
+    assert find(2) == first._replace(number=2)
+    adapters.withdraw(first)
+    assert find(1).content == first.content and adapters.stands(find(1)) and not adapters.stands(first)
     (tmp_path / "adapter_config.json").write_text("{}")
-    assert find(1).is_ambiguous and find(1) is None
-    assert find(2).fingerprint != first.fingerprint
+    assert find(1).content != first.content
     adapters.close()
 
 

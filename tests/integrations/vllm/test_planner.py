@@ -6,28 +6,37 @@ from types import SimpleNamespace as Fields
 
 import pytest
 
-from kvcluster.integrations._vllm.adapters import Adapters
+from kvcluster.integrations._vllm.content.origins import Origins
+from kvcluster.integrations._vllm.content.provenance import Origin, Provenance
 from kvcluster.integrations._vllm.geometry import Geometry
-from kvcluster.integrations._vllm.jobs import Outcome
+from kvcluster.integrations._vllm.jobs import Outcome, Verdict
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
 from kvcluster.integrations._vllm.planner import Planner, Role
 from kvcluster.integrations._vllm.settings import Settings
 from tests.harness import wait_until
-from tests.integrations.vllm.fakes import FullAttentionManager, make_request
+from tests.integrations.vllm.fakes import FullAttentionManager, make_image, make_request
 
 
 class SlowCache(contextlib.nullcontext):
     def __init__(self):
         super().__init__()
         self.counters, self.num_hits, self.asked, self.may_answer = Fields(num_faults=0), 0, [], threading.Event()
+        self.counted = []
         self.may_answer.set()
 
-    def match(self, keys, num_tokens, is_repeat):
+    def match(self, keys, is_repeat):
         self.may_answer.wait()
-        if num_tokens:
-            self.asked.append((keys.tolist(), is_repeat))
+        if keys.any():
+            self.asked.append(keys.tolist())
         return min(self.num_hits, len(keys))
+
+    def _count_request(self, keys, offset, num_loaded, num_tokens):
+        self.counted.append((offset, num_loaded, num_tokens))
+
+
+def _saves_of(step):
+    return [(job.start, job.pages[0].ravel().tolist()) for job in step.saves]
 
 
 class Scheduler:
@@ -35,10 +44,12 @@ class Scheduler:
 
     def __init__(self, role, num_pages=12):
         self.now_s, self.cache, self.manager = 0.0, SlowCache(), FullAttentionManager(4, num_pages)
-        geometry, self.lookups = Geometry(self.manager), Lookups(self.cache)
+        geometry, self.lookups = Geometry(self.manager), Lookups()
+        self.lookups.start(lambda: self.cache)
         self.ledger = Ledger(geometry, num_ranks=2)
-        self.planner = Planner(Settings(), role, geometry, self.ledger, self.lookups, Adapters([]), lambda: self.now_s)
-        wait_until(lambda: self.lookups.is_up)
+        self.provenance = Provenance(geometry)
+        parts = geometry, self.ledger, self.lookups, Origins(None), self.provenance
+        self.planner = Planner(Settings(), role, *parts, lambda: self.now_s)
 
     def look_up(self, request, num_local_tokens=0):
         wait_until(lambda: self.planner.num_loadable_tokens(request, num_local_tokens) is not None)
@@ -46,16 +57,15 @@ class Scheduler:
 
     def compute(self, request, num_tokens):
         """The first block and the pages of each save that this step starts."""
-        self.planner.plan_step({request.request_id: num_tokens})
+        step = self.planner.plan_step({request.request_id: num_tokens})
         request.num_computed_tokens += num_tokens
-        return self.take_saves()
+        return _saves_of(step)
 
     def start(self, name="request"):
         """A request whose prompt of one block has been saved."""
         self.look_up(request := make_request(range(4), name))
-        self.planner.plan_step({name: 4})
+        (job,) = self.planner.plan_step({name: 4}).saves
         request.num_computed_tokens = 4
-        (job,) = self.ledger.take_jobs()[1]
         self.ledger.record([Outcome(job.number, 1, 0)] * 2)
         return request
 
@@ -67,8 +77,8 @@ class Scheduler:
             saves += self.compute(request, 1)
         return saves
 
-    def take_saves(self):
-        return [(job.start, job.pages[0].ravel().tolist()) for job in self.ledger.take_jobs()[1]]
+    def take_saves(self, preempted_ids=()):
+        return _saves_of(self.planner.plan_step({}, preempted_ids))
 
     @property
     def held(self):
@@ -97,7 +107,7 @@ def test_polls_count_once_and_an_old_answer_is_renewed(scheduler):
     assert [scheduler.look_up(request, 4) for _ in range(3)] == [4] * 3
     scheduler.cache.num_hits, scheduler.now_s = 9, 10.0
     assert scheduler.look_up(request, 4) == 12
-    assert [is_repeat for _, is_repeat in scheduler.cache.asked] == [False, True]
+    assert len(scheduler.cache.asked) == 2
     assert +scheduler.ledger.counts == {"lookups": 1}
 
 
@@ -105,7 +115,7 @@ def test_a_full_hit_in_vllm_refreshes_the_prefix_without_waiting(scheduler):
     scheduler.cache.may_answer.clear()
     assert scheduler.planner.num_loadable_tokens(make_request(range(9)), 8) == 0
     scheduler.cache.may_answer.set()
-    ((keys, _),) = wait_until(lambda: scheduler.cache.asked)
+    (keys,) = wait_until(lambda: scheduler.cache.asked)
     assert len(keys) == 2
 
 
@@ -145,7 +155,7 @@ def test_part_of_a_load_is_kept_only_if_no_page_has_left_its_window(scheduler, n
     for page in scheduler.manager.blocks[1 : 1 + num_outside_window]:
         page.is_null = True
     scheduler.planner.plan_load(request, scheduler.look_up(request, 12))
-    (job,), _ = scheduler.ledger.take_jobs()
+    (job,) = scheduler.planner.plan_step({}).loads
     assert (job.start, job.may_end_early) == (3, num_outside_window == 0)
 
 
@@ -153,6 +163,7 @@ def test_part_of_a_load_is_kept_only_if_no_page_has_left_its_window(scheduler, n
 def test_without_an_answer_all_of_a_local_hit_is_saved_unless_it_has_left_its_window(
     scheduler, num_outside_window, saved
 ):
+    scheduler.provenance.label("earlier", Origin(""), 0, 8)
     for page in scheduler.manager.blocks[1 : 1 + num_outside_window]:
         page.is_null = True
     scheduler.cache.may_answer.clear()
@@ -209,8 +220,9 @@ def test_waiting_pages_are_held_through_a_preemption_and_only_its_victims_are_sa
     assert [roomy.planner.forestall_preemption() for _ in range(2)] == [False, False]
     roomy.manager.free_blocks(own)
     assert roomy.held == [2, 3] and roomy.planner.forestall_preemption()
-    roomy.planner.plan_step({}, [request.request_id] * is_preempted)
-    assert (roomy.take_saves(), roomy.held) == (([(1, [2, 3])], [2, 3]) if is_preempted else ([], []))
+    assert (roomy.take_saves([request.request_id] * is_preempted), roomy.held) == (
+        ([(1, [2, 3])], [2, 3]) if is_preempted else ([], [])
+    )
 
 
 def test_pages_that_were_not_held_through_a_preemption_are_not_saved(roomy):
@@ -237,8 +249,77 @@ def test_after_a_reset_running_requests_save_nothing_and_new_ones_have_new_keys(
     old, new = make_request(range(9), "old"), make_request(range(9), "new")
     scheduler.look_up(old)
     scheduler.manager.touch(scheduler.manager.blocks[1:2])
-    assert not scheduler.planner.reset()
+    assert not scheduler.planner.reset(is_routine=False)
     assert scheduler.compute(old, 9) == []
     scheduler.look_up(new)
-    (old_keys, _), (new_keys, _) = scheduler.cache.asked
+    old_keys, new_keys = scheduler.cache.asked
     assert not set(old_keys) & set(new_keys)
+
+
+@pytest.mark.parametrize(("num_own", "num_found", "counted"), [(0, 12, (0, 3)), (4, 12, (1, 2)), (4, 8, (1, 1))])
+def test_the_cluster_is_credited_once_and_only_with_what_was_loaded(scheduler, num_own, num_found, counted):
+    scheduler.cache.num_hits, request = 4, make_request(range(16))
+    scheduler.planner.plan_load(request, scheduler.look_up(request, num_own))
+    request.num_computed_tokens = num_found
+    scheduler.compute(request, 16 - num_found)
+    request.num_preemptions, request.num_computed_tokens = 1, 0
+    scheduler.look_up(request)
+    scheduler.compute(request, 16)
+    assert wait_until(lambda: scheduler.cache.counted) == [(*counted, 16)]
+
+
+def run_with_image(scheduler, name, pixels, num_local_tokens=0, is_encoded=True):
+    """The blocks that a request saves whose second block is an image called `upload.png`."""
+    request = make_request(range(13), name, mm_features=[make_image("upload.png", 4, pixels=pixels)])
+    scheduler.look_up(request, num_local_tokens)
+    request.num_computed_tokens = num_local_tokens
+    scheduler.planner.plan_encoding({name: [0]} if is_encoded else {}, [])
+    saves = scheduler.compute(request, 13 - num_local_tokens)
+    scheduler.planner.finish(request)
+    return sum(len(pages) for _, pages in saves)
+
+
+@pytest.mark.parametrize(("pixels", "num_saved"), [(b"first", (3, 3, 3)), (b"second", (0, 1, 1))])
+def test_what_vllm_keeps_under_a_reused_image_id_is_not_saved(roomy, pixels, num_saved):
+    assert run_with_image(roomy, "first", b"first") == 3
+    from_pages = run_with_image(roomy, "hits pages", pixels, 12, is_encoded=False)
+    from_encoder = run_with_image(roomy, "hits the encoder's cache", pixels, 4, is_encoded=False)
+    assert (from_pages, from_encoder, run_with_image(roomy, "is encoded again", pixels)) == num_saved
+    roomy.planner.plan_encoding({}, ["upload.png"])
+    assert run_with_image(roomy, "afresh", pixels) == 3
+
+
+def test_an_image_of_unknown_content_leaves_only_the_text_before_it(roomy):
+    assert run_with_image(roomy, "request", None) == 1
+    assert [len(keys) for keys in roomy.cache.asked] == [1]
+
+
+def test_pages_of_earlier_weights_are_not_saved_and_neither_is_what_builds_on_them(roomy):
+    roomy.start("before")
+    roomy.planner.change_weights("reload_weights")
+    for name, num_local_tokens, saves in [("stale", 4, []), ("second hand", 8, []), ("afresh", 0, [(0, [1, 2])])]:
+        roomy.look_up(request := make_request(range(9), name), num_local_tokens)
+        request.num_computed_tokens = num_local_tokens
+        assert roomy.compute(request, 9 - num_local_tokens) == saves
+
+
+@pytest.mark.parametrize("wrong_rank", [None, 1])
+def test_an_adapters_blocks_wait_until_every_rank_has_confirmed_it(roomy, tmp_path, wrong_rank):
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"weights")
+    lora = Fields(lora_int_id=1, lora_name="a", lora_path=str(tmp_path), is_3d_lora_weight=False)
+    roomy.look_up(request := make_request(range(9), lora_request=lora))
+    step = roomy.planner.plan_step({request.request_id: 9})
+    for rank in range(2):
+        assert step.saves == roomy.take_saves() == [] and roomy.held == [1, 2]
+        roomy.planner.record_report([Verdict(str(rank), step.num_passes, step.claims * (rank == wrong_rank))])
+    assert (roomy.take_saves(), roomy.held) == (([], []) if wrong_rank else ([(0, [1, 2])], [1, 2]))
+
+
+@pytest.mark.parametrize("scheduler", [Role(has_company=True)], indirect=True)
+def test_a_remote_prefill_goes_first_and_what_builds_on_it_is_not_saved(scheduler):
+    scheduler.start("earlier owner of the page")
+    scheduler.cache.num_hits, request = 1, make_request(range(9), kv_transfer_params={"do_remote_prefill": True})
+    assert scheduler.look_up(request) == 0
+    scheduler.planner.plan_load(request, 0)
+    request.num_computed_tokens = 4
+    assert scheduler.compute(request, 5) == []

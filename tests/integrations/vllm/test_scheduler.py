@@ -2,19 +2,26 @@
 
 import logging
 import random
+import re
+import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from kvcluster import Cache
 from kvcluster._contract.keys import as_int64, block_keys
+from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
 from tests.harness import LocalCluster, wait_until
 from tests.integrations.vllm.engines import prompt, require_vllm, tiny_config
 
 require_vllm()
 
+import vllm  # noqa: E402
 from vllm.v1.request import RequestStatus  # noqa: E402
 
+from kvcluster.integrations._vllm.hooks.weight_changes import HARMLESS_CALLS  # noqa: E402
+from tests.integrations.vllm.peer import PeerHello  # noqa: E402
 from tests.integrations.vllm.rig import Layer, Rig  # noqa: E402
 
 CACHES = {
@@ -111,17 +118,72 @@ def test_a_block_that_goes_between_look_up_and_load_is_computed_and_saved_again(
     assert rig.run(tokens)["loaded_tokens"] == 96
 
 
-def test_the_policy_that_fails_requests_is_reported_and_saves_nothing_of_them(start, cluster, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    rig, tokens = start(kv_load_failure_policy="fail"), prompt(0, 100)
-    assert "REQUESTS WILL FAIL" in caplog.text
+def test_a_request_that_needs_every_token_loads_nothing(start):
+    rig, tokens = start(), prompt(0, 40)
     rig.run(tokens)
-    assert rig.scheduler.reset_prefix_cache()
-    rig.before_load = lambda: remove_block(cluster, rig, tokens, 2)
-    request = rig.add(tokens)
-    rig.drain()
-    assert request.status is RequestStatus.FINISHED_ERROR
+    assert rig.run(tokens, sampling={"prompt_logprobs": 0}) == {"lookups": 1, "computed_tokens": 41}
+
+
+def test_an_outage_is_labelled_in_vllms_log(start, cluster, monkeypatch):
+    rig, records = start(settings={"transfer_timeout_s": 0.2}), []
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [mock.Mock(level=0, handle=records.append)])
+    cluster.crash_leader()
+    rig.run(prompt(0, 40))
+    assert any(each.levelname == "WARNING" and each.getMessage().startswith("kvcluster: cache") for each in records)
+
+
+def test_an_engine_serves_and_misses_until_every_rank_knows_its_weights(start):
+    tokens, may_read, read = prompt(0, 40), threading.Event(), Checkpoint.fingerprint
+    start(num_ranks=2).run(tokens)
+    with mock.patch.object(Checkpoint, "fingerprint", lambda checkpoint: may_read.wait() and read(checkpoint)):
+        with pytest.raises(ValueError, match="'nobody' does not exist"):
+            start(settings={"group": "nobody"})
+        rig = start(num_ranks=2)
+        assert rig.run(tokens) == {"lookups": 1, "unanswered_lookups": 1, "computed_tokens": 41, "unsaved_tokens": 32}
+        may_read.set()
+        wait_until(lambda: all(worker._weights.done() for worker in rig.workers))
     assert rig.run(tokens)["loaded_tokens"] == 32
+    assert rig.run(prompt(1, 40))["saved_tokens"] == 32
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_beside_a_connector_that_needs_the_handshake(start, monkeypatch, is_first):
+    monkeypatch.setattr("kvcluster.integrations.vllm._own_place", lambda: (0, 0))
+    other = {"kv_connector": "Peer", "kv_connector_module_path": PeerHello.__module__, "kv_role": "kv_both"}
+    rig, tokens = start(company=lambda own: [own, other] if is_first else [other, own], is_async=True), prompt(0, 40)
+    assert rig.connector.sub_connectors[is_first].peers == {0: PeerHello()}
+    assert rig.scheduler.recompute_kv_load_failures and rig.scheduler.defer_block_free
+    assert [rig.run(tokens)["loaded_tokens"] for _ in range(2)] == [0, 32]
+
+
+def test_what_builds_on_another_connectors_load_is_not_saved(start, monkeypatch):
+    monkeypatch.setattr("kvcluster.integrations.vllm._own_place", lambda: (0, 0))
+    tokens, team = prompt(0, 100), start(settings={"group": "team"})
+    team.run(tokens[:40])
+
+    def in_team(own):
+        extra = own["kv_connector_extra_config"] | {"group": "team"}
+        return own | {"kv_role": "kv_consumer", "kv_connector_extra_config": extra}
+
+    rig = start(company=lambda own: [own, in_team(own)])
+    assert rig.run(tokens)["loaded_tokens"] == 32
+    assert not rig.counts["saved_tokens"] and not rig.run(tokens, keep_own_cache=True)["saved_tokens"]
+    assert rig.run(prompt(1, 40))["saved_tokens"] == 32
+
+
+def test_every_call_that_vllm_makes_to_its_workers_has_been_judged():
+    """One that has not counts as a change of the weights, so an engine that made it would stop sharing."""
+    before_the_scheduler = """init_worker init_device load_model adjust_rank update_environment_variables
+        determine_available_memory initialize_from_config get_kv_cache_spec get_kv_cache_layer_configs
+        get_supported_kv_cache_layouts set_kv_cache_layout set_mamba_block_size disable_extensible_kv_cache
+        extensible_kv_cache_unsupported_reason"""
+    may_change_weights = """apply_model sleep discard reset_weights reload_weights start_weight_update update_weights
+        start_draft_weight_update finish_weight_update elastic_ep_execute reinitialize_distributed handle_ft_command"""
+    sources = "".join(path.read_text() for path in (Path(vllm.__file__).parent / "v1").rglob("*.py"))
+    called = set(re.findall(r'collective_rpc(?:_async)?\(\s*"(\w+)"', sources))
+    assert "execute_model" in called
+    assert not called - HARMLESS_CALLS - {*before_the_scheduler.split(), *may_change_weights.split()}
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -1,0 +1,1 @@
+"""What the connector needs of vLLM beyond the interface for connectors."""
