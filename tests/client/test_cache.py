@@ -227,3 +227,16 @@ def test_a_cancelled_call_ends_only_once_it_has_let_go_of_the_buffers(cluster, s
         assert outs == [blocks_for([1], 4096).tobytes()] * 16 + [bytes(4096)]
 
     asyncio.run(cancel())
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_read_that_threads_share_gives_what_one_thread_would(shared_memory, monkeypatch):
+    monkeypatch.setattr("kvcluster._client.transfers._MIN_BYTES_PER_THREAD", 4096)
+    with LocalCluster(2, memory_bytes=1 << 20) as cluster:
+        cache, keys = cluster.cache(shared_memory=shared_memory), np.arange(400)
+        blocks, out = blocks_for(keys, 4096), np.zeros((400, 4096), np.uint8)
+        cache.put(keys, blocks)
+        assert cache.get(keys, out, max_threads=7) == 400 and np.array_equal(out, blocks)
+        assert cache.get(keys, out, parents=[0, *keys[:300], *keys[:99]], max_threads=7) == 301
+        with pytest.raises(ValueError, match="max_threads must be at least 1"):
+            cache.get(keys, out, max_threads=0)

@@ -124,7 +124,7 @@ class ShardStore:
         cover = self._state_grid.cover(shard.rnn_layers, shard.rnn_slices)
         with self._staged(self._state_grid, cover, 1) as cells:
             gather(self._pair_state(shard, memory, cells[0]))
-            return not self.state.put([_state_parent(keys), keys[-1]], cover.by_spec(cells), 1).num_failed
+            return not self.state.put([_state_parent(keys), int(keys[-1])], cover.by_spec(cells), 1).num_failed
 
     def get_state(self, keys: Int64Array, shard: Shard, memory: ShardMemory) -> bool:
         if self.state is None or not shard.rnn_layers:
@@ -191,9 +191,9 @@ class ShardStore:
             yield from memory.pair_state(shard.rnn_layers, range(column, column + 1), ssm, conv)
 
 
-def _state_parent(keys: Int64Array) -> np.int64:
+def _state_parent(keys: Int64Array) -> int:
     """It tells chains with the same last key apart. The real parent's key would keep that block's state cached."""
-    return np.int64(~keys[-2:][0])
+    return ~int(keys[-2:][0])
 
 
 class StoreOwner:
