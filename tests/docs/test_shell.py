@@ -57,7 +57,7 @@ def settings(tmp_path_factory):
         yield {
             **dict.fromkeys(("metrics_port", "rpc_port", "http_port", "admin_rpc_port", "admin_http_port"), 0),
             **dict.fromkeys(("memory_bytes", "disk_bytes", "events_bytes"), "16MiB"),
-            **{name: str(folder / name) for name in ("disk_path", "events_path", "shared_files_path")},
+            **{name: str(folder / name) for name in ("disk_path", "events_path", "shared_files_path", "state_path")},
             "secret_file": str(folder / "secret"),
             "shm_path": str(shm),
             "node_selector": {"tier": "gpu"},
