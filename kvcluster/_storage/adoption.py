@@ -65,7 +65,7 @@ def check_room(config: Config, memory_bytes: int, pool_id: str | None) -> None:
             return
     try:
         if shortage := _shortage(config, memory_bytes, is_resizing=pool_id is not None):
-            raise shortage
+            raise KVClusterError(shortage)
     except OSError as error:
         raise KVClusterError(f"cannot make an arena in {folder}: {error.strerror}") from None
 
@@ -88,7 +88,7 @@ def _create(
             if _shortage(config, memory_bytes, is_resizing=old is not None):
                 delete_unlocked_arenas(config)
             if shortage := _shortage(config, memory_bytes, is_resizing=old is not None):
-                raise shortage
+                raise KVClusterError(shortage)
             try_to_own(file.fileno())
             write_empty_arena(
                 file.fileno(), memory_bytes, max_slots, pool_id=pool_id, run_id=run.run_id, node_id=node_id
@@ -106,7 +106,7 @@ def _create(
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise KVClusterError(f"cannot make an arena in {folder}: {error.strerror}") from None
-    raise _no_room(config, memory_bytes, is_resizing=old is not None)
+    raise KVClusterError(_no_room(config, memory_bytes, is_resizing=old is not None))
 
 
 def _max_slots(config: Config, memory_bytes: int) -> int:
@@ -126,28 +126,29 @@ def _suits(header: np.void, config: Config, memory_bytes: int) -> bool:
     return bool(header["memory_bytes"] == memory_bytes and header["max_slots"] >= _max_slots(config, memory_bytes))
 
 
-def _shortage(config: Config, memory_bytes: int, is_resizing: bool) -> KVClusterError | None:
+def _shortage(config: Config, memory_bytes: int, is_resizing: bool) -> str:
+    """Why there is no room for a new arena, if there is none."""
     folder, needed_bytes = Path(config.shm_path), _needed_bytes(config, memory_bytes)
     if _free_bytes(folder) < needed_bytes:
         return _no_room(config, memory_bytes, is_resizing)
     # The pages of a file on a disk are written out when memory is short.
     room = memory_room() if file_system_of(folder) in MEMORY_FILE_SYSTEMS else None
     if room is not None and room.free_bytes < needed_bytes:
-        return KVClusterError(
+        return (
             f"the cgroup {room.cgroup} has {format_size(room.free_bytes)} free of its memory limit of "
             f"{format_size(room.limit_bytes)}, and the pool needs {_describe_need(config, memory_bytes, is_resizing)} "
             f"in {folder}: lower memory_bytes, or raise the limit (Docker: --memory; Kubernetes: limits.memory)"
         )
-    return None
+    return ""
 
 
 def _describe_need(config: Config, memory_bytes: int, is_resizing: bool) -> str:
     return format_size(_needed_bytes(config, memory_bytes)) + " beside its present arena" * is_resizing
 
 
-def _no_room(config: Config, memory_bytes: int, is_resizing: bool) -> KVClusterError:
+def _no_room(config: Config, memory_bytes: int, is_resizing: bool) -> str:
     folder, needed = Path(config.shm_path), _describe_need(config, memory_bytes, is_resizing)
-    return KVClusterError(
+    return (
         f"{folder} has {format_size(_free_bytes(folder))} free, and the pool needs {needed}: "
         "lower memory_bytes, or enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory)"
     )
