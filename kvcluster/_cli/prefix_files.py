@@ -25,6 +25,8 @@ _COLUMNS = {
     "keys": (("block_key", "block_keys"), ("key", "keys")),
 }
 _NAMES = re.compile(r"""[,;"'\t]*[A-Za-z_][A-Za-z_ ,;"'\t]*""")
+# A comma, a space and two words.
+_PROSE = re.compile(r"[,;] [^\s,;]+ +[^\s,;]")
 # Excel's way to name a file's separator.
 _SEPARATOR_LINE = re.compile(r"sep=.")
 _MAX_LINES_BEFORE_HEADING = 32
@@ -41,6 +43,7 @@ class _Heading(NamedTuple):
     column: int
     # The column `id`, which has them instead if that one is named `token` and holds text.
     id_column: int | None
+    is_comment: bool
 
 
 def read_prefix(tokens_file: str | None, keys_file: str | None) -> tuple[list[int] | None, list[int] | None]:
@@ -94,18 +97,29 @@ def _find_heading(text: str, what: str) -> _Heading | None:
             break
         is_comment, words = line.startswith("# "), _BETWEEN.split(line.strip(" \t,;\"'[("))
         if not is_comment and any(map(_is_integer, words if heading else words[:1])):
-            break
+            return heading if heading and (not heading.is_comment or _fits(heading, line)) else None
+        if is_comment and _PROSE.search(line):
+            continue
         # numpy writes a heading as a comment.
         line = line.removeprefix("# ")
         for separator in filter(line.__contains__, "\t;,"):
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            cells = _cells(line, separator)
             names = [_column_name(cell) for cell in cells]
             known = _COLUMNS[what][:1] if is_comment else _COLUMNS[what]
             if (index := _choose_column(names, known, may_guess=not (heading or is_comment))) is not None:
                 other = names.index("id") if "id" in names and names[index] in _COLUMNS[what][1] else None
-                heading = _Heading(number, separator, len(names), index, other)
+                heading = _Heading(number, separator, len(names), index, other, is_comment)
                 break
     return heading
+
+
+def _fits(heading: _Heading, line: str) -> bool:
+    """A comment is a heading only if it has a name for each number below it."""
+    return heading.num_cells in (len(_cells(line, heading.separator)), len(_BETWEEN.split(line.strip())))
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
 def _column_name(cell: str) -> str:
@@ -139,7 +153,7 @@ def _column(text: str, heading: _Heading, index: int) -> list[tuple[str, str]]:
     try:
         for row in reader:
             where = f"line {heading.line_number + reader.line_num}"
-            if not "".join(row).strip() or (len(row) == 1 and _COMMENT.match(row[0])):
+            if not "".join(row).strip() or _is_comment(row):
                 continue
             if len(row) <= index or "".join(row[heading.num_cells :]).strip():
                 raise ValueError(f"{where} has {len(row)} cells, but the heading has {heading.num_cells}")
@@ -153,11 +167,20 @@ def _column(text: str, heading: _Heading, index: int) -> list[tuple[str, str]]:
     return cells
 
 
+def _is_comment(row: list[str]) -> bool:
+    """A comment may hold separators. A row whose text begins with `#` has a number, or is that token alone."""
+    if not _COMMENT.match(row[0]):
+        return False
+    return len(row) == 1 or not (row[0].strip() == "#" or any(re.match(r"\s*[-+]?\d", cell) for cell in row))
+
+
 def _check_no_row_swallowed(row: list[str], heading: _Heading, where: str) -> None:
     """Two tokens that are a bare quotation mark would turn all the rows between them into one cell."""
-    for cell in row:
-        if "\n" in cell and heading.separator in cell and re.search(r"\d", cell):
-            raise ValueError(f'{where} ends a quoted cell that seems to hold rows; write a quotation mark as """"')
+    if not any("\n" in cell and heading.separator in cell for cell in row):
+        return
+    first, *_, last = (line.split(heading.separator) for line in heading.separator.join(row).split("\n"))
+    if all(any(_is_integer(cell.strip()) for cell in cells) for cells in (first, last)):
+        raise ValueError(f'{where} ends a quoted cell that seems to hold rows; write a quotation mark as """"')
 
 
 def _from_list(text: str, what: str) -> list[int]:

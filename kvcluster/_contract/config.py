@@ -23,7 +23,7 @@ from pydantic import (
 )
 
 from kvcluster._contract import limits
-from kvcluster._contract.setting_types import ANY_CASE, STORED, Count, LocalPath, Port, Seconds, Size
+from kvcluster._contract.setting_types import ANY_CASE, STORED, Count, LocalPath, Port, Seconds, Size, SmallSize
 from kvcluster._contract.shared_files import check_fits_a_uri
 from kvcluster._contract.text import read_text_file
 
@@ -99,7 +99,7 @@ class Config(BaseModel):
     publisher_port: Port = Field(default=0, description="The publisher's port on Ray's head node, or 0 for any.")
     metrics_port: Port = Field(default=9479, description="The port of /metrics on Ray's head node, or 0 for none.")
     events_path: LocalPath | None = Field(default=None, description="A folder on the head for the event log.")
-    events_bytes: Size = Field(default=1 << 30, ge=1 << 16, description="The most that the event log keeps.")
+    events_bytes: SmallSize = Field(default=1 << 30, ge=1 << 16, description="The most that the event log keeps.")
     event_sinks: dict[SinkName, dict[str, JsonValue]] = Field(
         default={}, max_length=16, description="Your own sinks: each `module:Class`, with its keyword arguments."
     )

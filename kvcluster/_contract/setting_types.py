@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from kvcluster._contract.durations import parse_duration
-from kvcluster._contract.sizes import parse_capacity
+from kvcluster._contract.sizes import parse_capacity, parse_size
 
 # The validation context for settings that a running cluster recorded. They were in use, so they open even if tiny.
 STORED = "stored"
@@ -15,7 +15,7 @@ STORED = "stored"
 _MIN_SIZE_BYTES = 1000
 # With at most two zeros after the point, since 100.000 is a hundred thousand in much of the world.
 _WHOLE_NUMBER = re.compile(r"[-+]?\d{1,20}(?:_\d+)*(?:\.00?)?", re.ASCII)
-_WITH_EXPONENT = re.compile(r"\d(?:\.\d+)?[eE]\+?\d{1,2}", re.ASCII)
+_WITH_EXPONENT = re.compile(r"\d{1,20}(?:_\d+)*(?:\.\d+)?[eE]\+?\d{1,2}", re.ASCII)
 # Quotes and variables that no shell has seen, and URIs. Each would become a folder of that very name.
 _NOT_A_PATH = re.compile(r"""["'$]|\w+://""")
 
@@ -24,6 +24,10 @@ def _read_size(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"{value!r} is not a size")
     return parse_capacity(value) if isinstance(value, str) else value
+
+
+def _read_small_size(value: Any) -> Any:
+    return parse_size(value) if isinstance(value, str) else value
 
 
 def _check_size(num_bytes: int, info: ValidationInfo) -> int:
@@ -68,4 +72,6 @@ Count = Annotated[int, BeforeValidator(_read_count)]
 Port = Annotated[Count, Field(ge=0, le=65535)]
 Seconds = Annotated[float, BeforeValidator(_read_seconds)]
 Size = Annotated[int, BeforeValidator(_read_size), Field(ge=0, le=1 << 50), AfterValidator(_check_size)]
+# For a setting that is of use below 1 MiB, where a number without a unit may well be meant.
+SmallSize = Annotated[Size, BeforeValidator(_read_small_size)]
 LocalPath = Annotated[str, Field(min_length=1), AfterValidator(_check_path)]

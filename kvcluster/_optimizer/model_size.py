@@ -99,7 +99,8 @@ def _caveats(fields: ModelFields, layers: list[Layer], bytes_by_kind: Counter[Ki
 
 def _layer_bytes(layer: Layer, value_bytes: int) -> int:
     fields = layer.fields
-    num_kv_heads, head_dim = fields.count(*_KV_HEADS), fields.count("head_dim", "attention_head_dim", "kv_channels")
+    num_kv_heads = fields.count(*_KV_HEADS)
+    head_dim = fields.count("head_dim", "attention_head_dim", "kv_channels", "dim_head")
     v_head_dim, rope_dim = fields.count("v_head_dim"), fields.count("qk_rope_head_dim")
     num_heads = fields.count("num_attention_heads", "n_head", "n_heads")
     if latent_dim := fields.count("kv_lora_rank"):

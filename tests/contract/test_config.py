@@ -80,6 +80,9 @@ def typed(request, tmp_path, monkeypatch):
         ("memory_bytes", "8.5e9", 8_500_000_000),
         ("memory_bytes", "1048576", 1 << 20),
         ("memory_bytes", '"8KiB"', 8192),
+        ("events_bytes", "262144", 1 << 18),
+        ("max_blocks", "10e6", 10**7),
+        ("max_blocks", "2_500e3", 2_500_000),
     ],
 )
 def test_a_typed_value_means_the_same_in_every_source(typed, name, value, expected):
@@ -93,7 +96,7 @@ def test_a_typed_value_means_the_same_in_every_source(typed, name, value, expect
         ("memory_bytes", '"2KiB"', "4096"),
         ("events_bytes", "0", "65536"),
         ("memory_bytes", "8192", "add a unit"),
-        ("events_bytes", "100000", "add a unit"),
+        ("events_bytes", "500", "65536"),
         ("memory_bytes", "8.000", "not a whole number"),
         ("max_blocks", "100.000", "not clearly a whole number"),
         ("pool_port", "7.000", "not clearly a whole number"),

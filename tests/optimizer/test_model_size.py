@@ -36,6 +36,7 @@ def size_of(folder, config, kv_dtype=None, warn=lambda message: None):
         (LLAMA | {"layer_types": ["linear_attention", "mamba", "sliding_attention", "full_attention"] * 8}, 64 << 10),
         (LLAMA | {"full_attention_interval": 4}, 32 << 10),
         (LLAMA | {"multi_query": True}, 16 << 10),
+        (LLAMA | {"dim_head": 64}, 64 << 10),
         ({"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, 61 * 576 * 2),
         ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 12 * 2 * 768 * 2),
     ],
