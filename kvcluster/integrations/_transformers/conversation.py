@@ -1,6 +1,7 @@
 """`Conversation`: one sequence that keeps its KV between turns, and shifts it when the window is full."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from kvcluster.integrations._transformers.binding import Binding
 from kvcluster.integrations._transformers.calls import Call, one_sequence
 from kvcluster.integrations._transformers.layers import new_cache
 from kvcluster.integrations._transformers.prefixes import SharedPrefix
+from kvcluster.integrations._transformers.watch import Watch
 from kvcluster.worker._checks import check_count
 from kvcluster.worker._slots.moves import discarding_move
 from kvcluster.worker._tree.prompts import Salt
@@ -22,8 +24,12 @@ class Conversation:
     was divided into turns, or on what was cached. Nothing is published from the first shift on.
     """
 
-    def __init__(self, binding: Binding, window: int | None, num_keep: int, salt: Salt) -> None:
-        self._binding, self._bound, self._salt = binding, binding.current(), salt
+    def __init__(
+        self, binding: Binding, window: int | None, num_keep: int, salt: Salt, warn: Callable[[str], None]
+    ) -> None:
+        self._binding, self._bound, self._salt, self._warn = binding, binding.latest, salt, warn
+        # Only during a turn.
+        self._watch: Watch | None = None
         kv = self._bound.layers.kv
         if kv.shift_refusal is not None:
             raise ValueError(kv.shift_refusal)
@@ -49,21 +55,32 @@ class Conversation:
         It takes the keywords of `model.generate`, for one greedy or sampled answer. If it raises, the turn is undone.
         """
         new_tokens, before, num_shifts = one_sequence(input_ids), self.tokens, self.num_shifts
+        watch = Watch(self._binding.model)
         self._check(arguments, has_tokens=bool(before or new_tokens))
-        if (bound := self._binding.current()) is not self._bound:
+        obstacle = self._binding.obstacle(watch)
+        bound = self._binding.latest if obstacle else self._binding.current(watch.survey)
+        if obstacle or self._is_stale or bound is not self._bound:
             self._bound = bound
             self._start_over(before)
+        if obstacle:
+            self._warn(f"a conversation computes all its text in every turn, because of {obstacle}")
+            self._is_private = self._is_stale = True
         try:
+            self._watch = watch
             self._pending += new_tokens
             self._load_prefix()
             self._feed_overflow()
-            return self._answer(arguments)
+            answer = self._answer(watch.arguments(arguments))
+            self._is_stale |= watch.has_seen_a_change()
+            self._binding.end_call(watch)
+            return answer
         except BaseException:
             # Some layers may have taken a step that others have not, and a shift cannot be reversed.
             self._start_over(before)
             self.num_shifts = num_shifts
             raise
         finally:
+            self._watch = None
             if self._prefix is not None:
                 self._prefix.close()
                 self._prefix = None
@@ -71,6 +88,8 @@ class Conversation:
     def _start_over(self, tokens: list[int]) -> None:
         # A private cache is not what the text alone gives, so it is neither published nor replaced by hits.
         self._cache, self._is_private = new_cache(), False
+        # A stale one may not be what the model would compute in the next turn.
+        self._is_stale: bool = False
         # The tokens that the cache holds, and those that have not been through the model yet.
         self._cached: list[int] = []
         self._pending: list[int] = list(tokens)
@@ -145,6 +164,11 @@ class Conversation:
         self.num_shifts += 1
 
     def _publish(self) -> None:
-        self._is_private = self._is_private or not self._bound.is_current()
-        if self._prefix is not None and not self._is_private:
+        if self._prefix is None or self._watch is None or self._is_private:
+            return
+        if not self._prefix.lacks_blocks_of(self._cached):
+            return
+        if self._bound.has_computed(self._watch):
             self._prefix.publish(self._cache, self._cached)
+        else:
+            self._is_private = self._is_stale = True

@@ -17,6 +17,8 @@ from kvcluster.integrations._transformers.calls import Call, left_paddings, one_
 from kvcluster.integrations._transformers.conversation import Conversation
 from kvcluster.integrations._transformers.layers import Layers, new_cache
 from kvcluster.integrations._transformers.prefixes import SharedPrefix
+from kvcluster.integrations._transformers.survey import Survey
+from kvcluster.integrations._transformers.watch import Watch
 from kvcluster.worker._checks import check_count
 from kvcluster.worker._tree import PrefixTree, TreeStorage
 from kvcluster.worker._tree.nodes import WritePolicy
@@ -54,7 +56,7 @@ class CachedModel:
 
         def bind() -> Bound:
             layers = Layers(model, block_size)
-            shape, stamp = layers.kv.shape, identity.stamp(model)
+            shape, stamp = layers.kv.shape, identity.Stamp.of(Survey(model))
             instance_id = identity.instance_id(model, shape, group, weights_version)
             pool = torch.empty(
                 (device_tokens // block_size, *shape.block_shape), dtype=model.dtype, device=model.device
@@ -66,7 +68,7 @@ class CachedModel:
             return Bound(layers, instance_id, tree, stamp)
 
         self.model = model
-        self._binding = Binding(bind, has_named_weights=weights_version is not None)
+        self._binding = Binding(model, bind, has_named_weights=weights_version is not None)
         self._warnings: set[str] = set()
         # A long call to such a model swaps its RoPE frequencies, under the other threads' feet.
         self._turn = nullcontext() if self._binding.latest.layers.kv.stable_tokens is None else threading.RLock()
@@ -79,25 +81,28 @@ class CachedModel:
 
     @property
     def tree(self) -> PrefixTree:
-        """For statistics and pins. It is replaced when the weights change."""
-        return self._binding.current().tree
+        """For statistics and pins. It is replaced when the model changes, so asking for it reads every weight."""
+        return self._binding.current(Survey(self.model)).tree
 
     @property
     def instance_id(self) -> str:
-        return self._binding.current().instance_id
+        return self._binding.current(Survey(self.model)).instance_id
 
     def generate(self, input_ids: Any = None, *, salt: Salt = None, **arguments: Any) -> Any:
         """Takes and returns what `model.generate` does. A call that cannot use the cache runs without it."""
         with self._turn:
-            return self._generate(arguments.pop("inputs", None) if input_ids is None else input_ids, salt, arguments)
+            input_ids, watch = arguments.pop("inputs", None) if input_ids is None else input_ids, Watch(self.model)
+            output = self._generate(input_ids, salt, arguments, watch)
+            self._binding.end_call(watch)
+            return output
 
-    def _generate(self, input_ids: Any, salt: Salt, arguments: dict[str, Any]) -> Any:
+    def _generate(self, input_ids: Any, salt: Salt, arguments: dict[str, Any], watch: Watch) -> Any:
         call = Call(self.model, arguments)
-        if obstacle := call.obstacle:
+        if obstacle := call.obstacle or self._binding.obstacle(watch):
             return self._generate_uncached(obstacle, input_ids, arguments)
         if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or not input_ids.numel():
             return self._generate_uncached("a prompt that is not a batch of token ids", input_ids, arguments)
-        bound, mask = self._binding.current(), call.attention_mask(input_ids)
+        bound, mask = self._binding.current(watch.survey), call.attention_mask(input_ids)
         paddings = left_paddings(input_ids, mask)
         if paddings is None or (any(paddings) and not bound.layers.ignores_padding):
             return self._generate_uncached("this attention mask", input_ids, arguments)
@@ -112,32 +117,40 @@ class CachedModel:
             cache = _load(bound.layers, prefixes, paddings)
             if call.num_copies > 1:
                 cache.batch_repeat_interleave(call.num_copies)
-            output = self.model.generate(input_ids, **arguments | bound.layers.inputs(cache, mask))
+            output = self.model.generate(input_ids, **watch.arguments(arguments) | bound.layers.inputs(cache, mask))
             sequences = output if torch.is_tensor(output) else output.sequences
             if len(prompts) == call.num_copies == 1:
                 # The answer is the start of the next prompt. The last token has not been through the model.
                 prompts = [sequences[0, paddings[0] : cache.get_seq_length()].tolist()]
-            if bound.is_current() and not _length_obstacle(bound, cache.get_seq_length()):
+            has_news = any(prefix.lacks_blocks_of(tokens) for prefix, tokens in zip(prefixes, prompts, strict=True))
+            if has_news and not _length_obstacle(bound, cache.get_seq_length()) and bound.has_computed(watch):
                 for row, (prefix, tokens, padding) in enumerate(zip(prefixes, prompts, paddings, strict=True)):
                     prefix.publish(cache, tokens, row * call.num_copies, padding)
         return output
 
     def prefill(self, input_ids: Any, *, salt: Salt = None) -> bool:
         """Compute one prompt's blocks, and wait for their write to the cluster. False if that is still running."""
-        tokens, bound = one_sequence(input_ids), self._binding.current()
-        if obstacle := Call(self.model, {}).model_obstacle or _length_obstacle(bound, len(tokens)):
-            raise ValueError(f"blocks cannot be cached with {obstacle}")
-        if tokens:
-            with self._turn, closing(self._share(bound, tokens, salt, 1)) as prefix:
-                cache = _load(bound.layers, [prefix], [0])
-                bound.layers.feed(cache, tokens[prefix.num_hit_tokens :])
-                if bound.is_current():
-                    prefix.publish(cache, tokens)
+        tokens = one_sequence(input_ids)
+        with self._turn:
+            watch = Watch(self.model)
+            unshareable = self._binding.obstacle(watch)
+            bound = self._binding.latest if unshareable else self._binding.current(watch.survey)
+            if obstacle := Call(self.model, {}).model_obstacle or _length_obstacle(bound, len(tokens)):
+                raise ValueError(f"blocks cannot be cached with {obstacle}")
+            if unshareable:
+                self._warn_once(f"prefill stored nothing, because of {unshareable}")
+            elif tokens:
+                with closing(self._share(bound, tokens, salt, 1)) as prefix:
+                    cache = _load(bound.layers, [prefix], [0])
+                    bound.layers.feed(cache, tokens[prefix.num_hit_tokens :])
+                    if prefix.lacks_blocks_of(tokens) and bound.has_computed(watch):
+                        prefix.publish(cache, tokens)
+            self._binding.end_call(watch)
         return bound.tree.flush()
 
     def conversation(self, window: int | None = None, *, num_keep: int = 4, salt: Salt = None) -> Conversation:
         """A sequence that can outgrow `window`, which is the model's by default. Its first `num_keep` tokens stay."""
-        return Conversation(self._binding, window, num_keep, salt)
+        return Conversation(self._binding, window, num_keep, salt, self._warn_once)
 
     def close(self) -> None:
         """Wait for the writes to the cluster, and end the tree's threads."""

@@ -35,6 +35,11 @@ class SharedPrefix:
         model, shape = self._layers.model, self._layers.kv.shape
         return torch.empty((*shape.block_shape[:3], 0, shape.head_dim), dtype=model.dtype, device=model.device)
 
+    def lacks_blocks_of(self, tokens: Sequence[int]) -> bool:
+        """Whether there may be anything to publish."""
+        stop = min(len(tokens), self._max_tokens) // self._block_size * self._block_size
+        return self._request is not None and stop > self.num_hit_tokens
+
     def publish(self, cache: Any, tokens: Sequence[int], row: int = 0, padding: int = 0) -> None:
         """A row of the cache holds exactly what the model computed for `tokens`. This ends the share."""
         if (request := self._request) is None:

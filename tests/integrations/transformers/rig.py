@@ -3,7 +3,9 @@
 import contextlib
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from kvcluster.integrations._transformers import trial
 from tests.integrations.transformers.test_config import tiny_config, tiny_model
 
 BLOCK_SIZE = 4
@@ -20,11 +22,29 @@ def prompt(length, seed=0):
     return torch.randint(3, 32, (1, length), generator=torch.Generator().manual_seed(seed))
 
 
+class before_each_step(TorchFunctionMode):
+    """Calls `action` with the tokens of each step on this thread. A hook would turn the cache off."""
+
+    def __init__(self, model, action):
+        super().__init__()
+        self._embeddings, self._action = model.get_input_embeddings(), action
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.nn.functional.embedding and arguments[1] is self._embeddings.weight:
+            self._action(arguments[0])
+        return function(*arguments, **keywords or {})
+
+
 @contextlib.contextmanager
 def computed(model):
-    """The number of tokens in each of the model's steps."""
+    """The number of tokens in each of the model's steps, but for those that try out a changed model."""
     lengths = []
-    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1])):
+
+    def note(tokens):
+        if tuple(tokens[0].tolist()) not in (trial._TEXT, trial._OTHER_ENDING):
+            lengths.append(tokens.shape[1])
+
+    with before_each_step(model, note):
         yield lengths
 
 

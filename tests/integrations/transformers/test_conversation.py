@@ -9,6 +9,7 @@ from tests.integrations.transformers.rig import (  # noqa: E402
     GREEDY,
     WITH_LOGITS,
     assert_same_output,
+    before_each_step,
     computed,
     make_model,
     prompt,
@@ -103,7 +104,7 @@ def test_an_interrupted_turn_is_undone():
         if chat.num_shifts:
             raise KeyboardInterrupt
 
-    with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with before_each_step(model, interrupt), pytest.raises(KeyboardInterrupt):
         chat.generate(prompt(2, seed=1), **GREEDY)
     assert (chat.tokens, chat.num_shifts) == (undisturbed.tokens, 0)
     assert cached.tree.num_available_blocks == cached.tree.num_device_blocks

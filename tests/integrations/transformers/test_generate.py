@@ -17,6 +17,7 @@ from tests.integrations.transformers.rig import (  # noqa: E402
     GREEDY,
     WITH_LOGITS,
     assert_same_output,
+    before_each_step,
     computed,
     make_model,
     prompt,
@@ -151,13 +152,12 @@ def test_threads_take_turns_where_a_long_call_changes_the_model():
     cached, has_ended, long_calls = wrap(model), threading.Event(), []
 
     def begin_a_long_call(*_):
-        hook.remove()
         long_calls.append(thread.submit(lambda: (cached.generate(prompt(60), **GREEDY), has_ended.set())))
         assert not has_ended.wait(0.5)
 
     with ThreadPoolExecutor(1) as thread:
-        hook = model.model.layers[0].register_forward_hook(begin_a_long_call)
-        cached.prefill(prompt(9))
+        with before_each_step(model, begin_a_long_call):
+            cached.prefill(prompt(9))
         long_calls[0].result()
     assert first_step(cached, prompt(9)) == 1
 
@@ -199,7 +199,7 @@ def test_a_tree_that_ctrl_c_has_torn_is_replaced(model):
 def test_a_call_keeps_its_answer_when_another_thread_tears_the_tree(model):
     cached, expected = wrap(model), model.generate(prompt(13), **GREEDY)
     core = cached.tree._mover.core
-    with model.model.layers[0].register_forward_hook(lambda *_: setattr(core, "is_torn", True)):
+    with before_each_step(model, lambda _: setattr(core, "is_torn", True)):
         assert cached.generate(prompt(13), **GREEDY).tolist() == expected.tolist()
 
 
@@ -237,9 +237,9 @@ def test_nothing_is_published_if_the_weights_change_during_a_call(model, way):
     call = cached.conversation().generate if way == "conversation" else getattr(cached, way)
 
     def change_weights(*_):
-        model.model.layers[1].self_attn.k_proj.weight.neg_()
+        model.model.layers[1].self_attn.k_proj.weight.data.mul_(2)
 
-    with model.model.layers[0].register_forward_hook(change_weights):
+    with before_each_step(model, change_weights):
         call(prompt(12), **options)
     assert tree.peek(prompt(12)[0]) == []
 

@@ -36,18 +36,16 @@ def test_one_actor_prefills_and_another_generates_the_same_tokens(asked):
             return self.cached.prefill(input_ids)
 
         def generate(self, input_ids, options):
-            steps = []
-            self.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: steps.append(ids[0].shape[1]))
-            return self.cached.generate(input_ids, **options).tolist(), steps[0], self.cached.tree.stats()
+            return self.cached.generate(input_ids, **options).tolist(), self.cached.tree.stats()
 
     with LocalRay(), shm_folder() as shm, kvcluster.start(memory_bytes=16 << 20, num_managers=1, shm_path=str(shm)):
         prefiller, decoder = Engine.remote(model.name_or_path), Engine.remote(model.name_or_path)
         assert ray.get(prefiller.prefill.remote(input_ids))
         ray.kill(prefiller)
-        tokens, num_computed, stats = ray.get(decoder.generate.remote(input_ids, GREEDY))
+        tokens, stats = ray.get(decoder.generate.remote(input_ids, GREEDY))
     assert tokens == model.generate(input_ids, **GREEDY).tolist()
     num_hits = (input_ids.shape[1] - 1) // 16 * 16
-    assert stats.num_storage_hit_tokens == num_hits == input_ids.shape[1] - num_computed >= 32
+    assert stats.num_storage_hit_tokens == num_hits >= 32
 
 
 def test_after_a_shift_the_first_layers_keys_equal_a_recompute(asked):
