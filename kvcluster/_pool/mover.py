@@ -6,14 +6,14 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.records import GRANTED, ROW, STORED
-from kvcluster._contract.types import BoolArray, Records
+from kvcluster._contract.records import GRANTED, HAS_PARENT, ROW, STORED
+from kvcluster._contract.types import BoolArray, Int64Array, Records
 from kvcluster._pool.directory import Directory, Hold
 from kvcluster._pool.saver import STUCK_S
 from kvcluster._pool.tier import DiskTier
 from kvcluster._storage.arena import Arena
 from kvcluster._storage.checksum import hash_parts
-from kvcluster._storage.lookup import find_parts
+from kvcluster._storage.lookup import find_parts, stored_parents
 from kvcluster._wire import messages as m
 from kvcluster._wire.drain_messages import COPIED, DAMAGED, Copied, Copy, HashOpen
 from kvcluster._wire.interfaces import Channel, Reactor, Spans
@@ -61,6 +61,7 @@ class _Ready(NamedTuple):
 
     indexes: NDArray[np.intp]
     checksums: NDArray[np.uint64]
+    parents: Int64Array
     spans: Spans
     release: Callable[[], None]
 
@@ -90,13 +91,14 @@ class _Job:
             self.end("the target refused some parts" if not self._outcomes.all() else "")
         elif self._tier is None:
             found, checksums, spans = find_parts(self._arena, rows, STORED)
-            self._open(found, checksums, spans, lambda: None)
+            self._open(found, checksums, stored_parents(self._arena.entries, rows), spans, lambda: None)
         else:
             self._tier.loader.read(cast(Channel, self), self._order.epoch, rows, can_map=False)
 
     def send_with_bytes(self, reading: m.Reading, spans: Spans, done: Callable[[], None]) -> None:
         """The loader's answer, as it would go to a client."""
-        self._open(array(reading.found, np.bool_), array(reading.checksums, np.uint64), spans, done)
+        found, checksums = array(reading.found, np.bool_), array(reading.checksums, np.uint64)
+        self._open(found, checksums, array(reading.parents, np.int64), spans, done)
 
     def on_reply(self, reply: m.Message) -> None:
         expected, self._expected = self._expected, None
@@ -120,7 +122,14 @@ class _Job:
         self._expected, self.give_up_at_s = (reply_type, handle), self._now_s() + _STEP_PATIENCE_S
         self.target.send(request)
 
-    def _open(self, found: BoolArray, checksums: NDArray[np.uint64], spans: Spans, done: Callable[[], None]) -> None:
+    def _open(
+        self,
+        found: BoolArray,
+        checksums: NDArray[np.uint64],
+        parents: Int64Array,
+        spans: Spans,
+        done: Callable[[], None],
+    ) -> None:
         first = self._next_row
         self._outcomes[first + np.flatnonzero(~found)] = DAMAGED
         self._next_row += len(found)
@@ -128,7 +137,7 @@ class _Job:
             done()
             self.read_next()
             return
-        self._ready = ready = _Ready(first + np.flatnonzero(found), checksums, spans, done)
+        self._ready = ready = _Ready(first + np.flatnonzero(found), checksums, parents[found], spans, done)
         request = m.Open(self._order.epoch, blob(self._copies[ready.indexes]), 0)
         self._ask(request, m.Accepted, lambda reply: self._stream(ready, reply))
 
@@ -143,7 +152,8 @@ class _Job:
         def streamed() -> None:
             ready.release()
             if not self._is_over:
-                self._ask(HashOpen(self._order.epoch), m.Reading, lambda reply: self._close(sent, answers, reply))
+                request = HashOpen(self._order.epoch, blob(ready.parents[is_taken]))
+                self._ask(request, m.Reading, lambda reply: self._close(sent, answers, reply))
 
         self._ready, self.give_up_at_s = None, float("inf")
         if is_taken.any():
@@ -165,13 +175,17 @@ class _Job:
         self._ask(m.Close(self._order.epoch, blob(sent.checksums), False), m.Accepted, closed)
 
 
-def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, hold: Hold | None) -> None:
+def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, request: HashOpen, hold: Hold | None) -> None:
     """The target's answer to `HashOpen`."""
     if hold is None:
         raise ValueError("this connection has no write open")
     rows = hold.rows[hold.accepted]
     found, _, spans = find_parts(arena, rows, GRANTED)
+    if len(parents := array(request.parents, np.int64)) not in (0, len(rows)):
+        raise ValueError(f"{len(parents)} parents do not fit the {len(rows)} parts that are open")
     rows = rows[found]
+    if len(parents):  # Release 0.1.0 sends none.
+        _set_parents(arena.entries, rows, parents[found])
     uids, epoch = arena.entries["instance_uid"][rows["slot"]], int(arena.header["epoch"][0])
 
     def hash_all(_mapped: Arena = arena) -> NDArray[np.uint64]:
@@ -186,6 +200,13 @@ def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, hold: Hold 
         lambda checksums: source.send(m.Reading(epoch, blob(found), blob(checksums))),
         lambda _: source.close(),
     )
+
+
+def _set_parents(entries: Records, rows: Records, parents: Int64Array) -> None:
+    slots = rows["slot"]
+    entries["parent_key"][slots] = parents
+    entries["flags"][slots] &= ~np.uint8(HAS_PARENT)
+    entries["flags"][slots[parents != rows["key"]]] |= HAS_PARENT
 
 
 def compile_mover() -> None:

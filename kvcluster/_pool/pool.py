@@ -82,7 +82,7 @@ class Pool:
             m.Put: self._fill,
             m.Close: self._close,
             m.Read: self._read,
-            HashOpen: lambda client, _: hash_open_parts(self._arena, reactor, client, self._holds.get(client)),
+            HashOpen: self._hash_open,
         }
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
@@ -293,6 +293,9 @@ class Pool:
             client.send(reply)
         else:
             client.send_and_receive_bytes(reply, find_parts(self._arena, rows[hold.accepted], GRANTED).spans)
+
+    def _hash_open(self, source: Channel, request: HashOpen) -> None:
+        hash_open_parts(self._arena, self._reactor, source, request, self._holds.get(source))
 
     def _close(self, client: Channel, request: m.Close) -> None:
         checksums = array(request.checksums, np.uint64)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvcluster._wire.messages import Blob, Message
+from kvcluster._wire.messages import NO_BYTES, Blob, Message
 
 MAX_DRAIN_TIMEOUT_S = 86400.0
 
@@ -71,3 +71,6 @@ class Copied(Message):
 
 class HashOpen(Message):
     """Hash the parts that this connection has open. The reply is a `Reading`, with no bytes behind it."""
+
+    # For each, as in `Reading`. They replace the leader's, which has one parent for a key, and so hides a collision.
+    parents: Blob = NO_BYTES

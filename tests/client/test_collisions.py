@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from kvcluster._client import drains
+from kvcluster._client.admin import Admin
 from kvcluster._contract.keys import parent_keys
 from tests.harness import LocalCluster, blocks_for
 from tests.pool.disk_support import settings
@@ -39,6 +41,27 @@ def test_another_chains_block_is_a_miss_and_can_be_replaced(shared_memory, is_on
         assert cache.counters.num_checksum_failures == 0
     finally:
         cluster.close()
+
+
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_a_drained_block_does_not_take_the_parent_of_a_later_put(has_disk, tmp_path):
+    with LocalCluster(2, **(settings(tmp_path) if has_disk else {})) as cluster:
+        cache = cluster.cache(node_id="node-1")
+        for keys in (SECOND[2:], FIRST):
+            cache.put(keys, content(keys))
+        assert drains.drain(Admin(cluster.connect()), "node-1", 20).num_moved == 5
+        assert (num_right(cache, SECOND[2:]), num_right(cache, FIRST)) == (2, 2)
+
+
+def test_the_parts_of_a_drained_block_keep_their_own_parents():
+    with LocalCluster(2) as cluster:
+        cache = cluster.cache(specs={"tp0": 4096, "tp1": 4096}, node_id="node-1")
+        cache.put(FIRST, {"tp0": content(FIRST)})
+        cache.put(SECOND, {"tp1": content(SECOND)})
+        assert drains.drain(Admin(cluster.connect()), "node-1", 20).num_moved == 8
+        out = np.zeros((1, 4096), np.uint8)
+        assert cache.get(SECOND[:3], {"tp1": out}, 2, parents=parent_keys(SECOND[:3])) == 1
+        assert cache.get(FIRST[:3], {"tp1": out}, 2, parents=parent_keys(FIRST[:3])) == 0
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
