@@ -194,6 +194,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def build_connector_meta(self, scheduler_output: Any) -> _Orders:
         self._plans.plan_encoding(scheduler_output.scheduled_encoder_inputs, scheduler_output.free_encoder_mm_hashes)
         step = self._plans.plan_step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
+        if self._reachable_model is not None and not self._reachable_model.check_step(bool(step.loads or step.saves)):
+            step.loads, step.saves = [job.voided() for job in step.loads], [job.voided() for job in step.saves]
         step.identity, self._unsent_identity = self._unsent_identity, None
         return _Orders(step)
 
@@ -232,7 +234,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     # In a worker.
 
     def _init_worker(self) -> None:
-        self._weights = identify_weights(self._vllm_config, self._settings)
+        worker = find_caller("WorkerBase")
+        secondary = getattr(worker and worker.get_model(), "secondary_weights", ())
+        self._weights = identify_weights(self._vllm_config, self._settings, secondary)
         self._failed_pages: set[int] = set()
         self._callers_error: BaseException | None = None
         self._unbegun_step: Step | None = None
@@ -327,10 +331,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
 
 def _checked_load(job: Job) -> Job:
-    """A job with no keys fails, as it must if its blocks are another adapter's than the one that will run."""
-    if job.claim is not None and loaded_adapters.is_contradicted(job.claim):
-        return job._replace(keys=job.keys[:0], start=0)
-    return job
+    """It must fail if its blocks are another adapter's than the one that will run."""
+    return job.voided() if job.claim is not None and loaded_adapters.is_contradicted(job.claim) else job
 
 
 def _own_place() -> Place:

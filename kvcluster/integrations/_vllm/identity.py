@@ -120,12 +120,14 @@ def unsupported(reason: str) -> ValueError:
 def _engine_traits(config: Any) -> dict[str, Any]:
     model, parallel = config.model_config, config.parallel_config
     architecture = _canonical(without_local_fields(model.hf_config.to_dict()))
+    loader = config.load_config
+    shard_pattern = loader.model_loader_extra_config.get("pattern") if "sharded" in loader.load_format else None
     return {
         "architecture": architecture,
         # These kinds of position encoding choose their factors by the longest context.
         "max_model_len": model.max_model_len if "longrope" in architecture or "dynamic" in architecture else None,
         # A folder may hold several sets of weights, among which these choose.
-        "loader": [config.load_config.load_format, config.load_config.ignore_patterns],
+        "loader": [loader.load_format, loader.ignore_patterns, shard_pattern],
         "dtype": [model.dtype, config.cache_config.cache_dtype],
         "quantization": [model.quantization, getattr(model, "quantization_config", None)],
         "sliding_window": [model.disable_sliding_window, config.cache_config.sliding_window],

@@ -32,6 +32,10 @@ class Job(NamedTuple):
     def num_blocks(self) -> int:
         return len(self.keys) - self.start
 
+    def voided(self) -> "Job":
+        """A job with no keys moves nothing, and fails."""
+        return self._replace(keys=self.keys[:0], start=0)
+
     @property
     def may_end_early(self) -> bool:
         """Whether leading blocks are of use without the rest. They are not if their window was never loaded."""

@@ -138,9 +138,22 @@ def change_weights(llm, how, path=None):
         "deep sleep": lambda: (llm.sleep(level=2), llm.wake_up()),
         "edit": lambda: swap_two_embeddings(llm),
         "hook": lambda: model_of(llm).model.layers[0].register_forward_hook(lambda *_: None),
+        "factor": lambda: setattr(model_of(llm).model.norm, "variance_epsilon", 0.5),
         "load_weights": lambda: model_of(llm).load_weights([]),
     }
     changes[how]()
+
+
+def edit_between_steps(llm, tokens):
+    from vllm import SamplingParams
+
+    engine = llm.llm_engine
+    engine.add_request("stepped", {"prompt_token_ids": tokens}, SamplingParams(max_tokens=40, ignore_eos=True))
+    while not engine.step():
+        pass
+    double_embeddings(model_of(llm))
+    while engine.has_unfinished_requests():
+        engine.step()
 
 
 def test_each_way_to_change_the_weights_changes_the_keys_and_sleep_does_not(cluster, tmp_path):
@@ -150,13 +163,16 @@ def test_each_way_to_change_the_weights_changes_the_keys_and_sleep_does_not(clus
         engine.generate(tokens)
         engine.call(change_weights, "sleep and wake")
         assert engine.generate(tokens).counts == {"lookups": 1, "loaded_tokens": 96}
-        for how in ("edit", "reload", "apply_model", "function", "deep sleep", "hook", "load_weights"):
+        for how in ("edit", "reload", "apply_model", "function", "deep sleep", "hook", "factor", "load_weights"):
             engine.call(change_weights, how, other)
             # Unless it is cleared, vLLM's own cache goes on hitting.
             if how != "deep sleep":
                 assert engine.generate(tokens, keep_own_cache=True).counts == {"lookups": 1}, how
             assert engine.generate(tokens).counts == {"lookups": 1, "saved_tokens": 96}, how
             assert engine.generate(tokens).counts == {"lookups": 1, "loaded_tokens": 96}, how
+        used_bytes = cluster.status().used_bytes
+        engine.call(edit_between_steps, prompt("stepped", 30))
+        assert cluster.status().used_bytes == used_bytes
 
 
 def forget_images(llm):

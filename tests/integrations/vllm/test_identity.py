@@ -174,6 +174,20 @@ def test_weights_that_cannot_be_read_need_a_version(tmp_path):
     assert weights_of(config, weights_version="1") != weights_of(config, weights_version="2")
 
 
+def test_weights_that_do_not_come_from_the_models_files_need_a_version(tmp_path):
+    with pytest.raises(ValueError, match=r"'tensorizer' does not read.*weights_version"):
+        weights_of(make_config(write_weights(tmp_path), {"load_config.load_format": "tensorizer"}))
+
+
+def test_weights_that_a_model_loads_from_a_second_place_count(tmp_path):
+    config, found = make_config(write_weights(tmp_path)), set()
+    secondary = [Fields(model_or_path=str(tmp_path), revision=None, subfolder="tower")]
+    for byte in (1, 2, 1):
+        write_weights(tmp_path / "tower", byte)
+        found.add(tuple(identify_weights(config, Settings(), secondary).result()))
+    assert len(found) == 2
+
+
 def test_weights_that_change_during_the_start_are_shared_with_nobody(tmp_path):
     settled = make_config(write_weights(tmp_path))
     assert weights_of(settled) == weights_of(settled)

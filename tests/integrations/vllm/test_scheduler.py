@@ -124,13 +124,16 @@ def test_a_request_that_needs_every_token_loads_nothing(start):
     assert rig.run(tokens, sampling={"prompt_logprobs": 0}) == {"lookups": 1, "computed_tokens": 41}
 
 
-def test_an_outage_is_labelled_in_vllms_log(start, cluster, monkeypatch):
-    rig, records = start(settings={"transfer_timeout_s": 0.2}), []
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_an_outage_is_labelled_in_vllms_log(start, cluster, monkeypatch, capsys, is_configured):
+    rig, handler = start(settings={"transfer_timeout_s": 0.2}), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
     monkeypatch.setattr(logging.root, "handlers", [])
-    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [mock.Mock(level=0, handle=records.append)])
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [handler] * is_configured)
     cluster.crash_leader()
     rig.run(prompt(0, 40))
-    assert any(each.levelname == "WARNING" and each.getMessage().startswith("kvcluster: cache") for each in records)
+    lines = [line for line in capsys.readouterr().err.splitlines() if ", fault " in line]
+    assert lines and all(line.startswith("WARNING kvcluster: cache") for line in lines)
 
 
 def test_an_engine_serves_and_misses_until_every_rank_knows_its_weights(start):

@@ -22,8 +22,10 @@ _SHARD_NUMBER = re.compile(r"-\d+-of-\d+")
 class Checkpoint:
     """The files as they are when this is made. Every call raises `OSError` if they cannot be read."""
 
-    def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
-        self.files = _find_files(name, revision, download_dir)
+    def __init__(
+        self, name: str, revision: str | None = None, download_dir: str | None = None, subfolder: str = ""
+    ) -> None:
+        self.files = _find_files(name, revision, download_dir, subfolder)
         self.stamps = [digests.stamp(file) for file in self.files]
 
     def fingerprint(self) -> str:
@@ -43,13 +45,14 @@ class Checkpoint:
         return max(changes, default=0)
 
 
-def _find_files(name: str, revision: str | None, download_dir: str | None) -> list[Path]:
+def _find_files(name: str, revision: str | None, download_dir: str | None, subfolder: str) -> list[Path]:
     """The weights, configuration and code at a path, or of a downloaded Hugging Face model."""
     path = Path(os.path.expanduser(name))
     if path.is_file():
         stem = _SHARD_NUMBER.sub("-", path.name)
         return sorted(file for file in path.parent.iterdir() if _SHARD_NUMBER.sub("-", file.name) == stem)
     folder = path if path.is_dir() or path.is_absolute() else _snapshot(name, revision, download_dir)
+    folder /= subfolder
     files = sorted(file for file in folder.iterdir() if _is_relevant(file))
     weights = [file for file in files if file.suffix in _WEIGHT_SUFFIXES]
     if not weights:

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,15 +11,23 @@ from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
 from kvcluster.integrations._vllm.identity import unsupported
 from kvcluster.integrations._vllm.settings import Settings
 
+# These loaders read the model's own files. Others take weights from a server, another process or a file elsewhere.
+_FILE_LOADERS = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "npcache", "gguf"),
+    *("bitsandbytes", "runai_streamer", "runai_streamer_sharded", "sharded_state"),
+)
 _log = logging.getLogger("kvcluster")
 
 
-def identify_weights(config: Any, settings: Settings) -> "Future[list[str]]":
-    """The model's and its draft model's. Files are read on a thread, so the engine starts and serves meanwhile."""
+def identify_weights(config: Any, settings: Settings, secondary: Iterable[Any] = ()) -> "Future[list[str]]":
+    """The model's, its `secondary_weights` and its draft model's. The engine starts and serves while they are read."""
     models = [config.model_config]
     if draft := getattr(config.speculative_config, "draft_model_config", None):
         models.append(draft)
-    sources = [_source_of(model, config, settings) for model in models]
+    # With weights in an object store, `model` is a temporary folder that holds only the configuration.
+    places = [(model.model_weights or model.model, model.revision, "") for model in models]
+    places += [(each.model_or_path, each.revision, each.subfolder or "") for each in secondary]
+    sources = [_source_of(*place, config, settings) for place in places]
     names: Future[list[str]] = Future()
 
     def read() -> None:
@@ -28,13 +37,13 @@ def identify_weights(config: Any, settings: Settings) -> "Future[list[str]]":
     return names
 
 
-def _source_of(model: Any, config: Any, settings: Settings) -> Checkpoint | str:
-    if config.load_config.load_format == "dummy":
-        return f"dummy weights, seed {model.seed}"
-    # With weights in an object store, `model` is a temporary folder that holds only the configuration.
-    name = model.model_weights or model.model
+def _source_of(name: str, revision: str | None, subfolder: str, config: Any, settings: Settings) -> Checkpoint | str:
+    if (loader := config.load_config.load_format) == "dummy":
+        return f"dummy weights, seed {config.model_config.seed}"
     try:
-        checkpoint = Checkpoint(name, model.revision, config.load_config.download_dir)
+        if loader not in _FILE_LOADERS:
+            raise OSError(f"the load format {loader!r} does not read the model's files")
+        checkpoint = Checkpoint(name, revision, config.load_config.download_dir, subfolder)
         changed_ns = checkpoint.last_change_ns()
     except OSError as error:
         if settings.weights_version:

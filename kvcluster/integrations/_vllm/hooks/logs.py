@@ -11,9 +11,11 @@ class _Forwarder(logging.Handler):
         # A program that handles these messages itself would get them twice.
         if len(_LOGGER.handlers) > 1 or (_LOGGER.propagate and logging.root.handlers):
             return
-        labelled = copy.copy(record)
-        labelled.name, labelled.msg, labelled.args = "vllm.kvcluster", f"kvcluster: {record.getMessage()}", None
-        logging.getLogger(labelled.name).handle(labelled)
+        target, labelled = logging.getLogger("vllm.kvcluster"), copy.copy(record)
+        # Until vLLM has set its logging up, Python prints the bare message.
+        label = "kvcluster" if target.hasHandlers() else f"{record.levelname} kvcluster"
+        labelled.name, labelled.msg, labelled.args = target.name, f"{label}: {record.getMessage()}", None
+        target.handle(labelled)
 
 
 def forward_logs() -> None:

@@ -1,11 +1,13 @@
 """Notices that an engine's weights may have changed. vLLM tells no connector of that."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import xxhash
+
+from kvcluster.integrations._vllm.hooks.callers import is_called_from
 
 # Every other call to the workers counts as a change: reloads, transfers, `apply_model`, functions and extensions.
 HARMLESS_CALLS = frozenset(
@@ -57,6 +59,8 @@ class ReachableModel:
     def __init__(self, model: Any, on_change: Callable[[str], None]) -> None:
         self._model, self._on_change = model, on_change
         self._checksum = _checksum(model)
+        # The caller's code has not run since the last check.
+        self._is_checked = False
         # Some back ends repack what this is given, and keep it outside the model's tensors.
         load_weights = model.load_weights
 
@@ -67,32 +71,59 @@ class ReachableModel:
 
         model.load_weights = watched
 
-    def check(self) -> None:
-        """It reads all weights, as a decoding step does."""
-        before, self._checksum = self._checksum, _checksum(self._model)
+    def check(self) -> bool:
+        """Whether the model is as it was at the last check. That reads all weights, as a decoding step does."""
+        before, self._checksum, self._is_checked = self._checksum, _checksum(self._model), True
         if before != self._checksum:
             self._on_change("an edit of the model")
+        return before == self._checksum
+
+    def check_step(self, moves_blocks: bool) -> bool:
+        """`LLM.generate` steps without a break. A caller that steps the engine itself may edit between any two."""
+        is_in_generate = is_called_from("_run_engine")
+        is_same = self.check() if moves_blocks and not (self._is_checked and is_in_generate) else True
+        self._is_checked &= is_in_generate
+        return is_same
 
 
 def _checksum(model: Any) -> int:
     digest = xxhash.xxh3_128()
     for module in model.modules():
         hooks = [*module._forward_pre_hooks, *module._forward_hooks]
-        digest.update(repr((id(module), hooks, id(vars(module).get("forward")))).encode())
+        factors = [value for value in vars(module).values() if type(value) is float]
+        digest.update(repr((id(module), hooks, factors, id(vars(module).get("forward")))).encode())
         # Buffers that no checkpoint has are caches, which change as the model runs.
         buffers = [b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set]
-        for tensor in (*module._parameters.values(), *buffers):
-            if tensor is not None and tensor.numel() and not tensor.is_meta:
-                digest.update(_sums(tensor))
+        for tensor in _plain_tensors([*module._parameters.values(), *buffers]):
+            data = _memory_of(tensor)
+            digest.update(data.numpy() if data.is_cpu else _sums(data))
     return digest.intdigest()
 
 
-def _sums(tensor: Any) -> Any:
-    """The tensor's memory, summed by rows and by columns on its own device, so that little has to leave it."""
+def _plain_tensors(tensors: Iterable[Any]) -> Iterator[Any]:
+    """A quantised tensor may be a wrapper, with no memory of its own."""
+    for tensor in tensors:
+        if hasattr(tensor, "__tensor_flatten__"):
+            yield from _plain_tensors(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        elif (
+            isinstance(tensor, torch.Tensor)
+            and tensor.layout == torch.strided
+            and tensor.numel()
+            and not tensor.is_meta
+        ):
+            yield tensor
+
+
+def _memory_of(tensor: Any) -> Any:
+    """Its bytes as they lie, from the start of a word."""
     num_elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     start = tensor.storage_offset() * tensor.element_size()
-    data = data[start - start % 8 : start + num_elements * tensor.element_size()]
+    return data[start - start % 8 : start + num_elements * tensor.element_size()]
+
+
+def _sums(data: Any) -> Any:
+    """Bytes on a device, summed there by rows and by columns, so that little has to leave it."""
     num_bytes = len(data) - len(data) % (8 * _ROW_WORDS)
     if not num_bytes:
         return data.cpu().numpy()

@@ -1,0 +1,47 @@
+"""The cluster is credited only with the blocks that an engine takes from it."""
+
+import numpy as np
+import pytest
+
+from kvcluster.worker import PrefixTree, TreeStorage
+from tests.events.support import PublishedCluster, get, put, total
+from tests.worker.tree.engine import SHAPE, serve, tokens_of
+
+
+@pytest.fixture
+def cluster():
+    with PublishedCluster() as cluster:
+        yield cluster
+
+
+def hit_tokens(cluster, num_queries):
+    """The engine's, and the cluster's."""
+    cluster.wait_for_metric(num_queries, "queries_total")
+    text = cluster.scrape()
+    return tuple(total(text, "hit_tokens_total", tier=tier) for tier in ("engine", "cluster"))
+
+
+def test_a_match_behind_the_engines_own_blocks_and_its_get_are_one_request(cluster):
+    cache = cluster.cache()
+    put(cache, [2, 3, 4])
+    assert cache.match([1, 2, 3, 4, 5], 2) == 2
+    assert get(cache, [1, 2, 3, 4], offset=2) == 2
+    cache.match([9])
+    assert hit_tokens(cluster, 2) == (8, 8)
+
+
+def test_hits_that_an_engine_does_not_load_earn_nothing(cluster):
+    cache, keys = cluster.cache(), np.arange(1, 6)
+    put(cache, keys)
+    for num_own, num_loaded in [(0, 0), (1, 3), (4, 0)]:
+        cache._count_request(keys, num_own, num_loaded, 20)
+    assert hit_tokens(cluster, 3) == (20, 12)
+    cluster.wait_for_metric(60 - 32, "miss_tokens_total")
+
+
+def test_what_a_tree_has_itself_counts_as_the_engines(cluster):
+    with PrefixTree(SHAPE, 8, 0, TreeStorage(cluster.stub, "tree"), timeout_s=60) as tree:
+        serve(tree, tokens_of("ABC"))
+        assert tree.flush() and tree.evict(1) == 1
+        assert serve(tree, tokens_of("ABCD")) == (8, 0, 4)
+    assert hit_tokens(cluster, 2) == (8, 4)
