@@ -21,6 +21,7 @@ from kvcluster._ray.compiling import compiling
 from kvcluster._ray.drain_watcher import DrainWatcher
 from kvcluster._ray.ended_secrets import record_versions
 from kvcluster._ray.gcs import Gcs
+from kvcluster._ray.loopback import keep_stderr_from_drivers
 from kvcluster._ray.names import Role, manager_index, role_of
 from kvcluster._ray.placement import pool_memory_bytes
 from kvcluster._ray.reconciler import Reconciler
@@ -269,6 +270,7 @@ def _lower_priority_after(wait: Callable[[], None]) -> None:
 
 def _log_to_stderr() -> None:
     """Ray keeps an actor's stderr in its log folder."""
+    keep_stderr_from_drivers()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logger = logging.getLogger("kvcluster")

@@ -6,6 +6,7 @@ Ray has no public way to do either, so every use of its start-up internals is in
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ray._private.utils import write_ray_address
 HOST = "127.0.0.1"
 # Ray's minimum is 75 MiB. Blocks never pass through the object store.
 _OBJECT_STORE_BYTES = 128 << 20
+_NO_JOB = "ffffffff"
 _SYSTEM_CONFIG = {
     # An idle worker per core only slows the start.
     "enable_worker_prestart": False,
@@ -107,6 +109,11 @@ def leave() -> None:
 def show_ray_messages(is_shown: bool) -> None:
     """Even without `log_to_driver`, Ray prints each death of an actor or a node on stdout, which may hold JSON."""
     ray._private.worker._worker_logs_enabled = is_shown
+
+
+def keep_stderr_from_drivers() -> None:
+    """Ray copies a worker's log to the driver of the job that the log last named, so this names none that exists."""
+    print(f"{ray_constants.LOG_PREFIX_JOB_ID}{_NO_JOB}", file=sys.stderr, flush=True)
 
 
 def _reload_token() -> None:

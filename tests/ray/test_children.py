@@ -25,7 +25,7 @@ except grpc.RpcError as error:
 """
 
 DRIVER = """
-import io, json, logging, subprocess, sys, time, ray, kvcluster
+import io, json, logging, pathlib, subprocess, sys, time, traceback, ray, kvcluster
 by_name, without_a_keeper, without_the_token = sys.argv[1:]
 
 def run(*arguments):
@@ -35,9 +35,12 @@ def run(*arguments):
 class Replica:
     def run(self, code):
         print("hello from an actor")
+        print("a complaint", file=sys.stderr)
         return run(code)
 
-level, sys.stdout = logging.getLogger("ray").level, io.StringIO()
+level = logging.getLogger("ray").level
+sys.stdout = sys.stderr = io.StringIO()
+sys.excepthook = lambda *error: traceback.print_exception(*error, file=sys.__stderr__)
 with kvcluster.start(memory_bytes="4MiB", num_managers=1, metrics_port=0):
     replica = Replica.remote()
     seen = {
@@ -48,8 +51,10 @@ with kvcluster.start(memory_bytes="4MiB", num_managers=1, metrics_port=0):
         "same level": logging.getLogger("ray").level == level,
     }
     deadline_s = time.monotonic() + 60
-    while "hello from an actor" not in sys.stdout.getvalue() and time.monotonic() < deadline_s:
+    while not all(text in sys.stdout.getvalue() for text in ("hello", "complaint")) and time.monotonic() < deadline_s:
         time.sleep(0.1)
+    logs = pathlib.Path(ray._private.worker._global_node.get_logs_dir_path()).glob("worker-*.err")
+    seen["logged"] = "".join(log.read_text() for log in logs)
 print(json.dumps(seen | {"printed": sys.stdout.getvalue()}), file=sys.__stdout__)
 """
 
@@ -69,6 +74,11 @@ def test_children_find_the_cluster_by_name_and_import_ray_only_if_they_must(seen
 
 def test_what_actors_print_reaches_the_driver(seen):
     assert "hello from an actor" in seen["printed"] and seen["same level"]
+
+
+def test_the_clusters_own_log_stays_in_its_files(seen):
+    assert "a complaint" in seen["printed"]
+    assert "manager-0 leads" in seen["logged"] and " kvcluster." not in seen["printed"]
 
 
 def test_the_private_ray_wants_a_token_even_if_the_user_has_turned_those_off(seen):
