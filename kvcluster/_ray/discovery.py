@@ -88,16 +88,22 @@ class ByName:
         if "ray._raylet" in sys.modules:
             return
         if not os.environ.get("RAY_ADDRESS"):
-            enclosing = enclosing_rays()
-            folders = [self.private_folder, *enclosing.keeper_folders]
-            if not enclosing.gcs_addresses:
-                folders += [*rays_of_drivers().keeper_folders, control.lasting_folder()]
             with contextlib.suppress(KVClusterError):
-                if any(self._ask_keeper(folder, _GLANCE_S) for folder in folders if folder is not None):
+                if any(self._ask_keeper(folder, _GLANCE_S) for folder in self._keepers_ahead_of_any_gcs()):
                     return
         # The search reports what is wrong.
         with contextlib.suppress(ImportError):
             importlib.import_module("ray")
+
+    def _keepers_ahead_of_any_gcs(self) -> Iterator[Path]:
+        """Those that `_search` asks before it needs Ray."""
+        if self.private_folder is not None:
+            yield self.private_folder
+        for rays in (enclosing_rays(), rays_of_drivers()):
+            if rays.gcs_addresses and not rays.keeper_folders:
+                return
+            yield from rays.keeper_folders
+        yield control.lasting_folder()
 
     def _search(self) -> Iterator[_Found]:
         if self.private_folder is not None:

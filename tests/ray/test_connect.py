@@ -19,6 +19,22 @@ def test_ray_is_imported_before_any_calls_deadline_starts():
     assert subprocess.check_output([sys.executable, "-c", code], text=True, env=variables).strip() == "True"
 
 
+BESIDE_A_LASTING_RAY = """
+import sys, kvcluster
+from kvcluster._ray import control, discovery
+control.ask = lambda *_, **__: [["127.0.0.1:1"], "a secret"]
+discovery.rays_of_drivers = lambda: discovery.Rays([], sys.argv[1:])
+kvcluster.connect()
+print("ray" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize("parents_rays", [[], ["127.0.0.1:1"]])
+def test_a_lasting_ray_spares_the_import_unless_a_parents_own_ray_is_asked_first(parents_rays):
+    printed = subprocess.check_output([sys.executable, "-c", BESIDE_A_LASTING_RAY, *parents_rays], text=True)
+    assert printed.strip() == str(bool(parents_rays))
+
+
 @pytest.mark.parametrize("address", ["", ",", "localhost", ":1", "localhost:0", "localhost:x", "http://localhost:1"])
 def test_a_bad_address_is_refused(address):
     with pytest.raises(ValueError, match="HOST:PORT"):
