@@ -37,6 +37,8 @@ class Run:
     secret_versions: SecretVersions = field(default_factory=SecretVersions)
     # Records the versions for later runs. It blocks for a bounded time, and raises `OSError`.
     record_secret_versions: Callable[[SecretVersions], None] | None = None
+    # Whether kvcluster made the secret, so that no earlier run has had it.
+    is_secret_generated: bool = False
 
 
 @dataclass(frozen=True)

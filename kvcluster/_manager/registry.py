@@ -13,6 +13,7 @@ from kvcluster._contract import limits
 from kvcluster._contract.config import DEFAULT_GROUP, KeyHash
 from kvcluster._contract.definition import InstanceDefinition, check_definition, check_name
 from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._contract.run import Run
 from kvcluster._contract.teams import SecretVersions, listed_id
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
@@ -31,10 +32,10 @@ _IDENTITY = {
 
 
 class Registry:
-    def __init__(self, context: Context, record_secret_versions: Callable[[SecretVersions], None] | None) -> None:
+    def __init__(self, context: Context, run: Run) -> None:
         self._context, self._election, self._catalog = context, context.election, context.index.catalog
         self._num_being_swept = 0
-        self._record_secret_versions = record_secret_versions
+        self._record_secret_versions, self._is_secret_generated = run.record_secret_versions, run.is_secret_generated
         # The versions that this term has recorded for later runs, and those that it last saw in the state.
         self._recorded_versions: dict[str, int] = {}
         self._seen_versions: dict[str, int] = {}
@@ -43,7 +44,8 @@ class Registry:
         for instance in self._catalog.update(self._election.state):
             self._context.tasks.start(self._sweep_out(instance))
         self._context.recorder.on_state()
-        if self._election.state.secret_versions != self._seen_versions:
+        # Under a new admin secret, the versions that a run inherits end no secret that anyone has had.
+        if not self._is_secret_generated and self._election.state.secret_versions != self._seen_versions:
             self._seen_versions = self._election.state.secret_versions
             self._context.tasks.start(self._record_if_possible())
 
@@ -114,6 +116,8 @@ class Registry:
             yield from self._end_secret(name, edit)
         else:
             yield from self._election.change_state(edit)
+            if ends_a_secret:
+                yield from self._record_if_possible()
         yield from self._context.index.reclaim()
         yield from self._see_rotation_through() if ends_a_secret else self._context.save_registry()
 

@@ -69,7 +69,7 @@ class Term:
         self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
         self._target = partial(target, self._catalog)
         self._replies, self.teams = Replies(context), Teams(context, run.secret)
-        self._registry = Registry(context, run.record_secret_versions)
+        self._registry = Registry(context, run)
         self._pins, self._removals = Pins(context), Removals(context)
         self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
         self._restorer = Restorer(context)

@@ -64,7 +64,9 @@ def _on_head(timeout_s: float, function: Callable[..., _Result], *arguments: Any
 
 def _read(state_path: str | None, name: str) -> SecretVersions:
     # A cluster may have ended secrets before it was given a state_path.
-    versions = read_versions(_default_folder() / name)
+    default = _default_folder() / name
+    # In a container, the home folder may be one that the user cannot enter.
+    versions = read_versions(default) if os.path.exists(default) else SecretVersions()
     return versions if state_path is None else versions.raised_to(read_versions(Path(state_path, name)))
 
 

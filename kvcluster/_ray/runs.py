@@ -34,7 +34,9 @@ class RunRecord(BaseModel):
     secret_versions: SecretVersions = SecretVersions()
 
     def as_run(self) -> Run:
-        return Run(self.run_id, self.config, self.secret, self.secret_versions)
+        return Run(
+            self.run_id, self.config, self.secret, self.secret_versions, is_secret_generated=self.is_secret_generated
+        )
 
     def encode(self) -> bytes:
         # A path that is not valid UTF-8 survives the standard library's escapes, but not pydantic's writer.

@@ -32,8 +32,11 @@ def file_name(admin_secret: str) -> str:
 
 
 def read_versions(path: Path) -> SecretVersions:
-    """Raises `OSError` for a file that cannot be understood, since ignoring it would revive secrets."""
-    return _read(path).secret_versions if os.path.exists(path) else SecretVersions()
+    """Raises `OSError` for a file that cannot be reached or understood, since ignoring it would revive secrets."""
+    try:
+        return _read(path).secret_versions
+    except (FileNotFoundError, NotADirectoryError):
+        return SecretVersions()
 
 
 def raise_versions(path: Path, versions: SecretVersions, is_generated: bool) -> None:

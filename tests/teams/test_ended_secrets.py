@@ -18,14 +18,17 @@ ADMIN = "fixed" * 8
 
 
 class RecordingCluster(LocalCluster):
-    def __init__(self, path, **settings):
-        self.path = path
+    def __init__(self, path, is_generated=False, **settings):
+        self.path, self.is_generated = path, is_generated
         super().__init__(secret=ADMIN, **settings)
 
     def start_manager(self, index):
-        record = partial(raise_versions, self.path, is_generated=False)
+        record = partial(raise_versions, self.path, is_generated=self.is_generated)
         self.run = dataclasses.replace(
-            self.run, secret_versions=read_versions(self.path), record_secret_versions=record
+            self.run,
+            secret_versions=read_versions(self.path),
+            record_secret_versions=record,
+            is_secret_generated=self.is_generated,
         )
         super().start_manager(index)
 
@@ -61,6 +64,14 @@ def test_versions_that_only_a_disk_tier_knew_are_recorded(path, tmp_path):
         wait_until(lambda: read_versions(path).of("a") == 1)
 
 
+def test_under_a_new_admin_secret_nothing_is_written_until_a_secret_ends(path):
+    with RecordingCluster(path, is_generated=True, groups={"a": {"secret_version": 1}}) as cluster:
+        cluster.admin.set_group("a", GroupConfig(quota_bytes=1 << 30, secret_version=1), is_configured=True)
+        assert not path.parent.exists()
+        cluster.admin.set_group("a", GroupConfig(secret_version=2), is_configured=True)
+        assert read_versions(path).of("a") == 2
+
+
 def test_an_end_that_cannot_be_recorded_is_refused_unless_the_configuration_has_it(path):
     path.parent.touch()
     with RecordingCluster(path, groups={"a": {}}) as cluster:
@@ -89,6 +100,13 @@ def test_a_record_that_cannot_be_read_is_not_taken_for_an_empty_one(path, conten
     path.write_bytes(content)
     with pytest.raises(OSError, match=cause):
         read_versions(path)
+
+
+def test_a_state_path_that_cannot_be_entered_is_not_taken_for_an_empty_one(path):
+    # Unlike a folder's mode, this stops root too.
+    path.parent.symlink_to(path.parent)
+    with pytest.raises(OSError, match=path.name):
+        ended_secrets._read(str(path.parent), path.name)
 
 
 def test_the_record_is_bounded_and_forgets_no_end(path):
