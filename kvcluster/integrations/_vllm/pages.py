@@ -16,6 +16,8 @@ from kvcluster._contract.types import Int64Array
 from kvcluster.integrations._vllm.identity import unsupported
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+# Many fit in the buffer that pages pass through on a device.
+_MAX_UNIT_BYTES = 64 << 10
 
 
 @dataclass
@@ -83,7 +85,7 @@ class Pages:
 
 
 class Units:
-    """All layers as one tensor, whose rows are the largest pieces that every page is made of.
+    """All layers as one tensor, whose rows are pieces that every page is made of.
 
     On CUDA each layer has an allocation of its own, and indexing them one by one takes a launch for each. So `memory`
     spans them all, with whatever lies between them. Only the rows that `rows_of` gives may be touched.
@@ -94,7 +96,9 @@ class Units:
         first = min(stack.data_ptr() for stack in stacks)
         starts = [(stack.data_ptr() - first) // word.itemsize for stack in stacks]
         strides = (stride for stack in stacks for stride in stack.stride()[:-1])
-        unit_words = math.gcd(*starts, *strides, *(stack.shape[-1] for stack in stacks))
+        unit_words = math.gcd(
+            _MAX_UNIT_BYTES // word.itemsize, *starts, *strides, *(stack.shape[-1] for stack in stacks)
+        )
         first_rows, page_strides, num_rows = [], [], 0
         for start, stack in zip(starts, stacks, strict=True):
             offsets = np.array(start)

@@ -82,7 +82,7 @@ class Staged:
         self._stream = self._module.Stream() if self._module is torch.cpu else self._module.Stream(device, priority=-1)
         self._is_asynchronous = self._module is not torch.cpu
         self._buffers = [_HostBuffer(self._allocate(batch_bytes)) for _ in range(num_buffers)]
-        self._piece = torch.empty(min(_PIECE_BYTES, batch_bytes), dtype=torch.uint8, device=device)
+        self._piece = torch.empty(_PIECE_BYTES, dtype=torch.uint8, device=device)
 
     def read(self, parts: list[tuple[Pages, Int64Array]], fence: Any) -> list[Any]:
         staged = self._stage(parts)
@@ -131,8 +131,6 @@ class Staged:
     def _pieces(self, pages: Pages, numbers: Int64Array, pages_on_host: Any) -> Iterator[tuple[Any, Any, Any]]:
         """For each piece: its rows of the pages' memory, and its bytes on the host and on the device."""
         unit_bytes = pages.units.unit_bytes
-        if unit_bytes > len(self._piece):
-            self._piece = self._piece.new_empty(unit_bytes)
         num_rows = len(self._piece) // unit_bytes
         on_device = self._piece[: num_rows * unit_bytes].view(num_rows, unit_bytes)
         on_host = pages_on_host.view(-1, unit_bytes).split(num_rows)
