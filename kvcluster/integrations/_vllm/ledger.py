@@ -13,7 +13,7 @@ from kvcluster.integrations._vllm.jobs import Job, Outcome, Verdict
 
 COUNTERS = {
     "lookups": "Requests that were looked up in kvcluster.",
-    "unanswered_lookups": "Look-ups that counted as misses because kvcluster was down or late.",
+    "unanswered_lookups": "Look-ups that missed because kvcluster was down or late, or the weights still unread.",
     "uncacheable_requests": "Requests that kvcluster has no keys for.",
     "loaded_tokens": "Tokens whose KV was loaded from kvcluster.",
     "failed_load_tokens": "Tokens that were found in kvcluster, but could not be loaded.",

@@ -248,10 +248,14 @@ class Planner:
             if self._now_s() <= progress.asked_at_s + _ORIGIN_TIMEOUT_S:
                 return False
             self._overdue = progress.pending.unfinished
-        progress.origin, progress.pending = progress.pending.settle(), None
-        if progress.origin is not None:
-            progress.chain = KeyChain(request, self._block_size, progress.origin)
+        self._settle_origin(progress)
         return True
+
+    def _settle_origin(self, progress: _Progress) -> None:
+        if progress.pending is not None:
+            progress.origin, progress.pending = progress.pending.settle(), None
+            if progress.origin is not None:
+                progress.chain = KeyChain(progress.request, self._block_size, progress.origin)
 
     def _awaits_instance(self, progress: _Progress) -> bool:
         """An idle engine does not hear that its workers know their weights by now, so a request waits for one step."""
@@ -301,13 +305,14 @@ class Planner:
 
     def _run(self, progress: _Progress, num_tokens: int) -> None:
         """Keep track of what the request builds on in this step, and of the pages that it writes."""
+        # vLLM does not let a request wait that would load nothing anyway.
+        self._settle_origin(progress)
         request, origin = progress.request, progress.origin
         start, stop = request.num_computed_tokens, request.num_computed_tokens + num_tokens
         # vLLM also goes back without a look-up, when another connector's load fails in the middle of a step.
         if not progress.num_run_tokens or start < min(progress.num_run_tokens, request.num_prompt_tokens):
             # What is computed again is offered again, in case that is because its load failed.
             progress.num_local_blocks, progress.num_labelled_tokens = start // self._block_size, 0
-            progress.pending = None
             if origin is not None:
                 self._provenance.check_prefix(request.request_id, origin, start)
             self._count_usage(progress)
