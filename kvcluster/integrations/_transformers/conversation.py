@@ -42,6 +42,8 @@ class Conversation:
             raise ValueError(f"window must be at most the model's {kv.max_positions} positions, got {window}")
         self.window, self.num_keep, self.num_shifts = window, num_keep, 0
         self._prefix: SharedPrefix | None = None
+        # Whether the cache may differ from what the model would compute in the next turn.
+        self._is_stale = False
         self._start_over([])
 
     @property
@@ -88,8 +90,7 @@ class Conversation:
     def _start_over(self, tokens: list[int]) -> None:
         # A private cache is not what the text alone gives, so it is neither published nor replaced by hits.
         self._cache, self._is_private = new_cache(), False
-        # A stale one may not be what the model would compute in the next turn.
-        self._is_stale: bool = False
+        self._is_stale = False
         # The tokens that the cache holds, and those that have not been through the model yet.
         self._cached: list[int] = []
         self._pending: list[int] = list(tokens)
