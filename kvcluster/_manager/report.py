@@ -69,7 +69,7 @@ def build_status(
         warnings=[],
     )
     if election.state.is_holding_back:
-        spaces = index.table.pools[[link.number for link in context.links.by_number.values() if not link.is_closed]]
+        spaces = index.table.pools[[number for number, link in context.links.by_number.items() if not link.is_closed]]
         status.held_back = HeldBackStatus(
             num_blocks=int(spaces["num_held_back_parts"].sum()),
             used_bytes=int(spaces["held_back_bytes"].sum()),

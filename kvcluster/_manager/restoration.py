@@ -10,6 +10,7 @@ Epochs rise only along one line of states. A late pool's generations therefore s
 A change to what the serving pools may hold or serve raises the epoch, so that a new term reads them again.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -44,7 +45,9 @@ def is_news(state: State, saved: State | None) -> bool:
 def with_reports(state: State, reports: Collection[PoolReport]) -> State:
     """Take over the pools' states, newest first, and stop waiting for these pools."""
     states = [report.saved for report in reports if report.saved is not None]
-    for saved in sorted(states, key=lambda each: (each.epoch, each.number), reverse=True):
+    # Where the disks have no run in common, most of them decide which are the foreign ones.
+    sizes = Counter(map(_first_run, states))
+    for saved in sorted(states, key=lambda each: (sizes[_first_run(each)], each.epoch, each.number), reverse=True):
         if is_news(state, saved):
             state = _with_news(state, saved)
     # A pool whose state is damaged can no longer say what was removed.
@@ -81,15 +84,26 @@ def with_written(state: State, uid: int) -> State:
     return replace(state, restoration=replace(restoration, unwritten_uids=restoration.unwritten_uids - {uid}))
 
 
+def is_complete(state: State) -> bool:
+    """Whether all pools have reported that are worth the wait. Foreign ones know nothing of the others' blocks."""
+    return state.restoration is None or state.awaited_pools <= state.restoration.foreign_pools
+
+
 def released(state: State) -> State:
-    """Serve the parts that were held back, unless a pool is still awaited."""
-    if state.restoration is None or not state.is_holding_back or state.awaited_pools:
+    """Serve the parts that were held back. The state must be complete."""
+    if state.restoration is not None and state.awaited_pools:
+        doubtful = state.restoration.foreign_pools & state.members.keys()
+        state = _with_earlier_parts_discarded(state, dict.fromkeys(doubtful, _LAST)).without_members(
+            {*state.awaited_pools}
+        )
+    if state.restoration is None:
         return state
     ended = replace(
         state.restoration,
         is_holding_back=False,
-        has_every_removal=False,
+        foreign_pools=frozenset(),
         pending_removals=[],
+        has_every_removal=False,
         unwritten_uids=frozenset(),
     )
     return replace(state, epoch=state.epoch + 1, restoration=ended)
@@ -103,6 +117,10 @@ def without_pools(state: State, pool_ids: set[str]) -> State:
     restoration = replace(state.restoration, numbers=dict.fromkeys(state.restoration.numbers, _LAST))
     state = replace(state, restoration=restoration).without_members(pool_ids | state.awaited_pools)
     return released(_with_earlier_parts_discarded(state, dict.fromkeys(state.members, _LAST)))
+
+
+def _first_run(state: State) -> str:
+    return [*state.merged_runs, state.run_id][0]
 
 
 def _taken_over(state: State) -> dict[str, int]:
@@ -162,9 +180,13 @@ def _with_news(state: State, saved: State) -> State:
     new_uids = merged.uids - state.uids
     if ours is None:
         ours = theirs or Restoration(saved.run_id, saved.number, new_pools, has_every_removal=True)
-        ours = replace(ours, has_every_removal=ours.has_every_removal and not is_related)
+        # Pools that were foreign to the last run may have served in it.
+        ours = replace(ours, has_every_removal=ours.has_every_removal and not is_related, foreign_pools=frozenset())
     else:
-        ours = replace(ours, pools=ours.pools | new_pools)
+        # A further state of the foreign pools may know of both sides, so from then on all are waited for.
+        foreign_pools = frozenset() if is_related and ours.foreign_pools & saved.members.keys() else ours.foreign_pools
+        foreign_pools |= frozenset() if is_related else new_pools
+        ours = replace(ours, pools=ours.pools | new_pools, foreign_pools=foreign_pools)
     newest = {run_id: max(known.get(run_id, -1), told.get(run_id, -1)) for run_id in merged.merged_runs}
     removed_ids = dict.fromkeys([*_inherited_removed_ids(state), *_inherited_removed_ids(saved), *saved.removed_ids])
     restoration = replace(

@@ -6,7 +6,7 @@ from kvcluster._contract.directory import Announcement
 from kvcluster._contract.errors import KVClusterError
 from kvcluster._manager.context import Context
 from kvcluster._manager.links import Link
-from kvcluster._manager.restoration import PoolReport, is_news, released, with_reports, with_written
+from kvcluster._manager.restoration import PoolReport, is_complete, is_news, released, with_reports, with_written
 from kvcluster._manager.state import State, decode_state
 from kvcluster._manager.tasks import Task
 
@@ -66,7 +66,7 @@ class Restorer:
             self._context.tasks.start(self._release())
 
     def _may_release(self, state: State) -> bool:
-        if not state.is_holding_back or state.awaited_pools:
+        if not state.is_holding_back or not is_complete(state):
             return False
         if any(is_news(state, report.saved) for report in self._reports.values()):
             return False

@@ -90,6 +90,8 @@ class Restoration(msgspec.Struct, frozen=True):
     is_holding_back: bool = False
     # The members that have not reported in this run.
     awaited_pools: frozenset[str] = frozenset()
+    # Members from runs that have none in common with the first restored one, such as a disk that a purge missed.
+    foreign_pools: frozenset[str] = frozenset()
     # For each earlier run, the number of its newest state that has been taken over.
     numbers: dict[str, int] = {}
     # What pools that have not reported must remove, whatever its generation.
@@ -239,9 +241,16 @@ def bounded_record(removals: list[Removal]) -> list[Removal]:
             return removals
         uid = max(weights, key=weights.__getitem__)
         heavy = [each for each in removals if each.uid == uid]
-        pools = frozenset().union(*(each.pools for each in heavy))
-        whole = Removal(uid, max(each.before_generation for each in heavy), pools=pools)
-        removals = [*(each for each in removals if each.uid != uid), whole]
+        # Each pool keeps what is newer than its own last removal, unless that would not make the record shorter.
+        wholes: list[Removal] = []
+        pools: frozenset[str] = frozenset()
+        for each in sorted(heavy, key=lambda each: each.before_generation, reverse=True):
+            if not each.pools <= pools:
+                wholes.append(Removal(uid, each.before_generation, pools=each.pools - pools))
+                pools |= each.pools
+        if len(wholes) > weights[uid]:
+            wholes = [replace(wholes[0], pools=pools)]
+        removals = [*(each for each in removals if each.uid != uid), *wholes]
 
 
 def pack_keys(keys: Int64Array) -> bytes:

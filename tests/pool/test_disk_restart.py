@@ -7,7 +7,8 @@ import pytest
 
 from kvcluster import ClientErrorCode, GroupConfig, KVClusterError, QueryType, Stub
 from kvcluster._client.drains import drain
-from tests.harness import LocalCluster, wait_until
+from kvcluster._contract.directory import announce_live_nodes
+from tests.harness import DictStore, LocalCluster, wait_until
 from tests.pool.disk_support import BLOCK_BYTES, MEMORY_BLOCKS, chain, num_readable, put, settings
 
 KEYS = chain(0, 3 * MEMORY_BLOCKS)
@@ -214,6 +215,29 @@ def test_a_block_that_is_written_while_it_is_held_back_is_served_and_kept_once(t
         assert (cluster.status().held_back.num_blocks, cluster.status().used_bytes) == (0, len(keys) * BLOCK_BYTES)
 
 
+def test_a_live_node_is_awaited_also_if_no_disk_knows_of_its_pool(tmp_path):
+    with LocalCluster(**settings(tmp_path)) as cluster:
+        put(cluster.cache(), KEYS)
+    announce_live_nodes(store := DictStore(), ["node-0", "node-1"])
+    with LocalCluster(store=store, **settings(tmp_path, cold_start_wait_s=0)) as cluster:
+        assert cluster.status().held_back.awaited_nodes == ["node-1"] and not listed(cluster, KEYS)
+        cluster.start_pool(1)
+        wait_until(lambda: cluster.status().held_back is None)
+        cluster.wait_for_pools()
+        assert num_readable(cluster.cache(), KEYS) == len(KEYS)
+
+
+def test_a_pool_that_is_later_than_the_registry_in_shared_files_keeps_its_blocks(tmp_path):
+    both = settings(tmp_path / "disk", gateway=True, shared_files_path=str(tmp_path / "files"), cold_start_wait_s=0)
+    with LocalCluster(**both) as cluster:
+        put(cluster.cache(), KEYS)
+    with LocalCluster(0, **both) as cluster:
+        wait_until(lambda: cluster.status().instances)
+        cluster.start_pool(0)
+        cluster.wait_for_pools()
+        assert num_readable(cluster.cache(), KEYS) == len(KEYS)
+
+
 def test_a_drain_leaves_held_back_blocks_where_they_are(tmp_path):
     with LocalCluster(3, **settings(tmp_path)) as cluster:
         for number in range(3):
@@ -247,6 +271,28 @@ def test_a_disk_from_an_older_run_brings_no_removed_instance_back(tmp_path):
     with LocalCluster(2, **settings(folder)) as cluster:
         assert [each.instance_id for each in cluster.status().instances] == ["instance"]
         assert [num_readable(cluster.cache(), keys) for keys in [*chains, chain(2, 64)]] == [64, 64, 64]
+
+
+@pytest.mark.parametrize("is_there_at_the_start", [False, True])
+def test_a_disk_that_a_purge_missed_costs_the_others_nothing(tmp_path, is_there_at_the_start):
+    folder, backup = tmp_path / "disk", tmp_path / "backup"
+    with LocalCluster(2, **settings(folder)) as cluster:
+        put(cluster.cache("purged", node_id="node-1"), chain(5, 8))
+        missed = cluster.pools[1]._folder.path
+    shutil.move(missed, backup)
+    shutil.rmtree(folder)
+    with LocalCluster(2, **settings(folder)) as cluster:
+        chains = fill_two_pools(cluster)
+    if is_there_at_the_start:
+        shutil.move(backup, missed)
+    with LocalCluster(2 + is_there_at_the_start, **settings(folder, cold_start_wait_s=1)) as cluster:
+        if not is_there_at_the_start:
+            shutil.move(backup, missed)
+            cluster.start_pool(2)
+        cluster.wait_for_pools()
+        wait_until(lambda: cluster.status().held_back is None)
+        assert [num_readable(cluster.cache(), keys) for keys in chains] == [64, 64]
+        assert num_readable(cluster.cache("purged"), chain(5, 8)) == 0
 
 
 def test_purge_deletes_the_data_of_live_and_dead_pools_and_nothing_else(tmp_path):

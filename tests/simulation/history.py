@@ -78,6 +78,8 @@ class History:
         self._part_of_content = {}
         self._data_lost_at_s = {}
         self._newest_states = {}
+        # When blocks began to be held back, and when that ended.
+        self._holds = []
         self._pool_at = {}
         self.begin_run()
 
@@ -92,8 +94,8 @@ class History:
         self.parts[instance_id, key].append(part)
         return part, content
 
-    def new_removal(self, instance_id, keys=None, **details):
-        self.removals.append(Removal(instance_id, keys, self._scheduler.now_s, **details))
+    def new_removal(self, instance_id, keys=None, **time_range):
+        self.removals.append(Removal(instance_id, keys, self._scheduler.now_s, **time_range))
         return self.removals[-1]
 
     def lose_data(self, pool_id):
@@ -145,6 +147,16 @@ class History:
                 for pool_id, since_s in (part.copied_at_s | {part.pool_id: part.started_s}).items()
             )
             and not any(removal.may_have_taken(part) for removal in self.removals)
+            and not self._may_be_replaced(part)
+        )
+
+    def _may_be_replaced(self, part):
+        """A block that is held back makes way for a new write of its key."""
+        writes = [each for each in self.parts[part.instance_id, part.key] if each.granted_s is not None]
+        return any(
+            part.started_s < since_s < each.granted_s and each.started_s < until_s
+            for each in writes
+            for since_s, until_s in self._holds
         )
 
     def on_send(self, end, message):
@@ -185,13 +197,20 @@ class History:
     def _note_discards(self, last, state):
         if last is None:
             return
+        if state.is_holding_back and not last.is_holding_back:
+            self._holds.append((self._scheduler.now_s, math.inf))
+        elif last.is_holding_back and not state.is_holding_back:
+            self._holds = [(since_s, min(until_s, self._scheduler.now_s)) for since_s, until_s in self._holds]
         # What was held back goes with a pool that is forgotten before it has reported.
         for pool_id in self._pool_at.values() if last.awaited_pools - state.members.keys() else ():
             self.lose_data(pool_id)
-        # An instance that only late pools know of is replaced by one that is registered under its id meanwhile.
+        # A registration that only late pools know of yields to one that is made, or written to, meanwhile.
         if state.epoch == last.epoch and (state.restoration is None or state.is_holding_back):
-            for instance_id in state.instances.keys() - last.instances.keys():
-                self.new_removal(instance_id, acknowledged_s=self._scheduler.now_s, is_binding=False)
+            used = state.uids - last.uids
+            used |= last.restoration.unwritten_uids - state.restoration.unwritten_uids if state.restoration else set()
+            uids = {name: instance.uid for name, instance in state.instances.items() if instance.uid in used}
+            for part in (part for parts in self.parts.values() for part in parts):
+                part.is_finished &= uids.get(part.instance_id, part.uid) == part.uid
 
 
 def _describe(state):

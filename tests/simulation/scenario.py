@@ -194,6 +194,11 @@ class Scenario:
     def _get(self, client, instance_id):
         client.get(instance_id, self._chain())
 
+    def _get_removed(self, client, instance_id):
+        removals = [each for each in self._world.history.removals if each.instance_id == instance_id][-8:]
+        keys = [key for removal in removals for key in removal.keys or self._fresh_keys[instance_id][:8]]
+        client.get(instance_id, [self._random.choice(keys or self._chain())])
+
     def _match(self, client, instance_id):
         client.match(instance_id, self._chain())
 
@@ -332,7 +337,10 @@ class Scenario:
             world.start_missing()
             world.return_host(first)
             self._after(random.uniform(1, 3), random.choice([self._crash_leader, self._crash, lambda: None]))
+            self._after(world.config.cold_start_wait_s + 0.2, partial(hurry, {self._get_removed: 1}))
 
+        hurry = partial(self._start_hurried_client, OUTSIDE)
+        self._after(0.3, partial(hurry, {self._remove: 4, self._trim: 1}))
         world.delay_pool(first)
         for process in world.running(f"pool-{first}"):
             process.kill()

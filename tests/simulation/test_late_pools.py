@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvcluster._manager import state
 from kvcluster._manager.state import decode_state, encode_state
 from tests.simulation.audit import audit
 from tests.simulation.scripting import KEYS, await_new_leader, put_on
@@ -121,6 +122,20 @@ def test_an_instance_that_only_the_late_pool_saw_removed_keeps_nothing_but_new_w
         assert ("one" in world.state.instances) == is_written_meanwhile
         assert hits(client, [*KEYS, 9]) == [0, 0, 0, is_written_meanwhile] and client.get("two", [7]) == 1
         audit(world)
+
+
+def test_a_record_that_overflows_when_the_late_pool_reports_spares_the_others_new_writes(monkeypatch):
+    monkeypatch.setattr(state, "MAX_MISSED_KEYS", 3)
+    with World(**DISK) as world:
+        client = put_on(world, "host-0")
+        stop_pool(world, 0)
+        assert client.remove("one", [1, 2])
+        (start,) = restart(world, 1)
+        assert client.remove("one", [11, 12])
+        put_on(world, "host-0", [9])
+        start()
+        world.run_for(SETTLE_S)
+        assert hits(client, [1, 2, 9]) == [0, 0, 1]
 
 
 def test_a_forgotten_pool_takes_what_was_held_back_but_no_later_write():

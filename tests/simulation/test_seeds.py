@@ -10,6 +10,7 @@ import pytest
 
 from kvcluster._client import transfers
 from kvcluster._manager.election import Election
+from kvcluster._manager.index import Index
 from kvcluster._manager.state import State
 from kvcluster._manager.writes import Writes
 from kvcluster._pool.directory import Directory
@@ -59,6 +60,11 @@ def without_missed_removals(patch):
     patch.setattr(State, "with_missed", lambda state, *_: state)
 
 
+def without_holding_back(patch):
+    load = Index.load
+    patch.setattr(Index, "load", lambda index, pool, entries, unwanted, _: load(index, pool, entries, unwanted))
+
+
 def without_checksums(patch):
     for name in ("copy_parts", "hash_parts"):
         real = getattr(transfers, name)
@@ -95,6 +101,7 @@ def without_the_writes_timeout(patch):
         (without_checksums, {1}),
         (without_the_writers_hold, {2}),
         (without_missed_removals, {3}),
+        (without_holding_back, {3}),
         (without_fencing, {4}),
         (without_the_lease, {3, 4}),
         (without_the_writes_timeout, {5}),
