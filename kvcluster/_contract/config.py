@@ -78,7 +78,7 @@ class Config(BaseModel):
         default=1 << 26, ge=16, le=1 << 29, description="The most blocks indexed, counting each spec."
     )
     cold_start_wait_s: Seconds = Field(
-        default=30.0, ge=0, description="How long disk tiers wait for their peers after a restart."
+        default=30.0, ge=0, description="How long clients wait for all disk tiers after a restart."
     )
     forget_pool_after_s: Seconds = Field(
         default=3600.0, gt=0, description="How long a lost pool's blocks may still come back."
