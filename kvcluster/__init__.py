@@ -7,15 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvcluster._client.async_cache import AsyncCache
-    from kvcluster._client.cache import Cache
-    from kvcluster._client.stub import Stub
+    from kvcluster._client.cache.async_cache import AsyncCache
+    from kvcluster._client.cache.cache import Cache
+    from kvcluster._client.stub.stub import Stub
     from kvcluster._connect import connect
-    from kvcluster._contract.config import Config, GroupConfig
-    from kvcluster._contract.errors import ClientErrorCode, KVClusterError
-    from kvcluster._contract.status import Status
-    from kvcluster._contract.types import CacheLocationStatus, ModelDeployment, PutResult, QueryType
-    from kvcluster._ray.cluster import Cluster, attach, start
+    from kvcluster._core.errors import ClientErrorCode, KVClusterError
+    from kvcluster._core.settings.config import Config, GroupConfig
+    from kvcluster._core.status import Status
+    from kvcluster._core.types import CacheLocationStatus, ModelDeployment, PutResult, QueryType
+    from kvcluster._ray.lifecycle.cluster import Cluster, attach, start
 
 __all__ = [
     "AsyncCache",
@@ -38,15 +38,15 @@ __all__ = [
 __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
-    "_client.async_cache": ("AsyncCache",),
-    "_client.cache": ("Cache",),
-    "_client.stub": ("Stub",),
+    "_client.cache.async_cache": ("AsyncCache",),
+    "_client.cache.cache": ("Cache",),
+    "_client.stub.stub": ("Stub",),
     "_connect": ("connect",),
-    "_contract.config": ("Config", "GroupConfig"),
-    "_contract.errors": ("ClientErrorCode", "KVClusterError"),
-    "_contract.status": ("Status",),
-    "_contract.types": ("CacheLocationStatus", "ModelDeployment", "PutResult", "QueryType"),
-    "_ray.cluster": ("Cluster", "attach", "start"),
+    "_core.settings.config": ("Config", "GroupConfig"),
+    "_core.errors": ("ClientErrorCode", "KVClusterError"),
+    "_core.status": ("Status",),
+    "_core.types": ("CacheLocationStatus", "ModelDeployment", "PutResult", "QueryType"),
+    "_ray.lifecycle.cluster": ("Cluster", "attach", "start"),
 }
 
 

@@ -2,11 +2,11 @@
 
 import os
 
-from kvcluster._client.stub import Stub
-from kvcluster._contract.config import cluster_name
-from kvcluster._contract.secret import secret_from_environment
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.settings.config import cluster_name
+from kvcluster._core.settings.secret import secret_from_environment
+from kvcluster._net.sockets import split_address
 from kvcluster._ray.discovery import ByName
-from kvcluster._wire.sockets import split_address
 
 
 def connect(

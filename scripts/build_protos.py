@@ -8,7 +8,7 @@ from pathlib import Path
 
 from grpc_tools import protoc
 
-PROTOS = Path(__file__).resolve().parents[1] / "kvcluster" / "_gateway" / "protos"
+PROTOS = Path(__file__).resolve().parents[1] / "kvcluster" / "_tair" / "gateway" / "protos"
 
 if __name__ == "__main__":
     output = sys.argv[1] if len(sys.argv) > 1 else PROTOS / "descriptors.binpb"

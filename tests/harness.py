@@ -8,11 +8,11 @@ import time
 import numpy as np
 
 from kvcluster import Cache, Config, ModelDeployment, Stub
-from kvcluster._client.admin import Admin
-from kvcluster._contract.run import Node, Run
+from kvcluster._client.admin.admin import Admin
+from kvcluster._core.run import Node, Run
 from kvcluster._manager.service import ManagerService
+from kvcluster._pool.memory.orphans import delete_unlocked_arenas
 from kvcluster._pool.service import PoolService
-from kvcluster._storage.orphans import delete_unlocked_arenas
 
 MODEL = ModelDeployment(model_name="model", dtype="bf16")
 

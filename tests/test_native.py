@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import pytest
 
-from kvcluster._native import _CacheFiles, bind
+from kvcluster._core.kernels import _CacheFiles, bind
 
 
 class State(NamedTuple):

@@ -6,17 +6,17 @@ from typing import Annotated, NoReturn
 import typer
 
 from kvcluster import __version__
-from kvcluster._cli.admin import add_admin_commands
-from kvcluster._cli.bench import bench
-from kvcluster._cli.clean import clean
-from kvcluster._cli.cluster import down, env, status, up
-from kvcluster._cli.dashboards import dashboards
-from kvcluster._cli.drain import drain
-from kvcluster._cli.events import events
-from kvcluster._cli.optimize import optimize
+from kvcluster._cli.commands.admin import add_admin_commands
+from kvcluster._cli.commands.bench import bench
+from kvcluster._cli.commands.clean import clean
+from kvcluster._cli.commands.cluster import down, env, status, up
+from kvcluster._cli.commands.dashboards import dashboards
+from kvcluster._cli.commands.drain import drain
+from kvcluster._cli.commands.events import events
+from kvcluster._cli.commands.optimize import optimize
+from kvcluster._cli.commands.replay import replay
 from kvcluster._cli.printing import printable
-from kvcluster._cli.replay import replay
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._core.errors import KVClusterError
 
 _INTERRUPTED = 130
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from kvcluster._cli.settings import read_flags
-from kvcluster._contract.config import Config, load_config
+from kvcluster._core.settings.config import Config, load_config
 
 if TYPE_CHECKING:
-    from kvcluster._client.admin import Admin
-    from kvcluster._client.stub import Stub
+    from kvcluster._client.admin.admin import Admin
+    from kvcluster._client.stub.stub import Stub
 
 Name = Annotated[str | None, typer.Option("--name", help="The cluster's name.", show_default="default")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")]
@@ -49,7 +49,7 @@ def open_stub(name: str | None, config_file: Path | None) -> "Stub":
 
 
 def open_admin(name: str | None, config_file: Path | None) -> "Admin":
-    from kvcluster._client.admin import Admin
+    from kvcluster._client.admin.admin import Admin
 
     stub = open_stub(name, config_file)
     admin = Admin(stub)

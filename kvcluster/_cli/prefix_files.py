@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvcluster._contract.text import name_of_file, read_text_file
+from kvcluster._core.settings.text import name_of_file, read_text_file
 
 _MAX_BYTES = 64 << 20
 # As in an answer of vLLM's /tokenize, a tokenizer's output and an event.

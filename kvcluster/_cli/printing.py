@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from kvcluster._cli.times import format_time
-from kvcluster._contract.sizes import format_size
+from kvcluster._core.settings.sizes import format_size
 from kvcluster._metrics.definitions import NODE_ID_CHARS
 
 if TYPE_CHECKING:
-    from kvcluster._contract.status import GroupStatus, InstanceStatus, PinStatus, Status
+    from kvcluster._core.status import GroupStatus, InstanceStatus, PinStatus, Status
 
 
 def printable(text: str) -> str:

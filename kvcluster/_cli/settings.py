@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from kvcluster._contract.config import Config, setting_from_text
-from kvcluster._contract.sizes import format_size
+from kvcluster._core.settings.config import Config, setting_from_text
+from kvcluster._core.settings.sizes import format_size
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _FIELDS = {name: field for name, field in Config.model_fields.items() if name != "version"}

@@ -3,7 +3,7 @@
 import time
 from datetime import datetime
 
-from kvcluster._contract.durations import parse_duration
+from kvcluster._core.settings.durations import parse_duration
 
 
 def parse_time(text: str) -> float:

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kvcluster._contract.config import describe_invalid
-from kvcluster._contract.definition import InstanceDefinition
-from kvcluster._contract.types import InstanceInfo, ModelDeployment, QueryType
+from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.settings.config import describe_invalid
+from kvcluster._core.types import InstanceInfo, ModelDeployment, QueryType
 
 
 def define_instance(

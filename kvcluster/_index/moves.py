@@ -11,8 +11,9 @@ trims select, and by which it is known as the original's *twin* after a failover
 
 import numpy as np
 
-from kvcluster._contract.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, ROW
-from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._core.kernels import i64, kernel, subroutine
+from kvcluster._core.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, ROW
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.table import (
     MAX_SPARE_PARTS,
     PREVIOUS_IS_LISTED,
@@ -24,7 +25,6 @@ from kvcluster._index.table import (
     set_spare,
     take_slot,
 )
-from kvcluster._native import kernel, subroutine
 
 # Generations are never used again, so this names nothing once its parts have gone, whoever has the block's row then.
 LOCATION = np.dtype([("generation", "i8"), ("block", "i4")], align=True)
@@ -43,9 +43,9 @@ def blocks_in(table: Table, pool: int, start: int, stop: int) -> Int32Array:
     """The blocks among these rows that have a part to move out of the pool."""
     found, num_found = np.empty(stop - start, np.int32), 0
     for block in range(start, stop):
-        part = table.tree.blocks[block].first_part + 0
+        part = i64(table.tree.blocks[block].first_part)
         while part and not _must_move(table, part, pool):
-            part = table.parts[part].next + 0
+            part = i64(table.parts[part].next)
         found[num_found] = block
         num_found += part != 0
     return found[:num_found]
@@ -77,24 +77,24 @@ def movable(table: Table, blocks: Int32Array, pool: int, max_parts: int, max_byt
     num_blocks = num_parts = num_bytes = 0
     while num_blocks < len(blocks) and num_parts < max_parts and num_bytes < max_bytes:
         owner = table.tree.blocks[blocks[num_blocks]]
-        part = owner.first_part + 0
+        part = i64(owner.first_part)
         while part:
             if _must_move(table, part, pool):
                 num_parts += 1
-                num_bytes += part_bytes(table, owner.instance + 0, table.parts[part].spec + 0)
-            part = table.parts[part].next + 0
+                num_bytes += part_bytes(table, i64(owner.instance), i64(table.parts[part].spec))
+            part = i64(table.parts[part].next)
         num_blocks += 1
     found, num_parts = np.empty(num_parts, MOVABLE), 0
     for position in range(num_blocks):
         owner = table.tree.blocks[blocks[position]]
-        part = owner.first_part + 0
+        part = i64(owner.first_part)
         while part:
             if _must_move(table, part, pool):
                 row = found[num_parts]
                 row.part, row.block, row.position = part, blocks[position], position
-                row.num_bytes = part_bytes(table, owner.instance + 0, table.parts[part].spec + 0)
+                row.num_bytes = part_bytes(table, i64(owner.instance), i64(table.parts[part].spec))
                 num_parts += 1
-            part = table.parts[part].next + 0
+            part = i64(table.parts[part].next)
     return found, num_blocks
 
 
@@ -103,7 +103,7 @@ def add_copies(table: Table, parts: Records, generations: Int64Array, pool: int)
     """List and hold a copy of each part. Returns the originals' rows, and the copies' rows and entries, without uid."""
     rows, copies, entries = np.empty(len(parts), ROW), np.empty(len(parts), ROW), np.empty(len(parts), ENTRY)
     for index in range(len(parts)):
-        block, old_part = parts[index].block + 0, parts[index].part + 0
+        block, old_part = i64(parts[index].block), i64(parts[index].part)
         owner, old, row, entry = table.tree.blocks[block], table.parts[old_part], rows[index], entries[index]
         row.key, row.generation, row.position, row.spec = owner.key, old.generation, index, old.spec
         row.pool, row.slot, row.num_bytes = old.pool, old.slot, parts[index].num_bytes
@@ -117,7 +117,7 @@ def add_copies(table: Table, parts: Records, generations: Int64Array, pool: int)
         entry.flags = (HAS_PARENT if owner.parent else 0) | (HAS_PREVIOUS if old.previous else 0)
         entry.parent_key = entry.previous_key = table.tree.blocks[owner.parent].key
 
-        part = add_part(table, block, old.spec + 0, entry)
+        part = add_part(table, block, i64(old.spec), entry)
         table.parts[part].previous = old.previous
         if old.previous == PREVIOUS_IS_LISTED:
             entry.previous_key = table.previous_keys[part] = table.previous_keys[old_part]
@@ -132,9 +132,9 @@ def switch(table: Table, originals: Records, copies: Records) -> tuple[Int32Arra
     """Serve the copies that are still listed. Returns their blocks, or 0, and their parts' number and bytes."""
     served, num_parts, num_bytes = np.empty(len(copies), np.int32), 0, 0
     for index in range(len(copies)):
-        block, served[index] = copies[index].block + 0, 0
+        block, served[index] = i64(copies[index].block), 0
         owner = table.tree.blocks[block]
-        part = owner.first_part + 0
+        part = i64(owner.first_part)
         while part:
             listed = table.parts[part]
             if listed.generation == copies[index].generation and not listed.is_serving:
@@ -143,11 +143,11 @@ def switch(table: Table, originals: Records, copies: Records) -> tuple[Int32Arra
                 owner.num_holds -= 1
                 served[index] = block
                 num_parts += 1
-                num_bytes += part_bytes(table, owner.instance + 0, listed.spec + 0)
+                num_bytes += part_bytes(table, i64(owner.instance), i64(listed.spec))
             # A copy is listed ahead of its original.
             elif listed.generation == originals[index].generation and served[index]:
                 set_spare(table, block, part, np.bool_(True))
-            part = listed.next + 0
+            part = i64(listed.next)
         if served[index]:
             recount_serving_specs(table, block)
     return served, num_parts, num_bytes
@@ -155,13 +155,13 @@ def switch(table: Table, originals: Records, copies: Records) -> tuple[Int32Arra
 
 @subroutine
 def _twin_of(table: Table, block: int, part: int, after_generation: int) -> int:
-    listed, other = table.parts[part], table.tree.blocks[block].first_part + 0
+    listed, other = table.parts[part], i64(table.tree.blocks[block].first_part)
     while other:
         twin = table.parts[other]
         is_same = twin.spec == listed.spec and twin.created_us == listed.created_us
         if is_same and twin.is_serving and twin.pool != listed.pool and twin.generation > after_generation:
             break
-        other = twin.next + 0
+        other = i64(twin.next)
     return int(other)
 
 
@@ -181,16 +181,16 @@ def retirable(table: Table, locations: Records) -> BoolArray:
     """Which of these spare locations have a newer twin for every part. The others are no longer spare."""
     has_twins = np.empty(len(locations), np.bool_)
     for index in range(len(locations)):
-        block, generation = locations[index].block + 0, locations[index].generation
+        block, generation = i64(locations[index].block), locations[index].generation
         has_twins[index] = True
-        part = table.tree.blocks[block].first_part + 0
+        part = i64(table.tree.blocks[block].first_part)
         while part:
             if table.parts[part].generation == generation and not _twin_of(table, block, part, generation):
                 has_twins[index] = False
-            part = table.parts[part].next + 0
-        part = 0 if has_twins[index] else table.tree.blocks[block].first_part + 0
+            part = i64(table.parts[part].next)
+        part = 0 if has_twins[index] else i64(table.tree.blocks[block].first_part)
         while part:
             if table.parts[part].generation == generation:
                 set_spare(table, block, part, np.bool_(False))
-            part = table.parts[part].next + 0
+            part = i64(table.parts[part].next)
     return has_twins

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from kvcluster._contract.records import ROW
-from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, QueryType, Records
+from kvcluster._core.kernels import i64, kernel, prefetch
+from kvcluster._core.records import ROW
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, QueryType, Records
 from kvcluster._index.table import Table, next_mark, part_bytes
 from kvcluster._index.tree import Tree, find_all
-from kvcluster._native import kernel, prefetch
 
 _BATCH_GET = int(QueryType.QT_BATCH_GET)
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
@@ -81,6 +81,6 @@ def locate(table: Table, chain: Int32Array, skipped: BoolArray, specs: Int32Arra
                 found, row = table.parts[part_of_spec[spec]], rows[num_rows]
                 row.key, row.position, row.spec = block.key, position, spec
                 row.generation, row.pool, row.slot = found.generation, found.pool, found.slot
-                row.num_bytes = part_bytes(table, block.instance + 0, spec + 0)
+                row.num_bytes = part_bytes(table, i64(block.instance), i64(spec))
                 num_rows += 1
     return rows[:num_rows]

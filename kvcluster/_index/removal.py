@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcluster._contract.records import NO_POOL, ROW
-from kvcluster._contract.types import Int32Array, Int64Array, Records
+from kvcluster._core.kernels import i64, kernel, prefetch
+from kvcluster._core.records import NO_POOL, ROW
+from kvcluster._core.types import Int32Array, Int64Array, Records
 from kvcluster._index.table import (
     Table,
     charge,
@@ -18,7 +19,6 @@ from kvcluster._index.table import (
     take_slot,
 )
 from kvcluster._index.tree import Tree, find_or_add, free_if_unused
-from kvcluster._native import kernel, prefetch
 
 _NEVER = (1 << 63) - 1
 
@@ -54,12 +54,12 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
     rows, emptied = np.empty(max_rows, ROW), np.empty(len(blocks), np.int32)
     num_rows = num_emptied = 0
     for index in range(len(blocks)):
-        block = blocks[index] + 0
+        block = i64(blocks[index])
         owner, first_row = rows_of_blocks[block], num_rows
-        kept, part = 0, owner.first_part + 0
+        kept, part = 0, i64(owner.first_part)
         while part:
             listed = table.parts[part]
-            following = listed.next + 0
+            following = i64(listed.next)
             if (
                 (len(generations) == 0 or listed.generation == generations[index])
                 and (only.pool == NO_POOL or listed.pool == only.pool)
@@ -68,7 +68,7 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                 and (listed.is_held_back or not only.only_held_back)
                 and only.begin_us <= listed.created_us < only.end_us
             ):
-                num_bytes = part_bytes(table, owner.instance + 0, listed.spec + 0)
+                num_bytes = part_bytes(table, i64(owner.instance), i64(listed.spec))
                 row = rows[num_rows]
                 row.key, row.generation, row.position, row.spec = owner.key, listed.generation, index, listed.spec
                 row.pool, row.slot, row.num_bytes = listed.pool, listed.slot, num_bytes
@@ -78,7 +78,7 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                 else:
                     owner.first_part = following
                 if listed.is_held_back:
-                    count_held_back(table, listed.pool + 0, num_bytes, np.int64(-1))
+                    count_held_back(table, i64(listed.pool), num_bytes, np.int64(-1))
                 elif not listed.is_serving:
                     owner.num_holds -= 1
                 if listed.is_spare:
@@ -88,7 +88,7 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                     space = table.pools[listed.pool]
                     space.used_bytes -= round_up(num_bytes, space.granule_bytes)
                     space.num_parts -= 1
-                    return_slot(table, listed.pool + 0, listed.slot + 0)
+                    return_slot(table, i64(listed.pool), i64(listed.slot))
                 listed.next = totals.first_free_part
                 totals.first_free_part = part
                 totals.num_parts -= 1

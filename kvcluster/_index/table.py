@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcluster._contract import limits
-from kvcluster._contract.records import HAS_PREVIOUS, NO_POOL
-from kvcluster._contract.types import Int64Array, Records
+from kvcluster._core import limits
+from kvcluster._core.kernels import i64, reserve, subroutine
+from kvcluster._core.records import HAS_PREVIOUS, NO_POOL
+from kvcluster._core.types import Int64Array, Records
 from kvcluster._index.tree import Tree, new_tree
-from kvcluster._native import reserve, subroutine
 
 # A block's parts form a list, newest first. As with blocks, an id is a row number and 0 means none.
 PART = np.dtype(
@@ -148,7 +148,7 @@ def add_part(table: Table, block: int, spec: int, entry: np.record) -> int:
     new.spec, new.pool, new.is_serving, new.previous = spec, NO_POOL, False, _NO_PREVIOUS
     new.next, new.is_spare, new.is_held_back = row.first_part, False, False
     row.first_part = part
-    charge(table, block, part_bytes(table, row.instance + 0, spec))
+    charge(table, block, part_bytes(table, i64(row.instance), spec))
     return part
 
 
@@ -185,7 +185,7 @@ def set_spare(table: Table, block: int, part: int, is_spare: np.bool_) -> None:
     listed, owner = table.parts[part], table.tree.blocks[block]
     change = int(is_spare) - int(listed.is_spare)
     listed.is_spare = is_spare
-    num_bytes, space = part_bytes(table, owner.instance + 0, listed.spec + 0), table.pools[listed.pool]
+    num_bytes, space = part_bytes(table, i64(owner.instance), i64(listed.spec)), table.pools[listed.pool]
     table.usage[FIRST_QUEUE_USAGE + np.int64(owner.queue)].used_bytes -= change * num_bytes
     space.spare_bytes += change * round_up(num_bytes, space.granule_bytes)
     space.num_spare_parts += change
@@ -210,7 +210,7 @@ def take_slot(table: Table, pool: int) -> int:
     space.first_free_slot = table.free_slots[row].next
     table.free_slots[row].next = totals.first_free_slot_row
     totals.first_free_slot_row = row
-    return int(table.free_slots[row].slot + 0)
+    return i64(table.free_slots[row].slot)
 
 
 @subroutine

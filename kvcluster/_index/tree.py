@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcluster._contract.limits import MAX_PINNED_KEYS
-from kvcluster._contract.types import Int32Array, Int64Array, Records
-from kvcluster._native import kernel, prefetch, reserve, subroutine
+from kvcluster._core.kernels import i64, kernel, prefetch, reserve, subroutine
+from kvcluster._core.limits import MAX_PINNED_KEYS
+from kvcluster._core.types import Int32Array, Int64Array, Records
 
 BLOCK = np.dtype(
     [
@@ -91,7 +91,7 @@ def bucket_of(tree: Tree, instance: int, key: int) -> int:
 
 @subroutine
 def find(tree: Tree, instance: int, key: int) -> int:
-    block: int = tree.buckets[bucket_of(tree, instance, key)] + 0
+    block: int = i64(tree.buckets[bucket_of(tree, instance, key)])
     while block and (tree.blocks[block].key != key or tree.blocks[block].instance != instance):
         block = tree.blocks[block].next
     return block
@@ -116,7 +116,7 @@ def find_all(tree: Tree, instance: int, keys: Int64Array) -> Int32Array:
 @subroutine
 def _link(tree: Tree, block: int) -> None:
     row = tree.blocks[block]
-    bucket = bucket_of(tree, row.instance + 0, row.key)
+    bucket = bucket_of(tree, i64(row.instance), row.key)
     row.next = tree.buckets[bucket]
     tree.buckets[bucket] = block
 
@@ -128,7 +128,7 @@ def expect_blocks(tree: Tree, num_blocks: int) -> None:
     if totals.num_rows > _MAX_REHASHED_ROWS or num_buckets < 2 * totals.num_buckets:
         return
     for row in tree.blocks[: totals.num_rows]:
-        tree.buckets[bucket_of(tree, row.instance + 0, row.key)] = 0
+        tree.buckets[bucket_of(tree, i64(row.instance), row.key)] = 0
     totals.num_buckets = num_buckets
     while totals.bucket_mask < num_buckets - 1:
         totals.bucket_mask = 2 * totals.bucket_mask + 1
@@ -165,7 +165,7 @@ def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
         tree.buckets[source] = 0
         while moving:
             following = tree.blocks[moving].next
-            _link(tree, moving + 0)
+            _link(tree, i64(moving))
             moving = following
     return block
 
@@ -193,7 +193,7 @@ def attach(tree: Tree, block: int, parent: int) -> None:
 @subroutine
 def leave_parent(blocks: Records, block: int) -> int:
     """Stop counting a departing block as a child, and return its parent or 0. `delete` must follow."""
-    parent: int = blocks[block].parent + 0
+    parent: int = i64(blocks[block].parent)
     if parent:
         blocks[parent].num_children -= 1
     return parent
@@ -209,7 +209,7 @@ def free_if_unused(tree: Tree, block: int) -> None:
     row = tree.blocks[block]
     if row.instance == 0 or row.num_bytes or row.parent or not is_evictable(tree.blocks, block):
         return
-    bucket = bucket_of(tree, row.instance + 0, row.key)
+    bucket = bucket_of(tree, i64(row.instance), row.key)
     if tree.buckets[bucket] == block:
         tree.buckets[bucket] = row.next
     else:
@@ -229,10 +229,10 @@ def delete(tree: Tree, departed: Int32Array) -> None:
     """Free blocks that the policy has evicted or forgotten, or keep them as ghosts."""
     tree.totals[0].num_deletions += 1
     for block in departed:
-        prefetch(tree.buckets, bucket_of(tree, tree.blocks[block].instance + 0, tree.blocks[block].key))
+        prefetch(tree.buckets, bucket_of(tree, i64(tree.blocks[block].instance), tree.blocks[block].key))
     for block in departed:
         row = tree.blocks[block]
         parent = row.parent
         row.parent = row.num_bytes = 0
-        free_if_unused(tree, block + 0)
-        free_if_unused(tree, parent + 0)
+        free_if_unused(tree, i64(block))
+        free_if_unused(tree, i64(parent))

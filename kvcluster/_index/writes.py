@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kvcluster._contract import limits
-from kvcluster._contract.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, NO_POOL, ROW
-from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._contract.writes import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NEVER_SKIPPED, NO_SPEC_SET, UNWRITABLE
+from kvcluster._core import limits
+from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
+from kvcluster._core.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, NO_POOL, ROW
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.moves import LOCATION, supersede_twin
 from kvcluster._index.table import (
     Table,
@@ -21,7 +21,7 @@ from kvcluster._index.table import (
     take_slot,
 )
 from kvcluster._index.tree import Tree, attach, bucket_of, find, find_all, find_or_add
-from kvcluster._native import kernel, prefetch, subroutine
+from kvcluster._index.write_rules import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NEVER_SKIPPED, NO_SPEC_SET, UNWRITABLE
 
 _LOAD_BATCH = 256
 _PREFETCHED_LEVELS = 3
@@ -75,7 +75,7 @@ def begin(
     num_parts = 0
     for position in range(len(keys)):
         key, spec_set, first_part = keys[position], set_of_key[position], num_parts
-        block = chain[position] + 0 if chain[position] else find(tree, instance, key)
+        block = i64(chain[position]) if chain[position] else find(tree, instance, key)
         is_live = _has_visible_part(table, block)
         if spec_set != NO_SPEC_SET and spec_set != UNWRITABLE and not (is_live and skip_rule == NEEDS_ANY_LOCATION):
             specs, mark, num_specs = spec_sets[spec_set], next_mark(table), 0
@@ -109,10 +109,10 @@ def begin(
                     num_parts += 1
         chain[position] = block if tree.blocks[block].num_bytes else 0
         if position and chain[position] and not tree.blocks[block].parent:
-            parent = chain[position - 1] + 0
+            parent = i64(chain[position - 1])
             attach(tree, block, parent if parent else find_or_add(tree, instance, queue, keys[position - 1]))
         for index in range(first_part, num_parts):
-            set_previous_key(table, block, part_ids[index] + 0, entries[index])
+            set_previous_key(table, block, i64(part_ids[index]), entries[index])
     return chain, rows[:num_parts], entries[:num_parts], part_ids[:num_parts]
 
 
@@ -157,7 +157,7 @@ def place(
         for index in range(start, stop):
             slot = take_slot(table, pool)
             rows[index].pool, rows[index].slot, entries[index].slot = pool, slot, slot
-            put_in_pool(table, part_ids[index] + 0, pool, slot, np.int64(rows[index].num_bytes))
+            put_in_pool(table, i64(part_ids[index]), pool, slot, np.int64(rows[index].num_bytes))
         start = stop
     return start, 0
 
@@ -206,7 +206,7 @@ def _prefetch_rows(tree: Tree, entries: Records, instances: Int32Array, start: i
     """Fetch what the next entries' searches will read, a level at a time, so that the cache misses overlap."""
     num_wanted = 0
     for index in range(start, min(len(entries), start + _LOAD_BATCH)):
-        entry, instance = entries[index], instances[index] + 0
+        entry, instance = entries[index], i64(instances[index])
         wanted[num_wanted] = bucket_of(tree, instance, entry.key)
         num_wanted += 1
         if entry.parent_key != entries[index - 1].key:
@@ -230,9 +230,9 @@ def _prefetch_rows(tree: Tree, entries: Records, instances: Int32Array, start: i
 def _sort_in_first_part(table: Table, block: int) -> None:
     """Pools are read side by side and return at any time, but a block's list must stay newest first."""
     owner, parts = table.tree.blocks[block], table.parts
-    newer = part = owner.first_part + 0
+    newer = part = i64(owner.first_part)
     while parts[newer].next and parts[parts[newer].next].generation > parts[part].generation:
-        newer = parts[newer].next + 0
+        newer = i64(parts[newer].next)
     if newer != part:
         owner.first_part = parts[part].next
         parts[part].next, parts[newer].next = parts[newer].next, part
@@ -252,14 +252,14 @@ def load(
     for index in range(len(entries)):
         if index % _LOAD_BATCH == 0:
             _prefetch_rows(tree, entries, instances, index, wanted)
-        entry, instance, previous = entries[index], instances[index] + 0, block
-        queue = queues[instance] + 0
+        entry, instance, previous = entries[index], i64(instances[index]), block
+        queue = i64(queues[instance])
         block = find_or_add(tree, instance, queue, entry.key)
         is_new = tree.blocks[block].num_bytes == 0
-        part = add_part(table, block, entry.spec + 0, entry)
+        part = add_part(table, block, i64(entry.spec), entry)
         is_held_back = entry.generation < first_served
         table.parts[part].is_serving, table.parts[part].is_held_back = not is_held_back, is_held_back
-        put_in_pool(table, part, pool, entry.slot + 0, np.int64(entry.num_bytes))
+        put_in_pool(table, part, pool, i64(entry.slot), np.int64(entry.num_bytes))
         if is_held_back:
             count_held_back(table, pool, np.int64(entry.num_bytes), np.int64(1))
         if entry.flags & HAS_PARENT and not tree.blocks[block].parent:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcluster._contract import limits
-from kvcluster._contract.errors import ClientErrorCode, KVClusterError, invalid_argument
-from kvcluster._contract.types import Int32Array, Records
+from kvcluster._core import limits
+from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._core.types import Int32Array, Records
 from kvcluster._index.table import Table
 from kvcluster._index.writes import instances_of
-from kvcluster._manager.state import Instance, State
+from kvcluster._manager.consensus.state import Instance, State
 
 
 @dataclass

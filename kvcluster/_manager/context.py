@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
-from kvcluster._contract.config import Config
-from kvcluster._contract.errors import KVClusterError
-from kvcluster._manager.election import Election
+from kvcluster._core.errors import KVClusterError
+from kvcluster._core.settings.config import Config
+from kvcluster._manager.consensus.election import Election
+from kvcluster._manager.consensus.state import encode_state
 from kvcluster._manager.index import Index
-from kvcluster._manager.links import Link, Links
-from kvcluster._manager.recorder import Recorder
-from kvcluster._manager.state import encode_state
+from kvcluster._manager.pools.links import Link, Links
 from kvcluster._manager.tasks import Task, Tasks
-from kvcluster._wire.interfaces import Reactor
+from kvcluster._manager.telemetry.recorder import Recorder
+from kvcluster._net.interfaces import Reactor
 
 
 @dataclass

@@ -5,8 +5,8 @@ from typing import Any
 
 from kvcluster._manager.tasks import Task
 from kvcluster._metrics.tally import Sample
-from kvcluster._wire.interfaces import Channel
-from kvcluster._wire.messages import Message
+from kvcluster._net.interfaces import Channel
+from kvcluster._protocol.messages import Message
 
 # Returns the reply, or None if it sends that itself.
 Handlers = Mapping[type, Callable[[Channel, Any], Message | None]]

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.config import PolicyName
-from kvcluster._contract.records import ENTRY, NO_POOL
-from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._eviction import new_policy
+from kvcluster._core.kernels import bind
+from kvcluster._core.records import ENTRY, NO_POOL
+from kvcluster._core.settings.config import PolicyName
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index import moves, queries, removal, tree, writes
+from kvcluster._index.eviction import new_policy
 from kvcluster._index.removal import PartFilter
 from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
 from kvcluster._manager.catalog import Catalog, ListedInstance
-from kvcluster._native import bind
 
 _EVERY_PART = PartFilter()
 _HELD_BACK_PARTS = PartFilter(only_held_back=1)
@@ -25,7 +25,7 @@ _SLOTS_PER_SLICE = 1 << 15
 
 
 class WriteRequest(NamedTuple):
-    """Key i takes the specs in `spec_sets[set_of_key[i]]`. `_contract.writes` explains the rest."""
+    """Key i takes the specs in `spec_sets[set_of_key[i]]`. `_index.write_rules` explains the rest."""
 
     keys: Int64Array
     spec_sets: BoolArray

@@ -5,17 +5,17 @@ import math
 from collections.abc import Callable
 from random import Random
 
-from kvcluster._contract.directory import Announcement
-from kvcluster._contract.run import Run, Store
-from kvcluster._manager.election import LEASE_S, Election
-from kvcluster._manager.outbox import Outbox
+from kvcluster._core.announcements import Announcement
+from kvcluster._core.run import Run, Store
+from kvcluster._manager.consensus.election import LEASE_S, Election
+from kvcluster._manager.consensus.state import State
 from kvcluster._manager.spare_index import SpareIndex
-from kvcluster._manager.state import State
+from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._manager.term import Term
-from kvcluster._wire import messages as m
-from kvcluster._wire.admin_messages import Campaign
-from kvcluster._wire.interfaces import Channel, Reactor
-from kvcluster._wire.stalls import Stalls
+from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._net.stalls import Stalls
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.admin_messages import Campaign
 
 _log = logging.getLogger(__name__)
 
@@ -122,5 +122,12 @@ class Manager:
         reason = "this manager is a standby" if self.term is None else self.term.obstacle()
         managers = [election.me, *(peer.announcement for peer in election.peers.values())]
         return m.Leadership(
-            election.epoch, state.run_id, election.me.name, leader, managers, not reason, reason, num_parts
+            epoch=election.epoch,
+            run_id=state.run_id,
+            name=election.me.name,
+            leader=leader,
+            managers=managers,
+            is_serving=not reason,
+            reason=reason,
+            num_parts=num_parts,
         )

@@ -7,21 +7,21 @@ from random import SystemRandom
 
 import numpy as np
 
-from kvcluster._contract.config import Config, PolicyName, port_of_manager
-from kvcluster._contract.definition import InstanceDefinition
-from kvcluster._contract.directory import Announcement, announce_manager, announced_managers, manager_name
-from kvcluster._contract.run import Node, Run, Store
-from kvcluster._contract.types import QueryType
-from kvcluster._contract.writes import NEEDS_ANY_LOCATION
-from kvcluster._manager import journal
-from kvcluster._manager.files.claims import release_storages, wait_for_preset_storage
+from kvcluster._core.announcements import Announcement, announce_manager, announced_managers, manager_name
+from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.run import Node, Run, Store
+from kvcluster._core.settings.config import Config, PolicyName, port_of_manager
+from kvcluster._core.types import QueryType
+from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
+from kvcluster._manager.consensus import journal
+from kvcluster._manager.consensus.state import Group, Instance, State
 from kvcluster._manager.index import Index, WriteRequest
 from kvcluster._manager.manager import Manager
-from kvcluster._manager.moves import compile_moves
-from kvcluster._manager.removal_table import RemovalTable
-from kvcluster._manager.state import Group, Instance, State
-from kvcluster._wire.reactor import SocketReactor
-from kvcluster._wire.sockets import naming_the_port, split_address
+from kvcluster._manager.pools.moves import compile_moves
+from kvcluster._manager.serving.removal_table import RemovalTable
+from kvcluster._net.reactor import SocketReactor
+from kvcluster._net.sockets import naming_the_port, split_address
+from kvcluster._tair.storage.claims import release_storages, wait_for_preset_storage
 
 
 class ManagerService:

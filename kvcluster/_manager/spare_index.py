@@ -4,9 +4,9 @@ import mmap
 
 import numpy as np
 
-from kvcluster._contract.config import Config
+from kvcluster._core.kernels import madvise
+from kvcluster._core.settings.config import Config
 from kvcluster._manager.index import Index
-from kvcluster._native import madvise
 
 _MIN_PARTS_PER_STEP = 1 << 15
 # Some 10 ms of page faults. A standby serves no look-ups, and heartbeats can wait that long.

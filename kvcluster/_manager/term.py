@@ -8,39 +8,39 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvcluster._contract.errors import ClientErrorCode, KVClusterError
-from kvcluster._contract.records import GENERATION_EPOCH_SHIFT, ROW
-from kvcluster._contract.run import Run
+from kvcluster._core.errors import ClientErrorCode, KVClusterError
+from kvcluster._core.records import GENERATION_EPOCH_SHIFT, ROW
+from kvcluster._core.run import Run
 from kvcluster._index.removal import PartFilter
+from kvcluster._manager.admin.expiry import Expiry
+from kvcluster._manager.admin.explanations import Explanations
+from kvcluster._manager.admin.registry import Registry, check_group
+from kvcluster._manager.admin.report import build_status, seen_by_group
+from kvcluster._manager.consensus.election import Election
+from kvcluster._manager.consensus.handover import HandingOver
+from kvcluster._manager.consensus.state import Group
 from kvcluster._manager.context import Context
-from kvcluster._manager.drains import Drains
-from kvcluster._manager.election import Election
-from kvcluster._manager.expiry import Expiry
-from kvcluster._manager.explanations import Explanations
+from kvcluster._manager.drain.drains import Drains
 from kvcluster._manager.feature import Feature
-from kvcluster._manager.files.feature import shared_files
-from kvcluster._manager.gauges import TermGauges
-from kvcluster._manager.handover import HandingOver
-from kvcluster._manager.links import Links
-from kvcluster._manager.lookups import Lookups, target
-from kvcluster._manager.membership import Membership
-from kvcluster._manager.outbox import Outbox
-from kvcluster._manager.pins import Pins
-from kvcluster._manager.recorder import Recorder
-from kvcluster._manager.registry import Registry, check_group
-from kvcluster._manager.removals import Removals
-from kvcluster._manager.replies import Replies
-from kvcluster._manager.report import build_status, seen_by_group
-from kvcluster._manager.restorer import Restorer
+from kvcluster._manager.pools.links import Links
+from kvcluster._manager.pools.membership import Membership
+from kvcluster._manager.pools.restorer import Restorer
+from kvcluster._manager.serving.lookups import Lookups, target
+from kvcluster._manager.serving.pins import Pins
+from kvcluster._manager.serving.removals import Removals
+from kvcluster._manager.serving.replies import Replies
+from kvcluster._manager.serving.teams import Teams
+from kvcluster._manager.serving.writes import Writes
 from kvcluster._manager.spare_index import SpareIndex
-from kvcluster._manager.state import Group
 from kvcluster._manager.tasks import Chore, Task
-from kvcluster._manager.teams import Teams
-from kvcluster._manager.writes import Writes
-from kvcluster._wire import admin_messages as a
-from kvcluster._wire import messages as m
-from kvcluster._wire.interfaces import Channel, Reactor
-from kvcluster._wire.messages import array
+from kvcluster._manager.telemetry.gauges import TermGauges
+from kvcluster._manager.telemetry.outbox import Outbox
+from kvcluster._manager.telemetry.recorder import Recorder
+from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._protocol import admin_messages as a
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.messages import array
+from kvcluster._tair.leader.feature import shared_files
 
 _RECLAIM_INTERVAL_S = 1.0
 # Far more than the writes between two ticks can take.
@@ -87,7 +87,9 @@ class Term:
             m.FinishWrite: self._writes.finish,
             m.Describe: lambda _, request: self._describe(request.instance_id, request.for_group),
             m.ReportBad: self._forget_bad_parts,
-            m.ListPools: lambda *_: m.Located(epoch, 0, m.NO_BYTES, self.links.version, self.links.addresses),
+            m.ListPools: lambda *_: m.Located(
+                epoch=epoch, pools_version=self.links.version, pools=self.links.addresses
+            ),
             m.GetStatus: self._report,
         }
         self._slow_handlers: dict[type, Callable[[Any], Task[m.Message | None]]] = {
@@ -160,7 +162,7 @@ class Term:
                     f"a manager takes no {type(request).__name__}", ClientErrorCode.ER_SERVICE_UNSUPPORTED
                 )
         except KVClusterError as error:
-            channel.send(m.Failure(self.epoch, error.code, str(error)))
+            channel.send(m.Failure(epoch=self.epoch, code=error.code, text=str(error)))
 
     def on_close(self, channel: Channel) -> None:
         if link := self.links.by_channel.get(channel):
@@ -209,7 +211,13 @@ class Term:
     def _describe(self, instance_id: str, for_group: str) -> m.Registration:
         instance = self._catalog.named(instance_id, for_group)
         definition = replace(instance.definition, instance_id=instance_id)
-        return m.Registration(self.epoch, instance.uid, instance.group.key_hash, definition, self._storage_configs)
+        return m.Registration(
+            epoch=self.epoch,
+            uid=instance.uid,
+            key_hash=instance.group.key_hash,
+            definition=definition,
+            storage_configs=self._storage_configs,
+        )
 
     def _register(self, request: m.Register) -> Task[m.Message]:
         instance = self._catalog.named(
@@ -241,7 +249,7 @@ class Term:
     def _forget_bad_parts(self, _: Channel, request: m.ReportBad) -> m.Done:
         if instance := self._catalog.by_uid.get(request.uid):
             self._index.drop_generations(instance, array(request.rows, ROW), PartFilter(only_serving=1))
-        return m.Done(self.epoch)
+        return m.Done(epoch=self.epoch)
 
     def _report(self, _: Channel, request: m.GetStatus) -> m.StatusReport:
         status = build_status(
@@ -252,4 +260,4 @@ class Term:
         if request.for_group:
             check_group(self.context.election.state, request.for_group)
             status = seen_by_group(self.context, status, request.for_group)
-        return m.StatusReport(self.epoch, status.model_dump_json())
+        return m.StatusReport(epoch=self.epoch, json=status.model_dump_json())

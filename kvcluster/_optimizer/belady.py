@@ -4,8 +4,8 @@ import heapq
 
 import numpy as np
 
-from kvcluster._contract.types import BoolArray, Int32Array, Records
-from kvcluster._native import nogil_kernel
+from kvcluster._core.kernels import i64, nogil_kernel
+from kvcluster._core.types import BoolArray, Int32Array, Records
 from kvcluster._optimizer.workload import Workload
 
 _NEVER = 0
@@ -48,7 +48,7 @@ def _hit_tokens(steps: Records, is_local: BoolArray, next_use: Int32Array, capac
             elif step.is_prefix_match:
                 is_counting = False
             used_tokens -= step.block_size * is_cached[position]
-            following = next_use[position] + 0
+            following = i64(next_use[position])
             if (
                 following != _NEVER
                 and not is_cached[following]

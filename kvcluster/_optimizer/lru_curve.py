@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._eviction.ranks import add_weight, weight_before
-from kvcluster._native import nogil_kernel
+from kvcluster._core.kernels import nogil_kernel
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._index.eviction.ranks import add_weight, weight_before
 from kvcluster._optimizer.workload import Workload
 
 

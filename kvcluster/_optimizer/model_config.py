@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvcluster._contract.text import read_text_file
+from kvcluster._core.settings.text import read_text_file
 
 _NESTED_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
 # What a multimodal model says once for all its parts.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from kvcluster._contract.sizes import format_size
+from kvcluster._core.settings.sizes import format_size
 from kvcluster._optimizer.model_config import ModelFields, as_count, read_model_fields
 from kvcluster._optimizer.model_layers import Kind, Layer, read_layers
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvcluster._contract.sizes import format_size
+from kvcluster._core.settings.sizes import format_size
 from kvcluster._optimizer.lru_curve import LruCurve
 from kvcluster._optimizer.plan import Point, Report
 

@@ -9,9 +9,9 @@ from typing import Literal, cast, get_args
 import numpy as np
 from pydantic import BaseModel
 
-from kvcluster._contract.config import PolicyName
-from kvcluster._contract.sizes import format_size
-from kvcluster._eviction import new_policy
+from kvcluster._core.settings.config import PolicyName
+from kvcluster._core.settings.sizes import format_size
+from kvcluster._index.eviction import new_policy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import LruCurve, lru_curve
 from kvcluster._optimizer.simulate import simulated_hit_rate

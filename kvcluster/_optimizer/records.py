@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from kvcluster._contract.text import SAVE_AS_UTF_8
+from kvcluster._core.settings.text import SAVE_AS_UTF_8
 from kvcluster._optimizer.entries import Entry, read_entries
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvcluster._contract.types import BoolArray, Int32Array, Records
-from kvcluster._eviction.policy import Policy
+from kvcluster._core.kernels import i64, kernel
+from kvcluster._core.types import BoolArray, Int32Array, Records
+from kvcluster._index.eviction.policy import Policy
 from kvcluster._index.tree import Tree, attach, delete, find, find_or_add, new_tree
-from kvcluster._native import kernel
 from kvcluster._optimizer.workload import Workload
 
 # Ids are already distinct across instances, and all share one quota.
@@ -69,7 +69,7 @@ def _match(tree: Tree, ids: Int32Array, is_local: BoolArray, is_prefix_match: bo
     chain = np.zeros(len(ids), np.int32)
     num_hits = 0
     for position in range(len(ids)):
-        block = 0 if is_local[position] else find(tree, np.int64(_INSTANCE), ids[position] + 0)
+        block = 0 if is_local[position] else find(tree, np.int64(_INSTANCE), i64(ids[position]))
         if tree.blocks[block].num_bytes:
             chain[position] = block
         elif not is_local[position]:
@@ -86,7 +86,7 @@ def _add(tree: Tree, ids: Int32Array, block_size: int) -> tuple[Int32Array, Int3
     chain, added = np.empty(len(ids), np.int32), np.empty(len(ids), np.int32)
     num_added = 0
     for position in range(len(ids)):
-        block = find_or_add(tree, np.int64(_INSTANCE), np.int64(_QUEUE), ids[position] + 0)
+        block = find_or_add(tree, np.int64(_INSTANCE), np.int64(_QUEUE), i64(ids[position]))
         chain[position] = block
         if tree.blocks[block].num_bytes == 0:
             tree.blocks[block].num_bytes = block_size
@@ -94,7 +94,7 @@ def _add(tree: Tree, ids: Int32Array, block_size: int) -> tuple[Int32Array, Int3
             added[num_added] = block
             num_added += 1
         if position:
-            attach(tree, block, chain[position - 1] + 0)
+            attach(tree, block, i64(chain[position - 1]))
     return chain, added[:num_added]
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kvcluster._contract import events
-from kvcluster._contract.keys import as_int64
-from kvcluster._contract.limits import MAX_OPEN_WRITES
-from kvcluster._contract.masks import pack_mask, selected
-from kvcluster._contract.types import BoolArray, Int64Array
-from kvcluster._native import kernel
+from kvcluster._core import events
+from kvcluster._core.kernels import kernel
+from kvcluster._core.keys import as_int64
+from kvcluster._core.limits import MAX_OPEN_WRITES
+from kvcluster._core.masks import pack_mask, selected
+from kvcluster._core.types import BoolArray, Int64Array
 from kvcluster._optimizer.entries import Entry
 from kvcluster._optimizer.records import Mask, Record, read_records
 

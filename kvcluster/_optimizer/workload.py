@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._native import kernel, prefetch, subroutine
+from kvcluster._core.kernels import kernel, prefetch, subroutine
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._optimizer.traces import Request
 
 STEP = np.dtype(

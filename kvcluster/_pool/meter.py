@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from kvcluster._contract.types import Records
+from kvcluster._core.types import Records
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Tally
-from kvcluster._wire import messages as m
-from kvcluster._wire.interfaces import Channel
+from kvcluster._net.interfaces import Channel
+from kvcluster._protocol import messages as m
 
 _REPORT_INTERVAL_S = 0.5
 
@@ -33,5 +33,5 @@ class Meter:
     def on_tick(self, leader: Channel | None, epoch: int, now_s: float) -> None:
         if leader is not None and now_s >= self._report_at_s and (changes := self._tally.take()):
             self._report_at_s = now_s + _REPORT_INTERVAL_S
-            leader.send(m.Counts(epoch, changes, "", dict(self._disk_bytes_by_uid)))
+            leader.send(m.Counts(epoch=epoch, changes=changes, disk_bytes_by_uid=dict(self._disk_bytes_by_uid)))
             self._disk_bytes_by_uid.clear()

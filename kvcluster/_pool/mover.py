@@ -6,18 +6,18 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.records import GRANTED, HAS_PARENT, ROW, STORED
-from kvcluster._contract.types import BoolArray, Int64Array, Records
-from kvcluster._pool.directory import Directory, Hold
-from kvcluster._pool.saver import STUCK_S
-from kvcluster._pool.tier import DiskTier
-from kvcluster._storage.arena import Arena
-from kvcluster._storage.checksum import hash_parts
-from kvcluster._storage.lookup import find_parts, stored_parents
-from kvcluster._wire import messages as m
-from kvcluster._wire.drain_messages import COPIED, DAMAGED, Copied, Copy, HashOpen
-from kvcluster._wire.interfaces import Channel, Reactor, Spans
-from kvcluster._wire.messages import array, blob
+from kvcluster._arena.arena import Arena
+from kvcluster._arena.checksum import hash_parts
+from kvcluster._arena.lookup import find_parts, stored_parents
+from kvcluster._core.records import GRANTED, HAS_PARENT, ROW, STORED
+from kvcluster._core.types import BoolArray, Int64Array, Records
+from kvcluster._net.interfaces import Channel, Reactor, Spans
+from kvcluster._pool.disk.saver import STUCK_S
+from kvcluster._pool.disk.tier import DiskTier
+from kvcluster._pool.memory.directory import Directory, Hold
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.drain_messages import COPIED, DAMAGED, Copied, Copy, HashOpen
+from kvcluster._protocol.messages import array, blob
 
 # For each step but the streaming, which has its own limit. A target may first have to wait for its disk.
 _STEP_PATIENCE_S = STUCK_S + 2.0
@@ -34,7 +34,14 @@ class Mover:
         if not 0 < len(rows) == len(copies):
             raise ValueError(f"cannot copy {len(rows)} parts to {len(copies)}")
         if len(self._jobs) >= _MAX_JOBS:
-            leader.send(Copied(order.epoch, order.call_id, m.Blob(len(rows)), "the pool is busy with earlier copies"))
+            leader.send(
+                Copied(
+                    epoch=order.epoch,
+                    call_id=order.call_id,
+                    outcomes=m.Blob(len(rows)),
+                    problem="the pool is busy with earlier copies",
+                )
+            )
             return
         job = _Job(self._arena, self._reactor, self._tier, leader, order)
         self._jobs[job.target] = job
@@ -116,7 +123,9 @@ class _Job:
             self._tier.loader.on_close(cast(Channel, self))
         if self._ready is not None:
             self._ready.release()
-        self._leader.send(Copied(self._order.epoch, self._order.call_id, blob(self._outcomes), problem))
+        self._leader.send(
+            Copied(epoch=self._order.epoch, call_id=self._order.call_id, outcomes=blob(self._outcomes), problem=problem)
+        )
 
     def _ask(self, request: m.Message, reply_type: type[m.Message], handle: Callable[..., None]) -> None:
         self._expected, self.give_up_at_s = (reply_type, handle), self._now_s() + _STEP_PATIENCE_S
@@ -138,7 +147,7 @@ class _Job:
             self.read_next()
             return
         self._ready = ready = _Ready(first + np.flatnonzero(found), checksums, parents[found], spans, done)
-        request = m.Open(self._order.epoch, blob(self._copies[ready.indexes]), 0)
+        request = m.Open(epoch=self._order.epoch, rows=blob(self._copies[ready.indexes]), mapping_id=0)
         self._ask(request, m.Accepted, lambda reply: self._stream(ready, reply))
 
     def _stream(self, ready: _Ready, opened: m.Accepted) -> None:
@@ -152,7 +161,7 @@ class _Job:
         def streamed() -> None:
             ready.release()
             if not self._is_over:
-                request = HashOpen(self._order.epoch, blob(ready.parents[is_taken]))
+                request = HashOpen(epoch=self._order.epoch, parents=blob(ready.parents[is_taken]))
                 self._ask(request, m.Reading, lambda reply: self._close(sent, answers, reply))
 
         self._ready, self.give_up_at_s = None, float("inf")
@@ -172,7 +181,7 @@ class _Job:
             self._outcomes[sent.indexes[is_intact & is_filled]] = COPIED
             self.read_next()
 
-        self._ask(m.Close(self._order.epoch, blob(sent.checksums), False), m.Accepted, closed)
+        self._ask(m.Close(epoch=self._order.epoch, checksums=blob(sent.checksums), store=False), m.Accepted, closed)
 
 
 def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, request: HashOpen, hold: Hold | None) -> None:
@@ -197,7 +206,7 @@ def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, request: Ha
 
     reactor.offload(
         hash_all,
-        lambda checksums: source.send(m.Reading(epoch, blob(found), blob(checksums))),
+        lambda checksums: source.send(m.Reading(epoch=epoch, found=blob(found), checksums=blob(checksums))),
         lambda _: source.close(),
     )
 

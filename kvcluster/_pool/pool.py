@@ -6,25 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcluster._contract.errors import ClientErrorCode, KVClusterError
-from kvcluster._contract.limits import MAX_PARTS_PER_CALL
-from kvcluster._contract.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, ROW, STORED
-from kvcluster._contract.types import Int32Array, Records
-from kvcluster._pool.directory import STREAM_HOLDER, Directory, Hold
+from kvcluster._arena.lookup import find_parts, stored_parents
+from kvcluster._core.errors import ClientErrorCode, KVClusterError
+from kvcluster._core.limits import MAX_PARTS_PER_CALL
+from kvcluster._core.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, ROW, STORED
+from kvcluster._core.types import Int32Array, Records
+from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._net.stalls import Stalls
+from kvcluster._pool.disk.directory import TieredDirectory
+from kvcluster._pool.disk.saver import STUCK_S
+from kvcluster._pool.disk.tier import DiskTier
+from kvcluster._pool.memory.directory import STREAM_HOLDER, Directory, Hold
 from kvcluster._pool.meter import Meter
 from kvcluster._pool.mover import Mover, hash_open_parts
-from kvcluster._pool.saver import STUCK_S
 from kvcluster._pool.scan_order import oldest_first
 from kvcluster._pool.teams import PoolTeams
-from kvcluster._pool.tier import DiskTier
-from kvcluster._pool.tiered import TieredDirectory
-from kvcluster._storage.lookup import find_parts, stored_parents
-from kvcluster._wire import messages as m
-from kvcluster._wire.admin_messages import Access
-from kvcluster._wire.drain_messages import Copy, HashOpen
-from kvcluster._wire.interfaces import Channel, Reactor
-from kvcluster._wire.messages import array, blob
-from kvcluster._wire.stalls import Stalls
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.admin_messages import Access
+from kvcluster._protocol.drain_messages import Copy, HashOpen
+from kvcluster._protocol.messages import array, blob
 
 _SCAN_CHUNK_ENTRIES = 8192
 # A client can arrive before the leader's grant does, since they come on different connections.
@@ -104,7 +104,7 @@ class Pool:
             self._refuse(channel, error)
 
     def _refuse(self, channel: Channel, error: Exception) -> None:
-        channel.send(m.Failure(self._epoch, ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, str(error)))
+        channel.send(m.Failure(epoch=self._epoch, code=ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, text=str(error)))
         channel.close()
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
@@ -140,7 +140,7 @@ class Pool:
         is_last = len(slots) <= _SCAN_CHUNK_ENTRIES
         self._unsent_slots = None if is_last else slots[_SCAN_CHUNK_ENTRIES:]
         entries = self._directory.stored_entries(slots[:_SCAN_CHUNK_ENTRIES])
-        leader.send(m.Entries(self._epoch, m.as_blob(entries.view(np.uint8)), is_last))
+        leader.send(m.Entries(epoch=self._epoch, entries=m.as_blob(entries.view(np.uint8)), is_last=is_last))
         return not is_last
 
     def save_to_disk(self) -> None:
@@ -155,7 +155,7 @@ class Pool:
 
     def _adopt(self, channel: Channel, order: m.Adopt) -> None:
         if self._is_outdated(order.epoch):
-            channel.send(m.Fenced(self._epoch))
+            channel.send(m.Fenced(epoch=self._epoch))
             return
         if order.epoch << GENERATION_EPOCH_SHIFT >= 1 << 62:
             raise ValueError(f"the generations of epoch {order.epoch} and its successors would not fit in 64 bits")
@@ -163,14 +163,22 @@ class Pool:
         self._newest_generation = max(self._newest_generation, (order.epoch << GENERATION_EPOCH_SHIFT) - 1)
         self._arena.header["epoch"] = self._epoch = order.epoch
         if self._leader is not None:
-            self._leader.send(m.Fenced(self._epoch))
+            self._leader.send(m.Fenced(epoch=self._epoch))
             self._leader.close()
         self._leader, self._unsent_slots = channel, None
         self._stored = slots, generations = self._directory.fail_open_writes()
         arena, num_slots = self._arena, int(slots[-1]) + 1 if len(slots) else 0
-        sizes = arena.memory_bytes, self._directory.capacity_bytes, self._directory.granule_bytes
-        where = str(arena.path.absolute()), arena.token
-        greeting = m.Greeting(self._epoch, arena.pool_id, *sizes, num_slots, len(slots), *where)
+        greeting = m.Greeting(
+            epoch=self._epoch,
+            pool_id=arena.pool_id,
+            memory_bytes=arena.memory_bytes,
+            capacity_bytes=self._directory.capacity_bytes,
+            granule_bytes=self._directory.granule_bytes,
+            num_slots=num_slots,
+            num_parts=len(slots),
+            arena_path=str(arena.path.absolute()),
+            arena_token=arena.token,
+        )
         if self._tier is not None:
             greeting.saved_state = self._tier.saver.newest_state
             greeting.newest_part_epoch = int(generations.max(initial=0)) >> GENERATION_EPOCH_SHIFT
@@ -212,10 +220,14 @@ class Pool:
             self._meter.granted(granted)
 
     def _commit(self, leader: Channel, order: m.Commit) -> None:
-        leader.send(m.Committed(self._epoch, order.call_id, blob(self._directory.commit(array(order.rows, ROW)))))
+        leader.send(
+            m.Committed(
+                epoch=self._epoch, call_id=order.call_id, stored=blob(self._directory.commit(array(order.rows, ROW)))
+            )
+        )
 
     def _sync(self, leader: Channel, order: m.Sync) -> None:
-        reply = m.Synced(self._epoch, order.number)
+        reply = m.Synced(epoch=self._epoch, number=order.number)
         self._settle(order.state, lambda: leader.send(reply))
 
     def _settle(self, state: bytes, done: Callable[[], None]) -> None:
@@ -226,7 +238,12 @@ class Pool:
 
     def _report(self, leader: Channel, _: m.Heartbeat | None) -> None:
         held_bytes = self._directory.held_bytes
-        vitals = m.Vitals(self._epoch, held_bytes, held_bytes + self._directory.slack_bytes, warning=self._warning)
+        vitals = m.Vitals(
+            epoch=self._epoch,
+            held_bytes=held_bytes,
+            reserved_bytes=held_bytes + self._directory.slack_bytes,
+            warning=self._warning,
+        )
         if self._tier is not None:
             self._tier.add_to(vitals)
         leader.send(vitals)
@@ -234,7 +251,7 @@ class Pool:
     def _report_lost(self, entries: Records) -> None:
         self._teams.on_freed()
         if self._leader is not None:
-            self._leader.send(m.Lost(self._epoch, blob(entries)))
+            self._leader.send(m.Lost(epoch=self._epoch, entries=blob(entries)))
 
     # Clients' requests.
 
@@ -288,7 +305,7 @@ class Pool:
         if not 0 <= request.mapping_id < 1 << 31:
             raise ValueError(f"{request.mapping_id} is not a mapping id")
         hold = self._holds[client] = self._directory.hold(rows, request.mapping_id or STREAM_HOLDER)
-        reply = m.Accepted(self._epoch, blob(hold.accepted))
+        reply = m.Accepted(epoch=self._epoch, rows=blob(hold.accepted))
         if request.mapping_id:
             client.send(reply)
         else:
@@ -302,13 +319,13 @@ class Pool:
         hold = self._holds.pop(client, None)
         if hold is None:
             raise ValueError("this connection has no write open")
-        client.send(m.Accepted(self._epoch, blob(self._directory.let_go(hold, checksums, request.store))))
+        client.send(m.Accepted(epoch=self._epoch, rows=blob(self._directory.let_go(hold, checksums, request.store))))
 
     def _put(self, client: Channel, request: m.Put, rows: Records) -> None:
         checksums, data = array(request.checksums, np.uint64), array(request.data, np.uint8)
         if len(rows) * ROW.itemsize < len(request.rows):
             checksums, data = checksums[: len(rows)], data[: int(rows["num_bytes"].sum())]
-        client.send(m.Accepted(self._epoch, blob(self._directory.put(rows, data, checksums, request.store))))
+        client.send(m.Accepted(epoch=self._epoch, rows=blob(self._directory.put(rows, data, checksums, request.store))))
 
     def _read(self, client: Channel, request: m.Read) -> None:
         self._meter.asked("read")
@@ -318,7 +335,9 @@ class Pool:
             return
         found, checksums, spans = find_parts(self._arena, rows, STORED)
         parents = blob(stored_parents(self._arena.entries, rows))
-        client.send_with_bytes(m.Reading(self._epoch, blob(found), blob(checksums), parents=parents), spans)
+        client.send_with_bytes(
+            m.Reading(epoch=self._epoch, found=blob(found), checksums=blob(checksums), parents=parents), spans
+        )
 
 
 def _rows(data: m.Blob) -> Records:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvcluster._contract.records import GENERATION_EPOCH_SHIFT
-from kvcluster._contract.types import Int32Array, Int64Array
+from kvcluster._core.records import GENERATION_EPOCH_SHIFT
+from kvcluster._core.types import Int32Array, Int64Array
 
 _LONG_RUN = 32
 

@@ -8,25 +8,25 @@ from functools import partial
 
 import numpy as np
 
-from kvcluster._contract.config import Config
-from kvcluster._contract.directory import Announcement, announce_pool, withdraw_pool
-from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.records import ENTRY, ROW
-from kvcluster._contract.run import Node, Run, Store
-from kvcluster._pool.directory import STREAM_HOLDER, Directory
+from kvcluster._arena.arena import Arena
+from kvcluster._arena.checksum import hash_parts
+from kvcluster._arena.lookup import compile_lookup
+from kvcluster._arena.supervisors import find_supervisor
+from kvcluster._core.announcements import Announcement, announce_pool, withdraw_pool
+from kvcluster._core.errors import KVClusterError
+from kvcluster._core.records import ENTRY, ROW
+from kvcluster._core.run import Node, Run, Store
+from kvcluster._core.settings.config import Config
+from kvcluster._net.reactor import SocketReactor
+from kvcluster._net.redirector import Signpost
+from kvcluster._net.sockets import naming_the_port
+from kvcluster._pool.disk.directory import TieredDirectory
+from kvcluster._pool.disk.folder import DiskFolder, claim_folder, purge_unlocked_folders
+from kvcluster._pool.memory.adoption import own_arena
+from kvcluster._pool.memory.directory import STREAM_HOLDER, Directory
+from kvcluster._pool.memory.resize import carry_over
 from kvcluster._pool.mover import compile_mover
 from kvcluster._pool.pool import Pool
-from kvcluster._pool.resize import carry_over
-from kvcluster._pool.tiered import TieredDirectory
-from kvcluster._storage.adoption import own_arena
-from kvcluster._storage.arena import Arena
-from kvcluster._storage.checksum import hash_parts
-from kvcluster._storage.disk_folder import DiskFolder, claim_folder, purge_unlocked_folders
-from kvcluster._storage.lookup import compile_lookup
-from kvcluster._storage.supervisors import find_supervisor
-from kvcluster._wire.reactor import SocketReactor
-from kvcluster._wire.signpost import Signpost
-from kvcluster._wire.sockets import naming_the_port
 
 _SCRATCH_BYTES = 4096
 _log = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvcluster._contract.types import BoolArray, Int64Array, Records
-from kvcluster._storage.arena import Arena
-from kvcluster._wire import messages as m
-from kvcluster._wire.admin_messages import Access
-from kvcluster._wire.interfaces import Channel, Spans
+from kvcluster._arena.arena import Arena
+from kvcluster._core.types import BoolArray, Int64Array, Records
+from kvcluster._net.interfaces import Channel, Spans
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.admin_messages import Access
 
 _ALLOWED = (m.Read, m.Put, m.Open, m.Close)
 # No part has it, so another group's part is refused exactly as an evicted one is.

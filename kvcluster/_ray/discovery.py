@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvcluster._contract.errors import ClientErrorCode, KVClusterError
-from kvcluster._ray import control
+from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._ray.gcs import Gcs
+from kvcluster._ray.private_ray import control
 from kvcluster._ray.process_tree import Rays, enclosing_rays, rays_of_drivers
 from kvcluster._ray.runs import find_managers
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._core.errors import KVClusterError
 
 _TIMEOUT_S = 2.0
 _ROOT_NAMESPACE = "kvcluster"

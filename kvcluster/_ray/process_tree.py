@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from kvcluster._ray import control
+from kvcluster._ray.private_ray import control
 
 _GCS_FLAG = "--gcs-address="
 

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvcluster._contract.config import Config, GroupConfig
-from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.run import Run
-from kvcluster._contract.setting_types import STORED
-from kvcluster._contract.teams import SecretVersions
+from kvcluster._core.errors import KVClusterError
+from kvcluster._core.group_secrets import SecretVersions
+from kvcluster._core.run import Run
+from kvcluster._core.settings.config import Config, GroupConfig
+from kvcluster._core.settings.types import STORED
 from kvcluster._ray.gcs import Gcs
-from kvcluster._ray.release import Release
+from kvcluster._ray.upgrade.release import Release
 
 
 class RunRecord(BaseModel):
@@ -72,7 +72,7 @@ def list_runs(gcs: Gcs) -> list[RunRecord]:
 
 def find_managers(gcs: Gcs, name: str) -> tuple[list[str], str] | None:
     """The managers' addresses and the secret of the cluster of that name, if there is one."""
-    from kvcluster._contract.directory import manager_addresses
+    from kvcluster._core.announcements import manager_addresses
 
     if (data := gcs.get(name)) is None:
         return None

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 
 # One row per block.
 Blocks: TypeAlias = NDArray[np.uint8]

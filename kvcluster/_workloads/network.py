@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._core.errors import KVClusterError
 
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS = 0x8914

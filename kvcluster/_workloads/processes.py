@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import psutil
 
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._core.errors import KVClusterError
 
 RECOVERY_TIMEOUT_S = 120.0
 _POLL_S = 0.05

@@ -7,8 +7,8 @@ from typing import Any
 
 import kvcluster
 from kvcluster import Cache, ClientErrorCode, Cluster, KVClusterError, ModelDeployment, Status, Stub
-from kvcluster._contract.sizes import granule_bytes
-from kvcluster._contract.status import PoolStatus
+from kvcluster._core.settings.sizes import granule_bytes
+from kvcluster._core.status import PoolStatus
 from kvcluster._workloads.processes import is_running, wait_for
 
 _MODEL = ModelDeployment(model_name="kvcluster-workload", dtype="uint8")

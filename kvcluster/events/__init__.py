@@ -1,6 +1,6 @@
 """What a cluster does, as a stream of events. docs/events.md is the guide."""
 
-from kvcluster._contract.events import Event, TraceQuery
+from kvcluster._core.events import Event, TraceQuery
 from kvcluster.events._sink import Sink
 
 __all__ = ["Event", "Sink", "TraceQuery"]

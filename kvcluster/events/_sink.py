@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.events import Event
+from kvcluster._core.errors import KVClusterError
+from kvcluster._core.events import Event
 
 
 class Sink(ABC):

@@ -14,7 +14,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
 from vllm.logger import init_logger
 
-from kvcluster._client.stub import Stub
+from kvcluster._client.stub.stub import Stub
 from kvcluster.integrations._vllm.backlogs import BATCH_TOKENS
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.origins import Origins

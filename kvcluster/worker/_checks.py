@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster._contract.keys import as_int64
-from kvcluster._contract.limits import MAX_WRITE_TIMEOUT_S
-from kvcluster._contract.types import Int64Array, Integers
+from kvcluster._core.keys import as_int64
+from kvcluster._core.limits import MAX_WRITE_TIMEOUT_S
+from kvcluster._core.types import Int64Array, Integers
 
 
 def check_count(value: Any, name: str, minimum: int = 1) -> None:

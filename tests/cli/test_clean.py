@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 from kvcluster import Config
-from kvcluster._contract.run import Run
-from kvcluster._storage.adoption import own_arena
-from kvcluster._storage.orphans import remove_orphans
-from kvcluster._storage.supervisors import find_supervisor
+from kvcluster._arena.supervisors import find_supervisor
+from kvcluster._core.run import Run
+from kvcluster._pool.memory.adoption import own_arena
+from kvcluster._pool.memory.orphans import remove_orphans
 
 
 def arena_in(folder, name, supervisor=None, is_owned=False):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvcluster._storage.adoption import own_arena
+from kvcluster._pool.memory.adoption import own_arena
 from tests.client.support import assert_gets
 from tests.harness import LocalCluster, blocks_for, wait_until
 

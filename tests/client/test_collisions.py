@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kvcluster._client import drains
-from kvcluster._client.admin import Admin
-from kvcluster._contract.keys import parent_keys
+from kvcluster._client.admin import drains
+from kvcluster._client.admin.admin import Admin
+from kvcluster._core.keys import parent_keys
 from tests.harness import LocalCluster, blocks_for
 from tests.pool.disk_support import settings
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from kvcluster import AsyncCache
-from kvcluster._client import async_cache
+from kvcluster._client.cache import async_cache
 from tests.client.support import OK, assert_gets, start_python
 from tests.harness import MODEL, LocalCluster, blocks_for, wait_until
 
@@ -42,7 +42,7 @@ assert cache.counters.mapped_bytes and not {"ray", "torch"} & set(sys.modules)
 STOPPING_WRITER = f"""
 import os, signal
 import kvcluster
-from kvcluster._client import transfers
+from kvcluster._client.transfer import transfers
 from tests.harness import MODEL, blocks_for
 cache = kvcluster.Cache(kvcluster.connect(timeout_s=60), "instance", 4, {{"kv": {BLOCK_BYTES}}}, MODEL)
 cache.match([1])

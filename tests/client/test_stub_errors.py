@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvcluster import ClientErrorCode, Stub
-from kvcluster._client.stub import STUB_METHODS
-from kvcluster._wire import messages as m
+from kvcluster._client.stub.stub import STUB_METHODS
+from kvcluster._protocol import messages as m
 from tests.client.support import BATCH, INTERNAL, INVALID, NOT_EXIST, OK, Instance, ok
 from tests.harness import MODEL, LocalCluster, wait_until
-from tests.wire.support import serving
+from tests.net.support import serving
 
 ARGUMENTS = {
     "add_connection": "address connection_timeout",
@@ -88,19 +88,29 @@ def test_a_dead_address_is_a_transport_failure(dead_address):
 @pytest.mark.parametrize(
     ("reply", "code"),
     [
-        (m.Done(1), ClientErrorCode.ER_SERVICE_NO_STATUS),
-        (m.Failure(1, 100, "a code of a later release"), INTERNAL),
-        (m.Failure(1, 52, "unsupported"), ClientErrorCode.ER_SERVICE_UNSUPPORTED),
+        (m.Done(epoch=1), ClientErrorCode.ER_SERVICE_NO_STATUS),
+        (m.Failure(epoch=1, code=100, text="a code of a later release"), INTERNAL),
+        (m.Failure(epoch=1, code=52, text="unsupported"), ClientErrorCode.ER_SERVICE_UNSUPPORTED),
     ],
 )
 def test_unexpected_replies_have_codes(reply, code):
-    leading = m.Leadership(1, "run", "me", "me", [], True)
+    leading = m.Leadership(epoch=1, run_id="run", name="me", leader="me", managers=[], is_serving=True)
     with serving(lambda request: leading if isinstance(request, m.WhoLeads) else reply) as address:
         assert Stub([address], "secret", timeout_s=20).get_instance_info("", "name") == (code, None)
 
 
 def test_without_a_leader_only_cluster_info_is_answered():
-    with serving(lambda _: m.Leadership(1, "run", "me", "", [], False, "this manager is a standby")) as address:
+    with serving(
+        lambda _: m.Leadership(
+            epoch=1,
+            run_id="run",
+            name="me",
+            leader="",
+            managers=[],
+            is_serving=False,
+            reason="this manager is a standby",
+        )
+    ) as address:
         stub = Stub([address], "secret", timeout_s=20)
         assert ok(stub.get_cluster_info("", "unknown")) == ("me", "", None)
         stub.timeout_s = 0.05

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvcluster import ClientErrorCode, GroupConfig, KVClusterError, ModelDeployment
-from kvcluster._contract import limits
+from kvcluster._core import limits
 from tests.client.support import BATCH, INTERNAL, INVALID, NOT_EXIST, OK, PREFIX, Instance, ok, spec_names
 from tests.harness import MODEL
 

@@ -16,16 +16,16 @@ import msgspec
 import numpy as np
 
 import kvcluster
-from kvcluster._contract.definition import InstanceDefinition
-from kvcluster._contract.directory import Announcement
-from kvcluster._contract.keys import as_int64, block_keys
-from kvcluster._contract.shared_files import GroupPolicy, Storage
-from kvcluster._contract.teams import group_secret
-from kvcluster._manager import state
-from kvcluster._manager.files.settings import FileSettings
+from kvcluster._core.announcements import Announcement
+from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.group_secrets import group_secret
+from kvcluster._core.keys import as_int64, block_keys
+from kvcluster._core.settings.shared_files import GroupPolicy, Storage
+from kvcluster._manager.consensus import state
+from kvcluster._protocol import frames, handshake, messages
 from kvcluster._ray.runs import RunRecord
-from kvcluster._storage import shared_paths
-from kvcluster._wire import frames, handshake, messages
+from kvcluster._tair.leader.settings import FileSettings
+from kvcluster._tair.storage import paths as shared_paths
 from kvcluster.integrations._vllm.keys import KeyChain
 from kvcluster.worker import (
     AuxSpec,
@@ -40,8 +40,8 @@ from kvcluster.worker import (
     TreeStorage,
 )
 from tests.events.support import PublishedCluster
-from tests.gateway.support import HttpClient, cluster_with_gateway, registration
 from tests.harness import LocalCluster, blocks_for
+from tests.tair.gateway.support import HttpClient, cluster_with_gateway, registration
 
 FOLDER = Path(__file__).with_name("samples")
 SECRET = "a sample's secret, which guards nothing"
@@ -51,7 +51,9 @@ TOKENS = [101, 2023, 4373, 45595, 0, 2**40, 7, 8, 9]
 SHAPE = KVShape(num_layers=2, num_kv_heads=2, head_dim=2, dtype="float16", block_size=4)
 RNN = RnnShape(num_layers=2, num_heads=2, head_dim=2, d_state=2, d_conv=3, num_groups=2, conv_dtype="float16")
 TICKET = Ticket("relay", "request", 8)
-QUERY = messages.Query(3, "trace", -7, messages.blob(np.array(KEYS)), 17, 2, b"\1\0", 0, True)
+QUERY = messages.Query(
+    epoch=3, trace_id="trace", uid=-7, keys=messages.blob(np.array(KEYS)), num_tokens=17, query_type=2, mask=b"\1\0"
+)
 DEFINITION = InstanceDefinition("org/modèl", "chat", 4, [("tp/0", 100)], {"dtype": "bf16"}, [("all", ["tp/0"])], 2)
 STORAGE = Storage("fast", "nfs", "/mnt/fast/", 8)
 # No field has its default, so one that is renamed cannot go unnoticed.

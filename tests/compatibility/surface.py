@@ -15,17 +15,17 @@ import typer
 
 import kvcluster
 from kvcluster._cli import app
-from kvcluster._contract import events, records
-from kvcluster._contract.config import ENV_PREFIX
-from kvcluster._gateway import schema
+from kvcluster._core import events, records
+from kvcluster._core.settings.config import ENV_PREFIX
 from kvcluster._metrics.definitions import METRICS, PREFIX
 from kvcluster._metrics.tally import Changes
 from kvcluster._optimizer import plan
-from kvcluster._ray.placement import MEMORY_LABEL
-from kvcluster._wire import codec
-from kvcluster._wire.file_messages import PLACE
-from kvcluster._wire.messages import Message
-from kvcluster._wire.telemetry import Batch
+from kvcluster._protocol import codec
+from kvcluster._protocol.messages import Message
+from kvcluster._protocol.telemetry import Batch
+from kvcluster._ray.actors.placement import MEMORY_LABEL
+from kvcluster._tair.gateway import schema
+from kvcluster._tair.messages import PLACE
 from kvcluster._workloads.bench import rows as bench
 from kvcluster._workloads.bench.options import Section
 from kvcluster._workloads.replay import report as replay

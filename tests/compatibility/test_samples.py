@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 
 import kvcluster
-from kvcluster._contract.config import load_config
-from kvcluster._manager import state
+from kvcluster._core.settings.config import load_config
+from kvcluster._manager.consensus import state
 from kvcluster._optimizer.traces import read_trace
+from kvcluster._pool.disk import folder as disk_folder
+from kvcluster._protocol import frames, handshake
 from kvcluster._ray.runs import read_run
-from kvcluster._storage import disk_folder
-from kvcluster._wire import frames, handshake
 from kvcluster.worker import ShardView
 from tests.compatibility import samples
 from tests.compatibility.samples import BLOCK_BYTES, KEYS, NAME, REMOVED_KEY
-from tests.gateway.support import HttpClient, cluster_with_gateway
 from tests.harness import DictStore, LocalCluster, blocks_for
+from tests.tair.gateway.support import HttpClient, cluster_with_gateway
 
 
 @pytest.fixture(params=sorted(samples.FOLDER.iterdir()), ids=lambda path: path.name)

@@ -3,7 +3,7 @@
 import pytest
 
 import kvcluster
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 from tests.docs.pages import DOCS, README, code_blocks
 from tests.ray.support import bare_machine, shm_folder, wait_for
 

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from kvcluster._cli import app
-from kvcluster._contract.config import load_config
+from kvcluster._core.settings.config import load_config
 from tests.docs.pages import DOCS, PAGES, README, ROOT, code_blocks, shell_commands
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

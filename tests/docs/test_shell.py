@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 import kvcluster
-from kvcluster._contract.config import load_config
-from kvcluster._ray.local import LocalRay
+from kvcluster._core.settings.config import load_config
+from kvcluster._ray.private_ray.local import LocalRay
 from tests.docs.pages import PAGES, shell_commands
 from tests.ray.support import blocks, open_cache, serving, shm_folder, wait_for
 

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kvcluster._cli import app
-from kvcluster._client import drains
-from kvcluster._client.admin import Admin
+from kvcluster._client.admin import drains
+from kvcluster._client.admin.admin import Admin
 from tests.harness import LocalCluster, blocks_for
 
 

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from kvcluster import GroupConfig
-from kvcluster._client import drains
-from kvcluster._contract.records import FREE, ROW
-from kvcluster._manager import evacuation, index
+from kvcluster._client.admin import drains
+from kvcluster._core.records import FREE, ROW
+from kvcluster._manager import index
+from kvcluster._manager.drain import evacuation
 from kvcluster._pool.pool import Pool
-from kvcluster._wire import messages as m
-from kvcluster._wire.drain_messages import Copied, Copy, HashOpen
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.drain_messages import Copied, Copy, HashOpen
 from tests.simulation.audit import audit
 from tests.simulation.scripting import KEYS, await_new_leader, index_of, other_host, put_on, sent
 from tests.simulation.world import World

@@ -13,7 +13,7 @@ from ray.core.generated import autoscaler_pb2
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import kvcluster
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads.content import Content
 from kvcluster._workloads.replay.chat import generate_chats
 from kvcluster._workloads.replay.load import Load

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kvcluster import Config, KVClusterError
-from kvcluster._ray.placement import NODE_GROUP_LABEL, RayNode, check_selector, place_manager
+from kvcluster._ray.actors.placement import NODE_GROUP_LABEL, RayNode, check_selector, place_manager
 
 HEAD, CACHE, ENGINE = (RayNode(name, name == "head", {NODE_GROUP_LABEL: name}) for name in ("head", "cache", "engine"))
 SELECTING = Config(node_selector={NODE_GROUP_LABEL: "cache"})

@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvcluster._contract.events import EVENT_VERSION, Event
-from kvcluster._contract.run import Node
+from kvcluster._core.events import EVENT_VERSION, Event
+from kvcluster._core.run import Node
+from kvcluster._publisher.service import PublisherService
 from kvcluster.events import Sink
-from kvcluster.events._service import PublisherService
 from tests.harness import LocalCluster, blocks_for, free_port, wait_until
 
 BLOCK_BYTES = 4096

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvcluster import ClientErrorCode, KVClusterError, QueryType
-from kvcluster.events._subscribers import MAX_SUBSCRIBERS
+from kvcluster._publisher.subscribers import MAX_SUBSCRIBERS
 from tests.events.support import BLOCK_BYTES, PublishedCluster, get, put, take_until
 from tests.harness import MODEL, wait_until
 

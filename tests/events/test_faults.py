@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvcluster import KVClusterError
-from kvcluster._contract.config import load_config
+from kvcluster._core.settings.config import load_config
 from tests.events.support import Collecting, PublishedCluster, Stuck, fetch, put, take_until, total
 from tests.harness import LocalCluster, wait_until
 

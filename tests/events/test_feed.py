@@ -1,7 +1,8 @@
 import threading
 
-from kvcluster.events import Sink, _feed
-from kvcluster.events._feed import Feed
+from kvcluster._publisher import feed as _feed
+from kvcluster._publisher.feed import Feed
+from kvcluster.events import Sink
 from tests.events.support import Collecting, Stuck, event
 from tests.harness import wait_until
 

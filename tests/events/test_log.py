@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from kvcluster.events._log import EventLog, prepare_folder
+from kvcluster._publisher.event_log import EventLog, prepare_folder
 from tests.events.support import event
 
 MAX_BYTES = 1 << 16
@@ -70,8 +70,8 @@ def test_only_its_user_can_read_the_log_whatever_the_umask_and_whoever_began_it(
 
 FULL_DISK = """
 import contextlib, pathlib, resource, sys
-from kvcluster._contract.events import Event
-from kvcluster.events._log import EventLog
+from kvcluster._core.events import Event
+from kvcluster._publisher.event_log import EventLog
 
 log, (_, hard) = EventLog(pathlib.Path(sys.argv[1]), 1 << 20), resource.getrlimit(resource.RLIMIT_FSIZE)
 for limit, ids in ((1000, range(20)), (hard, [20])):

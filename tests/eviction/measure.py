@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from kvcluster._eviction.adaptive import AdaptivePolicy
-from kvcluster._eviction.lru import LruPolicy
+from kvcluster._index.eviction.adaptive import AdaptivePolicy
+from kvcluster._index.eviction.lru import LruPolicy
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import SimulatedCache, simulated_hit_rate
 from tests.eviction.workloads import SHAPES, packed

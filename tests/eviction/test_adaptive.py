@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from kvcluster._eviction.adaptive import AdaptivePolicy
+from kvcluster._index.eviction.adaptive import AdaptivePolicy
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import SimulatedCache, simulated_hit_rate
 from tests.eviction import workloads

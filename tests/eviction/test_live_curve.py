@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from kvcluster._eviction.live_curve import LiveCurve
 from kvcluster._optimizer.lru_curve import lru_curve
+from kvcluster._publisher.live_curve import LiveCurve
 from tests.eviction import workloads
 
 

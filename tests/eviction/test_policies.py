@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from kvcluster._eviction import new_policy
-from kvcluster._eviction.adaptive import AdaptivePolicy
+from kvcluster._core.kernels import kernel
 from kvcluster._index import tree as trees
-from kvcluster._native import kernel
+from kvcluster._index.eviction import new_policy
+from kvcluster._index.eviction.adaptive import AdaptivePolicy
 from tests.eviction import workloads
 
 POLICIES = ["lru", "adaptive"]

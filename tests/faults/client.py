@@ -7,8 +7,8 @@ import sys
 import numpy as np
 
 import kvcluster
-from kvcluster._client.admin import Admin
-from kvcluster._client.transfers import Transfer
+from kvcluster._client.admin.admin import Admin
+from kvcluster._client.transfer.transfers import Transfer
 from tests.harness import MODEL, blocks_for
 
 BLOCK_BYTES = 16 << 10

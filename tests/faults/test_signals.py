@@ -13,8 +13,8 @@ import pytest
 
 import kvcluster
 from kvcluster import ClientErrorCode
-from kvcluster._manager.election import LEASE_S
-from kvcluster._ray.local import LocalRay
+from kvcluster._manager.consensus.election import LEASE_S
+from kvcluster._ray.private_ray.local import LocalRay
 from tests.faults.client import BLOCK_BYTES, NUM_BLOCKS, get, keys_of, open_cache, put
 from tests.faults.hosts import ROOT
 from tests.harness import blocks_for

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from kvcluster._contract.definition import InstanceDefinition
-from kvcluster._contract.records import ENTRY, HAS_PARENT
+from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.records import ENTRY, HAS_PARENT
 from kvcluster._index.queries import locate
+from kvcluster._manager.consensus.state import Group, Instance, State
 from kvcluster._manager.index import Index
-from kvcluster._manager.state import Group, Instance, State
 
 NUM_POOLS = 3
 

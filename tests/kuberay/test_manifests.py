@@ -9,9 +9,9 @@ import typer
 import yaml
 
 from kvcluster._cli import app
-from kvcluster._contract.config import load_config
-from kvcluster._contract.sizes import parse_size
-from kvcluster._ray.placement import NODE_GROUP_LABEL
+from kvcluster._core.settings.config import load_config
+from kvcluster._core.settings.sizes import parse_size
+from kvcluster._ray.actors.placement import NODE_GROUP_LABEL
 
 _FOLDER = Path(__file__).parents[2] / "deploy" / "kuberay"
 RESOURCES = [each for path in sorted(_FOLDER.glob("*.yaml")) for each in yaml.safe_load_all(path.read_text())]

@@ -6,12 +6,12 @@ from random import Random
 
 import numpy as np
 
-from kvcluster._contract.directory import Announcement, announce_pool
-from kvcluster._contract.records import ENTRY, ROW
-from kvcluster._contract.run import Run
+from kvcluster._core.announcements import Announcement, announce_pool
+from kvcluster._core.records import ENTRY, ROW
+from kvcluster._core.run import Run
 from kvcluster._manager.manager import Manager
-from kvcluster._wire import messages as m
-from kvcluster._wire.frames import FrameParser, encode_frame
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.frames import FrameParser, encode_frame
 from tests.harness import DictStore
 
 GRANULE_BYTES = 64
@@ -53,15 +53,27 @@ class Ledger:
     def _obey(self, order):
         match order:
             case m.Adopt():
-                return m.Greeting(order.epoch, self.name, self.capacity_bytes, self.capacity_bytes, GRANULE_BYTES, 0, 0)
+                return m.Greeting(
+                    epoch=order.epoch,
+                    pool_id=self.name,
+                    memory_bytes=self.capacity_bytes,
+                    capacity_bytes=self.capacity_bytes,
+                    granule_bytes=GRANULE_BYTES,
+                    num_slots=0,
+                    num_parts=0,
+                )
             case m.Scan():
-                return m.Entries(order.epoch, b"", True)
+                return m.Entries(epoch=order.epoch, entries=b"", is_last=True)
             case m.Heartbeat():
-                return m.Vitals(order.epoch, 0, 0)
+                return m.Vitals(epoch=order.epoch, held_bytes=0, reserved_bytes=0)
             case m.Sync():
-                return m.Synced(order.epoch, order.number)
+                return m.Synced(epoch=order.epoch, number=order.number)
             case m.Commit():
-                return m.Committed(order.epoch, order.call_id, bytes(map(self._has, np.frombuffer(order.rows, ROW))))
+                return m.Committed(
+                    epoch=order.epoch,
+                    call_id=order.call_id,
+                    stored=bytes(map(self._has, np.frombuffer(order.rows, ROW))),
+                )
             case m.Change():
                 self._change(np.frombuffer(order.freed, ROW), np.frombuffer(order.granted, ENTRY))
         return None

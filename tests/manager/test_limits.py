@@ -5,10 +5,10 @@ import pytest
 
 from kvcluster import Config, GroupConfig, QueryType
 from kvcluster._client.instances import define_instance
-from kvcluster._contract import limits
+from kvcluster._core import limits
 from kvcluster._index import removal
 from kvcluster._manager.index import Index
-from kvcluster._wire import messages as m
+from kvcluster._protocol import messages as m
 from tests.harness import MODEL
 from tests.manager.rig import Client, Rig, over_the_wire
 
@@ -22,23 +22,25 @@ class Leader(Rig):
         self.uids = {name: self.register(name, name).uid for name in ("default", *groups)}
 
     def register(self, instance, group="default"):
-        return self.ask(m.Register(0, define_instance(group, instance, 1, {"kv": 64}, MODEL)))
+        return self.ask(m.Register(definition=define_instance(group, instance, 1, {"kv": 64}, MODEL)))
 
     def about(self, keys, instance="default"):
-        return 0, "", self.uids[instance], np.array(keys, np.int64).tobytes(), 0
+        return {"uid": self.uids[instance], "keys": np.array(keys, np.int64).tobytes()}
 
     def start(self, write_id, keys, instance="default", timeout_s=30.0):
-        return self.ask(m.StartWrite(*self.about(keys, instance), write_id, timeout_s, 0, "", []))
+        return self.ask(m.StartWrite(**self.about(keys, instance), write_id=write_id, timeout_s=timeout_s))
 
     def finish(self, write_id, instance="default", call_id=None):
-        return self.ask(m.FinishWrite(0, "", instance, write_id, None, call_id or int(write_id) + 1000))
+        return self.ask(m.FinishWrite(instance_id=instance, write_id=write_id, call_id=call_id or int(write_id) + 1000))
 
     def write(self, keys, instance="default"):
         self.start(str(keys[0]), keys, instance)
         assert type(self.finish(str(keys[0]), instance)) is m.Done
 
     def count(self, keys, instance="default"):
-        return self.ask(m.Query(*self.about(keys, instance), QueryType.QT_BATCH_GET, 0, 0, False)).count
+        return self.ask(
+            m.Query(**self.about(keys, instance), query_type=QueryType.QT_BATCH_GET, needs_every_spec=False)
+        ).count
 
 
 def test_a_full_index_takes_a_group_no_lower_than_its_quota():
@@ -46,9 +48,9 @@ def test_a_full_index_takes_a_group_no_lower_than_its_quota():
     leader.write(range(10), "shrunk")
     leader.write(range(100, 106))
     # The pin holds the group above its new quota, and the write comes before the next reclaim pass.
-    leader.ask(m.Pin(*leader.about(range(10), "shrunk"), 60.0))
-    leader.ask(m.SetGroup(0, "shrunk", 8 * 64, "sha256"))
-    leader.ask(m.Pin(*leader.about(range(10), "shrunk"), 0.0))
+    leader.ask(m.Pin(**leader.about(range(10), "shrunk"), ttl_s=60.0))
+    leader.ask(m.SetGroup(name="shrunk", quota_bytes=8 * 64, key_hash="sha256"))
+    leader.ask(m.Pin(**leader.about(range(10), "shrunk"), ttl_s=0.0))
     leader.write(range(200, 206))
     assert [leader.count(range(10), "shrunk"), leader.count(range(100, 106))] == [8, 2]
 
@@ -70,12 +72,12 @@ def test_a_write_lives_its_timeout_up_to_the_cap_and_an_empty_one_ten_seconds(ke
 def test_a_repeated_call_takes_effect_once():
     leader = Leader()
     assert leader.start("1", [1, 2]) == leader.start("1", [1, 2])
-    assert leader.finish("1") == leader.finish("1") == m.Done(1)
-    removal = m.Remove(*leader.about([2]), 0, 7)
+    assert leader.finish("1") == leader.finish("1") == m.Done(epoch=1)
+    removal = m.Remove(**leader.about([2]), call_id=7)
     leader.ask(removal)
     assert type(leader.start("1", [1, 2])) is m.Failure
     leader.write([2])
-    assert leader.ask(removal) == m.Done(1)
+    assert leader.ask(removal) == m.Done(epoch=1)
     assert leader.count([1, 2]) == 2
 
 
@@ -83,11 +85,16 @@ def test_a_repeated_call_takes_effect_once():
     ("limit", "call"),
     [
         ("MAX_OPEN_WRITES", lambda leader, number: leader.start(str(number), [number])),
-        ("MAX_PINS", lambda leader, number: leader.ask(m.Pin(*leader.about([number]), 60.0))),
-        ("MAX_PINNED_KEYS", lambda leader, number: leader.ask(m.Pin(*leader.about([number]), 60.0))),
-        ("MAX_KEYS_PER_CALL", lambda leader, number: leader.ask(m.Inspect(*leader.about(range(number + 1)), 0))),
+        ("MAX_PINS", lambda leader, number: leader.ask(m.Pin(**leader.about([number]), ttl_s=60.0))),
+        ("MAX_PINNED_KEYS", lambda leader, number: leader.ask(m.Pin(**leader.about([number]), ttl_s=60.0))),
+        ("MAX_KEYS_PER_CALL", lambda leader, number: leader.ask(m.Inspect(**leader.about(range(number + 1))))),
         ("MAX_INSTANCES", lambda leader, number: leader.register(str(number) if number else "default")),
-        ("MAX_GROUPS", lambda leader, number: leader.ask(m.SetGroup(0, f"{number or 'default'}", None, "sha256"))),
+        (
+            "MAX_GROUPS",
+            lambda leader, number: leader.ask(
+                m.SetGroup(name=f"{number or 'default'}", quota_bytes=None, key_hash="sha256")
+            ),
+        ),
     ],
 )
 def test_the_call_past_a_limit_is_refused(monkeypatch, limit, call):
@@ -101,7 +108,7 @@ def test_the_call_past_a_limit_is_refused(monkeypatch, limit, call):
 def test_a_long_prefix_with_every_other_block_missing_is_mended_and_stays_evictable():
     leader, keys = Leader(max_blocks=1 << 14), range(1 << 13)
     leader.write(keys)
-    leader.ask(m.Remove(*leader.about(keys[::2]), 0, 7))
+    leader.ask(m.Remove(**leader.about(keys[::2]), call_id=7))
     leader.start("1", [*keys, *keys[:1]])
     leader.finish("1")
     assert leader.count(keys) == len(keys)
@@ -112,10 +119,10 @@ def test_a_long_prefix_with_every_other_block_missing_is_mended_and_stays_evicta
 def test_a_large_removal_lets_other_calls_in_and_is_answered_when_all_is_gone():
     leader, keys, remover = Leader(max_blocks=1 << 14), range(1 << 14), Client()
     leader.write(keys)
-    leader.manager.on_message(remover, over_the_wire(m.Remove(*leader.about(keys), 0, 7)))
+    leader.manager.on_message(remover, over_the_wire(m.Remove(**leader.about(keys), call_id=7)))
     assert not remover.replies
     assert 0 < leader.count(keys) < len(keys)
-    assert list(remover.replies) == [m.Done(1)]
+    assert list(remover.replies) == [m.Done(epoch=1)]
     assert leader.count(keys) == leader.pools[0].used_bytes == 0
 
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from kvcluster import KVClusterError
-from kvcluster._contract.directory import Announcement
-from kvcluster._contract.records import ROW
-from kvcluster._manager.links import Link, Links, Phase
-from kvcluster._wire import messages as m
+from kvcluster._core.announcements import Announcement
+from kvcluster._core.records import ROW
+from kvcluster._manager.pools.links import Link, Links, Phase
+from kvcluster._protocol import messages as m
 
 
 @pytest.mark.parametrize("lost", range(3))
@@ -22,7 +22,9 @@ def test_a_commit_that_loses_a_pool_leaves_no_answer_of_the_others_behind(lost):
     pools[lost].phase = Phase.CLOSED
     for link in pools.values():
         if not link.is_closed:
-            links.on_message(link, m.Committed(1, link.channel.send.call_args.args[0].call_id, b"\1"))
+            links.on_message(
+                link, m.Committed(epoch=1, call_id=link.channel.send.call_args.args[0].call_id, stored=b"\1")
+            )
     assert is_answered()
     with pytest.raises(KVClusterError, match=f"pool-{lost} was lost"):
         next(commit)

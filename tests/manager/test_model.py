@@ -18,8 +18,8 @@ from hypothesis.stateful import (
 
 from kvcluster import Config, GroupConfig, QueryType, Status
 from kvcluster._client.instances import define_instance
-from kvcluster._contract.records import ROW
-from kvcluster._wire import messages as m
+from kvcluster._core.records import ROW
+from kvcluster._protocol import messages as m
 from tests.harness import MODEL
 from tests.manager.model import Model, Part
 from tests.manager.rig import Client, Rig
@@ -65,10 +65,10 @@ class Machine(RuleBasedStateMachine):
         specs = {str(spec): num_bytes for spec, num_bytes in enumerate(SPEC_BYTES[instance])}
         groups = {name: [*map(str, members)] for name, members in SPEC_GROUPS.items() if members[-1] < len(specs)}
         definition = define_instance(GROUP_OF[instance], instance, 1, specs, MODEL, groups)
-        self.uids[instance] = self.rig.ask(m.Register(0, definition)).uid
+        self.uids[instance] = self.rig.ask(m.Register(definition=definition)).uid
 
     def about(self, instance, keys):
-        return 0, "", self.uids[instance], np.array(keys, np.int64).tobytes(), 0
+        return {"uid": self.uids[instance], "keys": np.array(keys, np.int64).tobytes()}
 
     def do(self, request):
         assert type(self.rig.ask(request)) is m.Done
@@ -97,7 +97,13 @@ class Machine(RuleBasedStateMachine):
         model.touch(names)
 
         write_id, node, owner = str(next(self.ids)), str(keys[0] % 4), Client() if "specs" in options else None
-        request = m.StartWrite(*self.about(instance, keys), write_id, ttl_s, 0, node, **{"spec_groups": []} | options)
+        request = m.StartWrite(
+            **self.about(instance, keys),
+            write_id=write_id,
+            timeout_s=ttl_s,
+            node_id=node,
+            **{"spec_groups": []} | options,
+        )
         reply = self.rig.ask(request, owner)
         group, quota = GROUP_OF[instance], self.quotas[GROUP_OF[instance]]
         is_over_quota = quota is not None and model.used_bytes(group) > quota
@@ -169,7 +175,14 @@ class Machine(RuleBasedStateMachine):
     def finish(self, which, success):
         write = self.writes.pop(which % len(self.writes))
         is_written = dict(zip(sorted({part.position for part in write.parts}), success, strict=False))
-        self.do(m.FinishWrite(0, "", write.instance, write.write_id, bytes(is_written.values()), next(self.ids)))
+        self.do(
+            m.FinishWrite(
+                instance_id=write.instance,
+                write_id=write.write_id,
+                success=bytes(is_written.values()),
+                call_id=next(self.ids),
+            )
+        )
         for part in write.parts:
             part.is_serving = True
         self.model.drop(part for part in write.parts if not is_written[part.position])
@@ -197,7 +210,16 @@ class Machine(RuleBasedStateMachine):
         elif kind == QueryType.QT_REVERSE_ROLL_SW_MATCH:
             runs = [range(at, at + size) for at in hits if set(range(at, at + size)) <= set(hits)]
             used = hits = runs[-1] if runs else []
-        reply = self.rig.ask(m.Query(*self.about(instance, keys), kind, bytes(mask), size, whole, specs))
+        reply = self.rig.ask(
+            m.Query(
+                **self.about(instance, keys),
+                query_type=kind,
+                mask=bytes(mask),
+                window=size,
+                needs_every_spec=whole,
+                specs=specs,
+            )
+        )
         rows = np.frombuffer(reply.rows, ROW)
         assert reply.count == len(hits)
         assert rows[["position", "spec"]].tolist() == [(at, spec) for at in hits for spec in served[at]]
@@ -224,7 +246,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(instance=INSTANCES, keys=KEYS, keep=FLAGS)
     def remove(self, instance, keys, keep):
-        self.do(m.Remove(*self.about(instance, keys), bytes(keep), next(self.ids)))
+        self.do(m.Remove(**self.about(instance, keys), mask=bytes(keep), call_id=next(self.ids)))
         self.model.drop(
             p for key, kept in zip(keys, keep, strict=False) if not kept for p in self.model.parts((instance, key))
         )
@@ -232,7 +254,7 @@ class Machine(RuleBasedStateMachine):
     @rule(instance=INSTANCES, age_s=st.sampled_from([0.0015, 0.0045, 2.5, 900]))
     def trim(self, instance, age_s):
         begin_s = self.rig.time_s - age_s
-        self.do(m.Trim(0, instance, int(begin_s * 1e6), None, next(self.ids)))
+        self.do(m.Trim(instance_id=instance, begin_us=int(begin_s * 1e6), call_id=next(self.ids)))
         self.model.drop(part for part in self.model.parts() if part.block[0] == instance and part.created_s >= begin_s)
 
     @precondition(lambda self: self.model.parts())
@@ -240,7 +262,7 @@ class Machine(RuleBasedStateMachine):
     def report_a_failed_read(self, which, staleness):
         bad = (parts := self.model.parts())[which % len(parts)]
         rows = np.array([(bad.block[1], bad.generation - staleness, 0, 0, 0, 0, 0)] * 2, ROW)
-        self.do(m.ReportBad(0, self.uids[bad.block[0]], rows.tobytes()))
+        self.do(m.ReportBad(uid=self.uids[bad.block[0]], rows=rows.tobytes()))
         self.model.drop(part for part in parts if part.is_serving and part.generation == bad.generation - staleness)
 
     @rule(instance=INSTANCES, keys=KEYS, ttl_s=LIFETIMES_S | st.just(0.0))
@@ -252,14 +274,14 @@ class Machine(RuleBasedStateMachine):
         claims = [pinned[other] if quota is None else quota for other, quota in self.quotas.items() if other != group]
         room_bytes = self.capacity_bytes - sum(claims) if self.quotas[group] is None else self.quotas[group]
         fits = not ttl_s or pinned[group] <= min(room_bytes, self.capacity_bytes)
-        assert type(self.rig.ask(m.Pin(*self.about(instance, keys), ttl_s))) is (m.Done if fits else m.Failure)
+        assert type(self.rig.ask(m.Pin(**self.about(instance, keys), ttl_s=ttl_s))) is (m.Done if fits else m.Failure)
         if fits:
             self.model.pins = pins
 
     @rule(group=st.sampled_from(["one", "two"]), quota=st.sampled_from([None, 0, 200, 384, 640]))
     def set_quota(self, group, quota):
         self.quotas[group] = quota
-        self.do(m.SetGroup(0, group, quota, "sha256"))
+        self.do(m.SetGroup(name=group, quota_bytes=quota, key_hash="sha256"))
         self.check_reclaimed()
 
     @rule(duration_s=st.sampled_from([1.0, 2.0]))
@@ -279,7 +301,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(instance=INSTANCES)
     def register_anew(self, instance):
-        self.do(m.RemoveInstance(0, instance, next(self.ids)))
+        self.do(m.RemoveInstance(instance_id=instance, call_id=next(self.ids)))
         self.model.drop(part for part in self.model.parts() if part.block[0] == instance)
         self.model.pins = {name: pin for name, pin in self.model.pins.items() if name[0] != instance}
         for write in [write for write in self.writes if write.instance == instance and write.owner is not None]:
@@ -293,7 +315,7 @@ class Machine(RuleBasedStateMachine):
         expected = [(self.uids[p.block[0]], p.block[1], p.spec, p.generation, p.num_bytes) for p in parts]
         assert sorted(part for pool in self.rig.pools for part in pool.parts.values()) == sorted(expected)
         assert len(parts) <= MAX_PARTS
-        status, pinned = Status.model_validate_json(self.rig.ask(m.GetStatus(0)).json), pinned_bytes(self.model.pins)
+        status, pinned = Status.model_validate_json(self.rig.ask(m.GetStatus()).json), pinned_bytes(self.model.pins)
         for pool in status.pools:
             ledger = self.rig.dial(pool.address)
             assert (pool.used_bytes, pool.num_blocks) == (ledger.used_bytes, len(ledger.parts))
@@ -309,7 +331,7 @@ class Machine(RuleBasedStateMachine):
         if self.rig is not None:
             self.rig.advance(2000)
             for group in self.quotas:
-                self.do(m.SetGroup(0, group, 0, "sha256"))
+                self.do(m.SetGroup(name=group, quota_bytes=0, key_hash="sha256"))
             assert not any(pool.parts for pool in self.rig.pools)
             assert self.rig.manager.term.context.index.table.tree.totals["num_blocks"][0] == 0
 

@@ -2,9 +2,9 @@ import random
 
 import numpy as np
 
-from kvcluster._contract.records import ENTRY
-from kvcluster._manager.removal_table import RemovalTable
-from kvcluster._manager.state import Removal, pack_keys
+from kvcluster._core.records import ENTRY
+from kvcluster._manager.consensus.state import Removal, pack_keys
+from kvcluster._manager.serving.removal_table import RemovalTable
 
 KEYS = [-(2**63), -1, 0, 5, 2**63 - 1]
 

@@ -6,7 +6,7 @@ import sys
 import weakref
 from pathlib import Path
 
-from kvcluster._contract.records import GENERATION_EPOCH_SHIFT
+from kvcluster._core.records import GENERATION_EPOCH_SHIFT
 from tests.client.support import assert_gets
 from tests.harness import LocalCluster, blocks_for, wait_until
 

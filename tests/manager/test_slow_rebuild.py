@@ -1,8 +1,8 @@
 """A failover with directories so large that reading them takes seconds, on the simulated world."""
 
-from kvcluster._manager import membership
+from kvcluster._manager.pools import membership
 from kvcluster._pool.pool import Pool
-from kvcluster._wire import messages as m
+from kvcluster._protocol import messages as m
 from tests.simulation.audit import audit
 from tests.simulation.scripting import KEYS, put_on, sent
 from tests.simulation.world import World

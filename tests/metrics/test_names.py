@@ -4,8 +4,8 @@ import urllib.error
 
 import pytest
 
-from kvcluster._contract.teams import alias_of, metrics_token
-from kvcluster._metrics import endpoint
+from kvcluster._core.group_secrets import alias_of, metrics_token
+from kvcluster._publisher.metrics import endpoint
 from tests.events.support import PublishedCluster, fetch, put, total
 from tests.teams.support import Team
 

@@ -16,7 +16,7 @@ import pytest
 import ray
 
 import kvcluster
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads.replay.chat import generate_chats
 from kvcluster._workloads.replay.options import ReplayOptions
 from kvcluster._workloads.replay.run import Replay

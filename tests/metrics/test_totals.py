@@ -7,9 +7,9 @@ import pytest
 from prometheus_client import generate_latest
 
 from kvcluster._metrics import definitions as metric
-from kvcluster._metrics.endpoint import Endpoint, Views
 from kvcluster._metrics.tally import Changes, Tally, decode_changes
-from kvcluster._metrics.totals import FORGET_AFTER_S, OTHER_OWNER, Totals
+from kvcluster._publisher.metrics.endpoint import Endpoint, Views
+from kvcluster._publisher.metrics.totals import FORGET_AFTER_S, OTHER_OWNER, Totals
 from tests.events.support import fetch, total
 from tests.harness import free_port
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvcluster._eviction.adaptive import AdaptivePolicy
-from kvcluster._eviction.live_curve import LiveCurve
+from kvcluster._index.eviction.adaptive import AdaptivePolicy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import simulated_hit_rate
 from kvcluster._optimizer.traces import read_trace
 from kvcluster._optimizer.workload import pack
+from kvcluster._publisher.live_curve import LiveCurve
 
 TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
 CAPACITIES = (1000, 3000, 10_000, 30_000)

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from kvcluster._eviction.lru import LruPolicy
+from kvcluster._index.eviction.lru import LruPolicy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import simulated_hit_rate

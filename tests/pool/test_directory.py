@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from kvcluster import Config
-from kvcluster._contract.records import ENTRY, GRANTED, ROW, STORED
-from kvcluster._contract.run import Run
-from kvcluster._pool.directory import STREAM_HOLDER, Directory
-from kvcluster._storage.adoption import own_arena
-from kvcluster._storage.lookup import find_parts
+from kvcluster._arena.lookup import find_parts
+from kvcluster._core.records import ENTRY, GRANTED, ROW, STORED
+from kvcluster._core.run import Run
+from kvcluster._pool.memory.adoption import own_arena
+from kvcluster._pool.memory.directory import STREAM_HOLDER, Directory
 from tests.harness import blocks_for
 
 

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from kvcluster import Config
-from kvcluster._contract.records import ENTRY
-from kvcluster._contract.run import Run
+from kvcluster._arena.checksum import hash_parts
+from kvcluster._core.records import ENTRY
+from kvcluster._core.run import Run
+from kvcluster._pool.disk.directory import TieredDirectory, rows_of
+from kvcluster._pool.disk.table import RECORD, read_records, write_records
+from kvcluster._pool.memory.adoption import own_arena
 from kvcluster._pool.pool import Pool
-from kvcluster._pool.tiered import TieredDirectory, rows_of
-from kvcluster._storage.adoption import own_arena
-from kvcluster._storage.checksum import hash_parts
-from kvcluster._storage.disk_table import RECORD, read_records, write_records
-from kvcluster._wire import codec
-from kvcluster._wire import messages as m
+from kvcluster._protocol import codec
+from kvcluster._protocol import messages as m
 from tests.harness import blocks_for
 
 MEMORY_BYTES, DISK_BYTES, SECTOR_BYTES, UID = 8192, 32768, 512, 7
@@ -137,8 +137,8 @@ class Rig:
         self.disk.error_rate, self.disk.crash_rate = rates
         self.steps, self.leader, self.epoch = [], FakeChannel(), self.epoch + 1
         self.pool = Pool(self.directory, self, lambda: None)
-        self.tell(m.Adopt(self.epoch))
-        self.tell(m.Scan(self.epoch, False))
+        self.tell(m.Adopt(epoch=self.epoch))
+        self.tell(m.Scan(epoch=self.epoch, discard=False))
         while self.steps:
             self.steps.pop()()
         self.pool.work()
@@ -186,19 +186,27 @@ class Rig:
         while sum(-(-int(part["num_bytes"]) // 64) * 64 for part in [*self.live.values(), entry[0]]) > limit_bytes:
             self.remove()
         entry["slot"] = min(set(range(len(self.live) + 1)) - {int(part["slot"]) for part in self.live.values()})
-        self.tell(m.Change(self.epoch, b"", entry.tobytes()))
+        self.tell(m.Change(epoch=self.epoch, freed=b"", granted=entry.tobytes()))
         rows, data = rows_of(entry), blocks_for([self.generation], int(entry["num_bytes"][0]))
         checksums = hash_parts(rows, UID, np.array([[data.ctypes.data, data.nbytes]]))
         is_one_phase = self.random.random() < 0.5
-        reply = self.ask(m.Put(self.epoch, rows.tobytes(), checksums.tobytes(), data.tobytes(), is_one_phase))
+        reply = self.ask(
+            m.Put(
+                epoch=self.epoch,
+                rows=rows.tobytes(),
+                checksums=checksums.tobytes(),
+                data=data.tobytes(),
+                store=is_one_phase,
+            )
+        )
         if reply.messages[0].rows == b"\0":
             assert self.disk.error_rate
-            self.tell(m.Change(self.epoch, rows.tobytes(), b""))
+            self.tell(m.Change(epoch=self.epoch, freed=rows.tobytes(), granted=b""))
             return
         if not is_one_phase:
             for _ in range(self.random.randrange(6)):
                 self.step()
-            self.tell(m.Commit(self.epoch, 0, rows.tobytes()))
+            self.tell(m.Commit(epoch=self.epoch, call_id=0, rows=rows.tobytes()))
         if self.generation not in self.lost:
             self.live[self.generation] = entry[0]
 
@@ -206,19 +214,21 @@ class Rig:
         if self.live:
             generation = self.random.choice(list(self.live))
             self.unconfirmed.append(generation)
-            self.tell(m.Change(self.epoch, rows_of(np.array([self.live.pop(generation)])).tobytes(), b""))
+            self.tell(
+                m.Change(epoch=self.epoch, freed=rows_of(np.array([self.live.pop(generation)])).tobytes(), granted=b"")
+            )
 
     def sync(self):
         has_state = self.random.random() < 0.3
         self.states += [str(len(self.states)).encode()] * has_state
         number = len(self.unconfirmed) << 16 | (len(self.states) if has_state else 0)
-        self.tell(m.Sync(self.epoch, number, self.states[-1] if has_state else b""))
+        self.tell(m.Sync(epoch=self.epoch, number=number, state=self.states[-1] if has_state else b""))
 
     def read(self, parts):
         """Returns the generations that were read. Their bytes are checked."""
         rows, readable = rows_of(np.array(parts, ENTRY)), set()
         while len(rows):
-            client = self.ask(m.Read(self.epoch, rows.tobytes()))
+            client = self.ask(m.Read(epoch=self.epoch, rows=rows.tobytes()))
             found = np.frombuffer(client.messages[0].found, np.bool_)
             present, rows = rows[: len(found)][found], rows[len(found) :]
             assert client.data == b"".join(blocks_for([row["key"]], int(row["num_bytes"])).tobytes() for row in present)
@@ -238,8 +248,8 @@ class Rig:
         self.disk.error_rate = self.disk.crash_rate = 0
         self.pool.on_close(self.leader, was_refused=False)
         self.leader = FakeChannel()
-        self.tell(m.Adopt(self.epoch))
-        self.tell(m.Scan(self.epoch, discard=True))
+        self.tell(m.Adopt(epoch=self.epoch))
+        self.tell(m.Scan(epoch=self.epoch, discard=True))
         while self.steps:
             self.step()
         assert (self.directory.free_bytes, self.directory.disk_space.used_bytes) == (MEMORY_BYTES, 0)

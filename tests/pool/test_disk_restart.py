@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kvcluster import ClientErrorCode, GroupConfig, KVClusterError, QueryType, Stub
-from kvcluster._client.drains import drain
-from kvcluster._contract.directory import announce_live_nodes
+from kvcluster._client.admin.drains import drain
+from kvcluster._core.announcements import announce_live_nodes
 from tests.harness import DictStore, LocalCluster, wait_until
 from tests.pool.disk_support import BLOCK_BYTES, MEMORY_BLOCKS, chain, num_readable, put, settings
 

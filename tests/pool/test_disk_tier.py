@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from kvcluster import ClientErrorCode
-from kvcluster._pool import saver
-from kvcluster._storage.disk import LocalFile
+from kvcluster._pool.disk import saver
+from kvcluster._pool.disk.files import LocalFile
 from tests.harness import LocalCluster, blocks_for, wait_until
 from tests.pool.disk_support import BLOCK_BYTES, MEMORY_BLOCKS, chain, num_readable, put, settings
 

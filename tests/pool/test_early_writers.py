@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from kvcluster import Config
-from kvcluster._contract.records import ENTRY, GENERATION_EPOCH_SHIFT, ROW
-from kvcluster._contract.run import Run
-from kvcluster._pool.directory import Directory
+from kvcluster._core.records import ENTRY, GENERATION_EPOCH_SHIFT, ROW
+from kvcluster._core.run import Run
+from kvcluster._net.interfaces import TICK_S
+from kvcluster._pool.memory.adoption import own_arena
+from kvcluster._pool.memory.directory import Directory
 from kvcluster._pool.pool import Pool
-from kvcluster._storage.adoption import own_arena
-from kvcluster._wire import messages as m
-from kvcluster._wire.interfaces import TICK_S
+from kvcluster._protocol import messages as m
 from tests.manager.rig import Client, over_the_wire
 
 
@@ -29,15 +29,17 @@ def test_a_writer_waits_a_second_for_its_grant_not_counting_the_pools_own_stalls
     arena = own_arena(Run("run", Config(shm_path=str(tmp_path)), ""), "node", 4096)
     pool = Pool(Directory(arena), Mock(now_s=lambda: clock.time_s), announce=Mock())
     leader, writer = Client(), Client()
-    pool.on_message(leader, m.Adopt(1))
+    pool.on_message(leader, m.Adopt(epoch=1))
     row, entry = np.zeros(1, ROW), np.zeros(1, ENTRY)
     for record in (row, entry):
         record["generation"], record["num_bytes"] = (1 << GENERATION_EPOCH_SHIFT) + number_in_term, 64
 
-    pool.on_message(writer, over_the_wire(m.Put(1, row.tobytes(), bytes(8), bytes(64), True)))
+    pool.on_message(
+        writer, over_the_wire(m.Put(epoch=1, rows=row.tobytes(), checksums=bytes(8), data=bytes(64), store=True))
+    )
     for pause_s in pauses_s:
         clock.time_s += pause_s
         pool.on_tick()
-    pool.on_message(leader, over_the_wire(m.Change(1, b"", entry.tobytes())))
+    pool.on_message(leader, over_the_wire(m.Change(epoch=1, freed=b"", granted=entry.tobytes())))
 
     assert [list(reply.rows) for reply in writer.replies] == [[is_stored]]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvcluster._contract.records import GENERATION_EPOCH_SHIFT
+from kvcluster._core.records import GENERATION_EPOCH_SHIFT
 from kvcluster._pool.scan_order import oldest_first
 
 

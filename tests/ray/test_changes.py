@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from kvcluster import Config
-from kvcluster._contract.directory import Announcement, announce_manager
-from kvcluster._contract.teams import group_secret
-from kvcluster._ray.changes import Wish, fingerprint, obstacles, setting_differences
-from kvcluster._ray.release import Release, describe_environment
+from kvcluster._core.announcements import Announcement, announce_manager
+from kvcluster._core.group_secrets import group_secret
 from kvcluster._ray.runs import find_managers, read_run
+from kvcluster._ray.upgrade.changes import Wish, fingerprint, obstacles, setting_differences
+from kvcluster._ray.upgrade.release import Release, describe_environment
 from tests.harness import DictStore
 
 RELEASE = Release(version="1", digest="a")

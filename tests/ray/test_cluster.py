@@ -14,15 +14,16 @@ import ray
 
 import kvcluster
 from kvcluster import ClientErrorCode, KVClusterError, QueryType
-from kvcluster._client.stub import STUB_METHODS
-from kvcluster._ray import reconciler, teardown
-from kvcluster._ray.actors import open_roster
-from kvcluster._ray.cluster import take_down
+from kvcluster._client.stub.stub import STUB_METHODS
+from kvcluster._ray.actors import reconciler
+from kvcluster._ray.actors.actors import open_roster
+from kvcluster._ray.actors.names import POOL_PREFIX
+from kvcluster._ray.actors.placement import MEMORY_LABEL
+from kvcluster._ray.actors.roster import live_nodes
 from kvcluster._ray.gcs import Gcs
-from kvcluster._ray.local import LocalRay
-from kvcluster._ray.names import POOL_PREFIX
-from kvcluster._ray.placement import MEMORY_LABEL
-from kvcluster._ray.roster import live_nodes
+from kvcluster._ray.lifecycle import teardown
+from kvcluster._ray.lifecycle.cluster import take_down
+from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._ray.runs import RunRecord, read_run
 from tests.ray.support import MEMORY_BYTES, bare_machine, blocks, is_running, open_cache, serving, shm_folder, wait_for
 

@@ -21,7 +21,8 @@ def test_ray_is_imported_before_any_calls_deadline_starts():
 
 BESIDE_A_LASTING_RAY = """
 import sys, kvcluster
-from kvcluster._ray import control, discovery
+from kvcluster._ray.private_ray import control
+from kvcluster._ray import discovery
 control.ask = lambda *_, **__: [["127.0.0.1:1"], "a secret"]
 discovery.rays_of_drivers = lambda: discovery.Rays([], sys.argv[1:])
 kvcluster.connect()

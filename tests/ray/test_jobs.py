@@ -30,7 +30,7 @@ import psutil, ray
 from ray.experimental.internal_kv import _internal_kv_list
 from ray.job_submission import JobSubmissionClient
 import kvcluster
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 from tests.ray.support import serving, wait_for
 
 with LocalRay(dashboard=True) as local:

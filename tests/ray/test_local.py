@@ -22,7 +22,7 @@ with kvcluster.start(memory_bytes="4MiB", num_managers=1):
 
 OBSERVER = """
 import json, os, psutil, ray
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 before = dict(os.environ)
 with LocalRay(dashboard=True) as local:
     in_task = ray.get(ray.remote(lambda: dict(os.environ)).remote())
@@ -33,7 +33,7 @@ print(json.dumps([before, during, dict(os.environ), in_task, listeners]))
 """
 
 LASTING = """
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 LocalRay(lasting=True).start()
 """
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kvcluster import Config, KVClusterError
-from kvcluster._ray.placement import MEMORY_LABEL, RayNode, is_selected, place_manager, pool_memory_bytes
+from kvcluster._ray.actors.placement import MEMORY_LABEL, RayNode, is_selected, place_manager, pool_memory_bytes
 
 HEAD = RayNode("a-head", is_head=True)
 CPU = RayNode("b-cpu")

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvcluster._ray import preflight
-from kvcluster._ray.placement import RayNode
+from kvcluster._ray.actors.placement import RayNode
+from kvcluster._ray.upgrade import preflight
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ from unittest import mock
 import pytest
 
 from kvcluster import Config, KVClusterError
-from kvcluster._ray import loopback, teardown
-from kvcluster._ray.local import LocalRay
-from kvcluster._ray.roster import Report
-from kvcluster._storage.supervisors import start_ticks
+from kvcluster._arena.supervisors import start_ticks
+from kvcluster._ray.actors.roster import Report
+from kvcluster._ray.lifecycle import teardown
+from kvcluster._ray.private_ray import loopback
+from kvcluster._ray.private_ray.local import LocalRay
 
 
 def test_the_advice_for_an_unreached_node_names_the_arenas_folder():

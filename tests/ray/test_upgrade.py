@@ -19,11 +19,11 @@ import ray
 
 import kvcluster
 from kvcluster import KVClusterError
-from kvcluster._ray import upgrade
-from kvcluster._ray.changes import Wish
-from kvcluster._ray.cluster import bring_up
-from kvcluster._ray.local import LocalRay
-from kvcluster._storage.orphans import remove_orphans
+from kvcluster._pool.memory.orphans import remove_orphans
+from kvcluster._ray.lifecycle.cluster import bring_up
+from kvcluster._ray.private_ray.local import LocalRay
+from kvcluster._ray.upgrade import upgrade
+from kvcluster._ray.upgrade.changes import Wish
 from kvcluster._workloads.replay.chat import generate_chats
 from kvcluster._workloads.replay.worker import Worker
 from tests.harness import MODEL, blocks_for

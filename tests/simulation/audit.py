@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvcluster._client.locations import PartUri
-from kvcluster._contract.records import FREE
+from kvcluster._client.stub.locations import PartUri
+from kvcluster._core.records import FREE
 from tests.simulation.client import SPECS
 from tests.simulation.scheduler import ViolationError
 

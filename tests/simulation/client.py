@@ -8,13 +8,13 @@ import numpy as np
 from greenlet import getcurrent
 
 from kvcluster import Cache, ClientErrorCode, KVClusterError, ModelDeployment, QueryType, Stub
-from kvcluster._client import drains
-from kvcluster._client.admin import Admin
-from kvcluster._client.locations import PartUri
-from kvcluster._client.registrations import Registrations
-from kvcluster._client.session import Session
-from kvcluster._contract.records import ROW
-from kvcluster._wire import messages as m
+from kvcluster._client.admin import drains
+from kvcluster._client.admin.admin import Admin
+from kvcluster._client.connection.session import Session
+from kvcluster._client.stub.locations import PartUri
+from kvcluster._client.stub.registrations import Registrations
+from kvcluster._core.records import ROW
+from kvcluster._protocol import messages as m
 from tests.simulation.fakes import WALL_OFFSET_S, FakeNetwork
 from tests.simulation.scheduler import ViolationError
 

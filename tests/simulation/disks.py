@@ -4,9 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
-from kvcluster._manager.state import decode_state
-from kvcluster._storage.disk import LocalFile
-from kvcluster._storage.disk_folder import DiskFolder
+from kvcluster._manager.consensus.state import decode_state
+from kvcluster._pool.disk.files import LocalFile
+from kvcluster._pool.disk.folder import DiskFolder
 
 
 class Disks:

@@ -1,12 +1,12 @@
-"""The I/O of `_wire.interfaces` and the `Store`, on fake wires. Every message passes through the real encoder."""
+"""The I/O of `_net.interfaces` and the `Store`, on fake wires. Every message passes through the real encoder."""
 
 import ctypes
 from functools import partial
 
 from greenlet import getcurrent
 
-from kvcluster._wire.frames import LENGTH, decode_body, encode_frame
-from kvcluster._wire.interfaces import TICK_S
+from kvcluster._net.interfaces import TICK_S
+from kvcluster._protocol.frames import LENGTH, decode_body, encode_frame
 from tests.simulation.wires import MAX_LATENESS_S, Signal
 
 STORE_HOST = "gcs"

@@ -11,10 +11,10 @@ from hashlib import shake_128
 
 import numpy as np
 
-from kvcluster._contract.records import ROW
-from kvcluster._manager.state import decode_state
-from kvcluster._wire import messages as m
-from kvcluster._wire.drain_messages import Copy
+from kvcluster._core.records import ROW
+from kvcluster._manager.consensus.state import decode_state
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.drain_messages import Copy
 from tests.simulation.scheduler import ViolationError
 
 # The design's figure, not the manager's constant: a longer lease there must show.

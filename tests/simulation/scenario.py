@@ -8,9 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from pytest import MonkeyPatch
 
-from kvcluster._manager import restoration, state
-from kvcluster._wire import messages as m
-from kvcluster._wire.drain_messages import Copied, Copy, HashOpen, StartDrain
+from kvcluster._manager.consensus import state
+from kvcluster._manager.pools import restoration
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.drain_messages import Copied, Copy, HashOpen, StartDrain
 from tests.simulation.audit import audit
 from tests.simulation.client import SPECS
 from tests.simulation.fakes import STORE_HOST

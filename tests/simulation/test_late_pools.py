@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvcluster._manager import state
-from kvcluster._manager.state import decode_state, encode_state
+from kvcluster._manager.consensus import state
+from kvcluster._manager.consensus.state import decode_state, encode_state
 from tests.simulation.audit import audit
 from tests.simulation.scripting import KEYS, await_new_leader, put_on
 from tests.simulation.world import World

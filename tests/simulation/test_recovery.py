@@ -3,8 +3,8 @@
 import pytest
 
 from kvcluster import GroupConfig
-from kvcluster._contract.directory import Announcement, announce_manager
-from kvcluster._wire import messages as m
+from kvcluster._core.announcements import Announcement, announce_manager
+from kvcluster._protocol import messages as m
 from tests.simulation.audit import audit
 from tests.simulation.client import OK
 from tests.simulation.fakes import STORE_HOST

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from kvcluster._pool.saver import Saver
-from kvcluster._wire import messages as m
+from kvcluster._pool.disk.saver import Saver
+from kvcluster._protocol import messages as m
 from tests.simulation.audit import audit
 from tests.simulation.scripting import KEYS, await_new_leader, index_of, other_host, put_on, sent
 from tests.simulation.world import World

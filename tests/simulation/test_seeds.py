@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvcluster._client import transfers
-from kvcluster._manager.election import Election
+from kvcluster._client.transfer import transfers
+from kvcluster._manager.consensus.election import Election
+from kvcluster._manager.consensus.state import State
 from kvcluster._manager.index import Index
-from kvcluster._manager.state import State
-from kvcluster._manager.writes import Writes
-from kvcluster._pool.directory import Directory
+from kvcluster._manager.serving.writes import Writes
+from kvcluster._pool.memory.directory import Directory
 from kvcluster._pool.pool import Pool
 from tests.simulation.scenario import run_seed
 from tests.simulation.scheduler import ViolationError

@@ -3,8 +3,8 @@
 import pytest
 
 from kvcluster import GroupConfig, KVClusterError
-from kvcluster._client import admin
-from kvcluster._manager.replies import Replies
+from kvcluster._client.admin import admin
+from kvcluster._manager.serving.replies import Replies
 from tests.simulation.scripting import put_on
 from tests.simulation.world import World
 

@@ -3,8 +3,8 @@
 import pytest
 
 from kvcluster import ModelDeployment
-from kvcluster._manager import state
-from kvcluster._wire import messages as m
+from kvcluster._manager.consensus import state
+from kvcluster._protocol import messages as m
 from tests.simulation.audit import audit
 from tests.simulation.client import OK
 from tests.simulation.scripting import KEYS, await_new_leader, index_of, other_host, put_on, sent

@@ -7,9 +7,9 @@ from enum import Enum, auto
 import msgspec
 import numpy as np
 
-from kvcluster._contract.records import ENTRY, ROW
-from kvcluster._manager.state import decode_state
-from kvcluster._wire import messages as m
+from kvcluster._core.records import ENTRY, ROW
+from kvcluster._manager.consensus.state import decode_state
+from kvcluster._protocol import messages as m
 
 MAX_LATENESS_S = 3.0
 _PERIODIC = (m.WhoLeads, m.Leadership, m.Heartbeat, m.Vitals)

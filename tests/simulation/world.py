@@ -21,20 +21,20 @@ import numpy as np
 from pytest import MonkeyPatch
 
 from kvcluster import Config
-from kvcluster._client import transfers
-from kvcluster._contract.directory import (
+from kvcluster._arena import arena as arenas
+from kvcluster._arena.lookup import find_parts
+from kvcluster._client.transfer import transfers
+from kvcluster._core.announcements import (
     Announcement,
     announce_live_nodes,
     announce_manager,
     manager_addresses,
     manager_name,
 )
-from kvcluster._contract.records import ROW, STORED
-from kvcluster._contract.run import Node, Run
+from kvcluster._core.records import ROW, STORED
+from kvcluster._core.run import Node, Run
 from kvcluster._manager.manager import Manager
 from kvcluster._pool import service as pool_service
-from kvcluster._storage import arena as arenas
-from kvcluster._storage.lookup import find_parts
 from tests.simulation.client import Client
 from tests.simulation.disks import Disks, saved_state
 from tests.simulation.fakes import STORE_HOST, FakeReactor, FakeStore, gather

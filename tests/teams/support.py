@@ -6,11 +6,11 @@ import secrets
 import numpy as np
 
 from kvcluster import GroupConfig, Stub
-from kvcluster._client.admin import Admin
-from kvcluster._contract.records import ROW
-from kvcluster._wire import messages as m
+from kvcluster._client.admin.admin import Admin
+from kvcluster._core.records import ROW
+from kvcluster._protocol import messages as m
 from tests.harness import blocks_for
-from tests.wire.support import ask, dial
+from tests.net.support import ask, dial
 
 BLOCK_BYTES = 4096
 
@@ -51,12 +51,12 @@ class Team:
             return ask(connection, request)
 
     def rows_of(self, keys):
-        query = m.Query(0, "", self.uid, m.blob(np.array(keys)), 0, 2, 0, 0, True, [0])
+        query = m.Query(uid=self.uid, keys=m.blob(np.array(keys)), query_type=2, specs=[0])
         return np.frombuffer(self.ask_leader(query).rows, ROW)
 
     def start_write(self, keys, write_id=None):
         request = m.StartWrite(
-            0, "", self.uid, m.blob(np.array(keys)), 0, write_id or secrets.token_hex(), 600, 0, "", []
+            uid=self.uid, keys=m.blob(np.array(keys)), write_id=write_id or secrets.token_hex(), timeout_s=600
         )
         return np.frombuffer(self.ask_leader(request).rows, ROW)
 

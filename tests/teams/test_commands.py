@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from kvcluster._cli import main
-from kvcluster._ray.administration import Administration
-from kvcluster._wire import file_messages as f
-from kvcluster._wire import messages as m
+from kvcluster._protocol import messages as m
+from kvcluster._ray.lifecycle.administration import Administration
+from kvcluster._tair import messages as f
 from tests.harness import LocalCluster
+from tests.net.support import soon
 from tests.teams.support import Team
-from tests.wire.support import soon
 
 
 @pytest.fixture
@@ -121,11 +121,11 @@ def test_a_trim_also_removes_the_blocks_in_shared_files(tmp_path):
         uid = cache._instance.uid
 
         def in_files(request, reply_type):
-            return cluster.stub._session.call(f.InFiles(0, request), reply_type, soon())
+            return cluster.stub._session.call(f.InFiles(request=request), reply_type, soon())
 
-        in_files(m.StartWrite(0, "", uid, keys, 0, "write", 60, 0, "", []), f.Placed)
-        in_files(m.FinishWrite(0, "", "llama", "write", None, 1), m.Done)
-        query = m.Query(0, "", uid, keys, 0, 2, 0, 0, True)
+        in_files(m.StartWrite(uid=uid, keys=keys, write_id="write", timeout_s=60), f.Placed)
+        in_files(m.FinishWrite(instance_id="llama", write_id="write", call_id=1), m.Done)
+        query = m.Query(uid=uid, keys=keys, query_type=2)
         cluster.admin.trim_instance("llama", end_s=1)
         assert in_files(query, m.Count).count == 1
         cluster.admin.trim_instance("llama")

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 
 from kvcluster import GroupConfig, KVClusterError
-from kvcluster._contract.teams import SecretVersions, group_secret
-from kvcluster._ray import ended_secrets
-from kvcluster._ray.placement import NODE_GROUP_LABEL, RayNode
-from kvcluster._storage.secret_versions import file_name, raise_versions, read_versions
+from kvcluster._core.group_secrets import SecretVersions, group_secret
+from kvcluster._ray.actors.placement import NODE_GROUP_LABEL, RayNode
+from kvcluster._ray.lifecycle import ended_secrets
+from kvcluster._ray.lifecycle.secret_versions import file_name, raise_versions, read_versions
 from tests.harness import LocalCluster, wait_until
 from tests.teams.test_secrets import works
 

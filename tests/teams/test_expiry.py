@@ -3,10 +3,10 @@
 import numpy as np
 
 from kvcluster import Config
-from kvcluster._contract.definition import InstanceDefinition
+from kvcluster._core.definition import InstanceDefinition
 from kvcluster._manager.feature import Feature
-from kvcluster._metrics import totals
-from kvcluster._wire import messages as m
+from kvcluster._protocol import messages as m
+from kvcluster._publisher.metrics import totals
 from tests.events.support import PublishedCluster, put
 from tests.harness import wait_until
 from tests.manager.rig import Rig
@@ -21,7 +21,7 @@ class Registry:
         self.rig = Rig(Config(forget_instance_after_s=4, num_managers=1, policy="lru", max_blocks=64), [1 << 20] * 2)
         model = {"model_name": "m", "dtype": "d"}
         definitions = (InstanceDefinition(name, "default", 4, [("kv", 64)], model, [], 0) for name in names)
-        self.uids = {each.instance_id: self.rig.ask(m.Register(0, each)).uid for each in definitions}
+        self.uids = {each.instance_id: self.rig.ask(m.Register(definition=each)).uid for each in definitions}
 
     def left_after(self, duration_s, meanwhile=lambda: None):
         for _ in range(4 * duration_s):
@@ -33,15 +33,15 @@ class Registry:
 def test_only_an_instance_with_no_blocks_pins_or_calls_expires():
     registry = Registry("idle", "asked", "filled", "pinned", "in files")
     ask, uids = registry.rig.ask, registry.uids
-    ask(m.StartWrite(0, "", uids["filled"], KEYS, 0, "write", 60, 0, "", []))
-    ask(m.FinishWrite(0, "", "filled", "write", None, 1))
-    ask(m.Pin(0, "", uids["pinned"], KEYS, 0, 10.0))
+    ask(m.StartWrite(uid=uids["filled"], keys=KEYS, write_id="write", timeout_s=60))
+    ask(m.FinishWrite(instance_id="filled", write_id="write", call_id=1))
+    ask(m.Pin(uid=uids["pinned"], keys=KEYS, ttl_s=10.0))
     elsewhere = Feature()
     elsewhere.keeps_alive = lambda uid: uid == uids["in files"]
     registry.rig.manager.term._features.append(elsewhere)
 
     def query():
-        assert ask(m.Query(0, "", uids["asked"], KEYS, 0, 2, 0, 0, True)).count == 0
+        assert ask(m.Query(uid=uids["asked"], keys=KEYS, query_type=2)).count == 0
 
     assert registry.left_after(3, query) == set(uids)
     assert registry.left_after(5, query) == {"asked", "filled", "pinned", "in files"}
@@ -51,8 +51,8 @@ def test_only_an_instance_with_no_blocks_pins_or_calls_expires():
 def test_an_instance_waits_for_an_absent_pool_that_may_have_its_blocks():
     registry = Registry("empty all along", "on the pool")
     rig = registry.rig
-    rig.ask(m.StartWrite(0, "", registry.uids["on the pool"], KEYS, 0, "write", 60, 0, "0", []))
-    rig.ask(m.FinishWrite(0, "", "on the pool", "write", None, 1))
+    rig.ask(m.StartWrite(uid=registry.uids["on the pool"], keys=KEYS, write_id="write", timeout_s=60, node_id="0"))
+    rig.ask(m.FinishWrite(instance_id="on the pool", write_id="write", call_id=1))
     registry.left_after(3)
     rig.pools[0].send = rig.pools[0].close = lambda *_: None
     rig.manager.on_close(rig.pools[0], False)

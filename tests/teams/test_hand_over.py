@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from kvcluster import KVClusterError
-from kvcluster._client.admin import Admin
-from kvcluster._contract.directory import Announcement
-from kvcluster._manager import handover
-from kvcluster._manager.election import Election, Peer
-from kvcluster._wire.admin_messages import HandOver
+from kvcluster._client.admin.admin import Admin
+from kvcluster._core.announcements import Announcement
+from kvcluster._manager.consensus import handover
+from kvcluster._manager.consensus.election import Election, Peer
+from kvcluster._protocol.admin_messages import HandOver
 from tests.harness import LocalCluster, blocks_for, wait_until
 
 
@@ -51,8 +51,8 @@ def test_a_standby_on_a_draining_node_is_the_last_choice():
     peers = [Peer(Announcement(name, "", f"node of {name}", 0)) for name in "ab"]
     election = SimpleNamespace(ready_standbys=lambda: peers, state=SimpleNamespace(drains={"node of a"}))
     feature = handover.HandingOver(SimpleNamespace(election=election, reactor=SimpleNamespace(now_s=None)), int)
-    assert feature._standbys(HandOver(0, "", "", 0)) == peers[::-1]
-    assert feature._standbys(HandOver(0, "", "a", 0)) == peers[:1]
+    assert feature._standbys(HandOver(leader="", successor="", stay_out_s=0)) == peers[::-1]
+    assert feature._standbys(HandOver(leader="", successor="a", stay_out_s=0)) == peers[:1]
 
 
 def test_the_old_leader_stays_out_for_as_long_as_asked():

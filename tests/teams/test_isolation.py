@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 
 from kvcluster import ClientErrorCode, GroupConfig, KVClusterError, ModelDeployment, QueryType
-from kvcluster._contract.teams import ADMIN_CLAIM, read_secret
+from kvcluster._core.group_secrets import ADMIN_CLAIM, read_secret
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Tally
-from kvcluster._wire import admin_messages as a
-from kvcluster._wire import handshake
-from kvcluster._wire import messages as m
-from kvcluster._wire.frames import encode_frame
-from kvcluster._wire.handshake import HandshakeRefused
+from kvcluster._protocol import admin_messages as a
+from kvcluster._protocol import handshake
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.frames import encode_frame
+from kvcluster._protocol.handshake import HandshakeRefused
 from tests.events.support import take_until
 from tests.harness import MODEL, wait_until
+from tests.net.fuzz import MESSAGES, Values
+from tests.net.support import ask, dial, soon
 from tests.teams.support import Team
-from tests.wire.fuzz import MESSAGES, Values
-from tests.wire.support import ask, dial, soon
 
 KEYS = [1, 2, 3]
 OK, UNKNOWN = ClientErrorCode.ER_OK, ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
@@ -67,7 +67,7 @@ def test_no_message_of_any_type_reaches_another_group(cluster, server):
                 reply = None
                 connection.send(request, soon())
                 if kind is m.Counts and server in ("leader", "standby"):
-                    connection.send(m.WhoLeads(0), soon())
+                    connection.send(m.WhoLeads(), soon())
                 with contextlib.suppress(ConnectionError):
                     reply = connection.receive(soon())
             if kind not in OPEN_TO_GROUPS[server]:
@@ -173,13 +173,24 @@ def test_a_team_cannot_swell_the_events_that_it_shares_a_queue_with(cluster):
     term = cluster.managers[int(cluster.status().leader.name[-1])]._manager.term
     claim = read_secret(team.secret).claim
     for request in (
-        m.Query(0, long, team.uid, keys, 0, 2, long.encode(), 0, True),
-        m.StartWrite(0, long, team.uid, keys, 0, "swollen", 60, 0, long, [long], [0]),
-        m.FinishWrite(0, long, "llama", "swollen", None, 1),
+        m.Query(trace_id=long, uid=team.uid, keys=keys, query_type=2, mask=long.encode()),
+        m.StartWrite(
+            trace_id=long,
+            uid=team.uid,
+            keys=keys,
+            write_id="swollen",
+            timeout_s=60,
+            node_id=long,
+            spec_groups=[long],
+            specs=[0],
+        ),
+        m.FinishWrite(trace_id=long, instance_id="llama", write_id="swollen", call_id=1),
     ):
         term.teams.confine(claim, request)
         assert len(encode_frame(request)) < len(long) / 2
-    reply = team.ask_leader(m.StartWrite(0, "", team.uid, keys, 0, "swollen", 60, 0, "", [long] * 17))
+    reply = team.ask_leader(
+        m.StartWrite(uid=team.uid, keys=keys, write_id="swollen", timeout_s=60, spec_groups=[long] * 17)
+    )
     assert "characters together" in reply.text
 
 
@@ -188,17 +199,21 @@ def test_a_call_id_or_write_id_takes_nothing_from_another_group(cluster):
     keys = m.blob(np.array(KEYS))
     for team in (victim, other):
         team.put(KEYS)
-        reply = team.ask_leader(m.Register(0, team.cache._instance.definition, 77))
+        reply = team.ask_leader(m.Register(definition=team.cache._instance.definition, call_id=77))
         assert reply.uid == team.uid
     # Nor does using an id first make another's call pass for a repeat.
-    assert type(other.ask_leader(m.Remove(0, "", other.uid, keys, 0, 0, 78))) is m.Done
-    assert type(victim.ask_leader(m.Remove(0, "", victim.uid, keys, 0, 0, 78))) is m.Done
+    assert type(other.ask_leader(m.Remove(uid=other.uid, keys=keys, call_id=78))) is m.Done
+    assert type(victim.ask_leader(m.Remove(uid=victim.uid, keys=keys, call_id=78))) is m.Done
     assert victim.cache.match(KEYS) == 0
 
     victim.start_write([9], "taken")
-    assert type(other.ask_leader(m.StartWrite(0, "", other.uid, keys, 0, "taken", 60, 0, "", []))) is m.Failure
-    assert type(other.ask_leader(m.FinishWrite(0, "", "other", "taken", 0, 79))) is m.Failure
-    assert type(victim.ask_leader(m.FinishWrite(0, "", "llama", "taken", 1, 79))) is m.Done
+    assert type(other.ask_leader(m.StartWrite(uid=other.uid, keys=keys, write_id="taken", timeout_s=60))) is m.Failure
+    assert (
+        type(other.ask_leader(m.FinishWrite(instance_id="other", write_id="taken", success=0, call_id=79))) is m.Failure
+    )
+    assert (
+        type(victim.ask_leader(m.FinishWrite(instance_id="llama", write_id="taken", success=1, call_id=79))) is m.Done
+    )
 
 
 def test_a_team_is_sent_its_own_events_only(cluster):
@@ -217,7 +232,7 @@ def test_a_team_is_sent_its_own_events_only(cluster):
 
     with contextlib.ExitStack() as stack:
         replies = [
-            ask(stack.enter_context(dial(cluster.publisher.address, victim.secret)), m.Subscribe(0, 0))
+            ask(stack.enter_context(dial(cluster.publisher.address, victim.secret)), m.Subscribe(num_recent=0))
             for _ in range(5)
         ]
         assert [type(reply) for reply in replies] == [m.Events] * 4 + [m.Failure]
@@ -230,8 +245,8 @@ def test_a_team_counts_only_towards_its_own_metrics(cluster):
         for instance_id, owner in ((victim.listed_id, ""), ("llama", victim.listed_id), ("llama", "")):
             tally = Tally()
             tally.add(metric.CLIENT_FALLBACKS, owner)
-            connection.send(m.Counts(0, tally.take(), instance_id), soon())
-        ask(connection, m.WhoLeads(0))
+            connection.send(m.Counts(changes=tally.take(), instance_id=instance_id), soon())
+        ask(connection, m.WhoLeads())
     cluster.wait_for_metric(1, metric.CLIENT_FALLBACKS, instance_id=other.listed_id)
     assert not cluster.metric(metric.CLIENT_FALLBACKS, instance_id=victim.listed_id)
 

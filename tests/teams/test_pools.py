@@ -5,11 +5,11 @@ import contextlib
 import numpy as np
 import pytest
 
-from kvcluster._contract.records import ROW
-from kvcluster._wire import messages as m
+from kvcluster._core.records import ROW
+from kvcluster._protocol import messages as m
 from tests.harness import LocalCluster, wait_until
+from tests.net.support import ask, soon
 from tests.teams.support import BLOCK_BYTES, Team
-from tests.wire.support import ask, soon
 
 
 @pytest.fixture(scope="module", params=["memory", "disk"])
@@ -21,7 +21,7 @@ def cluster(request, tmp_path_factory):
 
 def read(connection, rows):
     """The bytes of the parts that were found."""
-    found = np.frombuffer(ask(connection, m.Read(0, m.blob(rows))).found, np.bool_)
+    found = np.frombuffer(ask(connection, m.Read(rows=m.blob(rows))).found, np.bool_)
     data = np.zeros(int(rows["num_bytes"][: len(found)][found].sum()), np.uint8)
     connection.receive_bytes(np.array([[data.ctypes.data, len(data)]]), soon())
     return data.tobytes()
@@ -44,20 +44,25 @@ def test_guessing_slots_and_generations_finds_only_the_teams_own_parts(cluster):
 def test_another_groups_open_write_cannot_be_filled_or_held(cluster):
     victim, other = Team(cluster), Team(cluster)
     rows = m.blob(victim.start_write([5]))
-    put = m.Put(0, rows, bytes(8), bytes(BLOCK_BYTES), True)
+    put = m.Put(rows=rows, checksums=bytes(8), data=bytes(BLOCK_BYTES), store=True)
     with other.dial_pool() as connection, victim.dial_pool() as own:
         assert ask(connection, put).rows == b"\0"
-        assert ask(connection, m.Open(0, rows, 0)).rows == b"\0"
+        assert ask(connection, m.Open(rows=rows, mapping_id=0)).rows == b"\0"
         assert ask(own, put).rows == b"\1"
 
 
 def test_only_a_client_with_a_mapping_may_say_that_it_wrote_through_one(cluster):
     """Otherwise it could read back whatever the memory held before."""
     team = Team(cluster, shared_memory=True)
-    token = team.ask_leader(m.ListPools(0)).pools[0].arena_token
+    token = team.ask_leader(m.ListPools()).pools[0].arena_token
     for key in (b"", token):
         with team.dial_pool() as connection:
-            assert "has not mapped" in ask(connection, m.Open(0, m.blob(team.start_write([len(key)])), 1, key)).text
+            assert (
+                "has not mapped"
+                in ask(
+                    connection, m.Open(rows=m.blob(team.start_write([len(key)])), mapping_id=1, mapping_key=key)
+                ).text
+            )
     keys = np.arange(100, 164)
     team.put(keys)
     assert team.cache.counters.mapped_bytes == 64 * BLOCK_BYTES and team.num_readable(keys) == 64
@@ -70,7 +75,7 @@ def test_a_slow_reader_is_not_sent_what_the_memory_holds_next(cluster):
     wait_until(lambda: not cluster.config.disk_bytes or cluster.status().pools[0].disk_used_bytes >= 24 * size)
     data = np.zeros(24 * size, np.uint8)
     with other.dial_pool() as connection:
-        assert all(ask(connection, m.Read(0, m.blob(other.rows_of(keys)))).found)
+        assert all(ask(connection, m.Read(rows=m.blob(other.rows_of(keys)))).found)
         other.admin.remove_instance("llama")
         assert victim.cache.put(keys, np.full((24, size), 2, np.uint8)).num_stored == 24
         with contextlib.suppress(ConnectionError):

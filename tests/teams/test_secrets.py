@@ -3,16 +3,16 @@
 import pytest
 
 from kvcluster import Config, GroupConfig, KVClusterError, Stub
-from kvcluster._client.admin import Admin
-from kvcluster._contract import limits
-from kvcluster._contract.teams import group_secret, listed_id, read_secret
-from kvcluster._manager.registry import with_group
-from kvcluster._manager.state import Group, State
-from kvcluster._wire import messages as m
+from kvcluster._client.admin.admin import Admin
+from kvcluster._core import limits
+from kvcluster._core.group_secrets import group_secret, listed_id, read_secret
+from kvcluster._manager.admin.registry import with_group
+from kvcluster._manager.consensus.state import Group, State
+from kvcluster._protocol import messages as m
 from tests.harness import LocalCluster, wait_until
 from tests.manager.rig import Client, Rig
+from tests.net.support import ask, dial, soon
 from tests.teams.support import Team
-from tests.wire.support import ask, dial, soon
 
 
 def works(cluster, secret):
@@ -29,13 +29,13 @@ def test_rotation_ends_the_old_secret_everywhere_and_keeps_the_blocks(cluster):
     old_secret, old_cache = team.secret, team.cache
     assert cluster.publisher.drain(60)
     with dial(cluster.publisher.address, old_secret) as subscription:
-        assert type(ask(subscription, m.Subscribe(0, 0))) is m.Events
+        assert type(ask(subscription, m.Subscribe(num_recent=0))) is m.Events
         team.use(cluster.admin.rotate_secret(team.group))
         assert team.num_readable([1]) == 1 and old_cache.match([1]) == 0 and not works(cluster, old_secret)
         with pytest.raises(ConnectionError):
             subscription.receive(soon())
     with dial(cluster.publisher.address, old_secret) as subscription:
-        assert type(ask(subscription, m.Subscribe(0, 100))) is m.Failure
+        assert type(ask(subscription, m.Subscribe(num_recent=100))) is m.Failure
     assert works(cluster, bystander.secret)
 
 
@@ -110,7 +110,10 @@ def test_raising_a_secrets_version_outlasts_the_last_leader_as_a_rotation_does()
     rig = Rig(Config(num_managers=1, policy="lru", max_blocks=64), [1 << 20])
     context = rig.manager.term.context
     context.predecessor_gone_at_s = context.reactor.now_s() + 1
-    rig.manager.on_message(client := Client(), m.SetGroup(0, "default", None, "sha256", 1, min_secret_version=1))
+    rig.manager.on_message(
+        client := Client(),
+        m.SetGroup(name="default", quota_bytes=None, key_hash="sha256", call_id=1, min_secret_version=1),
+    )
     rig.advance(0.5)
     assert not client.replies
     rig.advance(0.75)

@@ -7,7 +7,7 @@ import pytest
 
 import kvcluster
 from kvcluster._optimizer.traces import Request
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads import witness
 from kvcluster._workloads.bench.options import BenchOptions, Section
 from kvcluster._workloads.bench.rig import Rig

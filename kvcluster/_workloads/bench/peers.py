@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster._workloads.bench.helper import LOOPBACK, answer, free_port, helper, server
 from kvcluster._workloads.bench.rows import Unavailable
 from kvcluster._workloads.bench.stores import OpenLookups, PreparedLookup

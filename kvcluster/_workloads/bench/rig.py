@@ -9,9 +9,9 @@ import numpy as np
 
 import kvcluster
 from kvcluster import Cluster, Config, QueryType, Status
-from kvcluster._contract.sizes import format_size
-from kvcluster._contract.types import Int64Array
-from kvcluster._ray.local import LocalRay
+from kvcluster._core.settings.sizes import format_size
+from kvcluster._core.types import Int64Array
+from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads import witness
 from kvcluster._workloads.bench import peers
 from kvcluster._workloads.bench.options import BenchOptions

@@ -19,7 +19,7 @@ import psutil
 
 import kvcluster
 from kvcluster import KVClusterError
-from kvcluster._contract.sizes import format_size
+from kvcluster._core.settings.sizes import format_size
 from kvcluster._workloads.bench.options import BenchOptions, Section
 from kvcluster._workloads.bench.rows import Results, Row
 from kvcluster._workloads.network import namespace_command

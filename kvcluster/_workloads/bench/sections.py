@@ -10,19 +10,19 @@ from multiprocessing.connection import Connection
 
 import kvcluster
 from kvcluster import KVClusterError
-from kvcluster._workloads.bench.disk import measure_disk
-from kvcluster._workloads.bench.failover import measure_failover
-from kvcluster._workloads.bench.gateway import measure_gateway
-from kvcluster._workloads.bench.load import measure_load
-from kvcluster._workloads.bench.lookups import measure_lookups
 from kvcluster._workloads.bench.options import Section
-from kvcluster._workloads.bench.reshard import measure_reshard
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Row, Unavailable
-from kvcluster._workloads.bench.scale import measure_scale
-from kvcluster._workloads.bench.shift import measure_shift
-from kvcluster._workloads.bench.transfers import measure_same_node, measure_small_puts, measure_tcp
-from kvcluster._workloads.bench.tree import measure_tree
+from kvcluster._workloads.bench.suite.disk import measure_disk
+from kvcluster._workloads.bench.suite.failover import measure_failover
+from kvcluster._workloads.bench.suite.gateway import measure_gateway
+from kvcluster._workloads.bench.suite.load import measure_load
+from kvcluster._workloads.bench.suite.lookups import measure_lookups
+from kvcluster._workloads.bench.suite.reshard import measure_reshard
+from kvcluster._workloads.bench.suite.scale import measure_scale
+from kvcluster._workloads.bench.suite.shift import measure_shift
+from kvcluster._workloads.bench.suite.transfers import measure_same_node, measure_small_puts, measure_tcp
+from kvcluster._workloads.bench.suite.tree import measure_tree
 from kvcluster._workloads.network import bring_up_loopback
 from kvcluster._workloads.processes import interruptible
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kvcluster import Cache, Cluster, Stub
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster._workloads.bench.timing import Trial, require, timed
 from kvcluster._workloads.content import Blocks, numbered_keys
 from kvcluster._workloads.testbed import connect, open_cache, temporary_instance

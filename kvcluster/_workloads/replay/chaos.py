@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvcluster import Status, Stub
-from kvcluster._contract.status import PoolStatus
+from kvcluster._core.status import PoolStatus
 from kvcluster._workloads.network import cut_off
 from kvcluster._workloads.processes import kill, stopped
 from kvcluster._workloads.replay.options import Fault

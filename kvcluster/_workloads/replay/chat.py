@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster._optimizer.traces import Request
 
 _BLOCK_TOKENS = 64

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvcluster import KVClusterError, Stub
 from kvcluster._optimizer.traces import Request
-from kvcluster._ray.roster import describe_error, on_node
+from kvcluster._ray.actors.roster import describe_error, on_node
 from kvcluster._workloads.replay.tally import Tally
 from kvcluster._workloads.replay.worker import Worker
 

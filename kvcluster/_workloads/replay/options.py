@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from kvcluster._contract import limits
+from kvcluster._core import limits
 
 DEFAULT_CAPACITY_BLOCKS = 10_000
 DEFAULT_NUM_REQUESTS = 5_000

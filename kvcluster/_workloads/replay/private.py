@@ -8,8 +8,8 @@ from typing import Any
 
 import kvcluster
 from kvcluster import Cluster, Config, Status
-from kvcluster._contract.config import load_config
-from kvcluster._ray.local import LocalRay
+from kvcluster._core.settings.config import load_config
+from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads import witness
 from kvcluster._workloads.processes import interruptible
 from kvcluster._workloads.replay.options import DEFAULT_CAPACITY_BLOCKS, ReplayOptions

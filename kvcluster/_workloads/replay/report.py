@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from kvcluster._contract.sizes import format_size
+from kvcluster._core.settings.sizes import format_size
 
 
 class Latency(BaseModel):

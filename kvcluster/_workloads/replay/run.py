@@ -11,9 +11,9 @@ from typing import Any
 
 import kvcluster
 from kvcluster import Cluster, KVClusterError, Status
-from kvcluster._contract import limits
+from kvcluster._core import limits
 from kvcluster._optimizer.traces import Request, read_trace
-from kvcluster._ray.loopback import show_ray_messages
+from kvcluster._ray.private_ray.loopback import show_ray_messages
 from kvcluster._workloads import network
 from kvcluster._workloads.processes import interruptible
 from kvcluster._workloads.replay.chaos import Chaos, plan

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvcluster import Stub
-from kvcluster._contract import limits
-from kvcluster._contract.types import Int64Array
+from kvcluster._core import limits
+from kvcluster._core.types import Int64Array
 from kvcluster._optimizer.traces import Request
 from kvcluster._workloads.content import Content
 from kvcluster._workloads.replay.tally import Tally, Timings

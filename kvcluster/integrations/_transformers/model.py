@@ -9,8 +9,8 @@ import torch
 from transformers import PreTrainedModel
 
 from kvcluster._client.instances import check_text
-from kvcluster._client.stub import Stub
-from kvcluster._contract.config import DEFAULT_GROUP
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster.integrations._transformers import identity
 from kvcluster.integrations._transformers.binding import Binding, Bound
 from kvcluster.integrations._transformers.calls import Call, left_paddings, one_sequence

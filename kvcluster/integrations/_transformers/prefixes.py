@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._core.errors import KVClusterError
 from kvcluster.integrations._transformers.layers import Layers
 from kvcluster.worker._tree import PrefixTree, TreeRequest
 from kvcluster.worker._tree.prompts import Salt

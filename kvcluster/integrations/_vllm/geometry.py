@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.identity import unsupported
 from kvcluster.integrations._vllm.jobs import NO_PAGE
 

@@ -9,12 +9,12 @@ from hashlib import sha256
 from typing import Any
 
 import kvcluster
-from kvcluster._client.stub import Stub
-from kvcluster._contract.errors import KVClusterError
-from kvcluster._contract.identity import identity_note
-from kvcluster._contract.status import Status
-from kvcluster._contract.types import ModelDeployment
-from kvcluster._wire import messages as m
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.errors import KVClusterError
+from kvcluster._core.identity import identity_note
+from kvcluster._core.status import Status
+from kvcluster._core.types import ModelDeployment
+from kvcluster._protocol import messages as m
 from kvcluster.integrations._hf_config import without_local_fields
 
 # The version of the keys' recipe and of the order of a block's bytes.
@@ -102,11 +102,11 @@ def _note(config: Any, ranks: list[Rank]) -> str:
 
 def prepare_for_instance(stub: Stub, group: str) -> None:
     """The instance will be known only while the engine serves. That is too late to refuse a group, or to compile."""
-    from kvcluster._client.transfers import compile_kernels
+    from kvcluster._client.transfer.transfers import compile_kernels
 
     compile_kernels()
     try:
-        report = stub._session.call(m.GetStatus(0), m.StatusReport, stub._session.now_s() + _STATUS_TIMEOUT_S)
+        report = stub._session.call(m.GetStatus(), m.StatusReport, stub._session.now_s() + _STATUS_TIMEOUT_S)
     except KVClusterError:
         return
     if all(each.name != group for each in Status.model_validate_json(report.json).groups):

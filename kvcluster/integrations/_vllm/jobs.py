@@ -7,7 +7,7 @@ the groups' sizes differ: then a block is several pages of some groups.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.identity import Identity
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster._contract.keys import chain_root, extend_chain
-from kvcluster._contract.limits import MAX_KEYS_PER_CALL
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.keys import chain_root, extend_chain
+from kvcluster._core.limits import MAX_KEYS_PER_CALL
+from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.content.provenance import Origin
 
 _PREFIX_LM_SALT = "prefix-lm:"

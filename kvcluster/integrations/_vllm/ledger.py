@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.geometry import Geometry
 from kvcluster.integrations._vllm.jobs import Job, Outcome, Verdict

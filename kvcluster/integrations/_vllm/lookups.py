@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import kvcluster
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 
 _PROBE_INTERVAL_S = 0.25
 _FIRST_PROBE_S = 1.0

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kvcluster._contract.keys import parent_keys
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.keys import parent_keys
+from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.identity import Identity, Rank
 from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Outcome, Step
 from kvcluster.integrations._vllm.pages import Pages
@@ -23,7 +23,7 @@ from kvcluster.integrations._vllm.routes import InPlace, Route, Staged, make_fen
 from kvcluster.integrations._vllm.settings import Settings
 
 if TYPE_CHECKING:
-    from kvcluster._client.cache import Cache
+    from kvcluster._client.cache.cache import Cache
 
 # Two, so that one long load does not keep every short one waiting.
 _NUM_LOADERS = 2
@@ -82,7 +82,7 @@ class Mover:
         self._ended: list[tuple[Job, Outcome, bool]] = []
         self._outcomes: list[Outcome] = []
         self._is_closed = False
-        from kvcluster._client.transfers import compile_kernels
+        from kvcluster._client.transfer.transfers import compile_kernels
 
         compile_kernels()
 

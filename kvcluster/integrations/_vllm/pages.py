@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.identity import unsupported
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}

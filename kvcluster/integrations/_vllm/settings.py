@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvcluster._client.stub import Stub
+from kvcluster._client.stub.stub import Stub
 from kvcluster._connect import connect
-from kvcluster._contract.config import DEFAULT_GROUP, GroupName, describe_invalid
-from kvcluster._contract.limits import MAX_WRITE_TIMEOUT_S
-from kvcluster._contract.setting_types import Seconds, Size
+from kvcluster._core.limits import MAX_WRITE_TIMEOUT_S
+from kvcluster._core.settings.config import DEFAULT_GROUP, GroupName, describe_invalid
+from kvcluster._core.settings.types import Seconds, Size
 
 
 class Settings(BaseModel):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._native import nogil_kernel
+from kvcluster._core.kernels import nogil_kernel
 from kvcluster.worker._slots.vectors import move_elements, turner
 
 Offsets = NDArray[np.int64]

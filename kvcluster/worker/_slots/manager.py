@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._core.errors import KVClusterError
 from kvcluster.worker._arrays import as_numpy, as_tensor, is_tensor
 from kvcluster.worker._checks import check_count, check_type
 from kvcluster.worker._shape import KVShape

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.types import Int64Array
 from kvcluster.worker._arrays import as_tensor
 from kvcluster.worker._transfer.strided import BlockRows, copy_all
 

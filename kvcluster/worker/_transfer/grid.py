@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.limits import MAX_SPECS
+from kvcluster._core.limits import MAX_SPECS
 from kvcluster.worker._transfer.routing import overlap, stages_of, within
 
 

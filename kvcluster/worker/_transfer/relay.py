@@ -12,12 +12,12 @@ from hashlib import shake_128
 
 import numpy as np
 
-from kvcluster._client.cache import Cache
-from kvcluster._client.stub import Stub
-from kvcluster._contract.config import DEFAULT_GROUP
-from kvcluster._contract.errors import ClientErrorCode, KVClusterError
-from kvcluster._contract.limits import MAX_PINNED_KEYS
-from kvcluster._contract.types import Int64Array
+from kvcluster._client.cache.cache import Cache
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.errors import ClientErrorCode, KVClusterError
+from kvcluster._core.limits import MAX_PINNED_KEYS
+from kvcluster._core.settings.config import DEFAULT_GROUP
+from kvcluster._core.types import Int64Array
 from kvcluster.worker._checks import check_count, check_timeout, check_type
 from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible
 from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore, StoreOwner

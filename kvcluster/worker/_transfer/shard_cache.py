@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from kvcluster._client.stub import Stub
-from kvcluster._contract.config import DEFAULT_GROUP
-from kvcluster._contract.keys import as_int64, check_num_keys
-from kvcluster._contract.types import Int64Array, Integers, PutResult
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.keys import as_int64, check_num_keys
+from kvcluster._core.settings.config import DEFAULT_GROUP
+from kvcluster._core.types import Int64Array, Integers, PutResult
 from kvcluster.worker._checks import check_count, check_type
 from kvcluster.worker._transfer.layout import ParallelLayout, check_can_send, check_compatible
 from kvcluster.worker._transfer.store import STAGING_BYTES, ShardStore, StoreOwner

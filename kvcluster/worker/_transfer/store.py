@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._client.cache import Cache, Counters
+from kvcluster._client.cache.cache import Cache, Counters
 from kvcluster._client.instances import check_text
-from kvcluster._client.stub import Stub
-from kvcluster._contract.keys import parent_keys
-from kvcluster._contract.limits import MAX_PARTS_PER_CALL
-from kvcluster._contract.types import Int64Array, ModelDeployment, PutResult, QueryType
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.keys import parent_keys
+from kvcluster._core.limits import MAX_PARTS_PER_CALL
+from kvcluster._core.types import Int64Array, ModelDeployment, PutResult, QueryType
 from kvcluster.worker._arrays import bits_dtype
 from kvcluster.worker._checks import check_count
 from kvcluster.worker._transfer.copying import gather, scatter

@@ -15,9 +15,9 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from kvcluster._contract.types import Int64Array
-from kvcluster._native import nogil_kernel, prefetch
-from kvcluster._storage.xxh3 import copy_bytes, finish_stores
+from kvcluster._arena.xxh3 import copy_bytes, finish_stores
+from kvcluster._core.kernels import nogil_kernel, prefetch
+from kvcluster._core.types import Int64Array
 
 _LINE_BYTES = 64
 # numpy copies shorter runs faster, since it does not call memcpy for each.

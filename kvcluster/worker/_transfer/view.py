@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._contract.keys import as_int64
-from kvcluster._contract.types import Integers
+from kvcluster._core.keys import as_int64
+from kvcluster._core.types import Integers
 from kvcluster.worker._arrays import as_bits, check_fillable, dtype_name, is_array
 from kvcluster.worker._transfer.layout import Shard, channels_per_slice, num_rnn_slices
 from kvcluster.worker._transfer.routing import within

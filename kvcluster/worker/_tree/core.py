@@ -7,7 +7,7 @@ from itertools import count, takewhile
 from operator import attrgetter
 from typing import Concatenate, ParamSpec, TypeVar
 
-from kvcluster._contract.errors import KVClusterError
+from kvcluster._core.errors import KVClusterError
 from kvcluster.worker._tree.nodes import CPU, GPU, SWAP2GPU, Node
 from kvcluster.worker._tree.tiers import Tiers
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kvcluster._contract.keys import chain_root, check_num_keys, extend_chain
-from kvcluster._contract.types import Int64Array
+from kvcluster._core.keys import chain_root, check_num_keys, extend_chain
+from kvcluster._core.types import Int64Array
 
 Salt = str | bytes | None
 ExtraKeys = Mapping[int, bytes] | None

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from kvcluster._contract.keys import check_num_keys
-from kvcluster._contract.types import Int64Array, Integers
+from kvcluster._core.keys import check_num_keys
+from kvcluster._core.types import Int64Array, Integers
 from kvcluster.worker._checks import as_tokens, check_count
 from kvcluster.worker._shape import KVShape
 from kvcluster.worker._tree.core import Claim

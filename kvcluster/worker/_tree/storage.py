@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from kvcluster._client.cache import Cache
-from kvcluster._client.stub import Stub
-from kvcluster._contract.config import DEFAULT_GROUP
-from kvcluster._contract.keys import parent_keys
-from kvcluster._contract.limits import MAX_PARTS_PER_CALL
-from kvcluster._contract.types import Int64Array, ModelDeployment
+from kvcluster._client.cache.cache import Cache
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.keys import parent_keys
+from kvcluster._core.limits import MAX_PARTS_PER_CALL
+from kvcluster._core.settings.config import DEFAULT_GROUP
+from kvcluster._core.types import Int64Array, ModelDeployment
 from kvcluster.worker._checks import check_type
 from kvcluster.worker._shape import KVShape
 from kvcluster.worker._tree.parts import Part

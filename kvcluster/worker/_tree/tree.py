@@ -6,7 +6,7 @@ from typing import Any, Self, get_args
 
 import numpy as np
 
-from kvcluster._contract.types import Integers
+from kvcluster._core.types import Integers
 from kvcluster.worker._checks import as_tokens, check_choice, check_count, check_timeout, check_type
 from kvcluster.worker._shape import KVShape
 from kvcluster.worker._tree.core import Claim, OutOfBlocksError, TreeCore

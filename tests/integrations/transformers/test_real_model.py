@@ -4,7 +4,7 @@ import pytest
 import ray
 
 import kvcluster
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 from tests.ray.support import shm_folder
 
 QUESTION = "The password of the garden gate is violet walrus. What is the password of the garden gate?"

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from kvcluster._client.instances import define_instance
-from kvcluster._contract.identity import differences
-from kvcluster._contract.keys import block_keys
+from kvcluster._core.identity import differences
+from kvcluster._core.keys import block_keys
 from kvcluster.integrations._vllm.content import digests
 from kvcluster.integrations._vllm.content.adapters import Adapters, Claim
 from kvcluster.integrations._vllm.content.checkpoints import Checkpoint

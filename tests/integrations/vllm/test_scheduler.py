@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from kvcluster import Cache
-from kvcluster._contract.keys import as_int64, block_keys
+from kvcluster._core.keys import as_int64, block_keys
 from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
 from tests.harness import LocalCluster, wait_until
 from tests.integrations.vllm.engines import prompt, require_vllm, tiny_config

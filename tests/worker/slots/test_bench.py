@@ -2,7 +2,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from kvcluster._workloads.bench.options import QUICK_SIZES
-from kvcluster._workloads.bench.shift import measure_shift
+from kvcluster._workloads.bench.suite.shift import measure_shift
 
 
 def test_the_section_compares_shifts_that_agree():

@@ -5,7 +5,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import kvcluster
-from kvcluster._ray.local import LocalRay
+from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster.worker import ParallelLayout, RequestRelay, ShardCache, ShardView
 from tests.ray.support import MEMORY_BYTES, shm_folder
 from tests.worker.transfer.reference import DENSE, HYBRID, State, cut, whole_request

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvcluster import Cache
-from kvcluster._contract.keys import block_keys, extend_chain
+from kvcluster._core.keys import block_keys, extend_chain
 from kvcluster.worker import OutOfBlocksError, ParallelLayout, PrefixTree, ShardCache, ShardView, TreeStorage
 from kvcluster.worker._tree import storage
 from tests.harness import LocalCluster, wait_until

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
-from kvcluster._contract.keys import block_keys
+from kvcluster._core.keys import block_keys
 from kvcluster.worker import KVShape, RnnShape, _arrays
 from kvcluster.worker._tree import AuxSpec, CacheStatus, OutOfBlocksError, PrefixTree, TreeStats, mover, pools
 from tests.worker.tree.engine import AUX, SHAPE, content, serve, tokens_of

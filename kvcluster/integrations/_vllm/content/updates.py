@@ -4,7 +4,7 @@ import logging
 import secrets
 from pathlib import Path
 
-from kvcluster._contract.text import read_text_file
+from kvcluster._core.settings.text import read_text_file
 from kvcluster.integrations._vllm.content import digests
 
 _log = logging.getLogger("kvcluster")

@@ -1,0 +1,206 @@
+"""The leader's administrative calls. They raise `KVClusterError`, or `ValueError` and `TypeError` for bad arguments.
+
+With a group's secret they see that group only, and those that change groups or the cluster are refused.
+"""
+
+from collections.abc import Mapping
+from types import EllipsisType
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvcluster._client.admin.explanation import Explanation, explain
+from kvcluster._client.instances import check_integer, check_text
+from kvcluster._client.stub.stub import Stub, trim_request
+from kvcluster._core.errors import ClientErrorCode, KVClusterError
+from kvcluster._core.group_secrets import group_secret, read_secret
+from kvcluster._core.identity import Difference, differences
+from kvcluster._core.keys import as_int64, block_keys, check_num_keys
+from kvcluster._core.settings.config import GroupConfig
+from kvcluster._core.settings.groups import group_config
+from kvcluster._core.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus, Status
+from kvcluster._core.types import Int64Array, Integers
+from kvcluster._protocol import admin_messages as a
+from kvcluster._protocol import messages as m
+from kvcluster._tair.messages import InFiles
+
+# The leader drops a part in about a microsecond, in slices between other clients' calls.
+_PATIENCE_PER_PART_S = 20e-6
+# To record the end of a secret, a leader on another node starts a process on the head.
+_RECORDING_PATIENCE_S = 40.0
+
+
+class Admin:
+    def __init__(self, stub: Stub) -> None:
+        self._stub, self._session, self._deadline_s = stub, stub._session, stub._deadline_s
+
+    def status(self) -> Status:
+        return Status.model_validate_json(self._session.call(m.GetStatus(), m.StatusReport, self._deadline_s()).json)
+
+    def hand_over(
+        self, to: str | None = None, *, away_from: str | None = None, stay_out_s: float = 0.0
+    ) -> ManagerStatus:
+        """Have the standby `to`, or any, take over, and return the leader once it serves.
+
+        With `away_from`, nothing happens unless that manager leads. The old leader does not campaign for `stay_out_s`.
+        """
+        leader = self.status().leader.name if away_from is None else check_text(away_from, "a manager's name")
+        self._do(
+            a.HandOver(leader=leader, successor=check_text(to or "", "a manager's name"), stay_out_s=float(stay_out_s))
+        )
+        return self.status().leader
+
+    def group(self, name: str) -> GroupStatus:
+        for group in self.status().groups:
+            if group.name == name:
+                return group
+        raise KVClusterError(
+            f"instance group {name!r:.600} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
+        )
+
+    def set_group(self, name: str, group: GroupConfig, *, is_configured: bool = False) -> None:
+        name = check_text(name, "a group's name")
+        request = m.SetGroup(
+            name=name,
+            quota_bytes=group.quota_bytes,
+            key_hash=group.key_hash,
+            min_secret_version=group.secret_version,
+            is_configured=is_configured,
+        )
+        self._do_in_bulk(request, _RECORDING_PATIENCE_S if group.secret_version else 0.0)
+
+    def change_group(
+        self, name: str, quota_bytes: int | str | EllipsisType | None, key_hash: str | None, secret_version: int
+    ) -> GroupStatus:
+        """Like `set_group`, but a quota of `...` and a key hash of None stay as they are."""
+        present = next((group for group in self.status().groups if group.name == name), GroupConfig())
+        settings: dict[str, Any] = {
+            "quota_bytes": present.quota_bytes if quota_bytes is ... else quota_bytes,
+            "key_hash": present.key_hash if key_hash is None else key_hash,
+        }
+        self.set_group(name, group_config(**settings, secret_version=secret_version))
+        return self.group(name)
+
+    def remove_group(self, name: str) -> None:
+        request = m.RemoveGroup(name=check_text(name, "a group's name"), call_id=self._session.new_call_id())
+        self._do(request, _RECORDING_PATIENCE_S)
+
+    def group_secret(self, name: str) -> str:
+        """It is computed here, so that it never crosses the network."""
+        version, secret = self.group(name).secret_version, self._session.finder.secret
+        if read_secret(secret).group is not None:
+            raise KVClusterError(
+                "a group's secret can only be made from the admin secret", ClientErrorCode.ER_SERVICE_UNSUPPORTED
+            )
+        return group_secret(secret, name, version)
+
+    def rotate_secret(self, name: str) -> str:
+        self._do(a.RotateSecret(name=name, version=self.group(name).secret_version + 1), _RECORDING_PATIENCE_S)
+        return self.group_secret(name)
+
+    def instances(self, group: str | None = None) -> list[InstanceStatus]:
+        name = None if group is None else self.group(group).name
+        return [instance for instance in self.status().instances if name in (None, instance.group)]
+
+    def remove_instance(self, instance_id: str) -> None:
+        self._do_in_bulk(
+            m.RemoveInstance(instance_id=check_text(instance_id, "instance_id"), call_id=self._session.new_call_id())
+        )
+
+    def trim_instance(self, instance_id: str, begin_s: float | None = None, end_s: float | None = None) -> None:
+        request = trim_request(check_text(instance_id, "instance_id"), begin_s, end_s, self._session.new_call_id())
+        self._do_in_bulk(request)
+        try:
+            self._do_in_bulk(InFiles(request=replace(request, call_id=self._session.new_call_id())))
+        except KVClusterError as error:
+            # Without the gateway there are no shared files, and a group's secret does not reach them.
+            if error.code is not ClientErrorCode.ER_SERVICE_UNSUPPORTED:
+                raise
+
+    def pins(self, group: str | None = None) -> list[PinStatus]:
+        reply = self._session.call(a.ListPins(), a.PinList, self._deadline_s())
+        name = None if group is None else self.group(group).name
+        return [PinStatus.model_validate(pin) for pin in reply.pins if name in (None, pin["group"])]
+
+    def pin(
+        self,
+        instance_id: str,
+        ttl_s: float,
+        keys: Integers | None,
+        tokens: Integers | None,
+        salt: str | bytes | None,
+        extra_keys: Mapping[int, bytes] | None = None,
+    ) -> int:
+        """Returns the pin's last key."""
+        instance = self._describe(instance_id)
+        all_keys = _keys_of(instance, keys, tokens, salt, extra_keys)
+        if not len(all_keys) or not ttl_s > 0:
+            raise ValueError(
+                f"a pin needs a full block of {instance.definition.block_size} tokens, and a time limit above 0"
+            )
+        self._do(m.Pin(uid=instance.uid, keys=m.blob(all_keys), ttl_s=float(ttl_s)))
+        return int(all_keys[-1])
+
+    def renew_pins(self, instance_id: str, ttl_s: float, last_key: int | None) -> int:
+        if not ttl_s > 0:
+            raise ValueError("a pin needs a time limit above 0")
+        return self.change_pins(instance_id, last_key, ttl_s)
+
+    def change_pins(self, instance_id: str, last_key: int | None, ttl_s: float) -> int:
+        """Give one of an instance's pins, or all, a new time limit, or with 0 end them. Returns how many there were."""
+        key = None if last_key is None else check_integer(last_key, "last_key")
+        request = a.ChangePins(
+            instance_id=check_text(instance_id, "instance_id"),
+            last_key=key,
+            ttl_s=float(ttl_s),
+            call_id=self._session.new_call_id(),
+        )
+        return self._session.call(request, m.Count, self._deadline_s()).count
+
+    def explain(
+        self,
+        instance_id: str,
+        keys: Integers | None = None,
+        tokens: Integers | None = None,
+        salt: str | bytes | None = None,
+        extra_keys: Mapping[int, bytes] | None = None,
+    ) -> Explanation:
+        instance = self._describe(instance_id)
+        all_keys = _keys_of(instance, keys, tokens, salt, extra_keys)
+        return explain(self._session, instance, all_keys, len(as_int64(tokens, "tokens")), self._deadline_s())
+
+    def compare_instances(self, first_id: str, second_id: str) -> list[Difference]:
+        first, second = self._describe(first_id), self._describe(second_id)
+        found = differences(first.definition, second.definition)
+        if first.key_hash != second.key_hash:
+            found.append(Difference(field="key_hash", first=first.key_hash, second=second.key_hash))
+        return found
+
+    def _describe(self, instance_id: str) -> m.Registration:
+        return self._stub._registrations.describe(instance_id, self._deadline_s())
+
+    def _do(self, request: m.Message, extra_s: float = 0.0) -> None:
+        self._session.call(request, m.Done, self._deadline_s() + extra_s)
+
+    def _do_in_bulk(self, request: m.Message, extra_s: float = 0.0) -> None:
+        """For a call that may drop every block, which in a large cluster takes longer than the usual deadline."""
+        num_parts = sum(instance.num_blocks * len(instance.specs) for instance in self.status().instances)
+        self._do(request, extra_s + num_parts * _PATIENCE_PER_PART_S)
+
+
+def _keys_of(
+    instance: m.Registration,
+    keys: Integers | None,
+    tokens: Integers | None,
+    salt: str | bytes | None,
+    extra_keys: Mapping[int, bytes] | None,
+) -> Int64Array:
+    if (keys is None) == (tokens is None):
+        raise ValueError("give either tokens or keys")
+    if tokens is None and (salt is not None or extra_keys):
+        raise ValueError("a salt goes with tokens; keys already cover theirs")
+    given, block_size = as_int64(keys if tokens is None else tokens, "tokens or keys"), instance.definition.block_size
+    if not len(given):
+        raise ValueError("there are no tokens or keys")
+    check_num_keys(len(given) if tokens is None else len(given) // block_size)
+    return given if tokens is None else block_keys(given, block_size, instance.key_hash, salt, extra_keys)

@@ -1,0 +1,118 @@
+"""A `Cache`'s share of the cluster's metrics, and its memory of which look-ups belong to one request."""
+
+import contextlib
+from collections import deque
+
+from kvcluster._client.connection.session import Session
+from kvcluster._client.transfer.transfers import Traffic
+from kvcluster._core.limits import MAX_KEYS_PER_CALL
+from kvcluster._core.types import PutResult
+from kvcluster._metrics import definitions as metric
+from kvcluster._metrics.tally import Tally, Timer
+from kvcluster._protocol import messages as m
+
+# As a query's `num_matched`: it is a request of its own, or it never is.
+UNMATCHED = -1
+REPEAT = MAX_KEYS_PER_CALL
+# It is a request of its own whose engine has loaded no block. Each block that it did load subtracts one.
+TOOK_NOTHING = -2
+
+_REPORT_INTERVAL_S = 1.0
+_MAX_MATCHES = 256
+# Prefixes that agree for this long are taken for the same.
+_COMPARED_BYTES = 8 * 1024
+
+
+class Meter:
+    """Counts leave behind a call, on its connection, about once a second. Nothing waits for an answer."""
+
+    def __init__(self, session: Session, instance_id: str, block_size: int, traffic: Traffic) -> None:
+        self._session, self.instance_id, self._block_size = session, instance_id, block_size
+        self._tally = tally = Tally()
+        self._match_timer, self._get_timer, self._put_timer = (
+            tally.timer(metric.CLIENT_SECONDS, call) for call in ("match", "get", "put")
+        )
+        self._traffic, self._reported = traffic, Traffic()
+        self._report_at_s = self._hurry_at_s = 0.0
+        # The keys, and the end of the hits, of each `match` whose hits have not been asked for yet.
+        self._matches: deque[tuple[m.Blob, int]] = deque(maxlen=_MAX_MATCHES)
+
+    def matched(self, query: m.Query, num_hits: int, started_s: float) -> None:
+        if query.num_matched == UNMATCHED:
+            self._matches.appendleft((query.keys[:_COMPARED_BYTES], int(query.mask) + num_hits))
+        self._observe(self._match_timer, started_s)
+
+    def num_matched(self, keys: m.Blob, specs: list[int]) -> int:
+        """What the `match` that a `get` follows has found, if there is one."""
+        if 0 not in specs:
+            return REPEAT  # Each rank gets its own specs, and one of them speaks for all.
+        head = keys[:_COMPARED_BYTES]
+        for entry in tuple(self._matches):
+            matched_keys, num_hits = entry
+            if matched_keys.startswith(head):
+                if len(keys) >= 8 * num_hits:
+                    with contextlib.suppress(ValueError):  # Another thread has taken it.
+                        self._matches.remove(entry)
+                return num_hits
+        return UNMATCHED
+
+    def got(self, query: m.Query, num_located: int, num_loaded: int, started_s: float) -> None:
+        self._add(metric.CLIENT_BLOCKS, "loaded", num_loaded)
+        num_promised = num_located
+        if query.num_matched != REPEAT:
+            # Blocks may have gone between the `match` and now.
+            num_promised = max(num_located, _num_promised(query))
+        if num_loaded < num_promised:
+            self._add(metric.CLIENT_BLOCKS, "failed_load", num_promised - num_loaded)
+            if query.specs and 0 in query.specs:
+                self._add(metric.MISS_TOKENS, "failed_load", (num_promised - num_loaded) * self._block_size)
+        self._observe(self._get_timer, started_s)
+
+    def put(self, result: PutResult, started_s: float) -> None:
+        self._add(metric.CLIENT_BLOCKS, "stored", result.num_stored)
+        self._add(metric.CLIENT_BLOCKS, "skipped", result.num_skipped)
+        self._add(metric.CLIENT_BLOCKS, "save_dropped", result.num_failed)
+        self._observe(self._put_timer, started_s)
+
+    def unanswered(self, query: m.Query) -> None:
+        """No leader has counted this look-up, so its tokens are counted here."""
+        self._add(metric.CLIENT_TIMEOUTS)
+        if query.num_matched <= UNMATCHED:
+            num_tokens = max(query.num_tokens, len(query.keys) // 8 * self._block_size)
+            num_engine_tokens = int(query.mask) * self._block_size
+            self._add(metric.QUERIES)
+            self._add(metric.QUERY_TOKENS, "", num_tokens)
+            self._add(metric.HIT_TOKENS, "engine", num_engine_tokens)
+            self._add(metric.MISS_TOKENS, "timeout", num_tokens - num_engine_tokens)
+
+    def fell_back(self) -> None:
+        self._add(metric.CLIENT_FALLBACKS)
+        # The call with the fault may be the last for a long time.
+        if (now_s := self._session.now_s()) >= self._hurry_at_s:
+            self._report_at_s, self._hurry_at_s = now_s, now_s + _REPORT_INTERVAL_S
+
+    def report(self) -> None:
+        """Send the counts, unless this thread has no connection to a serving leader."""
+        if not self._session.is_connected():
+            return
+        now, before = Traffic(*(getattr(self._traffic, name) for name in vars(self._reported))), self._reported
+        self._reported = now
+        self._add(metric.CLIENT_BYTES, "shared_memory", now.mapped_bytes - before.mapped_bytes)
+        self._add(metric.CLIENT_BYTES, "tcp", now.streamed_bytes - before.streamed_bytes)
+        self._add(metric.CHECKSUM_FAILURES, "", now.num_checksum_failures - before.num_checksum_failures)
+        self._report_at_s = self._session.now_s() + _REPORT_INTERVAL_S
+        if changes := self._tally.take():
+            self._session.post(m.Counts(changes=changes, instance_id=self.instance_id))
+
+    def _add(self, name: str, variant: str = "", amount: int = 1) -> None:
+        self._tally.counts[name, "", variant] += float(amount)
+
+    def _observe(self, timer: Timer, started_s: float) -> None:
+        now_s = self._session.now_s()
+        timer.observe(now_s - started_s)
+        if now_s >= self._report_at_s:
+            self.report()
+
+
+def _num_promised(query: m.Query) -> int:
+    return min(query.num_matched, len(query.keys) // 8) - int(query.mask)

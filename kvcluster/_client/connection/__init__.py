@@ -1,0 +1,1 @@
+"""A client's connections to the leader and to the pools."""

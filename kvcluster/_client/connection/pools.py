@@ -1,0 +1,144 @@
+"""The ways to the pools: the leader's list of them, idle connections, and mappings of their arenas."""
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from kvcluster._client.connection.finder import LeaderFinder
+from kvcluster._net.interfaces import Connection, Network
+from kvcluster._protocol import messages as m
+
+if TYPE_CHECKING:
+    from kvcluster._arena.arena import Arena
+
+_Result = TypeVar("_Result")
+_REMAP_INTERVAL_S = 1.0
+_WATCH_INTERVAL_S = 1.0
+_WATCH_CONNECT_S = 10.0
+
+
+class PoolList(NamedTuple):
+    version: int
+    by_number: dict[int, m.PoolAddress]
+    # The node of the pool on this machine, if there is one.
+    own_node_id: str
+
+
+class Mapping:
+    """An arena, mapped for as long as its pool's process lives."""
+
+    def __init__(self, arena: "Arena") -> None:
+        self.arena = arena
+        self.mapping_id = arena.claim_mapping_id()
+
+
+class Pools:
+    def __init__(self, network: Network, finder: LeaderFinder) -> None:
+        self.current = PoolList(0, {}, "")
+        self._network, self._finder = network, finder
+        self._idle: dict[str, list[Connection]] = {}
+        self._mappings: dict[str, Mapping] = {}
+        self._remap_at_s: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def list_for(self, known: PoolList, reply: m.Located) -> PoolList:
+        """The list that explains a reply's rows, given the one whose version the request carried."""
+        if reply.pools is None:
+            return known
+        nearby = [pool.node_id for pool in reply.pools if os.path.exists(pool.arena_path)]
+        own_node_id = min(nearby, key=lambda node_id: node_id != _ray_node_id(), default="")
+        self.current = pools = PoolList(reply.pools_version, {pool.number: pool for pool in reply.pools}, own_node_id)
+        with self._lock:
+            self._idle = {pool.address: self._idle.get(pool.address, []) for pool in reply.pools}
+            self._remap_at_s.clear()
+        return pools
+
+    def exchange(self, pool: m.PoolAddress, talk: Callable[[Connection], _Result], deadline_s: float) -> _Result:
+        """Run `talk` on a connection of its own. It runs again if an idle connection turns out to be broken."""
+        idle = self._idle.get(pool.address, [])
+        while True:
+            try:
+                connection, is_fresh = idle.pop(), False
+            except IndexError:
+                connection, is_fresh = self._network.connect(pool.address, self._finder.secret, deadline_s), True
+            try:
+                result = talk(connection)
+            except BaseException as error:
+                connection.close()
+                if is_fresh or not isinstance(error, ConnectionError):
+                    raise
+            else:
+                idle.append(connection)
+                return result
+
+    def mapping_of(self, pool: m.PoolAddress) -> Mapping | None:
+        mapping = self._mappings.get(pool.pool_id)
+        if mapping is not None and mapping.arena.token == pool.arena_token:
+            return mapping
+        if self._network.now_s() < self._remap_at_s.get(pool.pool_id, -math.inf):
+            return None
+        # A Stub that moves no bytes never loads numba.
+        from kvcluster._arena.arena import map_arena
+
+        with self._lock:
+            if self._mappings.get(pool.pool_id) is not mapping:
+                return None  # Another thread has just mapped it.
+            self._remap_at_s[pool.pool_id] = self._network.now_s() + _REMAP_INTERVAL_S
+            if (arena := map_arena(pool.arena_path, pool.arena_token)) is None:
+                return None
+            mapping = self._mappings[pool.pool_id] = Mapping(arena)
+        tender = _MappingTender(weakref.ref(self), weakref.ref(mapping), pool, self._network, self._finder.secret)
+        if self._network.spawn(tender.run):
+            return mapping
+        self.unmap(pool.pool_id, mapping)
+        return None
+
+    def unmap(self, pool_id: str, mapping: Mapping | None) -> None:
+        with self._lock:
+            if mapping is not None and self._mappings.get(pool_id) is mapping:
+                del self._mappings[pool_id]
+
+    def abandon(self) -> None:
+        """Let go of everything, without the lock, which a fork may have copied in its held state."""
+        self._idle, self._mappings, self._remap_at_s = {address: [] for address in self._idle}, {}, {}
+
+
+class _MappingTender(NamedTuple):
+    """Pre-faults a mapping, and drops it when its pool ends, since it would keep a deleted arena's memory taken."""
+
+    pools: "weakref.ref[Pools]"
+    mapping: "weakref.ref[Mapping]"
+    pool: m.PoolAddress
+    network: Network
+    secret: str
+
+    def run(self) -> None:
+        network = self.network
+        with contextlib.suppress(OSError):
+            connection = network.connect(self.pool.address, self.secret, network.now_s() + _WATCH_CONNECT_S)
+            with contextlib.closing(connection):
+                self._prefault()
+                while self.mapping() is not None:
+                    connection.receive(network.now_s() + _WATCH_INTERVAL_S)
+        if pools := self.pools():
+            pools.unmap(self.pool.pool_id, self.mapping())
+
+    def _prefault(self) -> None:
+        if mapping := self.mapping():
+            arena = mapping.arena
+            del mapping
+            arena.prefault(lambda: self.mapping() is not None)
+
+
+def _ray_node_id() -> str:
+    """Which of the pools on one machine is this process's own, if it runs under Ray."""
+    ray = sys.modules.get("ray")
+    with contextlib.suppress(Exception):
+        if ray is not None and ray.is_initialized():
+            return str(ray.get_runtime_context().get_node_id())
+    return ""

@@ -1,0 +1,1 @@
+"""`Stub`: tair-kvcache's client interface."""

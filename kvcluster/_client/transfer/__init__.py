@@ -1,0 +1,1 @@
+"""Moving bytes between a caller's buffers and the pools."""

@@ -1,0 +1,1 @@
+"""What every layer shares: keys, records, limits, errors and the helpers for kernels."""

@@ -1,0 +1,1 @@
+"""Groups and instances, and reports on them."""

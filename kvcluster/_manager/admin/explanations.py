@@ -1,0 +1,78 @@
+"""What the leader knows of why a prefix stops hitting. It only reads, so recency and hit figures stay as they are."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kvcluster._core import limits
+from kvcluster._core.errors import invalid_argument
+from kvcluster._core.types import Int64Array
+from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.context import Context
+from kvcluster._manager.feature import Feature, SlowHandlers
+from kvcluster._manager.tasks import Task
+from kvcluster._protocol.admin_messages import Explain, Explained
+from kvcluster._protocol.messages import array
+
+_MAX_OTHER_INSTANCES = 8
+_INSTANCES_PER_SLICE = 64
+
+
+class Explanations(Feature):
+    def __init__(self, context: Context, has_blocks_elsewhere: Callable[[int], bool]) -> None:
+        self._context, self._index, self._has_blocks_elsewhere = context, context.index, has_blocks_elsewhere
+
+    def slow_handlers(self) -> SlowHandlers:
+        return {Explain: self._explain}
+
+    def _explain(self, request: Explain) -> Task[Explained]:
+        instance = self._index.catalog.named(request.instance_id, request.for_group)
+        keys = array(request.keys, np.int64)
+        if len(keys) > limits.MAX_KEYS_PER_CALL:
+            raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
+        blocks = self._index.find(instance, keys)
+        is_hit = self._index.table.tree.blocks["num_serving_specs"][blocks] >= instance.num_specs
+        num_hits = len(keys) if is_hit.all() else int(is_hit.argmin())
+        serving = {link.pool_id for link in self._context.links.serving()}
+        stored, being_written = self._specs_of(instance, int(blocks[num_hits]) if num_hits < len(keys) else 0)
+        reply = Explained(
+            epoch=self._context.epoch,
+            listed_id=instance.definition.instance_id,
+            num_hits=num_hits,
+            num_cached_later=int(np.count_nonzero(is_hit[num_hits:])),
+            stored_specs=stored,
+            specs_being_written=being_written,
+            other_instances=[],
+            num_absent_pools=len(self._context.election.state.members.keys() - serving),
+            was_trimmed=instance.was_trimmed,
+            has_blocks_elsewhere=self._has_blocks_elsewhere(instance.uid),
+        )
+        if num_hits < len(keys):
+            reply.other_instances = yield from self._others_with(keys[num_hits:][:1], instance, request.for_group)
+        return reply
+
+    def _specs_of(self, instance: ListedInstance, block: int) -> tuple[list[str], list[str]]:
+        """The names of a block's specs that are stored, and of the others that are being written."""
+        table, stored, listed = self._index.table, set(), set()
+        part = int(table.tree.blocks["first_part"][block])
+        while part:
+            name = instance.definition.specs[int(table.parts["spec"][part])][0]
+            if not table.parts["is_held_back"][part]:
+                listed.add(name)
+            if table.parts["is_serving"][part]:
+                stored.add(name)
+            part = int(table.parts["next"][part])
+        return sorted(stored), sorted(listed - stored)
+
+    def _others_with(self, key: Int64Array, instance: ListedInstance, for_group: str) -> Task[list[str]]:
+        by_uid, names = self._index.catalog.by_uid, []
+        others = [each for each in by_uid.values() if each is not instance and for_group in ("", each.group.name)]
+        for count, other in enumerate(others, 1):
+            block = self._index.find(other, key)[0]
+            if other.uid in by_uid and self._index.table.tree.blocks["num_serving_specs"][block]:
+                names.append(other.id_for(for_group))
+            if len(names) == _MAX_OTHER_INSTANCES:
+                break
+            if not count % _INSTANCES_PER_SLICE:
+                yield None
+        return names

@@ -1,0 +1,240 @@
+"""Changes to groups and instances."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, count
+from typing import get_args
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from kvcluster._core import limits
+from kvcluster._core.definition import InstanceDefinition, check_definition, check_name
+from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._core.group_secrets import SecretVersions, listed_id
+from kvcluster._core.run import Run
+from kvcluster._core.settings.config import DEFAULT_GROUP, KeyHash
+from kvcluster._index.removal import PartFilter
+from kvcluster._manager.catalog import ListedInstance, unknown_instance
+from kvcluster._manager.consensus.state import Group, Instance, State
+from kvcluster._manager.context import Context
+from kvcluster._manager.tasks import Task
+
+# A definition's fields under the names that tair-kvcache's errors use.
+_IDENTITY = {
+    "group": "instance_group_name",
+    "block_size": "block_size",
+    "specs": "location_spec_infos",
+    "spec_groups": "location_spec_groups",
+    "default_query_type": "default_query_type",
+}
+
+
+class Registry:
+    def __init__(self, context: Context, run: Run) -> None:
+        self._context, self._election, self._catalog = context, context.election, context.index.catalog
+        self._num_being_swept = 0
+        self._record_secret_versions, self._is_secret_generated = run.record_secret_versions, run.is_secret_generated
+        # The versions that this term has recorded for later runs, and those that it last saw in the state.
+        self._recorded_versions: dict[str, int] = {}
+        self._seen_versions: dict[str, int] = {}
+
+    def on_state(self) -> None:
+        for instance in self._catalog.update(self._election.state):
+            self._context.tasks.start(self._sweep_out(instance))
+        self._context.recorder.on_state()
+        # Under a new admin secret, the versions that a run inherits end no secret that anyone has had.
+        if not self._is_secret_generated and self._election.state.secret_versions != self._seen_versions:
+            self._seen_versions = self._election.state.secret_versions
+            self._context.tasks.start(self._record_if_possible())
+
+    def _record_if_possible(self) -> Task[None]:
+        """Versions also rise without a request: by the configuration, a disk tier's state or an earlier release."""
+        with contextlib.suppress(OSError):
+            yield from self._record(self._election.state)
+
+    def _record(self, state: State) -> Task[None]:
+        """Raises `OSError` unless later runs will know which secrets have ended in this state."""
+        if self._record_secret_versions is None or state.secret_versions == self._recorded_versions:
+            return
+        versions = SecretVersions(dict.fromkeys(state.groups, 0) | state.secret_versions, state.first_secret_version)
+        outcome: list[OSError | None] = []
+        job = partial(self._record_secret_versions, versions)
+        self._context.reactor.offload_apart(job, outcome.append, outcome.append)
+        yield outcome.__len__
+        if outcome[0] is not None:
+            raise outcome[0]
+        self._recorded_versions = state.secret_versions
+
+    def _sweep_out(self, instance: ListedInstance) -> Task[None]:
+        self._num_being_swept += 1
+        yield None
+        yield from self._context.index.sweep(PartFilter(), instance)
+        self._num_being_swept -= 1
+        self._catalog.release(instance)
+        self.on_state()
+
+    def register(self, definition: InstanceDefinition, is_by_group: bool) -> Task[str]:
+        """Returns the instance's listed id."""
+        check_definition(definition)
+
+        def edit(state: State) -> State:
+            return _with_instance(state, self._context.random.randrange(1, 1 << 62), definition, is_by_group)
+
+        def listed() -> str:
+            existing = _registered_as(self._election.state, definition, is_by_group)
+            return "" if existing is None else existing.definition.instance_id
+
+        # A removal that overtakes the registration counts as having come before it.
+        while edit(self._election.state) is not self._election.state:
+            yield from self._election.change_state(edit)
+            yield from self._context.save_registry()
+            yield lambda: not self._num_being_swept or listed() in self._catalog.by_id
+        return listed()
+
+    def remove_instance(self, instance_id: str) -> Task[None]:
+        state = self._election.state
+        # A repeat after a failover finds the instance gone, and still has to see the removal through.
+        if instance_id not in state.instances and instance_id not in state.removed_ids:
+            raise unknown_instance(instance_id)
+        yield from self._election.change_state(lambda state: state.without_instance(instance_id))
+        yield lambda: not self._num_being_swept
+        confirmed = yield from self._context.links.sync()
+        yield from self._context.save_registry(must_succeed=True)
+        if self._election.state.members.keys() - confirmed:
+            yield from self._context.outlast_predecessor()
+
+    def set_group(self, name: str, group: Group, min_secret_version: int, is_configured: bool) -> Task[None]:
+        _check_version(min_secret_version)
+
+        def edit(state: State) -> State:
+            return with_group(state, name, group).with_secret_versions({name: min_secret_version})
+
+        ends_a_secret = min_secret_version > self._election.state.secret_versions.get(name, 0)
+        if ends_a_secret and not is_configured:
+            yield from self._end_secret(name, edit)
+        else:
+            yield from self._election.change_state(edit)
+            if ends_a_secret:
+                yield from self._record_if_possible()
+        yield from self._context.index.reclaim()
+        yield from self._see_rotation_through() if ends_a_secret else self._context.save_registry()
+
+    def rotate_secret(self, name: str, version: int) -> Task[None]:
+        _check_version(version)
+
+        def edit(state: State) -> State:
+            check_group(state, name)
+            return state.with_secret_versions({name: version})
+
+        yield from self._end_secret(name, edit)
+        yield from self._see_rotation_through()
+
+    def remove_group(self, name: str) -> Task[None]:
+        if name == DEFAULT_GROUP:
+            raise invalid_argument(f"the group {DEFAULT_GROUP!r} cannot be removed")
+        check_group(self._election.state, name)
+
+        def edit(state: State) -> State:
+            if instances := _instances_in(state, name):
+                raise invalid_argument(f"group {name!r} still has {len(instances)} instances, such as {instances[0]!r}")
+            return state.without_group(name)
+
+        yield from self._end_secret(name, edit)
+        yield from self._see_rotation_through()
+
+    def _end_secret(self, name: str, edit: Callable[[State], State]) -> Task[None]:
+        """The end is recorded before it takes effect, so that no restart can undo one that has."""
+        edited = edit(self._election.state)
+        try:
+            yield from self._record(edited)
+            yield from self._election.change_state(edit)
+            # Another change may have raised the version meanwhile.
+            yield from self._record(self._election.state)
+        except OSError as error:
+            raise KVClusterError(
+                f"the secret of group {name!r} would work again after a restart, because {error}; set state_path to a "
+                f"folder that lasts, or end the secret by giving the group secret_version = "
+                f"{edited.secret_versions.get(name, 0)} in the configuration and running `up --apply`"
+            ) from None
+
+    def _see_rotation_through(self) -> Task[None]:
+        """Wait until no pool that can be reached, and no earlier leader, admits the old secret."""
+        yield from self._context.links.sync()
+        yield from self._context.save_registry()
+        yield from self._context.outlast_predecessor()
+
+
+def with_group(state: State, name: str, group: Group) -> State:
+    check_name(name, "a group's name")
+    if group.key_hash not in get_args(KeyHash) or (group.quota_bytes or 0) < 0:
+        raise invalid_argument(f"invalid settings for group {name!r}: {group!r:.200}")
+    if name not in state.groups and len(state.groups) >= limits.MAX_GROUPS:
+        raise KVClusterError(f"the cluster is at its limit of {limits.MAX_GROUPS} groups")
+    if _instances_in(state, name) and state.groups[name].key_hash != group.key_hash:
+        raise invalid_argument(f"group {name!r} has instances, so its key_hash cannot change")
+    lowest = {} if name in state.groups else {name: state.first_secret_version}
+    return replace(state, groups=state.groups | {name: group}).with_secret_versions(lowest)
+
+
+def _check_version(version: int) -> None:
+    if not 0 <= version <= limits.MAX_SECRET_VERSION:
+        raise invalid_argument(f"a secret's version must be from 0 to {limits.MAX_SECRET_VERSION}, got {version}")
+
+
+def _instances_in(state: State, group: str) -> list[str]:
+    return [name for name, instance in state.instances.items() if instance.definition.group == group]
+
+
+def check_group(state: State, name: str) -> None:
+    if name not in state.groups:
+        raise KVClusterError(
+            f"instance group {name!r:.600} does not exist", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
+        )
+
+
+def _registered_as(state: State, new: InstanceDefinition, is_by_group: bool) -> Instance | None:
+    """A group's secret has ids of its own. The admin secret shares those of the group that it names."""
+    name = new.group, new.instance_id
+    in_group = (instance for instance in state.instances.values() if instance.name_in_group == name)
+    return next(in_group, None if is_by_group else state.instances.get(new.instance_id))
+
+
+def _own_instance(state: State, uid: int, new: InstanceDefinition) -> Instance:
+    definitions = [state.instances[name].definition for name in _instances_in(state, new.group)]
+    if len(definitions) >= limits.MAX_OWN_INSTANCES:
+        raise KVClusterError(f"group {new.group!r} is at its limit of {limits.MAX_OWN_INSTANCES} instances")
+    if len(msgpack.encode([*definitions, new])) > limits.MAX_OWN_INSTANCES_BYTES:
+        raise KVClusterError(
+            f"the definitions of group {new.group!r} are limited to {limits.MAX_OWN_INSTANCES_BYTES} bytes together"
+        )
+    # The admin secret may have given that very id to an instance of another group.
+    wanted = listed_id(new.group, new.instance_id)
+    candidates = chain([wanted], (f"{wanted}~{number}" for number in count(2)))
+    instance_id = next(each for each in candidates if each not in state.instances)
+    check_name(instance_id, "instance_id, with the group's name before it,")
+    return Instance(uid, replace(new, instance_id=instance_id), new.instance_id)
+
+
+def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group: bool) -> State:
+    if existing := _registered_as(state, new, is_by_group):
+        old = existing.definition
+        differing = [label for name, label in _IDENTITY.items() if getattr(old, name) != getattr(new, name)]
+        for name in sorted((old.model.keys() | new.model.keys()) - {"user_data"}):
+            if old.model.get(name) != new.model.get(name):
+                differing.append(f"model_deployment.{name}")
+        if differing:
+            raise KVClusterError(
+                f"instance {new.instance_id!r} is already registered with a different {', '.join(differing)}",
+                ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY,
+            )
+        return state
+    check_group(state, new.group)
+    if len(state.instances) >= limits.MAX_INSTANCES:
+        raise KVClusterError(f"the cluster is at its limit of {limits.MAX_INSTANCES} instances")
+    definitions = [instance.definition for instance in state.instances.values()]
+    if len(msgpack.encode([*definitions, new])) > limits.MAX_INSTANCES_BYTES:
+        raise KVClusterError(f"all instances' definitions are limited to {limits.MAX_INSTANCES_BYTES} bytes together")
+    instance = _own_instance(state, uid, new) if is_by_group else Instance(uid, new)
+    return replace(state, instances=state.instances | {instance.definition.instance_id: instance})

@@ -1,0 +1,1 @@
+"""Who leads, and the state that only the leader may change."""

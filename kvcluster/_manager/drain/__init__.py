@@ -1,0 +1,1 @@
+"""Emptying a node's pool."""

@@ -1,1 +1,0 @@
-"""Blocks that the gateway's clients keep in shared files."""

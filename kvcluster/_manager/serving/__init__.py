@@ -1,0 +1,1 @@
+"""Clients' requests about blocks."""

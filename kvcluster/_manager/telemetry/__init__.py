@@ -1,0 +1,1 @@
+"""What a manager tells the publisher."""

@@ -1,0 +1,1 @@
+"""Sockets: the servers' event loop, and clients' blocking connections."""

@@ -1,0 +1,258 @@
+"""One non-blocking connection of a reactor."""
+
+import contextlib
+import errno
+import hmac
+import logging
+import math
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Protocol
+
+from kvcluster._core.errors import ClientErrorCode
+from kvcluster._core.group_secrets import ADMIN_CLAIM
+from kvcluster._core.limits import MAX_FRAME_BYTES
+from kvcluster._net.interfaces import GroupHandler, Handler, Spans
+from kvcluster._net.polling import Polling, is_peer_on_this_core
+from kvcluster._net.sockets import send_all, transfer
+from kvcluster._protocol import handshake
+from kvcluster._protocol.frames import FrameParser, ProtocolError, encode_frame
+from kvcluster._protocol.messages import Failure, Heartbeat, Leadership, Message, Vitals, WhoLeads
+
+_MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
+_STREAM_PATIENCE_S = 10.0
+# No request follows these closely, so they are not worth polling after.
+_PERIODIC = (Heartbeat, Vitals, WhoLeads, Leadership)
+_log = logging.getLogger(__name__)
+
+
+class _Loop(Protocol):
+    secret: str
+    handler: Handler
+    group_handler: GroupHandler | None
+    epoll: select.epoll
+    receive_buffer: memoryview
+
+    @property
+    def stream_threads(self) -> Executor: ...
+
+    def call_soon(self, callback: Callable[[], None]) -> None: ...
+
+    def forget(self, channel: "SocketChannel") -> None: ...
+
+
+class SocketChannel:
+    """The real `Channel`. While raw bytes move, a stream thread owns the socket and the loop does not watch it."""
+
+    def __init__(self, loop: _Loop, sock: socket.socket) -> None:
+        self.socket = sock
+        self.backlog_bytes = 0
+        self.give_up_at_s = time.monotonic() + handshake.TIMEOUT_S
+        self._loop = loop
+        self._parser = FrameParser()
+        self._backlog: deque[bytes | memoryview] = deque()
+        self._is_streaming = self._is_closed = self._is_interrupted = False
+        # Until the handshake is over: how many bytes it waits for, and what takes them.
+        self._awaited: tuple[int, Callable[[bytes], None]] | None = (handshake.HELLO.size, self._on_hello)
+        self._early_bytes = b""
+        self._hello = self._expected_proof = b""
+        # None if the peer has the admin secret.
+        self._claim: bytes | None = None
+        self._watched_events = select.EPOLLIN
+        loop.epoll.register(sock, select.EPOLLIN)
+
+    def greet(self, connect_error: int) -> None:
+        """Take the client's side of the handshake, once the connection is made."""
+        self._hello = handshake.new_hello(self._loop.secret)
+        self._awaited = (handshake.CHALLENGE.size, self._on_challenge)
+        if connect_error in (0, errno.EINPROGRESS):
+            self._watch(select.EPOLLIN | select.EPOLLOUT)
+        else:
+            self.close(was_refused=connect_error == errno.ECONNREFUSED)
+
+    def send(self, message: Message) -> None:
+        if self._is_closed:
+            return
+        frame: bytes | memoryview = encode_frame(message)
+        if not (self._backlog or self._awaited or self._is_streaming):
+            num_sent = self._send_some(frame)
+            if num_sent == len(frame) or self._is_closed:
+                return
+            frame = memoryview(frame)[num_sent:]
+            self._watch(select.EPOLLIN | select.EPOLLOUT)
+        self._backlog.append(frame)
+        self.backlog_bytes += len(frame)
+        if self.backlog_bytes > _MAX_BACKLOG_BYTES:
+            _log.warning("closing a connection whose peer has stopped reading")
+            self.close()
+
+    def send_with_bytes(self, message: Message | None, spans: Spans, done: Callable[[], None] | None = None) -> None:
+        self._stream(message, spans, sending=True, done=done)
+
+    def send_and_receive_bytes(self, message: Message, spans: Spans) -> None:
+        self._stream(message, spans, sending=False, done=None)
+
+    def close(self, was_refused: bool = False) -> None:
+        if self._is_streaming:
+            self.interrupt()  # The stream fails, and closes the channel once it has let go of the memory.
+        elif not self._is_closed:
+            self._is_closed = True
+            self._backlog.clear()
+            self._watch(0)
+            self._loop.forget(self)
+            self.socket.close()
+            self._loop.call_soon(lambda: self._loop.handler.on_close(self, was_refused))
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def on_event(self, event: int, polling: Polling) -> None:
+        """Begins polling if the peer is likely to send more soon."""
+        if self._is_streaming:
+            return
+        try:
+            if event & select.EPOLLOUT:
+                self._on_writable()
+            if event == select.EPOLLOUT or self._is_closed:
+                return
+            buffer = self._loop.receive_buffer
+            num_received = self.socket.recv_into(buffer)
+            if not num_received:
+                self.close()
+                return
+            shares_core = is_peer_on_this_core(self.socket)
+            data = self._shake_hands(buffer[:num_received]) if self._awaited else buffer[:num_received]
+            messages = self._parser.feed(data)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            if isinstance(error, ProtocolError):
+                _log.warning("closing a connection: %s", error)
+                self.send(Failure(code=ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, text=str(error)))
+            self.close(was_refused=isinstance(error, ConnectionRefusedError))
+            return
+        for message in messages:
+            if self._is_streaming or self._is_closed:
+                self.close()
+                break
+            if self._claim is None:
+                self._loop.handler.on_message(self, message)
+            elif self._loop.group_handler is not None:
+                self._loop.group_handler.on_group_message(self, self._claim, message)
+            else:
+                self.close()
+        if shares_core:
+            polling.end()
+        elif not messages or type(messages[-1]) not in _PERIODIC:
+            polling.begin()
+
+    def _watch(self, events: int) -> None:
+        if not events:
+            if self._watched_events:
+                self._loop.epoll.unregister(self.socket)
+        elif not self._watched_events:
+            self._loop.epoll.register(self.socket, events)
+        elif events != self._watched_events:
+            self._loop.epoll.modify(self.socket, events)
+        self._watched_events = events
+
+    def _send_some(self, data: bytes | memoryview) -> int:
+        try:
+            return self.socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self.close(was_refused=isinstance(error, ConnectionRefusedError))
+            return 0
+
+    def _on_writable(self) -> None:
+        if self._awaited:
+            self._watch(select.EPOLLIN)
+            self._send_some(self._hello)
+            return
+        while self._backlog:
+            frame = self._backlog[0]
+            num_sent = self._send_some(frame)
+            if self._is_closed:
+                return
+            self.backlog_bytes -= num_sent
+            if num_sent < len(frame):
+                self._backlog[0] = memoryview(frame)[num_sent:]
+                self._watch(select.EPOLLIN | select.EPOLLOUT)
+                return
+            self._backlog.popleft()
+        self._watch(select.EPOLLIN)
+
+    def _shake_hands(self, received: memoryview) -> bytes:
+        """Return the bytes that follow the handshake."""
+        data = self._early_bytes + received
+        while self._awaited and len(data) >= self._awaited[0]:
+            num_bytes, take = self._awaited
+            take(data[:num_bytes])
+            data = data[num_bytes:]
+        if self._awaited:
+            self._early_bytes = data
+            return b""
+        self.give_up_at_s = math.inf
+        if not self._is_closed:
+            self._on_writable()
+        return data
+
+    # The handshake's messages are the first on a fresh socket, so each is sent whole.
+
+    def _on_hello(self, hello: bytes) -> None:
+        challenge, proof = handshake.challenge_for(hello, self._loop.secret)
+        self._send_some(challenge)
+        if proof is None:
+            raise ProtocolError("the client speaks no protocol version of ours")
+        claim = handshake.claim_in(hello)
+        self._expected_proof, self._claim = proof, None if claim == ADMIN_CLAIM else claim
+        self._awaited = (handshake.PROOF_BYTES, self._on_proof)
+
+    def _on_proof(self, proof: bytes) -> None:
+        if not hmac.compare_digest(proof, self._expected_proof):
+            raise ProtocolError("the client does not know the secret")
+        self._awaited = None
+
+    def _on_challenge(self, challenge: bytes) -> None:
+        self._send_some(handshake.proof_for(self._hello, challenge, self._loop.secret))
+        self._awaited = None
+
+    def _stream(self, message: Message | None, spans: Spans, sending: bool, done: Callable[[], None] | None) -> None:
+        def run() -> None:
+            succeeded = False
+            try:
+                send_all(self.socket, frame, time.monotonic() + _STREAM_PATIENCE_S)
+                transfer(self.socket, spans, sending=sending, deadline_s=math.inf, patience_s=_STREAM_PATIENCE_S)
+                succeeded = True
+            except OSError as error:
+                _log.debug("a stream ended early: %s", error)
+            finally:
+                self._loop.call_soon(lambda: finish(succeeded))
+
+        def finish(succeeded: bool) -> None:
+            self._is_streaming = False
+            if done is not None:
+                done()
+            if succeeded and not self._is_interrupted:
+                self._on_writable()
+            else:
+                self.close()
+
+        if self._is_closed or self._backlog or self._is_streaming:
+            # The client did not wait for the previous reply. What it has sent since must not be handled as if the
+            # bytes had moved.
+            self.close()
+            if done is not None:
+                self._loop.call_soon(done)
+            return
+        frame = b"" if message is None else encode_frame(message)
+        self._is_streaming = True
+        self._watch(0)
+        self._loop.stream_threads.submit(run)

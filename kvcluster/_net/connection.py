@@ -1,0 +1,204 @@
+"""A client's blocking connections."""
+
+import ctypes
+import math
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from kvcluster._core.errors import invalid_argument
+from kvcluster._core.limits import MAX_FRAME_BYTES
+from kvcluster._net.dns import open_connection
+from kvcluster._net.interfaces import Spans
+from kvcluster._net.polling import Polling, is_peer_on_this_core
+from kvcluster._net.sockets import prepare, send_all, transfer, wait_for
+from kvcluster._protocol import handshake
+from kvcluster._protocol.frames import LENGTH, check_length, decode_body, encode_frame
+from kvcluster._protocol.messages import Message
+
+_Result = TypeVar("_Result")
+_BUFFER_BYTES = 16 << 10
+_MAX_HELPER_THREADS = 16
+_open_connections: "weakref.WeakSet[SocketConnection]" = weakref.WeakSet()
+
+
+class SocketConnection:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._poller = select.poll()
+        self._poller.register(sock, select.POLLIN)
+        self._usual_buffer = self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._num_buffered = 0
+        self._polling, self._is_worth_polling = Polling(), True
+        _open_connections.add(self)
+
+    def shake_hands(self, secret: str, deadline_s: float) -> None:
+        hello = handshake.new_hello(secret)
+        send_all(self._socket, hello, deadline_s)
+        if not self._fill(handshake.CHALLENGE.size, deadline_s):
+            raise TimeoutError("timed out while connecting")
+        challenge = bytes(self._buffer[: handshake.CHALLENGE.size])
+        self._consume(len(challenge))
+        send_all(self._socket, handshake.proof_for(hello, challenge, secret), deadline_s)
+
+    def send(self, message: Message, deadline_s: float) -> None:
+        frame = encode_frame(message)
+        if len(frame) > MAX_FRAME_BYTES:
+            raise invalid_argument(f"a request of {len(frame)} bytes is over the limit of {MAX_FRAME_BYTES}")
+        send_all(self._socket, frame, deadline_s)
+
+    def receive(self, deadline_s: float) -> Message | None:
+        if not self._fill(4, deadline_s):
+            return None
+        end = 4 + check_length(LENGTH.unpack_from(self._buffer)[0])
+        if self._num_buffered < end and not self._fill(end, deadline_s):
+            return None
+        message = decode_body(self._buffer[4:end])
+        self._consume(end)
+        return message
+
+    def send_bytes(self, spans: Spans, deadline_s: float) -> None:
+        transfer(self._socket, spans, sending=True, deadline_s=deadline_s, patience_s=math.inf)
+
+    def receive_bytes(self, spans: Spans, deadline_s: float) -> None:
+        if self._num_buffered:
+            # Some of the bytes came with the message before them.
+            spans, first, num_copied = spans.copy(), 0, 0
+            early = bytes(self._buffer[: self._num_buffered])
+            while num_copied < len(early) and first < len(spans):
+                address, length = spans[first].tolist()
+                piece = early[num_copied : num_copied + length]
+                ctypes.memmove(address, piece, len(piece))
+                num_copied += len(piece)
+                spans[first] = address + len(piece), length - len(piece)
+                first += len(piece) == length
+            self._consume(num_copied)
+            spans = spans[first:]
+        transfer(self._socket, spans, sending=False, deadline_s=deadline_s, patience_s=math.inf)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    __del__ = close
+
+    def _fill(self, num_bytes: int, deadline_s: float) -> bool:
+        if num_bytes > len(self._buffer):
+            larger = memoryview(bytearray(num_bytes))
+            larger[: self._num_buffered] = self._buffer[: self._num_buffered]
+            self._buffer = larger
+        is_readable, polling = self._poller.poll, self._polling
+        while self._num_buffered < num_bytes:
+            if self._is_worth_polling:
+                polling.begin()
+            else:
+                polling.end()
+            while not is_readable(0):
+                if not polling.pause() and not wait_for(self._socket, select.POLLIN, deadline_s):
+                    return False
+            try:
+                num_received = self._socket.recv_into(self._buffer[self._num_buffered :])
+            except BlockingIOError:
+                continue
+            if not num_received:
+                raise ConnectionResetError("the peer closed the connection")
+            self._num_buffered += num_received
+            self._is_worth_polling = not is_peer_on_this_core(self._socket)
+        return True
+
+    def _consume(self, num_bytes: int) -> None:
+        # A larger buffer has exactly one frame's size, so what is left always fits in the usual one.
+        num_left = self._num_buffered - num_bytes
+        if num_left:
+            self._usual_buffer[:num_left] = self._buffer[num_bytes : self._num_buffered]
+        self._buffer, self._num_buffered = self._usual_buffer, num_left
+
+
+class SocketNetwork:
+    """The real `Network`."""
+
+    now_s = staticmethod(time.monotonic)
+
+    def __init__(self) -> None:
+        self._helpers = ThreadPoolExecutor(_MAX_HELPER_THREADS, "kvcluster-transfer")
+
+    def sleep(self, duration_s: float) -> None:
+        time.sleep(duration_s)
+
+    def connect(self, address: str, secret: str, deadline_s: float) -> SocketConnection:
+        sock = open_connection(address, deadline_s)
+        connection = SocketConnection(sock)
+        try:
+            prepare(sock)
+            connection.shake_hands(secret, deadline_s)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def spawn(self, job: Callable[[], None]) -> bool:
+        try:
+            threading.Thread(target=job, name="kvcluster-client", daemon=True).start()
+        except RuntimeError:
+            return False
+        return True
+
+    def run_together(self, jobs: list[Callable[[], _Result]]) -> list[_Result]:
+        futures: list[Future[_Result]] = []
+        try:
+            futures.extend(submit(self._helpers, job) for job in jobs[1:])
+            first = jobs[0]()
+            # A job that no helper has begun is quicker done here.
+            return [first, *(job() if f.cancel() else f.result() for job, f in zip(jobs[1:], futures, strict=True))]
+        finally:
+            _wait_out(futures)
+
+
+def _wait_out(futures: list[Future[_Result]]) -> None:
+    """Jobs use their caller's buffers until their deadline at most, and not even Ctrl-C may return before they end."""
+    interruption: BaseException | None = None
+    while not all(future.done() for future in futures):
+        try:
+            for future in futures:
+                if not future.cancel():
+                    future.exception()
+        except BaseException as error:
+            interruption = error
+    if interruption is not None:
+        raise interruption
+
+
+def submit(executor: Executor, job: Callable[[], _Result]) -> Future[_Result]:
+    """Without a thread to be had, as after the main thread has ended, the future is cancelled from the start."""
+    # An executor that fails to start a thread has already queued the job, so the job hangs on a future of its own.
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+    try:
+        executor.submit(run)
+    except RuntimeError:
+        future.cancel()
+    except BaseException:
+        _wait_out([future])
+        raise
+    return future
+
+
+def _close_inherited_connections() -> None:
+    # A child's copy would keep a dead parent's connections, and so its unfinished writes, alive.
+    for connection in list(_open_connections):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_connections)

@@ -1,0 +1,82 @@
+"""A pool's disk tier at work: what it saves and loads, what it has to give up, and what it tells the leader."""
+
+import logging
+import math
+from collections.abc import Callable
+
+from kvcluster._core.settings.sizes import format_size
+from kvcluster._core.types import Records
+from kvcluster._net.interfaces import Reactor
+from kvcluster._pool.disk.directory import TieredDirectory, count_within, rows_of
+from kvcluster._pool.disk.loader import Loader
+from kvcluster._pool.disk.residents import COLDEST, SAVED, SAVING, UNSAVED
+from kvcluster._pool.disk.saver import Saver
+from kvcluster._protocol import messages as m
+
+_LOSS_WARNING_S = 60.0
+_log = logging.getLogger(__name__)
+
+
+class DiskTier:
+    """`on_lost` gets the entries of parts that have been given up. `on_room` means that writers may try again."""
+
+    def __init__(
+        self,
+        directory: TieredDirectory,
+        reactor: Reactor,
+        on_lost: Callable[[Records], None],
+        on_room: Callable[[], None],
+    ) -> None:
+        self.directory = directory
+        self.saver = Saver(directory, reactor, on_room)
+        self.loader = Loader(directory, reactor, self._lose_unreadable, on_room)
+        self._now_s, self._on_lost = reactor.now_s, on_lost
+        self._num_unreadable, self._unreadable_reason, self._unreadable_at_s = 0, "", -math.inf
+
+    def on_tick(self) -> None:
+        self.loader.on_tick()
+        self.saver.advance()
+
+    def prepare_to_fill(self, rows: Records) -> int:
+        """How many leading rows a writer can fill now. With none it must wait for the disk."""
+        directory, residents, saver = self.directory, self.directory.residents, self.saver
+        # One writer leaves the rest of memory to be saved meanwhile.
+        rows = rows[: count_within(rows, directory.arena.memory_bytes // 4)]
+        count = directory.prepare_to_fill(rows)
+        if not count:
+            saver.advance(is_urgent=True)
+        if not count and (saver.failure or (saver.is_full and saver.is_idle)):
+            # The last resort. Refusing the write instead would freeze the cache at its present content.
+            missing_bytes = int(rows["num_bytes"].sum()) - directory.free_bytes
+            self._lose(directory.arena.entries[residents.slots[residents.pick(UNSAVED, missing_bytes, COLDEST)]])
+            count = directory.prepare_to_fill(rows)
+        return count
+
+    def add_to(self, vitals: m.Vitals) -> None:
+        directory, space, saver = self.directory, self.directory.disk_space, self.saver
+        vitals.disk_bytes, vitals.disk_used_bytes = space.max_bytes, space.used_bytes
+        usable_bytes, warning = directory.capacity_bytes, ""
+        if failure := saver.failure:
+            also_in_memory_bytes = directory.residents.bytes_in(SAVED) + directory.residents.bytes_in(SAVING)
+            usable_bytes = directory.capacity_with(0) + max(0, space.used_bytes - also_in_memory_bytes)
+            vitals.disk_bytes, warning = space.used_bytes, f"the disk tier takes no writes: {failure}"
+        elif saver.is_full:
+            usable_bytes = directory.capacity_with(space.file_bytes)
+            vitals.disk_bytes = space.file_bytes
+            warning = f"the disk is full, so its tier has only {format_size(space.file_bytes)}"
+        elif self._now_s() < self._unreadable_at_s + _LOSS_WARNING_S:
+            warning = f"{self._num_unreadable} parts could not be read from disk: {self._unreadable_reason}"
+        vitals.reserved_bytes += max(0, directory.capacity_bytes - usable_bytes)
+        vitals.warning = warning or vitals.warning
+
+    def _lose_unreadable(self, parts: Records, reason: str) -> None:
+        if self._now_s() > self._unreadable_at_s + _LOSS_WARNING_S:
+            _log.warning("%d parts could not be read from disk: %s", len(parts), reason)
+        self._num_unreadable += len(parts)
+        self._unreadable_reason, self._unreadable_at_s = reason, self._now_s()
+        self._lose(parts)
+
+    def _lose(self, parts: Records) -> None:
+        if len(parts):
+            self.directory.free(rows_of(parts))
+            self._on_lost(parts)

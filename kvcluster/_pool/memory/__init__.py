@@ -1,0 +1,1 @@
+"""A pool's arena, from its creation to its deletion, and the directory of its parts."""

@@ -1,0 +1,1 @@
+"""What kvcluster's processes say to each other, with no I/O."""

@@ -1,0 +1,79 @@
+"""Messages that administer a cluster."""
+
+from kvcluster._protocol.messages import Blob, Message
+
+
+class HandOver(Message, kw_only=True):
+    """Done once the manager `leader` no longer leads, so it is the successor that answers the repeated request."""
+
+    leader: str
+    # Empty for any standby.
+    successor: str
+    stay_out_s: float
+
+
+class Campaign(Message):
+    """From the leader of `epoch` to the standby that is to follow it. There is no reply."""
+
+
+class RotateSecret(Message, kw_only=True):
+    """End the group's secrets from before this version."""
+
+    name: str
+    version: int
+
+
+class Access(Message, kw_only=True):
+    """From the leader to a pool: the instances that each claim reaches. It replaces the last one, and has no reply."""
+
+    uids_by_claim: dict[bytes, list[int]]
+
+
+class ListPins(Message, kw_only=True):
+    for_group: str = ""
+
+
+class PinList(Message, kw_only=True):
+    pins: list[dict[str, str | int | float]]
+
+
+class ChangePins(Message, kw_only=True):
+    """Give the instance's pin with this last key, or all of its pins, a new time limit. 0 ends them."""
+
+    instance_id: str
+    last_key: int | None
+    ttl_s: float
+    call_id: int
+
+
+class Explain(Message, kw_only=True):
+    instance_id: str
+    keys: Blob
+    for_group: str = ""
+
+
+class Explained(Message, kw_only=True):
+    """The specs, and the other instances, are those that have the first block that misses."""
+
+    listed_id: str
+    num_hits: int
+    num_cached_later: int
+    stored_specs: list[str]
+    specs_being_written: list[str]
+    other_instances: list[str]
+    num_absent_pools: int
+    was_trimmed: bool
+    has_blocks_elsewhere: bool
+
+
+class Recall(Message, kw_only=True):
+    """From a client to the publisher: what last happened to this block?"""
+
+    listed_id: str
+    key: int
+
+
+class Recalled(Message, kw_only=True):
+    """One of `HISTORY_CAUSES`, or nothing while the publisher has no history."""
+
+    cause: str

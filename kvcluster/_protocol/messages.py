@@ -1,0 +1,424 @@
+"""The protocol's messages: MessagePack arrays, tagged by class name, with arrays of records as raw bytes.
+
+Fields are positional. To stay compatible, only append fields, with defaults; anything else needs a new version.
+"""
+
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcluster._core.announcements import Announcement
+from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.errors import invalid_argument
+from kvcluster._core.types import QueryType
+
+PROTOCOL_VERSIONS = (1,)
+
+# Decoding to a bytearray gives a writable array, which spares compiling each kernel again for read-only ones.
+Blob = bytearray
+NO_BYTES = cast(Blob, b"")
+
+
+def blob(array: NDArray[Any]) -> Blob:
+    return cast(Blob, array.tobytes())
+
+
+def as_blob(data: NDArray[np.uint8]) -> Blob:
+    """Like `blob`, without the copy."""
+    return cast(Blob, data.data)
+
+
+def array(data: Blob, dtype: Any) -> NDArray[Any]:
+    try:
+        return np.frombuffer(data, dtype)
+    except ValueError:
+        raise invalid_argument(f"{len(data)} bytes are not a whole number of records") from None
+
+
+class Message(msgspec.Struct, array_like=True, tag=True, gc=False, kw_only=True):
+    """`epoch` is that of the newest leader that the sender knows."""
+
+    epoch: int = 0
+
+
+# Between anyone and a manager or a pool.
+
+
+class Done(Message):
+    pass
+
+
+class Failure(Message, kw_only=True):
+    code: int
+    text: str
+
+
+# From a client to a manager, each followed by its reply.
+
+
+class WhoLeads(Message):
+    pass
+
+
+class Leadership(Message, kw_only=True):
+    """Also a manager's answer to any other request while it cannot serve, and one manager's heartbeat to another."""
+
+    run_id: str
+    name: str
+    leader: str
+    managers: list[Announcement]
+    is_serving: bool
+    reason: str = ""
+    # The size of its index, for a standby to prepare for.
+    num_parts: int = 0
+
+
+class Register(Message, kw_only=True):
+    """`for_group`, here and elsewhere, is set by the leader: the group whose secret has sent the request."""
+
+    definition: InstanceDefinition
+    call_id: int | None = None
+    for_group: str = ""
+
+
+class Describe(Message, kw_only=True):
+    instance_id: str
+    for_group: str = ""
+
+
+class Registration(Message, kw_only=True):
+    """`uid` is random for each registration, so blocks of an earlier one with the same id never verify."""
+
+    uid: int
+    key_hash: str
+    definition: InstanceDefinition
+    storage_configs: str
+
+
+class KeysRequest(Message, kw_only=True):
+    """A request about blocks. It fails as if the instance did not exist unless `uid` is the current one."""
+
+    trace_id: str = ""
+    uid: int = 0
+    keys: Blob
+    # 0 if the caller gave only keys.
+    num_tokens: int = 0
+
+
+class Query(KeysRequest, kw_only=True):
+    query_type: int = int(QueryType.QT_PREFIX_MATCH)
+    mask: int | bytes = 0
+    window: int = 0
+    needs_every_spec: bool = True
+    # The specs to locate. None asks only for the count.
+    specs: list[int] | None = None
+    pools_version: int = 0
+    # If the same request has been looked up before: how many leading blocks it had then.
+    num_matched: int = -1
+
+
+class PoolAddress(msgspec.Struct, frozen=True):
+    """A file at `arena_path` is this pool's arena only if its header has the token."""
+
+    number: int
+    pool_id: str
+    node_id: str
+    address: str
+    arena_path: str
+    arena_token: bytes
+
+
+class Count(Message, kw_only=True):
+    count: int
+
+
+class Located(Message, kw_only=True):
+    """`pools` explains the rows' pool numbers. It is None if the client's version of it is current."""
+
+    count: int = 0
+    rows: Blob = NO_BYTES
+    pools_version: int
+    pools: list[PoolAddress] | None
+    # For a query but a prefix match: which positions hit. For a write: how many blocks there was no room for.
+    hits: Blob = NO_BYTES
+    num_unplaced: int = 0
+
+
+class StartWrite(KeysRequest, kw_only=True):
+    """The client chooses `write_id`, so that repeating the request repeats the reply."""
+
+    write_id: str
+    timeout_s: float
+    pools_version: int = 0
+    node_id: str = ""
+    # The Stub's spec group for each key, if any.
+    spec_groups: list[str] = []
+    # Cache's form: these specs, from `offset` on, as far as there is room, and tied to this connection.
+    specs: list[int] | None = None
+    offset: int = 0
+
+
+class FinishWrite(Message, kw_only=True):
+    trace_id: str = ""
+    instance_id: str
+    write_id: str
+    # A mask of the write's blocks. None means all.
+    success: int | bytes | None = None
+    call_id: int
+    # Cache has its pools store the parts as it writes them.
+    is_stored: bool = False
+
+
+class Inspect(KeysRequest, kw_only=True):
+    mask: int | bytes = 0
+
+
+class InspectedLocation(msgspec.Struct, array_like=True, frozen=True):
+    generation: int
+    is_serving: bool
+    created_us: int
+    previous_key: int | None
+    pool_id: str
+    # (spec, slot)
+    parts: list[tuple[int, int]]
+
+
+class Inspected(Message, kw_only=True):
+    """For each unselected position, its locations from oldest to newest."""
+
+    blocks: list[tuple[int, list[InspectedLocation]]]
+
+
+class Remove(KeysRequest, kw_only=True):
+    mask: int | bytes = 0
+    call_id: int
+
+
+class Trim(Message, kw_only=True):
+    """Without an instance, a reclaim pass."""
+
+    instance_id: str | None
+    begin_us: int | None = None
+    end_us: int | None = None
+    call_id: int
+
+
+class Pin(KeysRequest, kw_only=True):
+    """A time limit of 0 unpins."""
+
+    ttl_s: float
+    call_id: int | None = None
+
+
+class ReportBad(Message, kw_only=True):
+    uid: int
+    rows: Blob
+
+
+class ListPools(Message):
+    pass
+
+
+class SetGroup(Message, kw_only=True):
+    name: str
+    quota_bytes: int | None
+    key_hash: str
+    call_id: int | None = None
+    min_secret_version: int = 0
+    # Whether the cluster's configuration says the same, and so brings it back in a later run.
+    is_configured: bool = False
+
+
+class RemoveGroup(Message, kw_only=True):
+    name: str
+    call_id: int
+
+
+class RemoveInstance(Message, kw_only=True):
+    instance_id: str
+    call_id: int
+
+
+class GetStatus(Message, kw_only=True):
+    for_group: str = ""
+
+
+class StatusReport(Message, kw_only=True):
+    json: str
+
+
+# Between the leader and a pool. A pool handles the leader's messages in order, on one connection.
+
+
+class Adopt(Message):
+    """Follow this leader, and fail all open writes."""
+
+
+class Greeting(Message, kw_only=True):
+    """`saved_state` is the cluster's state as the pool last saved it, perhaps in an earlier run."""
+
+    pool_id: str
+    memory_bytes: int
+    capacity_bytes: int
+    granule_bytes: int
+    num_slots: int
+    num_parts: int
+    arena_path: str = ""
+    arena_token: bytes = b""
+    saved_state: bytes = b""
+    # With a saved state: the epoch of its newest part, which that state may be older than.
+    newest_part_epoch: int = 0
+
+
+class Fenced(Message):
+    """The pool follows a newer leader."""
+
+
+class Scan(Message, kw_only=True):
+    """Send the directory, oldest part first; or discard all parts, durably, and send an empty one."""
+
+    discard: bool
+
+
+class Entries(Message, kw_only=True):
+    entries: Blob
+    is_last: bool
+
+
+class Change(Message, kw_only=True):
+    """Free the parts in `freed`, and then make room for the entries in `granted`. There is no reply."""
+
+    freed: Blob = NO_BYTES
+    granted: Blob = NO_BYTES
+
+
+class Commit(Message, kw_only=True):
+    call_id: int
+    rows: Blob
+
+
+class Committed(Message, kw_only=True):
+    call_id: int
+    stored: Blob
+
+
+class Sync(Message, kw_only=True):
+    """Reply once all earlier frees, and `state` unless it is empty, would survive a crash."""
+
+    number: int
+    state: bytes
+
+
+class Synced(Message, kw_only=True):
+    number: int
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Vitals(Message, kw_only=True):
+    """`reserved_bytes` is capacity that the leader must leave free, and includes `held_bytes`."""
+
+    held_bytes: int
+    reserved_bytes: int
+    disk_bytes: int = 0
+    disk_used_bytes: int = 0
+    warning: str = ""
+
+
+class Lost(Message, kw_only=True):
+    """The pool no longer has these entries, and has freed their slots."""
+
+    entries: Blob
+
+
+# From a client to a pool. Of a row, a pool reads only the slot and the generation.
+
+
+class Open(Message, kw_only=True):
+    """Start filling granted parts: through the mapping `mapping_id`, or with 0 by streaming them after the reply.
+
+    Their extents are not reused until `Close`, or the end of this connection.
+    """
+
+    rows: Blob
+    mapping_id: int
+    # From the arena's header, to show that the writer has it open.
+    mapping_key: bytes = b""
+
+
+class Close(Message, kw_only=True):
+    """The opened parts have these checksums; none means that the writer gave up. `store` also finishes them."""
+
+    checksums: Blob
+    store: bool
+
+
+class Put(Message, kw_only=True):
+    """`Open`, the bytes and `Close` in one, for small writes."""
+
+    rows: Blob
+    checksums: Blob
+    data: Blob
+    store: bool
+
+
+class Accepted(Message, kw_only=True):
+    """One bool per row. A pool with a disk may answer for the leading rows only, and is then asked for the rest."""
+
+    rows: Blob
+
+
+class Read(Message, kw_only=True):
+    rows: Blob
+    can_map: bool = False
+
+
+class Reading(Message, kw_only=True):
+    """A bool for each row, or for the leading ones as in `Accepted`, and a checksum for each that was found.
+
+    Their bytes follow, outside any frame; or with `is_mapped` they are now in the arena, for the reader to copy.
+    """
+
+    found: Blob
+    checksums: Blob
+    is_mapped: bool = False
+    # For each row, the key that its part was written behind.
+    parents: Blob = NO_BYTES
+
+
+# Events and metrics.
+
+
+class Counts(Message, kw_only=True):
+    """From a client or a pool to the leader, with no reply. `changes` is what a `Tally` gave."""
+
+    changes: bytes
+    instance_id: str = ""
+    disk_bytes_by_uid: dict[int, int] = {}
+
+
+class Tap(Message, kw_only=True):
+    """From the publisher to each manager, again and again: send `Telemetry` on this connection."""
+
+    number: int
+    status_json: str
+
+
+class Telemetry(Message, kw_only=True):
+    """An encoded `Batch`, which the publisher confirms with `Done`."""
+
+    batch: bytes
+
+
+class Subscribe(Message, kw_only=True):
+    """From a client to the publisher. The first `Events` confirms it, and holds the recent events."""
+
+    num_recent: int
+
+
+class Events(Message, kw_only=True):
+    events: bytes

@@ -1,0 +1,96 @@
+"""What a manager sends to the publisher. A record holds bytes that the leader already had, and stands by itself."""
+
+import msgspec
+
+from kvcluster._metrics.tally import Sample
+from kvcluster._protocol.messages import Query, StartWrite
+
+
+class Source(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    instance_id: str
+    block_size: int
+    block_bytes: int
+    # The claim of its group's secret, and the id by which that knows the instance, if it is another.
+    claim: bytes = b""
+    own_id: str = ""
+
+
+class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
+    wall_s: float
+    epoch: int
+
+
+class Queried(Record):
+    source: Source
+    request: Query
+    query_type: int
+    num_hits: int
+    is_repeat: bool
+    # None if the request names all specs or none.
+    spec_names: list[str] | None
+
+
+class WriteStarted(Record):
+    source: Source
+    request: StartWrite
+    # Of each part to write, as int32.
+    positions: bytes
+    num_unplaced: int
+
+
+class WriteEnded(Record):
+    source: Source
+    trace_id: str
+    write_id: str
+    rows: bytes
+    # A mask of the write's blocks. None means all.
+    success: int | bytes | None
+    outcome: str
+
+
+class Evicted(Record):
+    source: Source
+    keys: bytes
+
+
+class Removed(Record):
+    source: Source
+    keys: bytes
+
+
+class Trimmed(Record):
+    source: Source
+    begin_us: int
+    end_us: int
+
+
+class InstanceRemoved(Record):
+    source: Source
+
+
+class Elected(Record):
+    leader: str
+
+
+class Gap(Record):
+    num_events: int
+
+
+AnyRecord = Queried | WriteStarted | WriteEnded | Evicted | Removed | Trimmed | InstanceRemoved | Elected | Gap
+
+
+class Batch(msgspec.Struct, array_like=True, gc=False):
+    records: list[AnyRecord]
+    # Encoded `Changes` of the manager, its pools and its clients, each with the owner of those that name none.
+    changes: list[tuple[str, bytes]]
+    # Gauges come in rounds, each of which replaces the last.
+    gauges: list[Sample]
+    ends_round: bool
+    is_serving: bool
+    # All that was recorded before the `Tap` of this number has been sent.
+    tap_number: int
+    # The claims of the groups' secrets, unless they have been sent on this connection.
+    claims: list[bytes] | None = None
+
+
+decode_batch = msgspec.msgpack.Decoder(Batch).decode

@@ -1,0 +1,1 @@
+"""The publisher: the managers' events for sinks, and the cluster's metrics."""

@@ -1,0 +1,167 @@
+"""One sink's bounded queue and thread."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvcluster._core.events import DROPPED, Event, dropped_event
+from kvcluster._core.status import SinkStatus
+from kvcluster._metrics.definitions import SINK_OUTCOMES
+from kvcluster.events._sink import Sink
+
+MAX_QUEUED_EVENTS = 100_000
+MAX_QUEUED_BYTES = 64 << 20
+_RETRY_AFTER_S = 5.0
+# A failure is logged at most this often, and is a warning in `status` for this long.
+_PROBLEM_S = 60.0
+_MAX_PROBLEM_CHARS = 300
+_log = logging.getLogger(__name__)
+
+
+class _Run(NamedTuple):
+    gap: Event | None
+    events: list[Event]
+    num_bytes: int
+
+
+class Gaps:
+    """Remembers the events that one consumer has missed, until it can be told."""
+
+    def __init__(self) -> None:
+        self._num_missed = 0
+        self._last: Event | None = None
+
+    def miss(self, events: list[Event]) -> None:
+        self._num_missed += sum((event.num_events or 0) if event.type == DROPPED else 1 for event in events)
+        self._last = events[-1]
+
+    def take(self) -> Event | None:
+        last, num_missed, self._last, self._num_missed = self._last, self._num_missed, None, 0
+        return last and dropped_event(last.id, "publisher", last.trigger_time_us, last.epoch, num_missed)
+
+
+class Feed:
+    """`offer` never waits. A full queue drops the new events, and the sink is told how many before the next ones."""
+
+    def __init__(
+        self,
+        name: str,
+        make_sink: Callable[[], Sink],
+        max_events: int = MAX_QUEUED_EVENTS,
+        max_bytes: int = MAX_QUEUED_BYTES,
+    ) -> None:
+        self.name = name
+        self._make_sink, self._max_events, self._max_bytes = make_sink, max_events, max_bytes
+        self._changed = threading.Condition()
+        self._runs: deque[_Run] = deque()
+        self._num_queued = self._queued_bytes = 0
+        self._counts: Counter[str] = Counter()
+        self._gaps = Gaps()
+        self._is_ending = False
+        self.is_open = False
+        self._problem, self._problem_at_s = "", -math.inf
+        self._thread = threading.Thread(target=self._run, name=f"kvcluster-sink-{name}", daemon=True)
+        self._thread.start()
+
+    @property
+    def problem(self) -> str:
+        return self._problem if time.monotonic() < self._problem_at_s + _PROBLEM_S else ""
+
+    def offer(self, events: list[Event], num_bytes: int) -> None:
+        with self._changed:
+            if self._is_ending or self._num_queued >= self._max_events or self._queued_bytes >= self._max_bytes:
+                self._counts["dropped"] += len(events)
+                self._gaps.miss(events)
+                return
+            self._runs.append(_Run(self._gaps.take(), events, num_bytes))
+            self._num_queued += len(events)
+            self._queued_bytes += num_bytes
+            self._changed.notify()
+
+    def status(self) -> SinkStatus:
+        with self._changed:
+            counts = {f"num_{outcome}": self._counts[outcome] for outcome in SINK_OUTCOMES}
+            return SinkStatus(name=self.name, num_queued=self._num_queued, **counts)
+
+    def end(self) -> None:
+        """Take no more events. The sink is stopped once it has had the queued ones."""
+        with self._changed:
+            self._is_ending = True
+            self._changed.notify()
+
+    def join(self, timeout_s: float) -> None:
+        """Wait for the sink to stop. What is still queued after the time is dropped."""
+        self._thread.join(max(0.0, timeout_s))
+        with self._changed:
+            while self._runs:
+                run = self._runs.pop()
+                self._settle(run, Counter(dropped=len(run.events)))
+
+    def _run(self) -> None:
+        if (sink := self._open()) is None:
+            return
+        while run := self._next_run():
+            if run.gap is not None:
+                self._deliver(sink, [run.gap])
+            outcomes = self._deliver(sink, run.events)
+            self._guarded(sink.flush)
+            with self._changed:
+                self._settle(run, outcomes)
+        self._guarded(sink.stop)
+
+    def _open(self) -> Sink | None:
+        while True:
+            try:
+                sink = self._make_sink()
+            except BaseException as error:
+                self._note(error)
+            else:
+                self._problem_at_s = -math.inf
+                self.is_open = True
+                return sink
+            with self._changed:
+                if self._changed.wait_for(lambda: self._is_ending, _RETRY_AFTER_S):
+                    return None
+
+    def _next_run(self) -> _Run | None:
+        with self._changed:
+            while not self._runs:
+                if gap := self._gaps.take():
+                    return _Run(gap, [], 0)
+                if self._is_ending:
+                    return None
+                self._changed.wait()
+            return self._runs.popleft()
+
+    def _deliver(self, sink: Sink, events: list[Event]) -> Counter[str]:
+        types, num_refused, num_failed = sink.event_types, 0, 0
+        wanted = events if types is None else [event for event in events if event.type in types]
+        for event in wanted:
+            try:
+                num_refused += sink.send(event) is False
+            except BaseException as error:  # Even `sys.exit` in a user's code must not end the thread.
+                num_failed += 1
+                self._note(error)
+        num_delivered, num_skipped = len(wanted) - num_refused - num_failed, len(events) - len(wanted)
+        return Counter(delivered=num_delivered, skipped=num_skipped, refused=num_refused, failed=num_failed)
+
+    def _settle(self, run: _Run, outcomes: Counter[str]) -> None:
+        self._num_queued -= len(run.events)
+        self._queued_bytes -= run.num_bytes
+        self._counts.update(outcomes)
+
+    def _guarded(self, call: Callable[[], None]) -> None:
+        try:
+            call()
+        except BaseException as error:
+            self._note(error)
+
+    def _note(self, error: BaseException) -> None:
+        if not self.problem:
+            cause = " ".join(repr(error).split())[:_MAX_PROBLEM_CHARS].encode(errors="backslashreplace").decode()
+            self._problem, self._problem_at_s = f"the event sink {self.name} failed: {cause}", time.monotonic()
+            _log.warning("%s", self._problem, exc_info=error)

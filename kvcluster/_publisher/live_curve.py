@@ -1,0 +1,171 @@
+"""The token hit rate that LRU would have at other capacities, estimated from a stream of queries in about 11 MB.
+
+Each *level* follows the recency order of a sample of the keys, and forgets all but the most recent. The first takes
+every key and is exact for small caches; each further one takes an eighth as many and reaches eight times as far.
+Levels count misses rather than hits, so it hardly matters whether a sample has the few hottest keys.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from kvcluster._core.kernels import i64, kernel, subroutine
+from kvcluster._core.types import Int64Array, Records
+from kvcluster._index.eviction.ranks import add_weight, append_weight, weight_before
+
+_NUM_LEVELS = 5
+_SAMPLE_BITS_PER_LEVEL = 3
+_BINS_PER_DOUBLING = 64
+# The last bin is for keys that a level does not know.
+_NUM_BINS = 62 * _BINS_PER_DOUBLING + 1
+_FADES_PER_HALF_LIFE = 16
+
+
+def _level_dtype(num_keys: int) -> np.dtype[np.void]:
+    # A use of a key takes the next *moment*. Its earlier moment is left with no bytes.
+    num_moments = 2 * num_keys + 1
+    return np.dtype(
+        [
+            ("now", "i8"),
+            ("total_bytes", "i8"),
+            # What the level's keys took when it last forgot some; 0 if it never has.
+            ("reach_bytes", "i8"),
+            ("hashes", "u8", (num_moments,)),
+            ("sizes", "i8", (num_moments,)),
+            ("sums", "i8", (num_moments,)),
+            # Moments by hash, with open addressing.
+            ("slots", "i4", (4 * num_keys,)),
+            ("tokens_by_distance", "f8", (_NUM_BINS,)),
+        ],
+        align=True,
+    )
+
+
+class LiveCurve:
+    """Each query is taken to store what it missed. Not thread-safe.
+
+    A query's weight halves with every `half_life_queries` later ones. Each level keeps `keys_per_level` keys, so the
+    curve reaches 4,096 times as many blocks, and is flat beyond.
+    """
+
+    def __init__(self, half_life_queries: int = 1_000_000, keys_per_level: int = 1 << 15) -> None:
+        if half_life_queries < 1 or keys_per_level < 1:
+            raise ValueError("half_life_queries and keys_per_level must be positive")
+        self._levels = np.zeros(_NUM_LEVELS, _level_dtype(keys_per_level))
+        self._fade_interval = max(1, half_life_queries // _FADES_PER_HALF_LIFE)
+        self._kept_by_fade = 0.5 ** (self._fade_interval / half_life_queries)
+        self._input_tokens = self._block_tokens = 0.0
+        self.num_queries = 0
+
+    def add(self, instance_id: str, keys: Int64Array, num_tokens: int, block_size: int, block_bytes: int) -> None:
+        """Count a request, once: its repeated look-ups would pass for hits. `num_tokens` is 0 if unknown."""
+        if block_size < 1 or block_bytes < 1:
+            raise ValueError(f"block_size and block_bytes must be positive, got {block_size} and {block_bytes}")
+        if self.num_queries % self._fade_interval == 0:
+            self._levels["tokens_by_distance"] *= self._kept_by_fade
+            self._input_tokens *= self._kept_by_fade
+            self._block_tokens *= self._kept_by_fade
+        self.num_queries += 1
+        self._block_tokens += len(keys) * block_size
+        self._input_tokens += max(num_tokens, len(keys) * block_size)
+        salt = xxhash.xxh3_64_intdigest(instance_id.encode(errors="surrogatepass")) >> 1
+        # A copy, so that a read-only array does not need its own compiled code.
+        _add(self._levels, np.array(keys, np.int64), salt, int(block_size), int(block_bytes))
+
+    def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]:
+        """The estimate for each capacity, which may be infinite. All are 0 before the first query."""
+        capacities = np.clip(np.asarray(capacities_bytes, np.float64), 1, 2.0**62)
+        bins = np.minimum(np.ceil(np.log2(capacities) * _BINS_PER_DOUBLING), _NUM_BINS - 2).astype(np.int64)
+        rates: list[float] = (self._hit_tokens()[bins] / (self._input_tokens or 1)).tolist()
+        return rates
+
+    def _hit_tokens(self) -> NDArray[np.float64]:
+        """By bin of capacity, each from the finest level that reaches it."""
+        bin_bytes = 2.0 ** (np.arange(_NUM_BINS - 1) / _BINS_PER_DOUBLING)
+        hit_tokens = np.zeros(_NUM_BINS - 1)
+        for number in reversed(range(_NUM_LEVELS)):
+            level, scale = self._levels[number], 1 << (_SAMPLE_BITS_PER_LEVEL * number)
+            missed_tokens = scale * np.cumsum(level["tokens_by_distance"][::-1])[::-1][1:]
+            is_last = number == _NUM_LEVELS - 1 or not level["reach_bytes"]
+            reached = bin_bytes <= (math.inf if is_last else float(level["reach_bytes"]) * scale)
+            hit_tokens[reached] = self._block_tokens - missed_tokens[reached]
+        # Where two levels meet, their estimates differ a little.
+        return np.maximum.accumulate(np.maximum(hit_tokens, 0))
+
+
+@subroutine
+def _slot_of(level: Records, hashed: np.uint64) -> int:
+    slots, hashes = level["slots"], level["hashes"]
+    slot = int(np.int64((hashed >> np.uint64(32)) * np.uint64(len(slots)) >> np.uint64(32)))
+    while slots[slot] and hashes[slots[slot]] != hashed:
+        slot = slot + 1 if slot + 1 < len(slots) else 0
+    return slot
+
+
+@subroutine
+def _append(level: Records, hashed: np.uint64, num_bytes: int) -> None:
+    level["now"] += 1
+    level["total_bytes"] += num_bytes
+    level["slots"][_slot_of(level, hashed)] = level["now"]
+    level["hashes"][level["now"]], level["sizes"][level["now"]] = hashed, num_bytes
+    append_weight(level["sums"], level["now"], num_bytes)
+
+
+@subroutine
+def _compact(level: Records) -> None:
+    """Renumber the moments of the most recent keys, and forget the other keys."""
+    sizes, last = level["sizes"], level["now"]
+    first, num_kept = last + 1, 0
+    while first > 1 and num_kept < last // 2:
+        first -= 1
+        num_kept += sizes[first] > 0
+    bytes_before = level["total_bytes"]
+    level["now"] = level["total_bytes"] = 0
+    for slot in range(len(level["slots"])):
+        level["slots"][slot] = 0
+    for moment in range(first, last + 1):
+        if sizes[moment]:
+            _append(level, level["hashes"][moment], sizes[moment])
+    if level["total_bytes"] < bytes_before:
+        level["reach_bytes"] = level["total_bytes"]
+
+
+@kernel
+def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_bytes: int) -> None:
+    hashes = np.empty(len(keys), np.uint64)
+    for position in range(len(keys)):
+        mixed = np.uint64(keys[position]) + np.uint64(salt)
+        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        hashes[position] = mixed ^ (mixed >> np.uint64(31))
+    for number in range(len(levels)):
+        level, scale = levels[number], 1 << (_SAMPLE_BITS_PER_LEVEL * number)
+        num_sampled = 0
+        for hashed in hashes:
+            if hashed & np.uint64(scale - 1) == 0:
+                hashes[num_sampled] = hashed
+                num_sampled += 1
+        hashes = hashes[:num_sampled]
+        # A block needs those before it, so its distance is at least theirs.
+        distance_bin, oldest = 0, level["now"] + 1
+        for hashed in hashes:
+            moment = i64(level["slots"][_slot_of(level, hashed)])
+            if not moment:
+                distance_bin = _NUM_BINS - 1
+            elif moment < oldest and distance_bin < _NUM_BINS - 1:
+                oldest = moment
+                distance_bytes = float(level["total_bytes"] - weight_before(level["sums"], moment)) * scale
+                distance_bin = min(math.ceil(math.log2(distance_bytes) * _BINS_PER_DOUBLING), _NUM_BINS - 1)
+            level["tokens_by_distance"][distance_bin] += block_size
+        for position in range(num_sampled - 1, -1, -1):
+            if level["now"] + 1 == len(level["sizes"]):
+                _compact(level)
+            moment = i64(level["slots"][_slot_of(level, hashes[position])])
+            if moment:
+                add_weight(level["sums"][: level["now"] + 1], moment, -level["sizes"][moment])
+                level["total_bytes"] -= level["sizes"][moment]
+                level["sizes"][moment] = 0
+            _append(level, hashes[position], block_bytes)

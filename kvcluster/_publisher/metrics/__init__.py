@@ -1,0 +1,1 @@
+"""The cluster's metrics, as Prometheus scrapes them."""

@@ -1,0 +1,1 @@
+"""The actors, where they run, and what keeps them running."""

@@ -1,0 +1,1 @@
+"""The Ray that kvcluster starts on loopback when there is none."""

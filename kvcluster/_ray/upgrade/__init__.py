@@ -1,0 +1,1 @@
+"""Changing a running cluster's code and settings."""

@@ -1,1 +1,0 @@
-"""Where bytes live: the shared-memory arena, its allocator, and checksummed copies."""

@@ -1,0 +1,1 @@
+"""All that exists only for tair-kvcache's clients: the gateway, and the blocks that they keep in shared files."""

@@ -1,0 +1,37 @@
+"""The optimizer's stream: each query of the cluster as a `TraceQueryRequest`."""
+
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from kvcluster._client.stub.stub import Stub
+from kvcluster._core.errors import KVClusterError
+from kvcluster._tair.gateway.schema import EVENT_STREAM, methods_of
+
+# As in tair-kvcache. Each takes a thread of the gRPC server, and one of the publisher's places.
+MAX_SUBSCRIBERS = 4
+SUBSCRIBE = methods_of(EVENT_STREAM)["SubscribeEvents"]
+_POLL_S = 0.1
+
+
+class EventStream:
+    def __init__(self, stub: Stub) -> None:
+        self._stub = stub
+        self._places = threading.Semaphore(MAX_SUBSCRIBERS)
+
+    def serve(self, _request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        if not self._places.acquire(blocking=False):
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"the gateway is at its limit of {MAX_SUBSCRIBERS} subscribers")
+        try:
+            with self._stub.subscribe() as events:
+                # This tells the subscriber from when on it misses nothing.
+                context.send_initial_metadata(())
+                while context.is_active():
+                    if (event := events.poll(_POLL_S)) and (query := event.trace_query()):
+                        fields = query._asdict() | {"block_keys": query.block_keys.tolist()}
+                        yield SUBSCRIBE.response_class(**fields).SerializeToString()
+        except KVClusterError as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        finally:
+            self._places.release()

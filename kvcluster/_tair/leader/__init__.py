@@ -1,0 +1,1 @@
+"""The leader's handling of requests about shared files."""

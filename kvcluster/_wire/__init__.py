@@ -1,1 +1,0 @@
-"""Frames, connections, and the messages that travel on them."""

@@ -1,0 +1,173 @@
+"""`put` and `get` of 64 blocks a call: small ones, on the same node, and over TCP."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+
+from kvcluster import Stub
+from kvcluster._core.settings.sizes import format_size
+from kvcluster._core.types import Int64Array
+from kvcluster._workloads.bench import machine
+from kvcluster._workloads.bench.helper import answer, helper
+from kvcluster._workloads.bench.rig import Rig
+from kvcluster._workloads.bench.rows import Figure, Row, Unavailable, compared, median_rate, median_time
+from kvcluster._workloads.bench.stores import (
+    CHAIN_BLOCKS,
+    NUMPY_LINE_OFFSET_BYTES,
+    KVClusterStore,
+    Store,
+    WorkingSet,
+    kvcluster_store,
+    warm_blocks,
+)
+from kvcluster._workloads.bench.timing import Trial, interleave
+from kvcluster._workloads.testbed import open_cache
+
+_KIB, _MIB = 1 << 10, 1 << 20
+_MAX_CHAINS = 256
+_MAX_CALLS_PER_ROUND = 100
+_BYTES_PER_ROUND = 128 << 20
+
+_OURS = "kvcluster"
+_MOONCAKE_LOCAL, _MOONCAKE_TCP, _REDIS = "Mooncake, local segment", "Mooncake over TCP", "Redis"
+_COPY, _STREAM = "memory copy", "bare TCP stream"
+
+# Targets by call, block size and reference. The other combinations are shown without one.
+_TARGETS = {
+    ("get", _MIB, _COPY): 0.7,
+    ("get", _MIB, _MOONCAKE_LOCAL): 1.0,
+    ("put", _MIB, _COPY): 0.65,
+    ("get", 64 * _KIB, _MOONCAKE_LOCAL): 2.0,
+    **{(call, size, _MOONCAKE_TCP): 1.0 for call in ("get", "put") for size in (64 * _KIB, _MIB)},
+}
+_SMALL_PUT_TARGET = 3.0
+_OTHER_LINE_OFFSETS_BYTES = (0, 8, 48)
+_SPAN_SIZES_BYTES = (32 * _KIB, 4 * _KIB)
+
+
+class _Contest(ExitStack):
+    """kvcluster and its peers, each holding the same working set and using the same two buffers."""
+
+    def __init__(self, rig: Rig, block_bytes: int, line_offset_bytes: int = NUMPY_LINE_OFFSET_BYTES) -> None:
+        super().__init__()
+        self.block_bytes = block_bytes
+        self.source, self.out = warm_blocks(block_bytes), warm_blocks(block_bytes, line_offset_bytes)
+        self.num_chains = min(_MAX_CHAINS, rig.sizes.working_set_bytes // self.source.nbytes)
+        self.trials: dict[str, dict[str, Trial]] = {"get": {}, "put": {}}
+        self.skipped: dict[str, Unavailable] = {}
+        self._rig = rig
+
+    def add_kvcluster(self, *, shared_memory: bool) -> tuple[KVClusterStore, WorkingSet]:
+        cluster = self._rig.base.cluster
+        store = self.enter_context(kvcluster_store(cluster, self.block_bytes, shared_memory=shared_memory))
+        working_set = self._add_store(_OURS, store)
+        # Small writes travel inside their request wherever the pool is, so only reads tell.
+        streamed_bytes = store.cache.counters.streamed_bytes
+        for _ in range(self.num_chains):
+            working_set.get()
+        if shared_memory and store.cache.counters.streamed_bytes > streamed_bytes:
+            raise Unavailable("no pool on this machine has room for the working set")
+        return store, working_set
+
+    def add_peer(self, name: str) -> None:
+        peer = self._rig.redis if name == _REDIS else self._rig.mooncake
+        if isinstance(peer, Unavailable):
+            self.skipped[name] = peer
+        else:
+            self.callback(self._add_store(name, peer[name == _MOONCAKE_TCP] if isinstance(peer, tuple) else peer).clear)
+
+    def measure(self, call: str) -> dict[str, list[float]]:
+        sizes = self._rig.sizes
+        self._rig.announce(f"Timing {call} of {format_size(self.block_bytes)} blocks")
+        calls_per_round = min(_MAX_CALLS_PER_ROUND, _BYTES_PER_ROUND // self.source.nbytes) // sizes.thinning
+        return interleave(self.trials[call], sizes.num_rounds, calls_per_round)
+
+    def rates(self, call: str) -> dict[str, Figure]:
+        return {name: median_rate(name, each, self.source.nbytes) for name, each in self.measure(call).items()}
+
+    def rates_beside_copy(self, call: str) -> dict[str, Figure]:
+        reads, writes = machine.memory_copies(self.num_chains, self.out if call == "get" else self.source)
+        copies = reads if call == "get" else writes
+        self.trials[call] |= copies
+        figures = self.rates(call)
+        return figures | {_COPY: max((figures[name] for name in copies), key=lambda figure: figure.value)}
+
+    def rows(self, call: str, where: str, figures: Mapping[str, Figure], references: list[str]) -> Iterator[Row]:
+        work = f"`{call}` {where}, {format_size(self.block_bytes)} blocks"
+        for name in references:
+            target = _TARGETS.get((call, self.block_bytes, name))
+            yield compared(work, figures[_OURS], figures.get(name) or self.skipped[name], target)
+
+    def _add_store(self, name: str, store: Store) -> WorkingSet:
+        self._rig.announce(f"Warming {name}")
+        working_set = WorkingSet(store, self.num_chains, self.source, self.out)
+        working_set.warm_up()
+        self.trials["get"][name], self.trials["put"][name] = working_set.get, working_set.put
+        return working_set
+
+
+def measure_small_puts(rig: Rig) -> Iterator[Row]:
+    for block_bytes in (256, 4 * _KIB):
+        with _Contest(rig, block_bytes) as contest:
+            contest.add_kvcluster(shared_memory=True)
+            contest.add_peer(_MOONCAKE_LOCAL)
+            contest.add_peer(_REDIS)
+            figures = {name: median_time(name, each) for name, each in contest.measure("put").items()}
+        work = f"`put` of {CHAIN_BLOCKS} blocks of {format_size(block_bytes)}, both phases"
+        for name, target in ((_MOONCAKE_LOCAL, _SMALL_PUT_TARGET), (_REDIS, None)):
+            yield compared(work, figures[_OURS], figures.get(name) or contest.skipped[name], target)
+
+
+def measure_same_node(rig: Rig) -> Iterator[Row]:
+    for block_bytes in (_MIB, 64 * _KIB):
+        with _Contest(rig, block_bytes) as contest:
+            store, working_set = contest.add_kvcluster(shared_memory=True)
+            contest.add_peer(_MOONCAKE_LOCAL)
+            for call in ("get", "put"):
+                figures = contest.rates_beside_copy(call)
+                yield from contest.rows(call, "on the same node", figures, [_COPY, _MOONCAKE_LOCAL])
+                if block_bytes == _MIB:
+                    work = f"`{call}` on the same node, 1 MiB blocks, a new client's first pass"
+                    yield compared(work, _first_pass(call, store, working_set, block_bytes), figures[_COPY])
+    for offset_bytes in _OTHER_LINE_OFFSETS_BYTES:
+        with _Contest(rig, _MIB, offset_bytes) as contest:
+            contest.add_kvcluster(shared_memory=True)
+            contest.add_peer(_MOONCAKE_LOCAL)
+            where = f"on the same node, to {offset_bytes} bytes into a cache line"
+            yield from contest.rows("get", where, contest.rates_beside_copy("get"), [_COPY, _MOONCAKE_LOCAL])
+    for span_bytes in _SPAN_SIZES_BYTES:
+        with _Contest(rig, _MIB) as contest:
+            _, working_set = contest.add_kvcluster(shared_memory=True)
+            contest.trials["get"][_OURS] = functools.partial(working_set.get, span_bytes)
+            where = f"on the same node, to scattered spans of {format_size(span_bytes)}"
+            yield from contest.rows("get", where, contest.rates_beside_copy("get"), [_COPY])
+
+
+def measure_tcp(rig: Rig) -> Iterator[Row]:
+    for block_bytes in (64 * _KIB, _MIB):
+        with _Contest(rig, block_bytes) as contest:
+            contest.add_kvcluster(shared_memory=False)
+            contest.add_peer(_MOONCAKE_TCP)
+            contest.add_peer(_REDIS)
+            fetch, send = contest.enter_context(machine.stream(contest.num_chains, contest.out))
+            for call, bare in (("get", fetch), ("put", send)):
+                contest.trials[call][_STREAM] = bare
+                yield from contest.rows(call, "over TCP", contest.rates(call), [_MOONCAKE_TCP, _REDIS, _STREAM])
+
+
+def _first_pass(call: str, store: KVClusterStore, working_set: WorkingSet, block_bytes: int) -> Figure:
+    chains = list(working_set.chains)
+    if call == "put":
+        working_set.clear()
+    with helper(_run_first_pass, call, store.stub, store.instance_id, block_bytes, chains) as pipe:
+        return median_rate(_OURS, [answer(pipe)], len(chains) * CHAIN_BLOCKS * block_bytes)
+
+
+def _run_first_pass(
+    pipe: Connection, call: str, stub: Stub, instance_id: str, block_bytes: int, chains: list[Int64Array]
+) -> None:
+    """Time every call that a new process makes, from the very first, on a buffer that is already warm."""
+    buffer = warm_blocks(block_bytes)
+    store = KVClusterStore(stub, instance_id, open_cache(stub, instance_id, block_bytes))
+    pipe.send(sum((store.get if call == "get" else store.put)(keys, buffer) for keys in chains))

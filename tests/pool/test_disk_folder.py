@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+from kvcluster import Config, KVClusterError
+from kvcluster._core.run import Run
+from kvcluster._pool.disk.files import pair_up
+from kvcluster._pool.disk.folder import claim_folder, purge_unlocked_folders
+
+
+def run_in(folder, run_id="run", name="a-b.c"):
+    return Run(run_id, Config(name=name, disk_path=str(folder), disk_bytes=1 << 20), "secret")
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def test_pools_on_one_machine_get_their_own_folders_back(tmp_path):
+    root = tmp_path / "a folder" / "with [odd]\nnames"
+    first = [claim_folder(run_in(root), node_id) for node_id in "abc"]
+    assert len({folder.pool_id for folder in first}) == 3
+    for folder in first:
+        folder.close()
+    again = [claim_folder(run_in(root), node_id) for node_id in "cba"]
+    assert [folder.pool_id for folder in again] == [folder.pool_id for folder in reversed(first)]
+    for folder in again:
+        folder.close()
+
+
+def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
+    newer = tmp_path / "kvcluster-v2-laid-out-differently"
+    newer.mkdir()
+    (newer / "table").write_bytes(b"precious")
+    before = snapshot(tmp_path)
+    with pytest.raises(KVClusterError, match="format version 2, and this release reads 1"):
+        claim_folder(run_in(tmp_path), "node")
+    purge_unlocked_folders(run_in(tmp_path).config)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_path_that_cannot_be_a_folder_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(KVClusterError, match=r"cannot use .*/file/tier for the disk tier: Not a directory"):
+        claim_folder(run_in(tmp_path / "file" / "tier"), "node")
+
+
+def test_purge_spares_live_pools_other_clusters_and_strangers_files(tmp_path):
+    live, dead = (claim_folder(run_in(tmp_path), node_id) for node_id in "ab")
+    dead.save_state(b"state")
+    dead.close()
+    (dead.path / "notes.txt").write_text("mine")
+    before = snapshot(tmp_path)
+    purge_unlocked_folders(run_in(tmp_path, name="a").config)
+    assert snapshot(tmp_path) == before
+    purge_unlocked_folders(run_in(tmp_path).config)
+    assert [path.name for path in dead.path.iterdir()] == ["notes.txt"]
+    assert (live.path / "table").exists()
+    live.close()
+
+
+def test_the_state_survives_any_one_damaged_byte_and_is_never_wrong(tmp_path):
+    folder = claim_folder(run_in(tmp_path), "node")
+    assert folder.load_state() == b""
+    folder.save_state(b"the state")
+    path = folder.path / "state"
+    content = path.read_bytes()
+    for index in range(len(content)):
+        path.write_bytes(content[:index] + bytes([content[index] ^ 0x80]) + content[index + 1 :])
+        assert folder.load_state() == b"the state"
+        path.write_bytes(content[:index])
+        assert folder.load_state() == (b"the state" if index >= len(content) // 2 else b"")
+    folder.close()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pairing_maps_each_byte_of_memory_to_its_byte_of_the_file(seed):
+    random = np.random.default_rng(seed)
+
+    def cut(total):
+        lengths = np.diff(np.unique([0, total, *random.integers(1, total, 8)]))
+        return np.column_stack(((lengths + random.integers(0, 2, len(lengths))).cumsum() - lengths, lengths))
+
+    def each_byte(starts, lengths):
+        return [start + step for start, length in zip(starts, lengths, strict=True) for step in range(length)]
+
+    spans, places = cut(100), cut(100)
+    addresses, lengths, offsets = pair_up(spans, places).T
+    assert each_byte(addresses, lengths) == each_byte(*spans.T)
+    assert each_byte(offsets, lengths) == each_byte(*places.T)
