@@ -28,19 +28,19 @@ class Context:
     recorder: Recorder
     tasks: Tasks = field(default_factory=Tasks)
     # Until then an earlier leader, cut off together with some pools, may still be answering.
-    predecessor_gone_at_s: float = -math.inf
+    old_lease_end_s: float = -math.inf
     # Each is told whether it must succeed.
-    state_keepers: list[Callable[[bool], Task[None]]] = field(default_factory=list)
+    registry_savers: list[Callable[[bool], Task[None]]] = field(default_factory=list)
     is_restoring: Callable[[], bool] = lambda: False
 
-    def outlast_predecessor(self) -> Task[None]:
-        if self.reactor.now_s() < self.predecessor_gone_at_s:
-            yield lambda: self.reactor.now_s() >= self.predecessor_gone_at_s
+    def wait_for_old_lease(self) -> Task[None]:
+        if self.reactor.now_s() < self.old_lease_end_s:
+            yield lambda: self.reactor.now_s() >= self.old_lease_end_s
 
     def save_registry(self, must_succeed: bool = False) -> Task[None]:
         """Have everything that outlives the store keep the state."""
         yield from self.save_state_in_pools(must_succeed)
-        for keep in self.state_keepers:
+        for keep in self.registry_savers:
             yield from keep(must_succeed)
 
     def save_state_in_pools(self, must_succeed: bool = False, only: Link | None = None) -> Task[None]:

@@ -21,7 +21,7 @@ class Feature:
     def slow_handlers(self) -> SlowHandlers:
         return {}
 
-    def obstacle(self) -> str:
+    def not_ready_reason(self) -> str:
         """Why requests must wait at the start of the term, if they must."""
         return ""
 

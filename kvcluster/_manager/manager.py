@@ -37,11 +37,11 @@ class Manager:
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
         term = self.term
-        if type(message) is m.WhoLeads:
+        if type(message) is m.FindLeader:
             channel.send(self._leadership(0 if term is None else term.context.index.num_parts))
-        elif type(message) is m.Leadership:
+        elif type(message) is m.LeaderInfo:
             self._election.on_message(channel, message)
-        elif type(message) is m.Tap or channel is self._outbox.channel:
+        elif type(message) is m.PollTelemetry or channel is self._outbox.channel:
             self._outbox.on_message(channel, message)
         elif type(message) is m.Counts:
             if term is not None:
@@ -56,9 +56,9 @@ class Manager:
             term.links.on_message(link, message)
             if type(message) is m.Fenced:
                 self._election.learn_of_epoch(message.epoch)
-            elif type(message) is m.Greeting:
+            elif type(message) is m.PoolInfo:
                 term.teams.tell(link)
-        elif term.obstacle(message) or 0 < message.epoch < term.epoch:
+        elif term.not_ready_reason(message) or 0 < message.epoch < term.epoch:
             # A request to an earlier term may be a late copy of one that has been done. A live client asks again.
             channel.send(self._leadership())
         else:
@@ -69,7 +69,12 @@ class Manager:
         if type(message) is m.Counts:
             if term is not None:
                 term.teams.counted(claim, message)
-        elif term is None or type(message) is m.WhoLeads or term.obstacle(message) or 0 < message.epoch < term.epoch:
+        elif (
+            term is None
+            or type(message) is m.FindLeader
+            or term.not_ready_reason(message)
+            or 0 < message.epoch < term.epoch
+        ):
             channel.send(self._leadership())
         else:
             term.on_request(channel, message, claim)
@@ -95,7 +100,7 @@ class Manager:
             self.term.on_tick()
         else:
             self._spare.grow_towards(self._election.num_indexed_parts)
-        self._outbox.on_tick(self._election.epoch, self.term is not None and not self.term.obstacle())
+        self._outbox.on_tick(self._election.epoch, self.term is not None and not self.term.not_ready_reason())
 
     def work(self) -> bool:
         return (self.term is not None and self.term.work()) | self._outbox.work()
@@ -114,14 +119,14 @@ class Manager:
             gone_at_s = -math.inf if election.state.number == 1 else self._reactor.now_s() + LEASE_S
             self.term = Term(self._run, election, self._reactor, self._random, gone_at_s, self._outbox, self._spare)
 
-    def _leadership(self, num_parts: int = 0) -> m.Leadership:
+    def _leadership(self, num_parts: int = 0) -> m.LeaderInfo:
         election, state = self._election, self._election.state
         leader = state.leader.name if state.leader and state.epoch == election.epoch else ""
         if self.term is None and leader == election.me.name:
             leader = ""  # That was an earlier process of this name.
-        reason = "this manager is a standby" if self.term is None else self.term.obstacle()
+        reason = "this manager is a standby" if self.term is None else self.term.not_ready_reason()
         managers = [election.me, *(peer.announcement for peer in election.peers.values())]
-        return m.Leadership(
+        return m.LeaderInfo(
             epoch=election.epoch,
             run_id=state.run_id,
             name=election.me.name,

@@ -54,7 +54,7 @@ class Term:
         election: Election,
         reactor: Reactor,
         random: Random,
-        predecessor_gone_at_s: float,
+        old_lease_end_s: float,
         outbox: Outbox,
         spare: SpareIndex,
     ) -> None:
@@ -65,7 +65,7 @@ class Term:
         self._outbox, self._recorder, self._now_s = outbox, Recorder(outbox, index, reactor, epoch), reactor.now_s
         self.context = context = Context(config, epoch, reactor, random, election, index, self.links, self._recorder)
         self._recorder.elected(election.me.name)
-        context.predecessor_gone_at_s = predecessor_gone_at_s
+        context.old_lease_end_s = old_lease_end_s
         self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
         self._target = partial(target, self._catalog)
         self._replies, self.teams = Replies(context), Teams(context, run.secret)
@@ -125,13 +125,13 @@ class Term:
         """Generations that ran into the next epoch's would be repeated there, and would escape its removals."""
         return (self._index.next_generation + _SPARE_GENERATIONS) >> GENERATION_EPOCH_SHIFT > self.epoch
 
-    def obstacle(self, request: m.Message | None = None) -> str:
+    def not_ready_reason(self, request: m.Message | None = None) -> str:
         """Why the request must wait, if it must."""
         if not self._is_rebuilt:
             if self._membership.is_rebuilding():
                 return "the leader is reading the pools' directories"
             for feature in self._features:
-                if reason := feature.obstacle():
+                if reason := feature.not_ready_reason():
                     return reason
             self._is_rebuilt = True
         if self._restorer.is_restoring and not isinstance(request, m.GetStatus):

@@ -21,12 +21,12 @@ from kvcluster._net.polling import Polling, is_peer_on_this_core
 from kvcluster._net.sockets import send_all, transfer
 from kvcluster._protocol import handshake
 from kvcluster._protocol.frames import FrameParser, ProtocolError, encode_frame
-from kvcluster._protocol.messages import Failure, Heartbeat, Leadership, Message, Vitals, WhoLeads
+from kvcluster._protocol.messages import Failure, FindLeader, Heartbeat, LeaderInfo, Message, PoolUsage
 
 _MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
 _STREAM_PATIENCE_S = 10.0
 # No request follows these closely, so they are not worth polling after.
-_PERIODIC = (Heartbeat, Vitals, WhoLeads, Leadership)
+_PERIODIC = (Heartbeat, PoolUsage, FindLeader, LeaderInfo)
 _log = logging.getLogger(__name__)
 
 

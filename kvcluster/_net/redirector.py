@@ -16,8 +16,8 @@ class _Role(Handler, GroupHandler, Protocol):
     pass
 
 
-class Signpost:
-    """Answers `WhoLeads` with a `Leadership` that has no name, and leaves all else to the role."""
+class Redirector:
+    """Answers `FindLeader` with a `LeaderInfo` that has no name, and leaves all else to the role."""
 
     def __init__(self, role: _Role, reactor: Reactor, store: Store, run_id: str) -> None:
         self.on_tick, self.work = role.on_tick, role.work
@@ -28,13 +28,13 @@ class Signpost:
         self._waiting: set[Channel] = set()
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
-        if type(message) is m.WhoLeads:
+        if type(message) is m.FindLeader:
             self._refer(channel)
         else:
             self._role.on_message(channel, message)
 
     def on_group_message(self, channel: Channel, claim: bytes, message: m.Message) -> None:
-        if type(message) is m.WhoLeads:
+        if type(message) is m.FindLeader:
             self._refer(channel)
         else:
             self._role.on_group_message(channel, claim, message)
@@ -60,8 +60,8 @@ class Signpost:
         while self._waiting:
             self._waiting.pop().send(self._referral())
 
-    def _referral(self) -> m.Leadership:
-        return m.Leadership(
+    def _referral(self) -> m.LeaderInfo:
+        return m.LeaderInfo(
             run_id=self._run_id,
             name="",
             leader="",

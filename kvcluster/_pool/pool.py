@@ -168,7 +168,7 @@ class Pool:
         self._leader, self._unsent_slots = channel, None
         self._stored = slots, generations = self._directory.fail_open_writes()
         arena, num_slots = self._arena, int(slots[-1]) + 1 if len(slots) else 0
-        greeting = m.Greeting(
+        info = m.PoolInfo(
             epoch=self._epoch,
             pool_id=arena.pool_id,
             memory_bytes=arena.memory_bytes,
@@ -180,9 +180,9 @@ class Pool:
             arena_token=arena.token,
         )
         if self._tier is not None:
-            greeting.saved_state = self._tier.saver.newest_state
-            greeting.newest_part_epoch = int(generations.max(initial=0)) >> GENERATION_EPOCH_SHIFT
-        channel.send(greeting)
+            info.saved_state = self._tier.saver.newest_state
+            info.newest_part_epoch = int(generations.max(initial=0)) >> GENERATION_EPOCH_SHIFT
+        channel.send(info)
         self._report(channel, None)
 
     def _scan(self, leader: Channel, order: m.Scan) -> None:
@@ -238,15 +238,15 @@ class Pool:
 
     def _report(self, leader: Channel, _: m.Heartbeat | None) -> None:
         held_bytes = self._directory.held_bytes
-        vitals = m.Vitals(
+        usage = m.PoolUsage(
             epoch=self._epoch,
             held_bytes=held_bytes,
             reserved_bytes=held_bytes + self._directory.slack_bytes,
             warning=self._warning,
         )
         if self._tier is not None:
-            self._tier.add_to(vitals)
-        leader.send(vitals)
+            self._tier.add_to(usage)
+        leader.send(usage)
 
     def _report_lost(self, entries: Records) -> None:
         self._teams.on_freed()

@@ -18,7 +18,7 @@ from kvcluster._core.records import ENTRY, ROW
 from kvcluster._core.run import Node, Run, Store
 from kvcluster._core.settings.config import Config
 from kvcluster._net.reactor import SocketReactor
-from kvcluster._net.redirector import Signpost
+from kvcluster._net.redirector import Redirector
 from kvcluster._net.sockets import naming_the_port
 from kvcluster._pool.disk.directory import TieredDirectory
 from kvcluster._pool.disk.folder import DiskFolder, claim_folder, purge_unlocked_folders
@@ -59,7 +59,7 @@ class PoolService:
                 announce_pool, store, Announcement(self.pool_id, self.address, node.node_id, os.getpid())
             )
             self._pool = Pool(self._directory, self._reactor, announce)
-            self._reactor.start(Signpost(self._pool, self._reactor, store, run.run_id))
+            self._reactor.start(Redirector(self._pool, self._reactor, store, run.run_id))
             on_failure.callback(self._stop_serving)
             announce()
             on_failure.pop_all()

@@ -58,11 +58,11 @@ class Failure(Message, kw_only=True):
 # From a client to a manager, each followed by its reply.
 
 
-class WhoLeads(Message):
+class FindLeader(Message):
     pass
 
 
-class Leadership(Message, kw_only=True):
+class LeaderInfo(Message, kw_only=True):
     """Also a manager's answer to any other request while it cannot serve, and one manager's heartbeat to another."""
 
     run_id: str
@@ -256,7 +256,7 @@ class Adopt(Message):
     """Follow this leader, and fail all open writes."""
 
 
-class Greeting(Message, kw_only=True):
+class PoolInfo(Message, kw_only=True):
     """`saved_state` is the cluster's state as the pool last saved it, perhaps in an earlier run."""
 
     pool_id: str
@@ -319,7 +319,7 @@ class Heartbeat(Message):
     pass
 
 
-class Vitals(Message, kw_only=True):
+class PoolUsage(Message, kw_only=True):
     """`reserved_bytes` is capacity that the leader must leave free, and includes `held_bytes`."""
 
     held_bytes: int
@@ -401,7 +401,7 @@ class Counts(Message, kw_only=True):
     disk_bytes_by_uid: dict[int, int] = {}
 
 
-class Tap(Message, kw_only=True):
+class PollTelemetry(Message, kw_only=True):
     """From the publisher to each manager, again and again: send `Telemetry` on this connection."""
 
     number: int

@@ -87,8 +87,8 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     gauges: list[Sample]
     ends_round: bool
     is_serving: bool
-    # All that was recorded before the `Tap` of this number has been sent.
-    tap_number: int
+    # All that was recorded before the `PollTelemetry` of this number has been sent.
+    poll_number: int
     # The claims of the groups' secrets, unless they have been sent on this connection.
     claims: list[bytes] | None = None
 

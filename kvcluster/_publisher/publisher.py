@@ -1,4 +1,4 @@
-"""The publisher's logic: it taps the managers, hands their events to sinks, and adds up everyone's counts."""
+"""The publisher's logic: it polls the managers, hands their events to sinks, and adds up everyone's counts."""
 
 import contextlib
 import logging
@@ -19,8 +19,8 @@ from kvcluster._protocol.admin_messages import Recall, Recalled
 from kvcluster._protocol.telemetry import Batch, Gap, decode_batch
 from kvcluster._publisher.convert import to_event
 from kvcluster._publisher.metrics.totals import Totals
+from kvcluster._publisher.sources import Sources
 from kvcluster._publisher.subscribers import Subscribers
-from kvcluster._publisher.taps import Taps
 from kvcluster._publisher.teams import Claims, Published
 
 _REFRESH_INTERVAL_S = 0.5
@@ -52,8 +52,8 @@ class Host(Protocol):
 
 
 class Publisher:
-    def __init__(self, host: Host, taps: Taps, totals: Totals, claims: Claims, reactor: Reactor) -> None:
-        self._host, self._taps, self._totals, self._reactor = host, taps, totals, reactor
+    def __init__(self, host: Host, sources: Sources, totals: Totals, claims: Claims, reactor: Reactor) -> None:
+        self._host, self._sources, self._totals, self._reactor = host, sources, totals, reactor
         self._subscribers, self._claims = Subscribers(), claims
         # Ids begin at the time in microseconds, so they keep rising when the publisher restarts.
         self._first_id = self._next_id = int(reactor.wall_s() * 1e6)
@@ -63,17 +63,17 @@ class Publisher:
         self._on_drained: list[Callable[[], None]] = []
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
-        tap = self._taps.by_channel.get(channel)
-        if tap is not None and isinstance(message, m.Telemetry):
+        source = self._sources.by_channel.get(channel)
+        if source is not None and isinstance(message, m.Telemetry):
             try:
                 batch = decode_batch(message.batch)
             except msgspec.DecodeError as error:
-                _log.warning("cannot read a batch from %s: %s", tap.manager.name, error)
+                _log.warning("cannot read a batch from %s: %s", source.manager.name, error)
                 channel.close()
                 return
             self._publish(message.epoch, batch, len(message.batch))
             channel.send(m.Done())
-            if self._taps.on_batch(tap, message.epoch, batch):
+            if self._sources.on_batch(source, message.epoch, batch):
                 self._refresh_at_s = 0.0
         else:
             self._serve(channel, None, message)
@@ -102,15 +102,15 @@ class Publisher:
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         self._subscribers.remove(channel)
-        if (tap := self._taps.by_channel.pop(channel, None)) and tap.is_serving:
+        if (source := self._sources.by_channel.pop(channel, None)) and source.is_serving:
             self._refresh_at_s = 0.0
 
     def on_tick(self) -> None:
         if self._reactor.now_s() >= self._refresh_at_s:
-            self._taps.tell(self._refresh())
-        self._taps.on_tick()
+            self._sources.tell(self._refresh())
+        self._sources.on_tick()
         self._subscribers.announce_gaps()
-        while self._on_drained and self._taps.are_drained:
+        while self._on_drained and self._sources.are_drained:
             self._on_drained.pop()()
 
     def work(self) -> bool:
@@ -119,7 +119,7 @@ class Publisher:
     def drain(self, done: Callable[[], None]) -> None:
         """Call `done` once all that the connected managers have recorded so far has been offered to the sinks."""
         self._on_drained.append(done)
-        self._taps.tell(self._refresh(), drain=True)
+        self._sources.tell(self._refresh(), drain=True)
 
     def _publish(self, epoch: int, batch: Batch, num_bytes: int) -> None:
         sources = [getattr(record, "source", None) for record in batch.records]
@@ -143,7 +143,7 @@ class Publisher:
     def _refresh(self) -> str:
         """Bring the gauges up to date, and return the news for the managers."""
         self._refresh_at_s = self._reactor.now_s() + _REFRESH_INTERVAL_S
-        gauges = list(self._taps.gauges())
+        gauges = list(self._sources.gauges())
         # The curve keeps its scale through a failover.
         capacities = (int(value) for name, _, _, value in gauges if name == metric.CAPACITY_BYTES and value)
         self._capacity_bytes = next(capacities, self._capacity_bytes)

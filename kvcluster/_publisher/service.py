@@ -14,14 +14,14 @@ from kvcluster._core.settings.config import Config
 from kvcluster._core.status import PublisherStatus, SinkStatus
 from kvcluster._net.interfaces import TICK_S
 from kvcluster._net.reactor import SocketReactor
-from kvcluster._net.redirector import Signpost
+from kvcluster._net.redirector import Redirector
 from kvcluster._net.sockets import naming_the_port
 from kvcluster._publisher.event_log import EventLog, prepare_folder
 from kvcluster._publisher.feed import Feed
 from kvcluster._publisher.metrics.endpoint import Endpoint, Views
 from kvcluster._publisher.metrics.totals import Totals
 from kvcluster._publisher.publisher import Publisher
-from kvcluster._publisher.taps import Taps
+from kvcluster._publisher.sources import Sources
 from kvcluster._publisher.teams import Claims
 from kvcluster.events._sink import Sink, find_sink
 
@@ -59,16 +59,16 @@ class PublisherService:
         self._is_port_chosen = config.metrics_port != _DEFAULT_PORT
         self.address = reactor.address
         self.feeds = [Feed(name, make_sink) for name, make_sink in sinks.items()]
-        self._taps = Taps(store, reactor, config.num_managers)
-        self._publisher = Publisher(self, self._taps, self._totals, claims, reactor)
+        self._sources = Sources(store, reactor, config.num_managers)
+        self._publisher = Publisher(self, self._sources, self._totals, claims, reactor)
         self._is_stopped = False
-        reactor.start(Signpost(self._publisher, reactor, store, run.run_id))
+        reactor.start(Redirector(self._publisher, reactor, store, run.run_id))
 
     def wait_until_at_work(self) -> None:
         """Until every sink has been made and a leader has reported, or for two minutes."""
         give_up_at_s = time.monotonic() + _START_PATIENCE_S
         while time.monotonic() < give_up_at_s:
-            if self._taps.has_met_a_leader and all(feed.is_open for feed in self.feeds):
+            if self._sources.has_met_a_leader and all(feed.is_open for feed in self.feeds):
                 return
             time.sleep(TICK_S)
 

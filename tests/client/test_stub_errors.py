@@ -94,14 +94,14 @@ def test_a_dead_address_is_a_transport_failure(dead_address):
     ],
 )
 def test_unexpected_replies_have_codes(reply, code):
-    leading = m.Leadership(epoch=1, run_id="run", name="me", leader="me", managers=[], is_serving=True)
-    with serving(lambda request: leading if isinstance(request, m.WhoLeads) else reply) as address:
+    leading = m.LeaderInfo(epoch=1, run_id="run", name="me", leader="me", managers=[], is_serving=True)
+    with serving(lambda request: leading if isinstance(request, m.FindLeader) else reply) as address:
         assert Stub([address], "secret", timeout_s=20).get_instance_info("", "name") == (code, None)
 
 
 def test_without_a_leader_only_cluster_info_is_answered():
     with serving(
-        lambda _: m.Leadership(
+        lambda _: m.LeaderInfo(
             epoch=1,
             run_id="run",
             name="me",

@@ -59,13 +59,13 @@ def test_every_event_is_published_in_order_or_counted_in_a_gap(seed):
             outbox.on_close(channel)
             channel = Channel()
         else:
-            outbox.on_message(channel, m.Tap(number=0, status_json=""))
+            outbox.on_message(channel, m.PollTelemetry(number=0, status_json=""))
         events = counts(outbox)
         assert events.num_queued + events.num_published + events.num_dropped == num_added
         assert events.num_queued <= MAX_BYTES // 512 + 256 * (1 + len(channel.unread))
 
     channel.backlog_bytes = 0
-    outbox.on_message(channel, m.Tap(number=0, status_json=""))
+    outbox.on_message(channel, m.PollTelemetry(number=0, status_json=""))
     for _ in range(4):
         outbox.on_tick(1, True)
         read()
@@ -80,7 +80,7 @@ def test_every_event_is_published_in_order_or_counted_in_a_gap(seed):
 def test_clients_counts_do_not_hold_back_the_leaders_own():
     outbox, channel = Outbox(SimpleNamespace(now_s=lambda: 0.0)), Channel()
     outbox.measure(SimpleNamespace(take_changes=lambda: b"own", gauges=lambda: iter(())))
-    outbox.on_message(channel, m.Tap(number=0, status_json=""))
+    outbox.on_message(channel, m.PollTelemetry(number=0, status_json=""))
     outbox.forward("model", b"client")
     outbox.on_tick(1, True)
     assert outbox.work()

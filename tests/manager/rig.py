@@ -53,7 +53,7 @@ class Ledger:
     def _obey(self, order):
         match order:
             case m.Adopt():
-                return m.Greeting(
+                return m.PoolInfo(
                     epoch=order.epoch,
                     pool_id=self.name,
                     memory_bytes=self.capacity_bytes,
@@ -65,7 +65,7 @@ class Ledger:
             case m.Scan():
                 return m.Entries(epoch=order.epoch, entries=b"", is_last=True)
             case m.Heartbeat():
-                return m.Vitals(epoch=order.epoch, held_bytes=0, reserved_bytes=0)
+                return m.PoolUsage(epoch=order.epoch, held_bytes=0, reserved_bytes=0)
             case m.Sync():
                 return m.Synced(epoch=order.epoch, number=order.number)
             case m.Commit():

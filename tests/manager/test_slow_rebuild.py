@@ -31,6 +31,6 @@ def test_a_pool_has_longer_to_answer_the_more_parts_there_are(monkeypatch):
     with World(num_hosts=1) as world:
         client = put_on(world, "host-0")
         world.run_for(1.0)
-        world.at_next(m.Greeting, lambda end: end.delay(1.0))
+        world.at_next(m.PoolInfo, lambda end: end.delay(1.0))
         world.leader.kill()
         assert client.get("one", KEYS) == 3

@@ -208,7 +208,7 @@ def fuzz_pool(values, count, cluster, connection, _):
     epoch = cluster.status().leader.epoch
     cluster.crash_leader()
     for false_epoch in (number for number in INTEGERS if not 0 <= number < 1 << 19):
-        assert b"Greeting" not in exchange(cluster, address, [m.Adopt(epoch=false_epoch)])
+        assert b"PoolInfo" not in exchange(cluster, address, [m.Adopt(epoch=false_epoch)])
     for _ in range(count // 4):
         orders = [values.message(ORDERS) for _ in range(4)]
         # A disk tier rightly stays out of the cluster once its saved state is nonsense.

@@ -9,7 +9,7 @@ from kvcluster import Config
 from kvcluster._core.announcements import Announcement, announce_manager
 from kvcluster._core.group_secrets import group_secret
 from kvcluster._ray.runs import find_managers, read_run
-from kvcluster._ray.upgrade.changes import Wish, fingerprint, obstacles, setting_differences
+from kvcluster._ray.upgrade.changes import RequestedSettings, fingerprint, obstacles, setting_differences
 from kvcluster._ray.upgrade.release import Release, describe_environment
 from tests.harness import DictStore
 
@@ -18,11 +18,11 @@ SECRET = "0123456789abcdef-secret"
 
 
 def started(source=None, **settings):
-    return Wish.read(source, **settings).new_run(RELEASE)
+    return RequestedSettings.read(source, **settings).new_run(RELEASE)
 
 
 def changed(running, source=None, **settings):
-    return Wish.read(source, **settings).applied_to(running, RELEASE)
+    return RequestedSettings.read(source, **settings).applied_to(running, RELEASE)
 
 
 def lines(running, wanted):

@@ -23,7 +23,7 @@ from kvcluster._pool.memory.orphans import remove_orphans
 from kvcluster._ray.lifecycle.cluster import bring_up
 from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._ray.upgrade import upgrade
-from kvcluster._ray.upgrade.changes import Wish
+from kvcluster._ray.upgrade.changes import RequestedSettings
 from kvcluster._workloads.replay.chat import generate_chats
 from kvcluster._workloads.replay.worker import Worker
 from tests.harness import MODEL, blocks_for
@@ -156,9 +156,9 @@ def test_an_interrupted_or_failed_upgrade_is_finished_by_the_next(
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        bring_up(Wish.read(None, **settings), "none", interrupt, apply=True)
+        bring_up(RequestedSettings.read(None, **settings), "none", interrupt, apply=True)
     with pytest.raises(KVClusterError, match=r"the last upgrade is unfinished for pool-.*publisher"):
-        bring_up(Wish.read(None, **settings), "none", on_differences=print)
+        bring_up(RequestedSettings.read(None, **settings), "none", on_differences=print)
     assert count_witnesses() == 400
     leader = cluster.status().leader
     assert leader.pid not in before
@@ -173,7 +173,7 @@ def test_an_interrupted_or_failed_upgrade_is_finished_by_the_next(
                 thief.bind(("127.0.0.1", thief_port))
 
         with pytest.raises(KVClusterError, match=r"stopped part way: the pool on node .*\(pool_port\)"):
-            bring_up(Wish.read(None, **settings), "none", take_the_port, apply=True)
+            bring_up(RequestedSettings.read(None, **settings), "none", take_the_port, apply=True)
         assert cluster.apply(**settings | {"pool_port": 0}) == [f"pool_port: {thief_port} -> 0"]
     status = cluster.status()
     # The spare that led meanwhile is gone, and the only manager is where clients knew it.

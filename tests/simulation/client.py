@@ -252,7 +252,7 @@ class Client:
             raise ViolationError(6, f"a call of {self.process.name} took {took_s:.3f} s of {self.stub.timeout_s} s")
 
     def _on_reply(self, request, reply):
-        if not isinstance(request, m.KeysRequest | m.Trim | m.RemoveInstance) or isinstance(reply, m.Leadership):
+        if not isinstance(request, m.KeysRequest | m.Trim | m.RemoveInstance) or isinstance(reply, m.LeaderInfo):
             return
         self._uid, self._epoch = getattr(request, "uid", 0), reply.epoch
         if self._grant and isinstance(request, m.StartWrite) and isinstance(reply, m.Located):

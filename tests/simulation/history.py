@@ -164,7 +164,7 @@ class History:
         if kind is m.Adopt:
             if self._leaders.setdefault(message.epoch, (end.process, now_s))[0] is not end.process:
                 raise ViolationError(4, f"epoch {message.epoch} has two leaders")
-        elif kind is m.Greeting:
+        elif kind is m.PoolInfo:
             if message.epoch < self._pool_epochs.get(message.pool_id, 0):
                 raise ViolationError(4, f"{end.process.name} went back to following epoch {message.epoch}")
             self._pool_epochs[message.pool_id] = message.epoch

@@ -95,7 +95,7 @@ def test_a_stalled_standby_does_not_blame_the_leader(who, seed):
 def test_a_stall_excuses_no_silence_that_comes_after_it(seed):
     with World(seed, num_hosts=1, num_managers=1) as world:
         leader, client = world.leader, world.client()
-        world.at_next(m.Vitals, lambda end: (leader.pause(), end.process.pause()))
+        world.at_next(m.PoolUsage, lambda end: (leader.pause(), end.process.pause()))
         world.run_for(30.0)
         leader.resume()
         world.run_for(3.0)

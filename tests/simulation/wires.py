@@ -12,7 +12,7 @@ from kvcluster._manager.consensus.state import decode_state
 from kvcluster._protocol import messages as m
 
 MAX_LATENESS_S = 3.0
-_PERIODIC = (m.WhoLeads, m.Leadership, m.Heartbeat, m.Vitals)
+_PERIODIC = (m.FindLeader, m.LeaderInfo, m.Heartbeat, m.PoolUsage)
 _RECORDS = {"rows": ROW, "copies": ROW, "freed": ROW, "granted": ENTRY, "entries": ENTRY}
 
 

@@ -138,7 +138,7 @@ class World:
         """Whether there is one leader, and it serves with every pool."""
         leaders = self.leaders()
         term = self.roles[leaders[0]].term if len(leaders) == 1 else None
-        return term is not None and len(term.links.serving()) == len(self.hosts) and not term.obstacle()
+        return term is not None and len(term.links.serving()) == len(self.hosts) and not term.not_ready_reason()
 
     @property
     def state(self):

@@ -26,10 +26,10 @@ OWN_DATA = {m.Query, m.StartWrite, m.FinishWrite, m.Inspect, m.Remove, m.Trim, m
 OWN_REGISTRY = {m.Register, m.Describe, m.RemoveInstance, m.GetStatus, a.ListPins, a.ChangePins, a.Explain}
 # All else must be refused, so a message that is added later fails here if it is let through.
 OPEN_TO_GROUPS = {
-    "leader": {m.WhoLeads, m.ListPools, *OWN_DATA, *OWN_REGISTRY},
-    "standby": {m.WhoLeads, m.Counts},
-    "pool": {m.WhoLeads, m.Read, m.Put, m.Open, m.Close},
-    "publisher": {m.WhoLeads, m.Subscribe, a.Recall},
+    "leader": {m.FindLeader, m.ListPools, *OWN_DATA, *OWN_REGISTRY},
+    "standby": {m.FindLeader, m.Counts},
+    "pool": {m.FindLeader, m.Read, m.Put, m.Open, m.Close},
+    "publisher": {m.FindLeader, m.Subscribe, a.Recall},
 }
 
 
@@ -67,11 +67,11 @@ def test_no_message_of_any_type_reaches_another_group(cluster, server):
                 reply = None
                 connection.send(request, soon())
                 if kind is m.Counts and server in ("leader", "standby"):
-                    connection.send(m.WhoLeads(), soon())
+                    connection.send(m.FindLeader(), soon())
                 with contextlib.suppress(ConnectionError):
                     reply = connection.receive(soon())
             if kind not in OPEN_TO_GROUPS[server]:
-                is_deferred = type(reply) is m.Leadership and (server == "standby" or request.epoch)
+                is_deferred = type(reply) is m.LeaderInfo and (server == "standby" or request.epoch)
                 assert reply is None or type(reply) is m.Failure or is_deferred, (request, reply)
             if type(reply) is not m.Failure and reply is not None:
                 assert b"private-model" not in encode_frame(reply) and victim.group.encode() not in encode_frame(reply)
@@ -246,7 +246,7 @@ def test_a_team_counts_only_towards_its_own_metrics(cluster):
             tally = Tally()
             tally.add(metric.CLIENT_FALLBACKS, owner)
             connection.send(m.Counts(changes=tally.take(), instance_id=instance_id), soon())
-        ask(connection, m.WhoLeads())
+        ask(connection, m.FindLeader())
     cluster.wait_for_metric(1, metric.CLIENT_FALLBACKS, instance_id=other.listed_id)
     assert not cluster.metric(metric.CLIENT_FALLBACKS, instance_id=victim.listed_id)
 

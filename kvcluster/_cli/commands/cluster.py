@@ -27,20 +27,20 @@ def up(
     **flags: str | bool | None,
 ) -> None:
     """Start a cluster that lasts until `down`, or mend the running one. Starts a local Ray if none is running."""
-    from kvcluster._ray.upgrade.changes import Wish
+    from kvcluster._ray.upgrade.changes import RequestedSettings
 
-    wish = Wish.read(config_file, **read_flags(flags))
+    requested = RequestedSettings.read(config_file, **read_flags(flags))
 
     def print_differences(differences: Sequence[object]) -> None:
         for difference in differences:
             print(printable(str(difference)), file=sys.stderr if as_json else sys.stdout, flush=True)
 
     with progress_bar() as show:
-        show(f"Starting cluster {wish.name}", None)
+        show(f"Starting cluster {requested.name}", None)
         from kvcluster._ray.lifecycle.cluster import bring_up
 
         _silence_ray()
-        cluster = bring_up(wish, "lasting", show, print_differences, apply)
+        cluster = bring_up(requested, "lasting", show, print_differences, apply)
     _show(cluster, as_json)
 
 

@@ -45,7 +45,7 @@ class LeaderFinder:
         self.epoch = 0
         # Whether the leader said that it serves, and has not been doubted since.
         self.is_serving = False
-        self.last_answer: m.Leadership | None = None
+        self.last_answer: m.LeaderInfo | None = None
         self.last_problem = "no manager has answered yet"
         # When a manager last said that it knows of no leader but itself, and cannot serve.
         self.unserved_at_s = float("-inf")
@@ -88,7 +88,7 @@ class LeaderFinder:
             since_s = self._discovered_at_s
         return bool(addresses) and all(self._refused_at_s.get(address, since_s - 1) >= since_s for address in addresses)
 
-    def hear(self, address: str, answer: m.Leadership) -> None:
+    def hear(self, address: str, answer: m.LeaderInfo) -> None:
         if not answer.name:
             self._follow_referral(address, answer)
             return
@@ -137,7 +137,7 @@ class LeaderFinder:
                     self._running.discard(name)
                     self.last_problem = "this process cannot start a thread"
 
-    def _follow_referral(self, address: str, answer: m.Leadership) -> None:
+    def _follow_referral(self, address: str, answer: m.LeaderInfo) -> None:
         managers = [manager.address for manager in answer.managers]
         with self._lock:
             # One that is cut off may name dead managers, which must not displace what another has said.
@@ -200,9 +200,9 @@ class LeaderFinder:
                 self._running.discard("")
 
 
-def ask_who_leads(connection: Connection, deadline_s: float) -> m.Leadership:
-    connection.send(m.WhoLeads(), deadline_s)
+def ask_who_leads(connection: Connection, deadline_s: float) -> m.LeaderInfo:
+    connection.send(m.FindLeader(), deadline_s)
     answer = connection.receive(deadline_s)
-    if not isinstance(answer, m.Leadership):
+    if not isinstance(answer, m.LeaderInfo):
         raise TimeoutError("no answer") if answer is None else ConnectionError("it is not a manager")
     return answer

@@ -79,7 +79,7 @@ class Session:
                 return reply
             if isinstance(reply, m.Failure):
                 raise KVClusterError(reply.text, _known_code(reply.code))
-            if isinstance(reply, m.Leadership):
+            if isinstance(reply, m.LeaderInfo):
                 finder.hear(str(address), reply)
             elif reply is not None:
                 self.hang_up()
@@ -101,7 +101,7 @@ class Session:
             if not isinstance(error, OSError):
                 raise
 
-    def ask_anyone(self, deadline_s: float) -> m.Leadership:
+    def ask_anyone(self, deadline_s: float) -> m.LeaderInfo:
         """A fresh answer from any manager."""
         stale, started_s = self.finder.last_answer, self.now_s()
         while (answer := self.finder.last_answer) is stale or answer is None or answer.epoch < self.finder.epoch:

@@ -103,7 +103,7 @@ class Registry:
         confirmed = yield from self._context.links.sync()
         yield from self._context.save_registry(must_succeed=True)
         if self._election.state.members.keys() - confirmed:
-            yield from self._context.outlast_predecessor()
+            yield from self._context.wait_for_old_lease()
 
     def set_group(self, name: str, group: Group, min_secret_version: int, is_configured: bool) -> Task[None]:
         _check_version(min_secret_version)
@@ -163,7 +163,7 @@ class Registry:
         """Wait until no pool that can be reached, and no earlier leader, admits the old secret."""
         yield from self._context.links.sync()
         yield from self._context.save_registry()
-        yield from self._context.outlast_predecessor()
+        yield from self._context.wait_for_old_lease()
 
 
 def with_group(state: State, name: str, group: Group) -> State:

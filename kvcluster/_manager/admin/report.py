@@ -29,7 +29,7 @@ def build_status(
         _manager(peer.announcement, "standby" if peer.heard_at_s > heard_since_s else "unreachable", peer.epoch)
         for peer in election.peers.values()
     ]
-    greeted = [pool_id for pool_id, link in context.links.by_id.items() if link.greeting and not link.is_closed]
+    greeted = [pool_id for pool_id, link in context.links.by_id.items() if link.info and not link.is_closed]
     pools = [pool_status(context, pool_id) for pool_id in dict.fromkeys([*election.state.members, *greeted])]
     groups = [
         GroupStatus(
@@ -119,14 +119,14 @@ def pool_status(context: Context, pool_id: str) -> PoolStatus:
     link = context.links.by_id.get(pool_id)
     state: Literal["serving", "joining", "absent"] = "absent"
     used_bytes = num_blocks = held_back_bytes = 0
-    if link is None or link.greeting is None or link.is_closed:
+    if link is None or link.info is None or link.is_closed:
         who = Announcement(pool_id, "", context.election.state.members[pool_id].node_id, 0)
-        greeting, vitals = (
-            m.Greeting(pool_id=pool_id, memory_bytes=0, capacity_bytes=0, granule_bytes=0, num_slots=0, num_parts=0),
-            m.Vitals(held_bytes=0, reserved_bytes=0),
+        info, usage = (
+            m.PoolInfo(pool_id=pool_id, memory_bytes=0, capacity_bytes=0, granule_bytes=0, num_slots=0, num_parts=0),
+            m.PoolUsage(held_bytes=0, reserved_bytes=0),
         )
     else:
-        who, greeting, vitals = link.announcement, link.greeting, link.vitals
+        who, info, usage = link.announcement, link.info, link.usage
         state = "serving" if link.phase is Phase.SERVING else "joining"
         if link.number is not None:
             space = context.index.table.pools[link.number]
@@ -138,12 +138,12 @@ def pool_status(context: Context, pool_id: str) -> PoolStatus:
         node_id=who.node_id,
         address=who.address,
         pid=who.pid,
-        memory_bytes=greeting.memory_bytes,
-        capacity_bytes=greeting.capacity_bytes,
+        memory_bytes=info.memory_bytes,
+        capacity_bytes=info.capacity_bytes,
         used_bytes=used_bytes,
-        held_bytes=vitals.held_bytes,
-        disk_bytes=vitals.disk_bytes,
-        disk_used_bytes=vitals.disk_used_bytes,
+        held_bytes=usage.held_bytes,
+        disk_bytes=usage.disk_bytes,
+        disk_used_bytes=usage.disk_used_bytes,
         num_blocks=num_blocks,
         is_draining=who.node_id in context.election.state.drains,
         held_back_bytes=held_back_bytes,
@@ -175,9 +175,7 @@ def _warnings(context: Context, status: Status) -> list[str]:
         warnings.append(_describe_held_back(status.held_back, context.config.forget_pool_after_s))
     warnings += [f"pool {pool.pool_id} is absent" for pool in status.pools if pool.state == "absent"]
     warnings += [f"{manager.name} is unreachable" for manager in status.managers if manager.role == "unreachable"]
-    warnings += [
-        f"pool {link.pool_id}: {link.vitals.warning}" for link in context.links.serving() if link.vitals.warning
-    ]
+    warnings += [f"pool {link.pool_id}: {link.usage.warning}" for link in context.links.serving() if link.usage.warning]
     if context.election.store_error:
         warnings.append(f"Ray's GCS is unreachable, so the registry cannot change: {context.election.store_error}")
     return warnings

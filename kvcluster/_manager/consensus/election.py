@@ -137,7 +137,7 @@ class Election:
                 self._ping(peer)
         self._campaign_if_leaderless()
 
-    def on_message(self, channel: Channel, reply: m.Leadership) -> None:
+    def on_message(self, channel: Channel, reply: m.LeaderInfo) -> None:
         if (peer := self._peer_on(channel)) is None or reply.run_id != self.state.run_id or not peer.is_awaited:
             return
         peer.is_awaited, peer.heard_at_s, peer.epoch = False, self._reactor.now_s(), reply.epoch
@@ -280,7 +280,7 @@ class Election:
     def _ping(self, peer: Peer) -> None:
         peer.channel = peer.channel or self._reactor.dial(peer.announcement.address)
         peer.is_awaited, peer.asked_at_s = True, self._reactor.now_s()
-        peer.channel.send(m.WhoLeads(epoch=self.epoch))
+        peer.channel.send(m.FindLeader(epoch=self.epoch))
 
     def _hang_up(self, peer: Peer) -> None:
         if peer.channel is not None:

@@ -43,14 +43,14 @@ class Link:
     channel: Channel
     heard_at_s: float
     phase: Phase = Phase.DIALLING
-    greeting: m.Greeting | None = None
+    info: m.PoolInfo | None = None
     # Whether the leader has read what the pool kept of earlier runs.
     has_reported: bool = False
     # The pool's number in the index, from the start of its scan until its parts are swept out.
     number: int | None = None
     on_entries: Callable[[m.Entries], None] | None = None
     on_closed: Callable[[], None] | None = None
-    vitals: m.Vitals = field(default_factory=lambda: m.Vitals(held_bytes=0, reserved_bytes=0))
+    usage: m.PoolUsage = field(default_factory=lambda: m.PoolUsage(held_bytes=0, reserved_bytes=0))
     synced_number: int = 0
     # The cluster's state as it was last sent. The pool keeps at it until it is durable.
     sent_state: bytes = b""
@@ -141,8 +141,8 @@ class Links:
     def on_message(self, link: Link, message: m.Message) -> None:
         link.heard_at_s = self._reactor.now_s()
         match message:
-            case m.Vitals():
-                link.vitals = message
+            case m.PoolUsage():
+                link.usage = message
                 self._apply_limit(link)
             case m.Committed():
                 link.commits[message.call_id] = array(message.stored, np.bool_)
@@ -155,8 +155,8 @@ class Links:
                 link.on_entries(message)
             case m.Lost():
                 self._drop_lost(array(message.entries, ENTRY))
-            case m.Greeting() if link.phase is Phase.DIALLING and message.pool_id == link.pool_id:
-                link.greeting, link.phase = message, Phase.GREETED
+            case m.PoolInfo() if link.phase is Phase.DIALLING and message.pool_id == link.pool_id:
+                link.info, link.phase = message, Phase.GREETED
             case _:
                 self.close(link, f"it sent {type(message).__name__}")
 
@@ -168,7 +168,7 @@ class Links:
         for link in list(self.by_channel.values()):
             if now_s - link.heard_at_s > POOL_SILENCE_S:
                 self.close(link, f"it has been silent for {POOL_SILENCE_S:g} s")
-            elif link.greeting is not None:
+            elif link.info is not None:
                 link.channel.send(m.Heartbeat(epoch=self._epoch))
 
     def excuse_silence(self, stall_s: float) -> None:
@@ -253,8 +253,8 @@ class Links:
                 self._index.drop_generations(instance, entries[entries["instance_uid"] == uid])
 
     def _apply_limit(self, link: Link) -> None:
-        if link.number is not None and link.greeting is not None:
-            limit_bytes = max(0, link.greeting.capacity_bytes - link.vitals.reserved_bytes)
+        if link.number is not None and link.info is not None:
+            limit_bytes = max(0, link.info.capacity_bytes - link.usage.reserved_bytes)
             is_open = link.phase is Phase.SERVING and link.announcement.node_id not in self._drained_nodes
             self._index.set_limit(link.number, limit_bytes if is_open else 0)
 
@@ -262,8 +262,8 @@ class Links:
         self.version += 1
         self.addresses = []
         for number, link in self.by_number.items():
-            pool, greeting = link.announcement, link.greeting
-            assert greeting is not None
-            arena = greeting.arena_path, greeting.arena_token
+            pool, info = link.announcement, link.info
+            assert info is not None
+            arena = info.arena_path, info.arena_token
             self.addresses.append(m.PoolAddress(number, pool.name, pool.node_id, pool.address, *arena))
         self.number_on_node = {pool.node_id: pool.number for pool in self.addresses}

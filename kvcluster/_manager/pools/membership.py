@@ -92,7 +92,7 @@ class Membership:
     def _forget_members(self) -> Task[None]:
         self._is_forgetting = True
         # Removals do not wait for a pool that is no member, so no earlier leader may still be serving from it.
-        yield from self._context.outlast_predecessor()
+        yield from self._context.wait_for_old_lease()
         overdue, emptied = self._overdue_members(), self._emptied_and_gone(self._election.state)
 
         def forget(state: State) -> State:
@@ -143,18 +143,18 @@ class Membership:
             yield from self._context.index.close_pool(link.number)
         self._links.forget(link)
         # Polls pass over serving pools, and the next one may be long in coming if the store is unreachable.
-        if all(pool.name != link.pool_id for pool in self._election.other_pools) and link.greeting is not None:
+        if all(pool.name != link.pool_id for pool in self._election.other_pools) and link.info is not None:
             self._election.other_pools = [*self._election.other_pools, link.announcement]
 
     def _join(self, link: Link) -> Task[None]:
         context = self._context
         yield lambda: link.phase is not Phase.DIALLING
-        if link.greeting is not None:
+        if link.info is not None:
             yield from self._restorer.hear(link)
         is_member = link.pool_id in self._election.state.members
         if not is_member and not link.is_closed:
             # The predecessor does not know this pool, so its removals would pass over what is written there.
-            yield from context.outlast_predecessor()
+            yield from context.wait_for_old_lease()
         if link.is_closed:
             return
         yield from self._scan(link, discard=not is_member)
@@ -174,12 +174,12 @@ class Membership:
             self._has_anyone_joined = True
 
     def _scan(self, link: Link, discard: bool) -> Task[None]:
-        context, index, greeting = self._context, self._context.index, link.greeting
-        assert greeting is not None
+        context, index, info = self._context, self._context.index, link.info
+        assert info is not None
         number = self._links.assign_number(link)
-        expected_blocks = 0 if discard else greeting.num_parts * len(self._election.state.members)
-        index.open_pool(number, greeting.granule_bytes, greeting.num_slots, expected_blocks)
-        is_free: BoolArray = np.ones(greeting.num_slots, np.bool_)
+        expected_blocks = 0 if discard else info.num_parts * len(self._election.state.members)
+        index.open_pool(number, info.granule_bytes, info.num_slots, expected_blocks)
+        is_free: BoolArray = np.ones(info.num_slots, np.bool_)
         state = self._election.state
         member = state.members.get(link.pool_id, Member(""))
         first_served = member.first_epoch << GENERATION_EPOCH_SHIFT if state.is_holding_back else 0

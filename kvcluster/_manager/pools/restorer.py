@@ -83,9 +83,9 @@ class Restorer:
 
     def hear(self, link: Link) -> Task[None]:
         """Bring into the state what a pool has kept of earlier runs. That may begin a new term."""
-        greeting, election = link.greeting, self._election
-        assert greeting is not None
-        saved = decode_state(greeting.saved_state) if greeting.saved_state else None
+        info, election = link.info, self._election
+        assert info is not None
+        saved = decode_state(info.saved_state) if info.saved_state else None
         if saved is not None and saved.run_id == election.state.run_id and saved.epoch > self._context.epoch:
             # A pool's own fence is in its arena, and is lost with its host's memory.
             self._context.links.close(link, "it has followed a newer leader")
@@ -101,7 +101,7 @@ class Restorer:
         if not is_due():
             return
         # A pool that restarted may have saved parts without their leader's state. That epoch must not repeat.
-        last_epoch = max(greeting.newest_part_epoch, 0 if saved is None else saved.epoch)
+        last_epoch = max(info.newest_part_epoch, 0 if saved is None else saved.epoch)
         self._reports[link] = PoolReport(link.announcement, saved, last_epoch)
         give_up_at_s = self._now_s() + self._context.config.cold_start_wait_s
         try:

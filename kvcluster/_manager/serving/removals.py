@@ -100,7 +100,7 @@ class Removals:
 
             yield from self._election.change_state(edit)
             yield from self._context.save_state_in_pools(must_succeed=True)
-            yield from self._context.outlast_predecessor()
+            yield from self._context.wait_for_old_lease()
 
     def _record(self, removal: Removal, absent: Callable[[State], set[str]]) -> Task[None]:
         return self._election.change_state(lambda state: _with_missed(state, removal, absent(state)))

@@ -71,7 +71,7 @@ class Teams:
 
     def tell(self, link: Link) -> None:
         """Tell a pool that follows this leader what each group may read and write."""
-        if link.greeting is not None:
+        if link.info is not None:
             link.channel.send(self._access)
 
     def confine(self, claim: bytes, request: m.Message) -> None:

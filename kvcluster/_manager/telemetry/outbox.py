@@ -95,7 +95,7 @@ class Outbox:
         self._claims = None if measured is None else self._claims
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
-        if isinstance(message, m.Tap):
+        if isinstance(message, m.PollTelemetry):
             if channel is not self.channel:
                 self._disconnect()
                 self.channel, self._round_at_s, self._answered_tap = channel, 0.0, 0

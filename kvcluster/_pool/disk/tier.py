@@ -52,22 +52,22 @@ class DiskTier:
             count = directory.prepare_to_fill(rows)
         return count
 
-    def add_to(self, vitals: m.Vitals) -> None:
+    def add_to(self, usage: m.PoolUsage) -> None:
         directory, space, saver = self.directory, self.directory.disk_space, self.saver
-        vitals.disk_bytes, vitals.disk_used_bytes = space.max_bytes, space.used_bytes
+        usage.disk_bytes, usage.disk_used_bytes = space.max_bytes, space.used_bytes
         usable_bytes, warning = directory.capacity_bytes, ""
         if failure := saver.failure:
             also_in_memory_bytes = directory.residents.bytes_in(SAVED) + directory.residents.bytes_in(SAVING)
             usable_bytes = directory.capacity_with(0) + max(0, space.used_bytes - also_in_memory_bytes)
-            vitals.disk_bytes, warning = space.used_bytes, f"the disk tier takes no writes: {failure}"
+            usage.disk_bytes, warning = space.used_bytes, f"the disk tier takes no writes: {failure}"
         elif saver.is_full:
             usable_bytes = directory.capacity_with(space.file_bytes)
-            vitals.disk_bytes = space.file_bytes
+            usage.disk_bytes = space.file_bytes
             warning = f"the disk is full, so its tier has only {format_size(space.file_bytes)}"
         elif self._now_s() < self._unreadable_at_s + _LOSS_WARNING_S:
             warning = f"{self._num_unreadable} parts could not be read from disk: {self._unreadable_reason}"
-        vitals.reserved_bytes += max(0, directory.capacity_bytes - usable_bytes)
-        vitals.warning = warning or vitals.warning
+        usage.reserved_bytes += max(0, directory.capacity_bytes - usable_bytes)
+        usage.warning = warning or usage.warning
 
     def _lose_unreadable(self, parts: Records, reason: str) -> None:
         if self._now_s() > self._unreadable_at_s + _LOSS_WARNING_S:

@@ -25,7 +25,7 @@ from kvcluster._ray.lifecycle.ended_secrets import with_recorded_versions
 from kvcluster._ray.lifecycle.startup import Progress, wait_until_serving
 from kvcluster._ray.lifecycle.teardown import Unreached, clean_up_after, tear_down
 from kvcluster._ray.runs import RunRecord, find_managers, read_run, reread_run
-from kvcluster._ray.upgrade.changes import Difference, Wish, complete, setting_differences
+from kvcluster._ray.upgrade.changes import Difference, RequestedSettings, complete, setting_differences
 from kvcluster._ray.upgrade.release import Release, this_release
 from kvcluster._ray.upgrade.upgrade import OnDifferences, differences, upgrade
 
@@ -123,11 +123,11 @@ class Cluster(Administration):
         It takes what `start` takes, replaces the actors concerned one at a time, and keeps the cached blocks. Raises
         `KVClusterError`, before anything is touched if a change cannot be applied. Safe to repeat.
         """
-        wish = Wish.read(config, **{"name": self.config.name} | settings)
-        if wish.name != self.config.name:
+        requested = RequestedSettings.read(config, **{"name": self.config.name} | settings)
+        if requested.name != self.config.name:
             raise ValueError(f"a cluster cannot be renamed, and this one is {self.config.name!r}")
         found: list[Difference] = []
-        self._upgrade(wish, found.extend, lambda *_: None)
+        self._upgrade(requested, found.extend, lambda *_: None)
         return [str(difference) for difference in found]
 
     def down(self, *, purge: bool = False) -> None:
@@ -144,10 +144,10 @@ class Cluster(Administration):
         finally:
             session.stop_ray_if_unused(gcs)
 
-    def _upgrade(self, wish: Wish, on_differences: OnDifferences, show: Progress) -> None:
+    def _upgrade(self, requested: RequestedSettings, on_differences: OnDifferences, show: Progress) -> None:
         self._roster()
         roster = Roster(Gcs.of_this_process(_GCS_TIMEOUT_S), self._record)
-        self._record = upgrade(roster, self._admin, wish, on_differences, show)
+        self._record = upgrade(roster, self._admin, requested, on_differences, show)
 
     def _roster(self) -> Roster:
         """Raises if this run has ended, so that a later cluster of the same name is never taken for it."""
@@ -172,7 +172,7 @@ def start(config: Config | str | os.PathLike[str] | None = None, /, **settings: 
     one starts on loopback and ends with the cluster or this process. Raises `KVClusterError` if a running cluster
     differs from an explicit setting, or if a new one cannot start, in which case nothing is left behind.
     """
-    return bring_up(Wish.read(config, **settings), "private")
+    return bring_up(RequestedSettings.read(config, **settings), "private")
 
 
 def attach(name: str | None = None) -> Cluster:
@@ -210,37 +210,39 @@ def take_down(config: Config, purge: bool) -> bool:
 
 
 def bring_up(
-    wish: Wish,
+    requested: RequestedSettings,
     fallback: session.Fallback,
     show: Progress = lambda *_: None,
     on_differences: OnDifferences | None = None,
     apply: bool = False,
 ) -> Cluster:
     """Start, mend or with `apply` upgrade. Only a caller that takes the differences minds the running code."""
-    running = _find(wish.name)
+    running = _find(requested.name)
     if running is None or running._record.state != "running":
-        running = _start_new(wish, fallback, show)
+        running = _start_new(requested, fallback, show)
         if running._is_owner:
             return running
     gcs, record = Gcs.of_this_process(_GCS_TIMEOUT_S), running._record
     if apply:
-        running._upgrade(wish, on_differences or (lambda _: None), show)
+        running._upgrade(requested, on_differences or (lambda _: None), show)
         return running
-    wanted = wish.applied_to(record, this_release(job_environment()))
+    wanted = requested.applied_to(record, this_release(job_environment()))
     found = setting_differences(record, wanted) if on_differences is None else differences(Roster(gcs, record), wanted)
     if found:
         if on_differences is not None:
             on_differences(found)
         summary = "; ".join(f"{each.subject} is {each.running}, not {each.wanted}" for each in found)
         remedy = "`Cluster.apply`" if on_differences is None else "`up --apply`"
-        raise KVClusterError(f"cluster {wish.name!r} differs from what was asked for ({summary}); {remedy} changes it")
+        raise KVClusterError(
+            f"cluster {requested.name!r} differs from what was asked for ({summary}); {remedy} changes it"
+        )
     wait_until_serving(open_roster(gcs, record), running._admin, False, show)
     return running
 
 
-def _start_new(wish: Wish, fallback: session.Fallback, show: Progress) -> Cluster:
+def _start_new(requested: RequestedSettings, fallback: session.Fallback, show: Progress) -> Cluster:
     """Returns the cluster that has the name, which is not waited for if another caller was first."""
-    proposal = wish.new_run(Release())  # A mistake in the settings must not start a Ray.
+    proposal = requested.new_run(Release())  # A mistake in the settings must not start a Ray.
     session.connect(fallback)
     gcs = Gcs.of_this_process(_GCS_TIMEOUT_S)
     proposal = proposal.model_copy(update={"release": this_release(job_environment())})

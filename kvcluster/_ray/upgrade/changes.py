@@ -56,7 +56,7 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wish:
+class RequestedSettings:
     """The settings that a caller gave. The others keep their running values, or else their defaults."""
 
     values: dict[str, Any]

@@ -28,7 +28,7 @@ from kvcluster._ray.runs import RunRecord, reread_run
 from kvcluster._ray.upgrade import preflight
 from kvcluster._ray.upgrade.changes import (
     Difference,
-    Wish,
+    RequestedSettings,
     code_differences,
     fingerprint,
     obstacles,
@@ -58,12 +58,14 @@ def differences(roster: Roster, wanted: RunRecord) -> list[Difference]:
     return [Difference("the last upgrade", f"unfinished for {_some_of(left, ', ')}", "finished")] if left else []
 
 
-def upgrade(roster: Roster, admin: Admin, wish: Wish, on_differences: OnDifferences, show: Progress) -> RunRecord:
+def upgrade(
+    roster: Roster, admin: Admin, requested: RequestedSettings, on_differences: OnDifferences, show: Progress
+) -> RunRecord:
     """Returns the new record. Raises `KVClusterError`, before any change if the cause can be foreseen."""
     with _alone(roster):
         check_running(roster, "being upgraded")
         running = reread_run(roster.gcs, roster.record.config.name, roster.record.run_id) or roster.record
-        wanted = wish.applied_to(running, this_release(job_environment()))
+        wanted = requested.applied_to(running, this_release(job_environment()))
         on_differences(differences(Roster(roster.gcs, running), wanted))
         roster = open_roster(roster.gcs, wanted)
         _Upgrade(roster, running, admin, show).run()

@@ -100,7 +100,7 @@ class LeadershipCalls:
             try:
                 # Any manager says who it is, so the session is first led to the one that serves.
                 session.call(m.ListPools(), m.Located, deadline_s)
-                leader = session.call(m.WhoLeads(), m.Leadership, deadline_s).leader
+                leader = session.call(m.FindLeader(), m.LeaderInfo, deadline_s).leader
             except KVClusterError:
                 leader = ""
             self._sighting = _Sighting(leader, time.time_ns() // 1000, session.now_s() + _FRESH_S)

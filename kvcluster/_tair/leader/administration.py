@@ -14,8 +14,8 @@ from kvcluster._manager.tasks import Task
 from kvcluster._tair import messages as f
 from kvcluster._tair.leader.home import Home
 from kvcluster._tair.leader.storages import Storages
-from kvcluster._tair.storage.directory import Directory
 from kvcluster._tair.storage.lane import Lane
+from kvcluster._tair.storage.manifest import Manifest
 
 _MAX_TRIALS = 16
 
@@ -43,10 +43,10 @@ class Administration:
         if len(self._trials) >= _MAX_TRIALS:
             raise KVClusterError(f"the roots of {_MAX_TRIALS} other new storages have yet to answer")
         lane = Lane(context.reactor)
-        directory = Directory(storage, context.config.name, self._election.state.run_id, context.epoch)
+        manifest = Manifest(storage, context.config.name, self._election.state.run_id, context.epoch)
         self._trials.append(lane)
         try:
-            yield from lane.run(directory.prepare)
+            yield from lane.run(manifest.prepare)
         except OSError as error:
             raise invalid_argument(f"cannot use {storage.root_path} as a storage's root: {error}") from None
         yield from self._election.change_state(edit)

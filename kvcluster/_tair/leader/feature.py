@@ -31,7 +31,7 @@ class SharedFiles(Feature):
         self._blocks = Blocks(context, replies, self._index, storages, self._home)
         self._administration = Administration(context, storages, self._home)
         storages.before_load = self._home.restore
-        context.state_keepers.append(self._home.save)
+        context.registry_savers.append(self._home.save)
 
     def handlers(self) -> Handlers:
         return {
@@ -49,7 +49,7 @@ class SharedFiles(Feature):
             f.GetFileGroup: self._administration.get_group,
         }
 
-    def obstacle(self) -> str:
+    def not_ready_reason(self) -> str:
         # An instance that was registered anew meanwhile would lose its blocks.
         is_restoring = not self._home.is_restored and self._storages.is_awaited([PRESET_STORAGE])
         return "the leader is reading the registry under shared_files_path" if is_restoring else ""

@@ -35,7 +35,7 @@ class Home:
         """Once in a run, take over what the last run saved. If that was anything, a new term begins."""
         if self.is_restored:
             return
-        inheritance = yield from mount.lane.run(mount.directory.prepare)
+        inheritance = yield from mount.lane.run(mount.manifest.prepare)
         try:
             earlier = decode_state(inheritance.state) if inheritance.state else None
         except ValueError as error:
@@ -68,13 +68,13 @@ class Home:
         self._checked_number, self._is_saving = self._election.state.number, True
         if mount.is_serving and self._saved != (mount, registry):
             with contextlib.suppress(OSError):
-                yield from mount.lane.run(lambda: mount.directory.save_state(encode_state(registry)))
+                yield from mount.lane.run(lambda: mount.manifest.save_state(encode_state(registry)))
                 self._saved = mount, registry
         self._is_saving = False
         if must_succeed:
             if self._saved != (mount, registry):
                 raise self._unavailable("a restart of Ray might undo the removal")
-            yield from self._context.outlast_predecessor()
+            yield from self._context.wait_for_old_lease()
 
     def _unavailable(self, consequence: str) -> KVClusterError:
         problem = self._storages.problem(PRESET_STORAGE)

@@ -26,4 +26,4 @@ class FileRemovals(Removals):
             yield from self._record(removal, lambda _: absent)
             yield from self._home.save(must_succeed=True)
         # Unlike a pool, a file does not turn away those who come with a deposed leader's word.
-        yield from self._context.outlast_predecessor()
+        yield from self._context.wait_for_old_lease()

@@ -12,7 +12,7 @@ class FileSettings(msgspec.Struct, frozen=True):
     restored_in: str = ""
     # All but the preset one, which the configuration names.
     storages: dict[str, Storage] = {}
-    # By storage. Another directory at the same path, such as on a node without the mount, has missed removals.
+    # By storage. Another manifest at the same path, such as on a node without the mount, has missed removals.
     directory_ids: dict[str, str] = {}
     # A group without an entry has the preset policy.
     policies: dict[str, GroupPolicy] = {}

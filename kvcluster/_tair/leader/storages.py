@@ -16,12 +16,12 @@ from kvcluster._manager.index import Index
 from kvcluster._manager.tasks import Task
 from kvcluster._protocol.messages import NO_BYTES, Blob
 from kvcluster._tair.messages import PLACE, Placed
-from kvcluster._tair.storage.directory import OutrankedError
 from kvcluster._tair.storage.lane import PATIENCE_S
+from kvcluster._tair.storage.manifest import OutrankedError
 from kvcluster._tair.storage.mount import Mount
 
 _REMOUNT_INTERVAL_S = 1.0
-_OPENING = "its directory has not been read yet"
+_OPENING = "its manifest has not been read yet"
 _log = logging.getLogger(__name__)
 
 
@@ -80,7 +80,7 @@ class Storages:
         self._problems[storage.name] = problem
         mount.close(OSError(problem))
         yield from self._index.close_pool(mount.number)
-        # A job that hangs would otherwise change the directory under the next mount, and threads would pile up.
+        # A job that hangs would otherwise change the manifest under the next mount, and threads would pile up.
         yield lambda: self._now_s() >= due_s and not mount.has_jobs
         self._context.tasks.start(self._mount(storage, mount.number))
 

@@ -144,7 +144,7 @@ class FileWrites(Writes):
         return choice
 
     def _reply(self, channel: Channel, request: m.StartWrite, rows: Records, num_unplaced: int) -> None:
-        """`start_in_files` replies, once the directory lists the files."""
+        """`start_in_files` replies, once the manifest lists the files."""
 
     def _end(self, write_id: str) -> None:
         super()._end(write_id)

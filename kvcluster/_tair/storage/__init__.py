@@ -1,1 +1,1 @@
-"""One shared-file storage: its files, and the directory that lists them."""
+"""One shared-file storage: its files, and the manifest that lists them."""

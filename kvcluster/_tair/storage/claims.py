@@ -10,8 +10,8 @@ from typing import TypeVar
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
 from kvcluster._core.settings.shared_files import Storage, preset_storage
-from kvcluster._tair.storage.directory import Directory
 from kvcluster._tair.storage.lane import PATIENCE_S
+from kvcluster._tair.storage.manifest import Manifest
 
 # A clock that is off makes a live claim look old, so even an old one is watched for this long.
 MIN_WATCH_S = 3.0
@@ -26,13 +26,13 @@ class InUse(KVClusterError):
 
 def wait_until_free(storages: Iterable[Storage], cluster_name: str, run_id: str) -> None:
     """Return once other runs' claims have been released or have lapsed. Raises `InUse` if one is renewed meanwhile."""
-    directories = {storage: Directory(storage, cluster_name, run_id, 0) for storage in storages}
-    watched = {storage: _in_time(directory.other_claims) for storage, directory in directories.items()}
+    manifests = {storage: Manifest(storage, cluster_name, run_id, 0) for storage in storages}
+    watched = {storage: _in_time(manifest.other_claims) for storage, manifest in manifests.items()}
     started_s = time.monotonic()
     while watched := {storage: claims for storage, claims in watched.items() if claims}:
         time.sleep(_POLL_S)
         for storage, before in watched.items():
-            claims = watched[storage] = _in_time(directories[storage].other_claims)
+            claims = watched[storage] = _in_time(manifests[storage].other_claims)
             if {claim.renewed_ns for claim in claims} - {claim.renewed_ns for claim in before}:
                 raise InUse(
                     f"another cluster named {cluster_name!r} is running, and uses the storage {storage.name!r} at "
@@ -54,7 +54,7 @@ def release_storages(config: Config, run_id: str, added: Iterable[Storage]) -> N
     if config.gateway and config.shared_files_path is not None:
         for storage in [preset_storage(config.shared_files_path), *added]:
             with contextlib.suppress(OSError):
-                _in_time(Directory(storage, config.name, run_id, 0).release)
+                _in_time(Manifest(storage, config.name, run_id, 0).release)
 
 
 def _in_time(job: Callable[[], _Result]) -> _Result:

@@ -1,4 +1,4 @@
-"""Deleting a storage's empty files, each after its delay and only once the directory says that it is empty."""
+"""Deleting a storage's empty files, each after its delay and only once the manifest says that it is empty."""
 
 import heapq
 import itertools

@@ -13,7 +13,7 @@ class Ledger:
     """Parts are kept by the slot that the index gave them."""
 
     def __init__(self, storage_number: int, found: Records, max_new_parts: int) -> None:
-        """The parts that were `found` in the directory take the first slots."""
+        """The parts that were `found` in the manifest take the first slots."""
         size = len(found) + max_new_parts
         self._storage_number = storage_number
         self.parts, self.places = reserve(size, FILE_PART), reserve(size, PLACE)

@@ -1,4 +1,4 @@
-"""Writing a storage's directory: all that has gathered during one write to the disk goes into the next."""
+"""Writing a storage's manifest: all that has gathered during one write to the disk goes into the next."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,9 +9,9 @@ import numpy as np
 from kvcluster._core.records import GRANTED
 from kvcluster._core.types import Records
 from kvcluster._manager.tasks import Task
-from kvcluster._tair.storage.directory import Directory
 from kvcluster._tair.storage.folders import make_folders
 from kvcluster._tair.storage.lane import Lane
+from kvcluster._tair.storage.manifest import Manifest
 from kvcluster._tair.storage.records import FILE_PART, Folders, owners
 
 _MAX_SEGMENTS = 8
@@ -28,13 +28,13 @@ class Batch:
 
 
 class Log:
-    def __init__(self, directory: Directory, lane: Lane, root: str, folders: Folders) -> None:
-        self._directory, self._lane, self._root, self._folders = directory, lane, root, folders
+    def __init__(self, manifest: Manifest, lane: Lane, root: str, folders: Folders) -> None:
+        self._manifest, self._lane, self._root, self._folders = manifest, lane, root, folders
         self._next: Batch | None = None
         self._num_unwritten = 0
 
     def add(self, parts: Records | None = None) -> Batch:
-        """Once the batch is durable, so is all that was added before, and no other leader had the directory."""
+        """Once the batch is durable, so is all that was added before, and no other leader had the manifest."""
         if self._next is None:
             self._next = Batch()
         batch = self._next
@@ -63,18 +63,18 @@ class Log:
 
     def _write(self, pieces: list[Records]) -> dict[int, str]:
         parts = np.frombuffer(b"".join([piece.tobytes() for piece in pieces]), FILE_PART)
-        self._directory.append(parts, self._folders)
+        self._manifest.append(parts, self._folders)
         granted = set(owners(parts[parts["entry"]["state"] == GRANTED]))
         return make_folders(self._root, {owner: self._folders[owner] for owner in granted}, self._lane.step)
 
     def is_wasteful(self, num_live_parts: int) -> bool:
-        segments = self._directory.segments
+        segments = self._manifest.segments
         max_bytes = 4 * num_live_parts * FILE_PART.itemsize + _SPARE_BYTES
         return len(segments) > _MAX_SEGMENTS or sum(length for _, length in segments) > max_bytes
 
     def compact(self, live_parts: Callable[[], Iterator[Records]]) -> Task[None]:
         """Write all live parts again, amid the other changes, and then drop the earlier segments."""
-        yield from self._lane.run(partial(self._directory.begin_segment, keep_all=True))
+        yield from self._lane.run(partial(self._manifest.begin_segment, keep_all=True))
         num_added = 0
         for parts in live_parts():
             batch, num_added = self.add(parts), num_added + len(parts)
@@ -85,4 +85,4 @@ class Log:
             else:
                 break
         yield from self.wait_for(self.add())
-        yield from self._lane.run(partial(self._directory.begin_segment, keep_all=False))
+        yield from self._lane.run(partial(self._manifest.begin_segment, keep_all=False))

@@ -1,4 +1,4 @@
-"""One stay of a storage in a term: from the reading of its directory until its file system fails or hangs."""
+"""One stay of a storage in a term: from the reading of its manifest until its file system fails or hangs."""
 
 import contextlib
 from collections import Counter
@@ -17,11 +17,11 @@ from kvcluster._manager.context import Context
 from kvcluster._manager.index import Index
 from kvcluster._manager.tasks import Task
 from kvcluster._tair.storage.deletions import Deletions
-from kvcluster._tair.storage.directory import RENEW_INTERVAL_S, Directory
 from kvcluster._tair.storage.folders import missing_files
 from kvcluster._tair.storage.lane import Lane
 from kvcluster._tair.storage.ledger import Ledger
 from kvcluster._tair.storage.log import Batch, Log
+from kvcluster._tair.storage.manifest import RENEW_INTERVAL_S, Manifest
 from kvcluster._tair.storage.paths import folder_name
 from kvcluster._tair.storage.records import Folders
 
@@ -52,10 +52,10 @@ class Mount:
         self._context, self._index, self._now_s = context, index, context.reactor.now_s
         self._lanes = self.lane, deletion_lane, self._check_lane = [Lane(context.reactor) for _ in range(3)]
         run_id = context.election.state.run_id
-        self.directory = Directory(storage, context.config.name, run_id, context.epoch)
+        self.manifest = Manifest(storage, context.config.name, run_id, context.epoch)
         self._folders: Folders = {}
         self._group_of_uid: dict[int, str] = {}
-        self.log = Log(self.directory, self.lane, storage.root_path, self._folders)
+        self.log = Log(self.manifest, self.lane, storage.root_path, self._folders)
         self._deletions = Deletions(deletion_lane, self.log, storage.root_path, self._folders, self._now_s)
         self._confirm_at_s = 0.0
         self._is_compacting = False
@@ -78,17 +78,17 @@ class Mount:
             lane.end(error)
 
     def load(self, were_removed: Callable[[Records], BoolArray | None]) -> Task[None]:
-        """Take over the directory, list its finished parts, and let go of all others."""
+        """Take over the manifest, list its finished parts, and let go of all others."""
         index, config, election = self._index, self._context.config, self._context.election
         expected_id = election.state.files.directory_ids.get(self.storage.name)
 
         def read() -> tuple[Ledger, Folders]:
-            parts, folders = self.directory.open(expected_id)
+            parts, folders = self.manifest.open(expected_id)
             return Ledger(self.number, parts, config.max_blocks + limits.MAX_PARTS_PER_CALL), folders
 
         self.ledger, folders = yield from self.lane.run(read)
         self._folders.update(folders)
-        if self.directory.id != expected_id:
+        if self.manifest.id != expected_id:
             yield from election.change_state(self._with_directory_id)
         num_slots = self.ledger.num_slots
         index.open_pool(self.number, 1, num_slots, num_slots)
@@ -108,7 +108,7 @@ class Mount:
         self.is_serving = True
 
     def _with_directory_id(self, state: State) -> State:
-        ids = state.files.directory_ids | {self.storage.name: self.directory.id}
+        ids = state.files.directory_ids | {self.storage.name: self.manifest.id}
         return replace(state, files=replace(state.files, directory_ids=ids))
 
     def _are_strays(self, entries: Records) -> BoolArray:
@@ -119,7 +119,7 @@ class Mount:
         return np.isin(entries["instance_uid"], strays)
 
     def grant(self, entries: Records) -> Batch:
-        """List one write's parts in the directory, so that their files are deleted whatever becomes of it."""
+        """List one write's parts in the manifest, so that their files are deleted whatever becomes of it."""
         instance = self._index.catalog.by_uid[int(entries["instance_uid"][0])]
         for spec in np.unique(entries["spec"]).tolist():
             if (instance.uid, spec) not in self._folders:
@@ -143,7 +143,7 @@ class Mount:
             return rows
 
     def on_tick(self) -> None:
-        # Reading a large directory may take any time.
+        # Reading a large manifest may take any time.
         if not self.is_serving:
             return
         for lane in self._lanes:
@@ -173,7 +173,7 @@ class Mount:
             group, num_bytes = self._group_of_uid[uid], int(entries["num_bytes"][is_own].sum())
             self.leaving_bytes[group] += num_bytes
             # The predecessor may be handing out these locations until it is gone.
-            hidden_at_s = max(self._now_s(), context.predecessor_gone_at_s)
+            hidden_at_s = max(self._now_s(), context.old_lease_end_s)
             due_s = hidden_at_s + context.election.state.files.policy_of(group).delete_delay_ms / 1000
             doomed = parts.compress(is_own & (entries["state"] != FREE))
             self._deletions.add(doomed, batch, due_s, partial(self._on_deleted, group, num_bytes))

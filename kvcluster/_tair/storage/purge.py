@@ -9,13 +9,13 @@ from kvcluster._core.settings.config import Config
 from kvcluster._core.settings.shared_files import Storage, preset_storage
 from kvcluster._manager.consensus.state import decode_state
 from kvcluster._tair.storage.claims import wait_until_free
-from kvcluster._tair.storage.directory import RENEW_INTERVAL_S, Directory
 from kvcluster._tair.storage.folders import delete_files
+from kvcluster._tair.storage.manifest import RENEW_INTERVAL_S, Manifest
 from kvcluster._tair.storage.records import DOOMED
 
 
 def purge_shared_files(config: Config, ended_run_id: str = "") -> None:
-    """Delete the files that the cluster allocated, its directories and its registry. It can be repeated.
+    """Delete the files that the cluster allocated, its manifests and its registry. It can be repeated.
 
     Raises `InUse`, before it deletes anything, if a run other than the one that has ended is alive.
     """
@@ -24,8 +24,8 @@ def purge_shared_files(config: Config, ended_run_id: str = "") -> None:
     storage = preset = preset_storage(config.shared_files_path)
     try:
         wait_until_free([preset], config.name, ended_run_id)
-        directory = Directory(preset, config.name, ended_run_id, 0)
-        state = directory.prepare().state if directory.exists() else b""
+        manifest = Manifest(preset, config.name, ended_run_id, 0)
+        state = manifest.prepare().state if manifest.exists() else b""
         added = list(decode_state(state).files.storages.values()) if state else []
         wait_until_free(added, config.name, ended_run_id)
         # The preset storage lists the others, so it goes last.
@@ -36,32 +36,32 @@ def purge_shared_files(config: Config, ended_run_id: str = "") -> None:
 
 
 def _purge(storage: Storage, cluster_name: str, ended_run_id: str) -> None:
-    ended = Directory(storage, cluster_name, ended_run_id, 0)
+    ended = Manifest(storage, cluster_name, ended_run_id, 0)
     if not ended.exists():
         return
     ended.release()
-    directory = Directory(storage, cluster_name, secrets.token_hex(8), ended.prepare().epoch + 1)
+    manifest = Manifest(storage, cluster_name, secrets.token_hex(8), ended.prepare().epoch + 1)
     try:
-        _delete_all(storage, directory)
+        _delete_all(storage, manifest)
     finally:
         with contextlib.suppress(OSError):
-            directory.release()
+            manifest.release()
 
 
-def _delete_all(storage: Storage, directory: Directory) -> None:
-    parts, folders = directory.open()
+def _delete_all(storage: Storage, manifest: Manifest) -> None:
+    parts, folders = manifest.open()
     # So that a purge that is cut short leaves no block without its file.
     parts["entry"]["state"] = DOOMED
-    directory.append(parts, folders)
+    manifest.append(parts, folders)
     renewed_s = time.monotonic()
 
     def renew_claim() -> None:
         """Keeps a new cluster out for as long as the purge takes."""
         nonlocal renewed_s
         if time.monotonic() - renewed_s >= RENEW_INTERVAL_S:
-            directory.append(parts[:0], folders)
+            manifest.append(parts[:0], folders)
             renewed_s = time.monotonic()
 
     if delete_files(storage.root_path, parts, folders, renew_claim).any():
         raise OSError("some of its files cannot be deleted")
-    directory.delete()
+    manifest.delete()

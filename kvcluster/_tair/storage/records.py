@@ -1,4 +1,4 @@
-"""The records and frames of a shared-file storage's directory. docs/formats.md describes them."""
+"""The records and frames of a shared-file storage's manifest. docs/formats.md describes them."""
 
 import struct
 from collections.abc import Iterator

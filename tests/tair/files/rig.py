@@ -21,7 +21,7 @@ from kvcluster._manager.manager import Manager
 from kvcluster._net.interfaces import TICK_S
 from kvcluster._protocol import messages as m
 from kvcluster._tair import messages as f
-from kvcluster._tair.storage.directory import CLAIM_LEASE_S
+from kvcluster._tair.storage.manifest import CLAIM_LEASE_S
 from kvcluster._tair.storage.paths import uri, uri_prefixes
 from tests.harness import DictStore
 from tests.manager.rig import Client, over_the_wire
@@ -126,11 +126,11 @@ class Cluster:
     def ask(self, request, may_fail=False):
         replies = self.leader.send(request)
         for _ in range(1000):
-            if replies and not isinstance(reply := replies.popleft(), m.Leadership):
+            if replies and not isinstance(reply := replies.popleft(), m.LeaderInfo):
                 if isinstance(reply, m.Failure) and not may_fail:
                     raise KVClusterError(reply.text, reply.code)
                 return reply
-            is_turned_away = self.leader.manager.term is None or self.leader.manager.term.obstacle()
+            is_turned_away = self.leader.manager.term is None or self.leader.manager.term.not_ready_reason()
             self.advance(TICK_S)
             if is_turned_away:
                 replies = self.leader.send(request)

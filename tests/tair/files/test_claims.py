@@ -7,8 +7,8 @@ import pytest
 from kvcluster import KVClusterError
 from kvcluster._core.settings.shared_files import preset_storage
 from kvcluster._tair.storage import claims
-from kvcluster._tair.storage import directory as shared_directory
-from kvcluster._tair.storage.directory import Directory
+from kvcluster._tair.storage import manifest as shared_manifest
+from kvcluster._tair.storage.manifest import Manifest
 from kvcluster._tair.storage.purge import purge_shared_files
 from tests.harness import LocalCluster
 from tests.tair.files.rig import data_files, paths_of
@@ -23,7 +23,7 @@ def settings(root):
 @pytest.mark.parametrize("do_clocks_agree", [True, False])
 def test_a_live_cluster_is_neither_purged_nor_taken_over(settings, root, monkeypatch, do_clocks_agree):
     if not do_clocks_agree:
-        monkeypatch.setattr(shared_directory, "CLAIM_LEASE_S", 0)
+        monkeypatch.setattr(shared_manifest, "CLAIM_LEASE_S", 0)
         monkeypatch.setattr(claims, "MIN_WATCH_S", 60)
     with LocalCluster(num_managers=2, **settings) as cluster:
         files = in_files(cluster, cluster.cache())
@@ -38,15 +38,15 @@ def test_a_live_cluster_is_neither_purged_nor_taken_over(settings, root, monkeyp
 
 
 def test_a_cluster_that_stops_in_order_leaves_no_claim_to_wait_for(settings, root):
-    directory = Directory(preset_storage(str(root)), settings["name"], "next", 0)
+    manifest = Manifest(preset_storage(str(root)), settings["name"], "next", 0)
     with LocalCluster(**settings) as cluster:
         in_files(cluster, cluster.cache())
-        assert directory.other_claims()
-    assert not directory.other_claims()
+        assert manifest.other_claims()
+    assert not manifest.other_claims()
 
 
 def test_a_crashed_cluster_is_succeeded_and_purged_once_its_claim_has_lapsed(settings, root, monkeypatch):
-    monkeypatch.setattr(shared_directory, "CLAIM_LEASE_S", 1)
+    monkeypatch.setattr(shared_manifest, "CLAIM_LEASE_S", 1)
     monkeypatch.setattr(claims, "MIN_WATCH_S", 0)
     with LocalCluster(**settings) as cluster:
         in_files(cluster, cluster.cache()).put([1])

@@ -1,4 +1,4 @@
-"""Failover, restart, deposed leaders, damaged directories, and file systems that hang or fail."""
+"""Failover, restart, deposed leaders, damaged manifests, and file systems that hang or fail."""
 
 import shutil
 
@@ -10,8 +10,8 @@ from kvcluster._core.records import FREE, STORED
 from kvcluster._core.settings.shared_files import Storage
 from kvcluster._protocol import messages as m
 from kvcluster._tair import messages as f
-from kvcluster._tair.storage import directory as shared_directory
-from kvcluster._tair.storage.directory import Directory, OutrankedError
+from kvcluster._tair.storage import manifest as shared_manifest
+from kvcluster._tair.storage.manifest import Manifest, OutrankedError
 from kvcluster._tair.storage.purge import purge_shared_files
 from kvcluster._tair.storage.records import frame
 from tests.tair.files.rig import SPEC_BYTES, Cluster, Leader, data_files, let_claims_lapse, paths_of, segments
@@ -53,7 +53,7 @@ def test_deposed_leader_changes_nothing(cluster, root):
     cluster.fail_over()
     assert instance.read([1]) == [1]
     # It has yet to hear of its successor.
-    assert not old.manager.term.obstacle()
+    assert not old.manager.term.not_ready_reason()
     for request in (instance.finishing(write), instance.removing([1])):
         assert not any(isinstance(reply, m.Done) for reply in old.send(f.InFiles(request=request)))
     for _ in range(40):
@@ -70,7 +70,7 @@ def test_removal_outlasts_the_predecessors_lease(cluster):
     instance.put([1])
     cluster.fail_over()
     instance.remove([1])
-    assert isinstance(old.send(f.InFiles(request=instance.query([1]))).pop(), m.Leadership)
+    assert isinstance(old.send(f.InFiles(request=instance.query([1]))).pop(), m.LeaderInfo)
 
 
 def test_no_file_is_deleted_while_the_predecessor_may_hand_it_out(cluster, root):
@@ -86,7 +86,7 @@ def test_no_file_is_deleted_while_the_predecessor_may_hand_it_out(cluster, root)
 def test_append_after_a_takeover_never_counts(cluster, root):
     cluster.instance().put([1])
     storage = Storage("nfs_01", "nfs", str(root), 1)
-    old, new, next_one = (Directory(storage, cluster.config.name, cluster.run.run_id, epoch) for epoch in (7, 8, 9))
+    old, new, next_one = (Manifest(storage, cluster.config.name, cluster.run.run_id, epoch) for epoch in (7, 8, 9))
     parts, folders = old.open()
     new.open()
     parts["entry"]["state"] = FREE
@@ -95,19 +95,19 @@ def test_append_after_a_takeover_never_counts(cluster, root):
     assert next_one.open()[0]["entry"][["key", "state"]].tolist() == [(1, STORED)]
 
 
-def test_earlier_epoch_cannot_claim_the_directory(root):
+def test_earlier_epoch_cannot_claim_the_manifest(root):
     storage = Storage("nfs_01", "nfs", str(root), 1)
-    newer = Directory(storage, "name", "run", 7)
+    newer = Manifest(storage, "name", "run", 7)
     parts, folders = newer.open()
     let_claims_lapse(root)
     for run_id, epoch in (("run", 6), ("another", 7)):
         with pytest.raises(OutrankedError):
-            Directory(storage, "name", run_id, epoch).open()
+            Manifest(storage, "name", run_id, epoch).open()
     newer.append(parts, folders)
 
 
 def test_no_storage_of_a_live_cluster_is_mounted_or_added_by_its_namesake(cluster, root, second, tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_directory, "CLAIM_LEASE_S", 3600)
+    monkeypatch.setattr(shared_manifest, "CLAIM_LEASE_S", 3600)
     instance = cluster.instance()
     instance.put([1])
     assert "another cluster of the same name" in Cluster(root).ask(f.ListStorages()).storages[0].problem
@@ -219,7 +219,7 @@ def test_root_that_was_deleted_starts_afresh(cluster, root):
     assert instance.read([1, 2]) == [2]
 
 
-def test_directory_that_was_unmounted_during_a_removal_is_not_believed(cluster, root, tmp_path):
+def test_manifest_that_was_unmounted_during_a_removal_is_not_believed(cluster, root, tmp_path):
     instance = cluster.instance()
     instance.put([1])
     root.rename(tmp_path / "mount")
@@ -252,7 +252,7 @@ def test_torn_append_loses_nothing_that_was_acknowledged(cluster, root):
 
 
 @pytest.mark.parametrize("damage", ["header", "middle", "cut", "missing"])
-def test_damaged_directory_discards_its_blocks_rather_than_revive_one(cluster, root, damage):
+def test_damaged_manifest_discards_its_blocks_rather_than_revive_one(cluster, root, damage):
     instance = cluster.instance()
     instance.put([1, 2])
     before = segments(root)[-1].stat().st_size
@@ -275,7 +275,7 @@ def test_damaged_directory_discards_its_blocks_rather_than_revive_one(cluster, r
 
 
 @pytest.mark.parametrize("suffix", ["log", "state", "claim"])
-def test_directory_of_a_later_release_is_left_alone(cluster, root, suffix):
+def test_manifest_of_a_later_release_is_left_alone(cluster, root, suffix):
     paths = paths_of(cluster.instance().put([1]))
     (path,) = root.glob(f".kvcluster/*/*/*.{suffix}")
     path.write_bytes(frame(msgspec.msgpack.encode({"version": 2})))
@@ -286,7 +286,7 @@ def test_directory_of_a_later_release_is_left_alone(cluster, root, suffix):
     assert data_files(root) == paths
 
 
-def test_directory_stays_small(cluster, root):
+def test_manifest_stays_small(cluster, root):
     instance = cluster.instance()
     kept = instance.put(range(3000))
     doomed = instance.fill(instance.start([-1], timeout_s=0))

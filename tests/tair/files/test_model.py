@@ -1,4 +1,4 @@
-"""Random calls, crashes at any point of the directory's I/O, and outages, against a model of what was acknowledged."""
+"""Random calls, crashes at any point of the manifest's I/O, and outages, against a model of what was acknowledged."""
 
 import os
 import stat

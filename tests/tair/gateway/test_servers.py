@@ -178,13 +178,13 @@ def test_a_grpc_connection_without_calls_is_pinged(monkeypatch):
     options = dict(grpc_server._OPTIONS) | {"grpc.keepalive_time_ms": 50}
     monkeypatch.setattr(grpc_server, "_OPTIONS", list(options.items()))
     # HTTP/2's preface, empty settings, and the acknowledgement of the server's.
-    greeting = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000 000000040100000000")
+    info = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000 000000040100000000")
     ping, frame_type = 6, None
     server = grpc_server.GrpcServer("127.0.0.1", 0)
     try:
         server.start()
         with socket.create_connection(("127.0.0.1", server.port), TIMEOUT_S) as client, client.makefile("rb") as frames:
-            client.sendall(greeting)
+            client.sendall(info)
             while frame_type != ping and (header := frames.read(9)):
                 frames.read(int.from_bytes(header[:3]))
                 frame_type = header[3]

@@ -1,10 +1,10 @@
-"""The directory of a shared-file storage, under its root. Every call blocks, and raises `OSError`.
+"""The manifest of a shared-file storage, under its root. Every call blocks, and raises `OSError`.
 
-A leader owns the directory while its *claim* file exists. A successor deletes that file before it reads anything,
+A leader owns the manifest while its *claim* file exists. A successor deletes that file before it reads anything,
 and a change counts only once its author has touched its claim afterwards. So a successor sees every change that
 counted. It then notes how long each segment was, so that it never sees one that did not.
 
-Between runs a claim is also a lease: no other run may take the directory until its claim has been released, or has gone
+Between runs a claim is also a lease: no other run may take the manifest until its claim has been released, or has gone
 untouched for `CLAIM_LEASE_S`.
 """
 
@@ -43,10 +43,10 @@ _log = logging.getLogger(__name__)
 
 
 class OutrankedError(OSError):
-    """The directory has been claimed in this epoch, which is not below the caller's."""
+    """The manifest has been claimed in this epoch, which is not below the caller's."""
 
     def __init__(self, epoch: int) -> None:
-        super().__init__(f"its directory has been claimed in epoch {epoch}")
+        super().__init__(f"its manifest has been claimed in epoch {epoch}")
         self.epoch = epoch
 
 
@@ -56,7 +56,7 @@ class _Versioned(msgspec.Struct):
 
 class _Claim(_Versioned):
     run_id: str
-    # The runs that this one has taken the directory from.
+    # The runs that this one has taken the manifest from.
     earlier_runs: list[str]
 
 
@@ -85,7 +85,7 @@ class OtherClaim(NamedTuple):
 _Struct = TypeVar("_Struct", bound=_Versioned)
 
 
-class Directory:
+class Manifest:
     """For one thread at a time. It keeps nothing open between calls, so it can be dropped while one hangs."""
 
     def __init__(self, storage: Storage, cluster_name: str, run_id: str, epoch: int) -> None:
@@ -94,11 +94,11 @@ class Directory:
         self._stem = f"{epoch:020}-{folder_name(run_id)}"
         # Names and lengths. The last one takes the appends.
         self.segments: list[tuple[str, int]] = []
-        # Random for a new directory, and then handed on from segment to segment.
+        # Random for a new manifest, and then handed on from segment to segment.
         self.id = secrets.token_hex(8)
 
     def prepare(self) -> Inheritance:
-        """Make the directory if need be, and look at what earlier leaders have left, without claiming it."""
+        """Make the manifest if need be, and look at what earlier leaders have left, without claiming it."""
         os.makedirs(self._root, 0o700, exist_ok=True)
         with opened_folder(self._root, self._names[:-1], create=True) as parent, contextlib.suppress(FileExistsError):
             os.mkdir(self._names[-1], 0o700, dir_fd=parent)
@@ -114,7 +114,7 @@ class Directory:
         return Inheritance(epoch, b"")
 
     def open(self, expected_id: str | None = None) -> tuple[Records, Folders]:
-        """Take the directory over, and return the parts that it lists. They are abandoned if it may lack a removal."""
+        """Take the manifest over, and return the parts that it lists. They are abandoned if it may lack a removal."""
         self.prepare()
         with self._folder() as folder:
             self._claim(folder)
@@ -122,18 +122,18 @@ class Directory:
             try:
                 parts, folders = replay(payloads)
             except ValueError as error:
-                raise OSError(f"its directory cannot be read: {error}") from None
+                raise OSError(f"its manifest cannot be read: {error}") from None
             if is_intact and expected_id in (None, self.id):
                 self._begin_segment(folder, self.segments)
             else:
                 cause = "not the one last used (is it mounted on every manager's node?)" if is_intact else "damaged"
-                _log.warning("the directory under %s is %s, so its blocks are discarded", self._root, cause)
+                _log.warning("the manifest under %s is %s, so its blocks are discarded", self._root, cause)
                 parts["entry"]["state"] = ABANDONED
                 self._begin_segment(folder, [], encode_change(parts, folders))
         return parts, folders
 
     def append(self, parts: Records, folders: Folders) -> None:
-        """Add the parts, if there are any, and make sure that the directory is still ours."""
+        """Add the parts, if there are any, and make sure that the manifest is still ours."""
         with self._folder() as folder:
             if len(parts):
                 name, length = self.segments[-1]
@@ -172,7 +172,7 @@ class Directory:
         return [OtherClaim(each_ns, abs(now_ns - each_ns) < CLAIM_LEASE_S * 1e9) for each_ns in renewals]
 
     def release(self) -> None:
-        """Let another run have the directory at once, unless a leader of this one touches its claim again."""
+        """Let another run have the manifest at once, unless a leader of this one touches its claim again."""
         with self._folder() as folder:
             for name in filter(self._is_own, _listing(folder, "claim")):
                 with contextlib.suppress(FileNotFoundError):
@@ -226,7 +226,7 @@ class Directory:
             # Unlike a look-up, a change always reaches an NFS server.
             os.utime(f"{self._stem}.claim", dir_fd=folder, follow_symlinks=False)
         except FileNotFoundError:
-            raise OSError("its directory has been taken over or deleted") from None
+            raise OSError("its manifest has been taken over or deleted") from None
 
     def _read_segments(self, folder: int) -> tuple[list[memoryview], bool]:
         """Returns the changes that can be read, and whether those are all that ever counted."""
@@ -278,7 +278,7 @@ def _modified_ns(folder: int, name: str) -> int:
 
 
 def _listing(folder: int, kind: str) -> list[str]:
-    """The directory's own files of this kind, oldest first."""
+    """The manifest's own files of this kind, oldest first."""
     return sorted(name for name in os.listdir(folder) if (match := _OWN_FILE.fullmatch(name)) and match[2] == kind)
 
 
@@ -297,7 +297,7 @@ def _first_frame(data: bytes, kind: type[_Struct]) -> _Struct | None:
         return None
     version = msgspec.msgpack.decode(frames.payloads[0], type=_Versioned).version
     if version != FORMAT_VERSION:
-        raise OSError(f"its directory has format version {version}; this release reads {FORMAT_VERSION}")
+        raise OSError(f"its manifest has format version {version}; this release reads {FORMAT_VERSION}")
     return msgspec.msgpack.decode(frames.payloads[0], type=kind)
 
 
