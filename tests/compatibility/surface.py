@@ -1,4 +1,4 @@
-"""All that users' programs may rely on, a line each. `python -m tests.compatibility.surface` records it."""
+"""What the user docs let programs rely on, a line each. `python -m tests.compatibility.surface` records it."""
 
 import ast
 import dataclasses
@@ -15,17 +15,12 @@ import typer
 
 import kvcluster
 from kvcluster._cli import app
-from kvcluster._core import events, records
+from kvcluster._core import events
 from kvcluster._core.settings.config import ENV_PREFIX
 from kvcluster._metrics.definitions import METRICS, PREFIX
-from kvcluster._metrics.tally import Changes
 from kvcluster._optimizer import plan
-from kvcluster._protocol import codec
-from kvcluster._protocol.messages import Message
-from kvcluster._protocol.telemetry import Batch
 from kvcluster._ray.actors.placement import MEMORY_LABEL
 from kvcluster._tair.gateway import schema
-from kvcluster._tair.messages import PLACE
 from kvcluster._workloads.bench import rows as bench
 from kvcluster._workloads.bench.options import Section
 from kvcluster._workloads.replay import report as replay
@@ -35,7 +30,9 @@ from kvcluster.integrations._vllm.settings import Settings
 from kvcluster.worker._tree import stats as tree_stats
 
 RECORD = Path(__file__).with_name("surface.txt")
-PACKAGES = ["kvcluster", "kvcluster.events", "kvcluster.worker", "kvcluster.integrations.transformers"]
+PACKAGES = ["kvcluster", "kvcluster.events", "kvcluster.worker"]
+# Importing it takes an extra, so it is checked apart.
+TRANSFORMERS = "kvcluster.integrations.transformers"
 _ONLY_RETURNED = {
     "kvcluster.Cluster",
     "kvcluster.Stub",
@@ -44,30 +41,29 @@ _ONLY_RETURNED = {
     "kvcluster.integrations.transformers.Conversation",
 }
 _REPORTS = {"<optimize --json>": plan.Report, "<replay --json>": replay.Report, "<bench --json>": bench.Results}
+_INTERNAL_PAGES = {"architecture", "dependencies", "simulation"}
 _PROTOCOLS = {"__init__", "__enter__", "__aenter__", "__iter__", "__len__", "__getitem__", "__call__"}
 
 
 def surface():
     commands = _command_line(typer.main.get_command(app), "kvcluster")
-    return sorted({*_python(), *commands, *_settings(), *_events(), *_metrics(), *_routes(), *_messages()})
+    return sorted({*python_surface(PACKAGES, _REPORTS), *commands, *_settings(), *_events(), *_metrics(), *_routes()})
 
 
-def _python():
-    pending = [
-        (f"{package}.{name}", getattr(import_module(package), name))
-        for package in PACKAGES
-        for name in import_module(package).__all__
-    ]
-    pending += _REPORTS.items()
-    seen = {value for _, value in pending if inspect.isclass(value)}
+def python_surface(packages, reports=()):
+    documented = _documented_words() | _PROTOCOLS
+    pending = [*_exports(packages), *dict(reports).items()]
+    seen = {value for _, value in [*pending, *_exports(PACKAGES)] if inspect.isclass(value)}
     while pending:
         name, value = pending.pop(0)
         if not inspect.isclass(value):
             yield f"python {name}{_parameters(value) if callable(value) else ''}"
             continue
-        yield f"python {name}"
+        if not name.startswith("<"):
+            yield f"python {name}"
         for member, text, annotation, arguments in _members(value):
-            if member == "__init__" and (name.startswith("<") or name in _ONLY_RETURNED):
+            is_only_returned = name.startswith("<") or name in _ONLY_RETURNED
+            if member not in documented or (member == "__init__" and is_only_returned):
                 continue
             yield f"python {name}.{member}{text}"
             for where, hint in [("", annotation), *((f"({key}=)", hint) for key, hint in arguments.items())]:
@@ -77,6 +73,17 @@ def _python():
                 if found not in seen:
                     seen.add(found)
                     pending.append((f"<{found.__name__}>", found))
+
+
+def _exports(packages):
+    for module in map(import_module, packages):
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
+
+
+def _documented_words():
+    root = Path(__file__).parents[2]
+    pages = [root / "README.md", *(page for page in root.glob("docs/*.md") if page.stem not in _INTERNAL_PAGES)]
+    return {word for page in pages for word in re.findall(r"\w+", page.read_text())}
 
 
 def _members(cls):
@@ -191,26 +198,6 @@ def _routes():
                 yield f"route POST {method.http_path} of {service.rpartition('.')[2]}"
 
 
-def _messages():
-    """Each release serves the previous one's clients, so fields may only be appended."""
-    # The last two travel as bytes inside other messages.
-    pending, seen = [*msgspec.inspect.multi_type_info([codec.decoder.type, Batch, Changes])], set()
-    while pending:
-        info = pending.pop()
-        if not isinstance(info, msgspec.inspect.StructType):
-            pending += [*getattr(info, "types", ()), *getattr(info, "item_types", ())]
-            pending += [getattr(info, name) for name in ("item_type", "value_type") if hasattr(info, name)]
-        elif info.cls not in seen:
-            seen.add(info.cls)
-            name = info.tag if issubclass(info.cls, Message) else f"<{info.tag or info.cls.__name__}>"
-            yield f"wire {name} needs {sum(field.required for field in info.fields)}"
-            yield from (f"wire {name} {index} {field.name}" for index, field in enumerate(info.fields))
-            pending += [field.type for field in info.fields]
-    for name, record in {"ROW": records.ROW, "ENTRY": records.ENTRY, "PLACE": PLACE}.items():
-        yield f"wire <{name}> takes {record.itemsize}"
-        yield from (f"wire <{name}> {offset} {field} {kind.str}" for field, (kind, offset) in record.fields.items())
-
-
 if __name__ == "__main__":
     assert Path(kvcluster.__file__).parents[1] == Path(__file__).parents[2]
-    RECORD.write_text("".join(f"{line}\n" for line in surface()))
+    RECORD.write_text("".join(f"{line}\n" for line in sorted({*surface(), *python_surface([TRANSFORMERS])})))

@@ -1,12 +1,16 @@
 import pytest
 
-from tests.compatibility.surface import RECORD, surface
+from tests.compatibility.surface import RECORD, TRANSFORMERS, python_surface, surface
 
 
-@pytest.fixture(scope="module")
-def lines():
+@pytest.fixture(scope="module", params=["core", pytest.param("transformers", marks=pytest.mark.model)])
+def lines(request):
+    recorded = set(RECORD.read_text().splitlines())
+    of_transformers = {line for line in recorded if line.startswith(f"python {TRANSFORMERS}.")}
+    if request.param == "core":
+        return recorded - of_transformers, set(surface())
     pytest.importorskip("transformers", reason="needs the transformers extra")
-    return set(RECORD.read_text().splitlines()), set(surface())
+    return of_transformers, set(python_surface([TRANSFORMERS]))
 
 
 def test_nothing_public_has_gone_or_changed(lines):
