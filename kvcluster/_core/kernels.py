@@ -1,5 +1,6 @@
 """Compiled loops, and the memory that they work on."""
 
+import ast
 import contextlib
 import ctypes
 import functools
@@ -83,9 +84,11 @@ def _compile(function: _Function, **options: bool) -> _Function:
         dispatcher.enable_caching()
     except RuntimeError:
         return cast(_Function, dispatcher)  # No folder is writable, so each process compiles for itself.
-    # numba only watches the kernel's own file, and would keep code compiled against an older callee or dtype.
-    cache = dispatcher._cache
-    cache._cache_file = _CacheFiles(cache.cache_path, cache._impl.filename_base, _source_digest(function.__module__))
+    # numba only watches the kernel's own file, and would keep code compiled against an older callee or dtype. It also
+    # names the cache by the kernel's line, which a comment above it would change.
+    cache, module = dispatcher._cache, function.__module__
+    name = f"{module.rpartition('.')[2]}.{function.__qualname__}.{sys.implementation.cache_tag}"
+    cache._cache_file = _CacheFiles(cache.cache_path, name, _source_digest(module))
     return cast(_Function, dispatcher)
 
 
@@ -114,17 +117,27 @@ def _source_digest(module_name: str) -> bytes:
     digest = sha256()
     pending, seen = [module_name], {module_name}
     while pending:
-        source = Path(str(sys.modules[pending.pop()].__file__)).read_text(encoding="utf-8")
-        digest.update(source.encode())
-        for line in source.splitlines():
-            if line.startswith("from kvcluster"):
-                _, package, _, *names = line.replace(",", " ").split()
-                # A package's modules appear as names. Imports stand first, so they are all loaded by now.
-                for name in (package, *(f"{package}.{name}" for name in names)):
-                    if name in sys.modules and name not in seen:
-                        seen.add(name)
-                        pending.append(name)
+        code, imported = _read_code(Path(str(sys.modules[pending.pop()].__file__)))
+        digest.update(code)
+        # Imports stand first, so the modules among these names are all loaded by now.
+        unseen = sorted(name for name in imported - seen if name in sys.modules)
+        pending += unseen
+        seen.update(unseen)
     return digest.digest()
+
+
+@functools.cache
+def _read_code(path: Path) -> tuple[bytes, set[str]]:
+    """A module's code without its comments, docstrings and line numbers, and what it imports from kvcluster."""
+    tree, imported = ast.parse(path.read_bytes()), set()
+    for node in tree.body:
+        if isinstance(node, ast.ImportFrom) and (package := str(node.module)).startswith("kvcluster"):
+            imported |= {package, *(f"{package}.{alias.name}" for alias in node.names)}
+    scopes: list[ast.Module | ast.ClassDef | ast.FunctionDef] = [tree]
+    for scope in scopes:
+        scope.body = scope.body[ast.get_docstring(scope, clean=False) is not None :]
+        scopes += [node for node in scope.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+    return ast.dump(tree).encode(), imported
 
 
 def reserve(length: int, dtype: DTypeLike) -> NDArray[Any]:

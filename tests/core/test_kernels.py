@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from typing import NamedTuple
 
 import numba
@@ -51,3 +54,19 @@ def test_compiled_code_is_never_taken_for_that_of_another_source_or_signature(tm
     first.save("ints", "code for ints")
     assert second.load("ints") == "code for ints" and second.load("floats") in (None, "code for floats")
     assert len(list(tmp_path.glob("*.nbc"))) == 2
+
+
+def test_a_kernel_is_compiled_again_when_a_callee_changes_and_not_when_a_comment_does(tmp_path):
+    def result_and_compilations(factor, remark):
+        head = f'"""{remark}"""\n' + "# Another line.\n" * len(remark) + "from kvcluster._core.kernels import *\n"
+        callee = f'@subroutine\ndef scale(x):\n    """{remark}"""\n    return {factor} * x  # {remark}\n'
+        (tmp_path / "kvcluster_callee.py").write_text(head + callee)
+        caller = "from kvcluster_callee import scale\n@kernel\ndef run(x):\n    return scale(x)\n"
+        (tmp_path / "caller.py").write_text(head + caller)
+        code = "from caller import run; print(run(5), len(run.stats.cache_misses))"
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True).split()
+
+    assert result_and_compilations(2, "One") == ["10", "1"]
+    assert result_and_compilations(2, "Another") == ["10", "0"]
+    assert result_and_compilations(3, "Another") == ["15", "1"]
