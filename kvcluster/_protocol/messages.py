@@ -102,7 +102,7 @@ class KeysRequest(Message, kw_only=True):
 
     trace_id: str = ""
     uid: int = 0
-    keys: Blob
+    keys: Blob = NO_BYTES
     # 0 if the caller gave only keys.
     num_tokens: int = 0
 
@@ -115,8 +115,13 @@ class Query(KeysRequest, kw_only=True):
     # The specs to locate. None asks only for the count.
     specs: list[int] | None = None
     pools_version: int = 0
-    # If the same request has been looked up before: how many leading blocks it had then.
-    num_matched: int = -1
+    # The remaining fields change no reply. They let the hit rate count each of an engine's requests once.
+    # Whether another look-up counts this request.
+    is_repeat: bool = False
+    # For a `get` that follows a `match`: the position at which the hits of that `match` ended.
+    num_matched: int | None = None
+    # How many of the hits the engine has loaded, if it knows by now. The cluster is credited only with those.
+    num_loaded: int | None = None
 
 
 class PoolAddress(msgspec.Struct, frozen=True):

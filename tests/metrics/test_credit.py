@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from kvcluster._client.cache.cache import ConnectorCache
 from kvcluster.worker import PrefixTree, TreeStorage
-from tests.events.support import PublishedCluster, get, put, total
+from tests.events.support import BLOCK_BYTES, PublishedCluster, get, put, total
+from tests.harness import MODEL, blocks_for
 from tests.worker.tree.engine import SHAPE, serve, tokens_of
 
 
@@ -12,6 +14,10 @@ from tests.worker.tree.engine import SHAPE, serve, tokens_of
 def cluster():
     with PublishedCluster() as cluster:
         yield cluster
+
+
+def connector_cache(cluster):
+    return ConnectorCache(cluster.stub, "instance", 4, {"kv": BLOCK_BYTES}, MODEL)
 
 
 def hit_tokens(cluster, num_queries):
@@ -31,12 +37,28 @@ def test_a_match_behind_the_engines_own_blocks_and_its_get_are_one_request(clust
 
 
 def test_hits_that_an_engine_does_not_load_earn_nothing(cluster):
-    cache, keys = cluster.cache(), np.arange(1, 6)
+    cache, keys = connector_cache(cluster), np.arange(1, 6)
     put(cache, keys)
     for num_own, num_loaded in [(0, 0), (1, 3), (4, 0)]:
-        cache._count_request(keys, num_own, num_loaded, 20)
+        cache.count_request(keys, num_own, num_loaded, 20)
     assert hit_tokens(cluster, 3) == (20, 12)
     cluster.wait_for_metric(60 - 32, "miss_tokens_total")
+
+
+def test_a_connectors_failed_load_lowers_the_hit_rate_once(cluster):
+    cache, keys = connector_cache(cluster), np.arange(1, 4)
+    put(cache, keys)
+    with open(cluster.pools[0]._directory.arena.path, "r+b") as arena:
+        arena.seek(arena.read().index(blocks_for([2], BLOCK_BYTES).tobytes()))
+        arena.write(b"damaged!")
+    assert cache.match(keys, is_repeat=True) == 3
+    assert get(cache, keys, is_repeat=True) == 1
+    cache.count_request(keys, 0, 1, 12)
+    cluster.wait_for_metric(2, "client_blocks_total", outcome="failed_load")
+    assert hit_tokens(cluster, 1) == (0, 4)
+    # The dashboards show the hits less the failed loads, which must come to the one block that was loaded.
+    assert total(cluster.scrape(), "miss_tokens_total", cause="failed_load") == 0
+    cluster.wait_for_metric(8, "miss_tokens_total")
 
 
 def test_what_a_tree_has_itself_counts_as_the_engines(cluster):

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from kvcluster._client.cache.meter import REPEAT, TOOK_NOTHING, UNMATCHED, Meter
+from kvcluster._client.cache.meter import Meter
 from kvcluster._client.connection.pools import PoolList
 from kvcluster._client.instances import check_integer, check_text, define_instance
 from kvcluster._client.stub.stub import Stub
@@ -21,12 +21,11 @@ from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.keys import as_int64, block_keys, check_num_keys
 from kvcluster._core.records import ROW
 from kvcluster._core.settings.config import DEFAULT_GROUP
-from kvcluster._core.types import Int64Array, Integers, ModelDeployment, PutResult, QueryType, Records
+from kvcluster._core.types import Int64Array, Integers, ModelDeployment, PutResult, Records
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import array, blob
 
 _Reply = TypeVar("_Reply", bound=m.Message)
-_PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 _FIRST_REGISTRATION_S = 2.0
 # Once the cluster has failed to answer, only one call in each interval waits for it, and only briefly.
 _OUTAGE_RETRY_INTERVAL_S = 0.25
@@ -53,6 +52,8 @@ class Cache:
     It can be shared between threads, and pickled. It raises only `ValueError` and `TypeError`, for the caller's own
     mistakes. Any fault of the cluster is a miss or a failed put, and is logged and counted in `counters`.
     """
+
+    _COUNTS_HITS_EARLY = True
 
     def __init__(
         self,
@@ -82,7 +83,7 @@ class Cache:
         self._stub, self._session, self._shared_memory = stub, stub._session, shared_memory
         self._node_id = None if node_id is None else check_text(node_id, "node_id")
         self._spec_bytes = dict(self._definition.specs)
-        self._meter = Meter(self._session, instance_id, self.block_size, self.counters)
+        self._meter = Meter(self._session, instance_id, self.block_size, self.counters, self._COUNTS_HITS_EARLY)
         self._instance: m.Registration | None = None
         # The leader has another id for it if the admin secret joins an instance that a group's secret has registered.
         self._registered_id = instance_id
@@ -138,12 +139,6 @@ class Cache:
         offset = check_integer(offset, "offset")
         return self._match(_query(_checked(keys, offset), offset, num_tokens, is_repeat))
 
-    def _count_request(self, keys: Int64Array, offset: int, num_loaded: int, num_tokens: int) -> None:
-        """Count a request whose look-ups were all repeats, once its engine knows how many blocks it has taken."""
-        query = _query(keys, offset, num_tokens, is_repeat=False)
-        query.num_matched = TOOK_NOTHING - num_loaded
-        self._match(query)
-
     def _match(self, query: m.Query) -> int:
         if not query.keys and not query.num_tokens:
             return 0
@@ -152,9 +147,9 @@ class Cache:
             num_hits = self._call(query, m.Count, started_s + self._timeout_s).count
         except KVClusterError as error:
             self._note_fault(error)
-            self._meter.unanswered(query)
+            self._meter.record_timeout(query)
             num_hits = 0
-        self._meter.matched(query, num_hits, started_s)
+        self._meter.record_match(query, num_hits, started_s)
         return num_hits
 
     def locate(self, keys: Integers) -> dict[str, int]:
@@ -198,14 +193,14 @@ class Cache:
         if offset == len(all_keys) and not num_tokens:
             return 0
         if not is_repeat:
-            query.num_matched = self._meter.num_matched(query.keys, buffers.specs)
+            self._meter.link_to_match(query, buffers.specs)
         deadline_s = self._deadline_s()
         try:
             pools, rows = self._find(query, buffers.specs, deadline_s)
         except KVClusterError as error:
             self._note_fault(error)
-            self._meter.unanswered(query)
-            self._meter.got(query, 0, 0, deadline_s - self._timeout_s)
+            self._meter.record_timeout(query)
+            self._meter.record_get(query, 0, 0, deadline_s - self._timeout_s)
             return 0
         num_hits = num_located = len(rows) // len(buffers.specs)
         if num_hits:
@@ -214,7 +209,7 @@ class Cache:
                 num_hits = int(np.flatnonzero(outcomes)[0]) // len(buffers.specs)
                 self._report_failed_reads(transfer, rows, outcomes, deadline_s)
             buffers.write_back(num_hits)
-        self._meter.got(query, num_located, num_hits, deadline_s - self._timeout_s)
+        self._meter.record_get(query, num_located, num_hits, deadline_s - self._timeout_s)
         return num_hits
 
     def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
@@ -252,7 +247,7 @@ class Cache:
                 raise
             self._note_fault(error)
         result = PutResult(num_stored, num_skipped, num_blocks - num_stored - num_skipped)
-        self._meter.put(result, deadline_s - self._timeout_s)
+        self._meter.record_put(result, deadline_s - self._timeout_s)
         return result
 
     def pin(self, keys: Integers, ttl_s: float) -> bool:
@@ -365,10 +360,26 @@ class Cache:
 
     def _note_fault(self, problem: object) -> None:
         self.counters.num_faults += 1
-        self._meter.fell_back()
+        self._meter.record_fault()
         if self._session.now_s() >= self._log_at_s:
             self._log_at_s = self._session.now_s() + _LOG_INTERVAL_S
             _log.warning("cache %r, fault %d: %s", self.instance_id, self.counters.num_faults, problem)
+
+
+class ConnectorCache(Cache):
+    """A `Cache` for an engine that counts each request itself, after its load, as the vLLM connector does.
+
+    Its `match` and `get` calls must be repeats. A block that fails to load is never counted as a hit, so it is not
+    taken back as a `failed_load` either.
+    """
+
+    _COUNTS_HITS_EARLY = False
+
+    def count_request(self, keys: Int64Array, offset: int, num_loaded: int, num_tokens: int) -> None:
+        """Count a request whose engine had `offset` blocks itself, and has loaded `num_loaded` more."""
+        query = _query(keys, offset, num_tokens, is_repeat=False)
+        query.num_loaded = num_loaded
+        self._match(query)
 
 
 def _checked(keys: Integers, offset: int = 0, num_specs: int = 1) -> Int64Array:
@@ -386,8 +397,7 @@ def _query(keys: Int64Array, offset: int, num_tokens: int, is_repeat: bool) -> m
         num_tokens = check_integer(num_tokens, "num_tokens")
     if not 0 <= num_tokens <= limits.MAX_PROMPT_TOKENS:
         raise ValueError(f"num_tokens must be from 0 to {limits.MAX_PROMPT_TOKENS}, got {num_tokens}")
-    num_matched = REPEAT if is_repeat else UNMATCHED
-    return m.Query(keys=blob(keys), num_tokens=num_tokens, mask=offset, num_matched=num_matched)
+    return m.Query(keys=blob(keys), num_tokens=num_tokens, mask=offset, is_repeat=bool(is_repeat))
 
 
 def _num_blocks(rows: Records) -> int:

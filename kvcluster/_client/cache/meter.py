@@ -5,17 +5,10 @@ from collections import deque
 
 from kvcluster._client.connection.session import Session
 from kvcluster._client.transfer.transfers import Traffic
-from kvcluster._core.limits import MAX_KEYS_PER_CALL
 from kvcluster._core.types import PutResult
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Tally, Timer
 from kvcluster._protocol import messages as m
-
-# As a query's `num_matched`: it is a request of its own, or it never is.
-UNMATCHED = -1
-REPEAT = MAX_KEYS_PER_CALL
-# It is a request of its own whose engine has loaded no block. Each block that it did load subtracts one.
-TOOK_NOTHING = -2
 
 _REPORT_INTERVAL_S = 1.0
 _MAX_MATCHES = 256
@@ -24,10 +17,16 @@ _COMPARED_BYTES = 8 * 1024
 
 
 class Meter:
-    """Counts leave behind a call, on its connection, about once a second. Nothing waits for an answer."""
+    """Counts a `Cache`'s calls. About once a second, a call sends the counts to the leader, which does not reply.
 
-    def __init__(self, session: Session, instance_id: str, block_size: int, traffic: Traffic) -> None:
+    With `counts_hits_early`, a hit is counted when it is looked up, so one that then fails to load is taken back.
+    """
+
+    def __init__(
+        self, session: Session, instance_id: str, block_size: int, traffic: Traffic, counts_hits_early: bool
+    ) -> None:
         self._session, self.instance_id, self._block_size = session, instance_id, block_size
+        self._counts_hits_early = counts_hits_early
         self._tally = tally = Tally()
         self._match_timer, self._get_timer, self._put_timer = (
             tally.timer(metric.CLIENT_SECONDS, call) for call in ("match", "get", "put")
@@ -37,47 +36,48 @@ class Meter:
         # The keys, and the end of the hits, of each `match` whose hits have not been asked for yet.
         self._matches: deque[tuple[m.Blob, int]] = deque(maxlen=_MAX_MATCHES)
 
-    def matched(self, query: m.Query, num_hits: int, started_s: float) -> None:
-        if query.num_matched == UNMATCHED:
+    def record_match(self, query: m.Query, num_hits: int, started_s: float) -> None:
+        if not query.is_repeat and query.num_loaded is None:
             self._matches.appendleft((query.keys[:_COMPARED_BYTES], int(query.mask) + num_hits))
         self._observe(self._match_timer, started_s)
 
-    def num_matched(self, keys: m.Blob, specs: list[int]) -> int:
-        """What the `match` that a `get` follows has found, if there is one."""
+    def link_to_match(self, query: m.Query, specs: list[int]) -> None:
+        """Mark the query of a `get` if its request has been counted already, by a `match` or by another rank."""
         if 0 not in specs:
-            return REPEAT  # Each rank gets its own specs, and one of them speaks for all.
-        head = keys[:_COMPARED_BYTES]
+            query.is_repeat = True  # Each rank gets its own specs, and the one with the first spec counts for all.
+            return
+        head = query.keys[:_COMPARED_BYTES]
         for entry in tuple(self._matches):
-            matched_keys, num_hits = entry
+            matched_keys, num_matched = entry
             if matched_keys.startswith(head):
-                if len(keys) >= 8 * num_hits:
+                if len(query.keys) >= 8 * num_matched:
                     with contextlib.suppress(ValueError):  # Another thread has taken it.
                         self._matches.remove(entry)
-                return num_hits
-        return UNMATCHED
+                query.num_matched = num_matched
+                return
 
-    def got(self, query: m.Query, num_located: int, num_loaded: int, started_s: float) -> None:
+    def record_get(self, query: m.Query, num_located: int, num_loaded: int, started_s: float) -> None:
         self._add(metric.CLIENT_BLOCKS, "loaded", num_loaded)
         num_promised = num_located
-        if query.num_matched != REPEAT:
+        if query.num_matched is not None:
             # Blocks may have gone between the `match` and now.
-            num_promised = max(num_located, _num_promised(query))
+            num_promised = max(num_located, min(query.num_matched, len(query.keys) // 8) - int(query.mask))
         if num_loaded < num_promised:
             self._add(metric.CLIENT_BLOCKS, "failed_load", num_promised - num_loaded)
-            if query.specs and 0 in query.specs:
+            if self._counts_hits_early and query.specs and 0 in query.specs:
                 self._add(metric.MISS_TOKENS, "failed_load", (num_promised - num_loaded) * self._block_size)
         self._observe(self._get_timer, started_s)
 
-    def put(self, result: PutResult, started_s: float) -> None:
+    def record_put(self, result: PutResult, started_s: float) -> None:
         self._add(metric.CLIENT_BLOCKS, "stored", result.num_stored)
         self._add(metric.CLIENT_BLOCKS, "skipped", result.num_skipped)
         self._add(metric.CLIENT_BLOCKS, "save_dropped", result.num_failed)
         self._observe(self._put_timer, started_s)
 
-    def unanswered(self, query: m.Query) -> None:
+    def record_timeout(self, query: m.Query) -> None:
         """No leader has counted this look-up, so its tokens are counted here."""
         self._add(metric.CLIENT_TIMEOUTS)
-        if query.num_matched <= UNMATCHED:
+        if not query.is_repeat and query.num_matched is None:
             num_tokens = max(query.num_tokens, len(query.keys) // 8 * self._block_size)
             num_engine_tokens = int(query.mask) * self._block_size
             self._add(metric.QUERIES)
@@ -85,9 +85,9 @@ class Meter:
             self._add(metric.HIT_TOKENS, "engine", num_engine_tokens)
             self._add(metric.MISS_TOKENS, "timeout", num_tokens - num_engine_tokens)
 
-    def fell_back(self) -> None:
+    def record_fault(self) -> None:
         self._add(metric.CLIENT_FALLBACKS)
-        # The call with the fault may be the last for a long time.
+        # Report at once, at most once a second, because the call with the fault may be the last for a long time.
         if (now_s := self._session.now_s()) >= self._hurry_at_s:
             self._report_at_s, self._hurry_at_s = now_s, now_s + _REPORT_INTERVAL_S
 
@@ -112,7 +112,3 @@ class Meter:
         timer.observe(now_s - started_s)
         if now_s >= self._report_at_s:
             self.report()
-
-
-def _num_promised(query: m.Query) -> int:
-    return min(query.num_matched, len(query.keys) // 8) - int(query.mask)

@@ -18,8 +18,6 @@ from kvcluster._protocol import telemetry as t
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 _CALLS: dict[type, str] = {m.Query: "query", m.StartWrite: "start_write", m.FinishWrite: "finish_write"}
 _METERS_PER_TAKE = 64
-# A `num_matched` of this, or so much less, says how many of its hits an engine has loaded. The rest earn no credit.
-_TOOK_NOTHING = -2
 
 
 @dataclass(slots=True, eq=False)
@@ -86,10 +84,12 @@ class Recorder:
             num_masked, num_mask_bytes = mask.count(1, 0, num_keys), len(mask)
         if query_type != _PREFIX_MATCH:
             num_masked = 0
-        if request.num_matched <= _TOOK_NOTHING:
-            num_hits = min(num_hits, _TOOK_NOTHING - request.num_matched)
-        # A `get` that finds more than its `match` did belongs to a later request.
-        is_repeat = request.num_matched >= (num_masked + num_hits if num_hits else 0)
+        if request.num_loaded is not None:
+            num_hits = min(num_hits, max(0, request.num_loaded))
+        is_repeat = request.is_repeat
+        if not is_repeat and request.num_matched is not None:
+            # A `get` that finds more than its `match` did belongs to a later request.
+            is_repeat = not num_hits or num_masked + num_hits <= request.num_matched
         if not is_repeat:
             if not meter.num_queries:
                 self._queried.append(meter)

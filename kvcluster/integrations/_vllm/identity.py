@@ -6,9 +6,8 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import kvcluster
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.identity import identity_note
@@ -16,6 +15,9 @@ from kvcluster._core.status import Status
 from kvcluster._core.types import ModelDeployment
 from kvcluster._protocol import messages as m
 from kvcluster.integrations._hf_config import without_local_fields
+
+if TYPE_CHECKING:
+    from kvcluster._client.cache.cache import ConnectorCache
 
 # The version of the keys' recipe and of the order of a block's bytes.
 _FORMAT = 2
@@ -50,9 +52,11 @@ class Identity:
     # For each rank's token, the spec of each cache group that it has layers of.
     specs_by_token: dict[str, dict[int, str]]
 
-    def open(self, stub: Stub, moves_blocks: bool = True) -> "kvcluster.Cache":
+    def open(self, stub: Stub, moves_blocks: bool = True) -> "ConnectorCache":
         """A cache that only looks blocks up need not map the pools' memory."""
-        return kvcluster.Cache(
+        from kvcluster._client.cache.cache import ConnectorCache  # This loads numba.
+
+        return ConnectorCache(
             stub,
             self.instance_id,
             self.block_size,

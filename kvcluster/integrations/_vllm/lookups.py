@@ -5,12 +5,14 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-import kvcluster
 from kvcluster._core.types import Int64Array
+
+if TYPE_CHECKING:
+    from kvcluster._client.cache.cache import ConnectorCache
 
 _PROBE_INTERVAL_S = 0.25
 _FIRST_PROBE_S = 1.0
@@ -42,7 +44,7 @@ class Lookups:
         self._queue: queue.SimpleQueue[_Question | Usage | None] = queue.SimpleQueue()
         self.is_started = self.is_up = False
 
-    def start(self, open_cache: "Callable[[], kvcluster.Cache]") -> None:
+    def start(self, open_cache: "Callable[[], ConnectorCache]") -> None:
         """The engine's instance is known. Until now, every look-up has missed."""
         self.is_started = self.is_up = True
         threading.Thread(target=self._serve, args=(open_cache,), name="kvcluster-lookups", daemon=True).start()
@@ -71,7 +73,7 @@ class Lookups:
     def close(self) -> None:
         self._queue.put(None)
 
-    def _serve(self, open_cache: "Callable[[], kvcluster.Cache]") -> None:
+    def _serve(self, open_cache: "Callable[[], ConnectorCache]") -> None:
         try:
             cache = open_cache()
         except ValueError as error:
@@ -91,9 +93,9 @@ class Lookups:
                 if isinstance(item, _Question):
                     item.answer.set_result(self._match(cache, item.keys) if self.is_up else None)
                 elif self.is_up:
-                    cache._count_request(*item)
+                    cache.count_request(*item)
 
-    def _match(self, cache: "kvcluster.Cache", keys: Int64Array) -> int | None:
+    def _match(self, cache: "ConnectorCache", keys: Int64Array) -> int | None:
         if not len(keys):
             return 0
         num_faults = cache.counters.num_faults

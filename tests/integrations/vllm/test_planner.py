@@ -31,7 +31,7 @@ class SlowCache(contextlib.nullcontext):
             self.asked.append(keys.tolist())
         return min(self.num_hits, len(keys))
 
-    def _count_request(self, keys, offset, num_loaded, num_tokens):
+    def count_request(self, keys, offset, num_loaded, num_tokens):
         self.counted.append((offset, num_loaded, num_tokens))
 
 
