@@ -72,7 +72,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = read_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
         check_engine(vllm_config, kv_cache_config)
-        self._has_company = find_caller("MultiConnector") is not None
+        self._is_in_multi_connector = find_caller("MultiConnector") is not None
         self._planner: Planner | None = None
         self._mover: Mover | None = None
         self._has_identity = False
@@ -120,7 +120,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
             saves=transfer.is_kv_producer and not reason,
             drops_last_block=config.speculative_config is not None,
             batch_tokens=BATCH_TOKENS if _steps_while_idle() else 0,
-            has_company=self._has_company,
+            is_in_multi_connector=self._is_in_multi_connector,
         )
         if self._own_role.loads:
             policies.make_loads_safe(config)
@@ -243,7 +243,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._unchecked_claims: set[Claim] = set()
         self._num_passes = 0
         # In vLLM 0.32, `MultiConnector` passes on one handshake, which must be left to a connector such as NIXL's.
-        self._shakes_hands = not self._has_company or hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
+        self._shakes_hands = not self._is_in_multi_connector or hasattr(
+            multi_connector, "MultiKVConnectorHandshakeMetadata"
+        )
         if self._vllm_config.lora_config is not None:
             loaded_adapters.watch_adapter_loads()
 

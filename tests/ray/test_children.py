@@ -12,7 +12,7 @@ print(kvcluster.connect(timeout_s=60).get_instance_info("", "absent")[0].name, "
 """
 
 # As on a Ray that kvcluster did not start.
-WITHOUT_A_KEEPER = "from kvcluster._ray import control; control.folder_of_keeper = lambda _: None" + BY_NAME
+WITHOUT_A_KEEPER = "from kvcluster._ray.private_ray import control; control.folder_of_keeper = lambda _: None" + BY_NAME
 
 WITHOUT_THE_TOKEN = """
 import sys, grpc

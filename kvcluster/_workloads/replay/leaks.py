@@ -13,7 +13,7 @@ _MAX_CALL_BLOCKS = 256
 _MAX_CALL_BYTES = 16 << 20
 
 
-def count_leaked_bytes(private: PrivateCluster, stub: Stub, block_bytes: int, patience_s: float = 60.0) -> int:
+def count_leaked_bytes(private: PrivateCluster, stub: Stub, block_bytes: int, timeout_s: float = 60.0) -> int:
     """Trim every instance, once all clients have gone. Return the bytes that then stay taken or cannot be used."""
     for instance in private.wait_until_whole().instances:
         wait_for(partial(stub.trim_cache, instance_id=instance.instance_id), "a trim")
@@ -25,7 +25,7 @@ def count_leaked_bytes(private: PrivateCluster, stub: Stub, block_bytes: int, pa
         return max(in_pools, in_groups, status.num_open_writes * block_bytes)
 
     with suppress(TimeoutError):
-        wait_for(lambda: taken_bytes() == 0, "capacity to come back", patience_s)
+        wait_for(lambda: taken_bytes() == 0, "capacity to come back", timeout_s)
     return max(taken_bytes(), _unusable_bytes(private, stub, block_bytes))
 
 

@@ -34,10 +34,10 @@ class Binding:
         self._num_changing_calls = 0
         self.latest = bind()
 
-    def obstacle(self, watch: Watch) -> str | None:
+    def bypass_reason(self, watch: Watch) -> str | None:
         """Why no instance can be named for the model as it is now."""
         is_restless = self._num_changing_calls >= _MAX_CHANGING_CALLS
-        return watch.survey.obstacle or ("a model that changes during every call" if is_restless else None)
+        return watch.survey.bypass_reason or ("a model that changes during every call" if is_restless else None)
 
     def end_call(self, watch: Watch) -> None:
         self._num_changing_calls = self._num_changing_calls + 1 if watch.has_seen_a_change() else 0

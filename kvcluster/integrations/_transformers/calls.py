@@ -41,7 +41,7 @@ class Call:
         return max(self.setting("num_beams") or 1, self.setting("num_return_sequences") or 1)
 
     @property
-    def obstacle(self) -> str | None:
+    def bypass_reason(self) -> str | None:
         """Why this call's KV is not that of its tokens alone, or cannot be put in or taken out."""
         for name, value in self._arguments.items():
             if name not in _KNOWN_ARGUMENTS and value is not None:
@@ -56,10 +56,10 @@ class Call:
             return "use_cache=False"
         if (self.setting("num_beam_groups") or 1) > 1:
             return "the setting num_beam_groups"
-        return self.model_obstacle
+        return self.model_bypass_reason
 
     @property
-    def model_obstacle(self) -> str | None:
+    def model_bypass_reason(self) -> str | None:
         for name, module in self._model.named_modules():
             if module.training and type(module) not in _SAME_IN_TRAINING:
                 return f"{name or 'a model'} in training mode (call `model.eval()`)"

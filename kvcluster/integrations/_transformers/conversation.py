@@ -59,13 +59,13 @@ class Conversation:
         new_tokens, before, num_shifts = one_sequence(input_ids), self.tokens, self.num_shifts
         watch = Watch(self._binding.model)
         self._check(arguments, has_tokens=bool(before or new_tokens))
-        obstacle = self._binding.obstacle(watch)
-        bound = self._binding.latest if obstacle else self._binding.current(watch.survey)
-        if obstacle or self._is_stale or bound is not self._bound:
+        reason = self._binding.bypass_reason(watch)
+        bound = self._binding.latest if reason else self._binding.current(watch.survey)
+        if reason or self._is_stale or bound is not self._bound:
             self._bound = bound
             self._start_over(before)
-        if obstacle:
-            self._warn(f"a conversation computes all its text in every turn, because of {obstacle}")
+        if reason:
+            self._warn(f"a conversation computes all its text in every turn, because of {reason}")
             self._is_private = self._is_stale = True
         try:
             self._watch = watch
@@ -97,8 +97,8 @@ class Conversation:
 
     def _check(self, arguments: dict[str, Any], has_tokens: bool) -> None:
         call, mask = Call(self._bound.layers.model, arguments), arguments.get("attention_mask")
-        if obstacle := call.obstacle:
-            raise ValueError(f"a conversation cannot run with {obstacle}")
+        if reason := call.bypass_reason:
+            raise ValueError(f"a conversation cannot run with {reason}")
         if call.num_copies > 1 or call.setting("guidance_scale") not in (None, 1):
             raise ValueError(
                 "a conversation is one sequence: it takes no beams, num_return_sequences or guidance_scale"

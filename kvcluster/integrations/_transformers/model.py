@@ -98,16 +98,16 @@ class CachedModel:
 
     def _generate(self, input_ids: Any, salt: Salt, arguments: dict[str, Any], watch: Watch) -> Any:
         call = Call(self.model, arguments)
-        if obstacle := call.obstacle or self._binding.obstacle(watch):
-            return self._generate_uncached(obstacle, input_ids, arguments)
+        if reason := call.bypass_reason or self._binding.bypass_reason(watch):
+            return self._generate_uncached(reason, input_ids, arguments)
         if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or not input_ids.numel():
             return self._generate_uncached("a prompt that is not a batch of token ids", input_ids, arguments)
         bound, mask = self._binding.current(watch.survey), call.attention_mask(input_ids)
         paddings = left_paddings(input_ids, mask)
         if paddings is None or (any(paddings) and not bound.layers.ignores_padding):
             return self._generate_uncached("this attention mask", input_ids, arguments)
-        if obstacle := _length_obstacle(bound, input_ids.shape[1]):
-            return self._generate_uncached(obstacle, input_ids, arguments)
+        if reason := _length_bypass_reason(bound, input_ids.shape[1]):
+            return self._generate_uncached(reason, input_ids, arguments)
 
         prompts = [row[padding:] for row, padding in zip(input_ids.tolist(), paddings, strict=True)]
         with ExitStack() as stack:
@@ -123,7 +123,7 @@ class CachedModel:
                 # The answer is the start of the next prompt. The last token has not been through the model.
                 prompts = [sequences[0, paddings[0] : cache.get_seq_length()].tolist()]
             has_news = any(prefix.lacks_blocks_of(tokens) for prefix, tokens in zip(prefixes, prompts, strict=True))
-            if has_news and not _length_obstacle(bound, cache.get_seq_length()) and bound.has_computed(watch):
+            if has_news and not _length_bypass_reason(bound, cache.get_seq_length()) and bound.has_computed(watch):
                 for row, (prefix, tokens, padding) in enumerate(zip(prefixes, prompts, paddings, strict=True)):
                     prefix.publish(cache, tokens, row * call.num_copies, padding)
         return output
@@ -133,10 +133,10 @@ class CachedModel:
         tokens = one_sequence(input_ids)
         with self._turn:
             watch = Watch(self.model)
-            unshareable = self._binding.obstacle(watch)
+            unshareable = self._binding.bypass_reason(watch)
             bound = self._binding.latest if unshareable else self._binding.current(watch.survey)
-            if obstacle := Call(self.model, {}).model_obstacle or _length_obstacle(bound, len(tokens)):
-                raise ValueError(f"blocks cannot be cached with {obstacle}")
+            if reason := Call(self.model, {}).model_bypass_reason or _length_bypass_reason(bound, len(tokens)):
+                raise ValueError(f"blocks cannot be cached with {reason}")
             if unshareable:
                 self._warn_once(f"prefill stored nothing, because of {unshareable}")
             elif tokens:
@@ -162,9 +162,9 @@ class CachedModel:
             self._warn_once("prompts exceed device_tokens, so only their start is cached")
         return SharedPrefix(bound.tree, bound.layers, tokens, salt, max_blocks)
 
-    def _generate_uncached(self, obstacle: str, input_ids: Any, arguments: dict[str, Any]) -> Any:
+    def _generate_uncached(self, reason: str, input_ids: Any, arguments: dict[str, Any]) -> Any:
         output = self.model.generate(input_ids, **arguments)
-        self._warn_once(f"generate ran without the prefix cache, because of {obstacle}")
+        self._warn_once(f"generate ran without the prefix cache, because of {reason}")
         return output
 
     def _warn_once(self, text: str) -> None:
@@ -182,7 +182,7 @@ def _load(layers: Layers, prefixes: list[SharedPrefix], paddings: list[int]) -> 
     return layers.make_cache([prefix.read(length - n) for prefix, n in zip(prefixes, masked, strict=True)], masked)
 
 
-def _length_obstacle(bound: Bound, num_tokens: int) -> str | None:
+def _length_bypass_reason(bound: Bound, num_tokens: int) -> str | None:
     limit = bound.layers.kv.stable_tokens
     if limit is None or num_tokens <= limit:
         return None

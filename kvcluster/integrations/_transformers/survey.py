@@ -38,7 +38,7 @@ class Survey:
 
     def __init__(self, model: Any) -> None:
         # Why nothing can say what this model computes, if that is so.
-        self.obstacle: str | None = None
+        self.bypass_reason: str | None = None
         # What `state_dict` holds, by name, and all other tensors. A tensor is listed once.
         self.weights: dict[str, Any] = {}
         self.other_tensors: list[Any] = []
@@ -69,7 +69,7 @@ class Survey:
         )
 
     def agrees_with(self, other: "Survey") -> bool:
-        fields = operator.attrgetter("description", "obstacle", "weight_versions", "_modes", "_num_switches")
+        fields = operator.attrgetter("description", "bypass_reason", "weight_versions", "_modes", "_num_switches")
         return bool(fields(self) == fields(other))
 
     def _read_versions(self) -> list[tuple[int, int, int]]:
@@ -79,7 +79,7 @@ class Survey:
         ]
 
     def _refuse(self, reason: str) -> None:
-        self.obstacle = self.obstacle or reason
+        self.bypass_reason = self.bypass_reason or reason
 
     def _watch(self, container: Any) -> Any:
         """Returns a copy, which another thread cannot change while it is read."""

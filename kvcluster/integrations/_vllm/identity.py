@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.identity import identity_note
-from kvcluster._core.status import Status
 from kvcluster._core.types import ModelDeployment
-from kvcluster._protocol import messages as m
 from kvcluster.integrations._hf_config import without_local_fields
 
 if TYPE_CHECKING:
@@ -110,10 +108,10 @@ def prepare_for_instance(stub: Stub, group: str) -> None:
 
     compile_kernels()
     try:
-        report = stub._session.call(m.GetStatus(), m.StatusReport, stub._session.now_s() + _STATUS_TIMEOUT_S)
+        status = stub.shared_session.status(stub.shared_session.now_s() + _STATUS_TIMEOUT_S)
     except KVClusterError:
         return
-    if all(each.name != group for each in Status.model_validate_json(report.json).groups):
+    if all(each.name != group for each in status.groups):
         raise ValueError(f"instance group {group!r} does not exist")
 
 

@@ -40,7 +40,7 @@ class Role:
     # Decoded blocks wait until there are this many tokens of them.
     batch_tokens: int = BATCH_TOKENS
     # Other connectors work beside this one.
-    has_company: bool = False
+    is_in_multi_connector: bool = False
 
 
 @dataclass(slots=True)
@@ -91,7 +91,7 @@ class Planner:
         self._block_size = geometry.block_size
         self._backlogs = Backlogs(geometry, ledger, lambda: lookups.is_up, role.batch_tokens)
         self._requests: dict[str, _Progress] = {}
-        self._patience_s = _WAIT_PER_STEP_S
+        self._wait_left_s = _WAIT_PER_STEP_S
         # Hashes that a request has given up on. While a thread is stuck in one, no other request waits.
         self._overdue: list[futures.Future[Any]] = []
         self._num_reports = self._num_passes = self._last_claiming_pass = 0
@@ -132,7 +132,7 @@ class Planner:
         request_id, progress = request.request_id, self._requests.get(request.request_id) or self._admit(request)
         if progress.awaits_pages:
             progress.awaits_pages = False
-            if self._role.has_company:
+            if self._role.is_in_multi_connector:
                 self._provenance.forget_pages(
                     request_id, progress.num_local_blocks * self._block_size, request.num_tokens
                 )
@@ -170,7 +170,7 @@ class Planner:
 
     def plan_step(self, num_scheduled_tokens: Mapping[str, int], preempted_ids: Collection[str] = ()) -> Step:
         """The jobs of this step. Its saves may be of blocks that it fills."""
-        self._patience_s = _WAIT_PER_STEP_S
+        self._wait_left_s = _WAIT_PER_STEP_S
         self._backlogs.release(preempted_ids)
         claims: set[Claim] = set()
         for request_id, num_tokens in num_scheduled_tokens.items():
@@ -269,7 +269,9 @@ class Planner:
             request, "skip_reading_prefix_cache", False
         )
         # `MultiConnector` loads through the first that offers anything, and a prefill engine has the whole prompt.
-        has_remote_prefill = self._role.has_company and (request.kv_transfer_params or {}).get("do_remote_prefill")
+        has_remote_prefill = self._role.is_in_multi_connector and (request.kv_transfer_params or {}).get(
+            "do_remote_prefill"
+        )
         is_first_try = progress.loaded_in_run != request.num_preemptions
         return self._role.loads and is_first_try and not needs_every_token and not has_remote_prefill
 
@@ -292,10 +294,10 @@ class Planner:
         return True
 
     def _wait_for(self, future: "futures.Future[Any]") -> bool:
-        if not future.done() and self._patience_s > 0:
+        if not future.done() and self._wait_left_s > 0:
             started_s = time.monotonic()
-            futures.wait([future], min(self._patience_s, self._timeout_s))
-            self._patience_s -= time.monotonic() - started_s
+            futures.wait([future], min(self._wait_left_s, self._timeout_s))
+            self._wait_left_s -= time.monotonic() - started_s
         return future.done()
 
     def _count_lookup(self, progress: _Progress) -> None:

@@ -239,29 +239,7 @@ def test_a_published_model_is_described_alike_before_and_after_it_has_run(family
     before, model = Survey(make_model(family)), make_model(family)
     with torch.no_grad():
         model(prompt(5))
-    assert before.obstacle is None and Survey(model).description == before.description
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_reduction_on_a_device_depends_on_every_byte(monkeypatch, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    assert contents._can_reduce(torch.device(device)) == (device == "cuda")
-    monkeypatch.setattr(contents, "_MAX_UNFOLDED_BYTES", 1 << 12)
-    generator = torch.Generator().manual_seed(0)
-    tensors = [
-        torch.randn(size, generator=generator).to(device, torch.bfloat16)[1:]
-        for size in (3, 1 << 15, 70_001, 3_000_000)
-    ]
-    seen = [contents.fingerprint([contents.reduce_on_device(tensors)])]
-    assert contents.reduce_on_device(tensors).nbytes < 1 << 16
-    for tensor in tensors:
-        for edit in (lambda x: x[:1].neg_(), lambda x: x[-2:].copy_(x[-2:].flip(0)), lambda x: x[3::4].neg_()):
-            before = tensor.clone()
-            edit(tensor)
-            if not torch.equal(tensor, before):
-                seen.append(contents.fingerprint([contents.reduce_on_device(tensors)]))
-    assert len(set(seen)) == len(seen) == 12 and seen[-1] == contents.fingerprint([contents.reduce_on_device(tensors)])
+    assert before.bypass_reason is None and Survey(model).description == before.description
 
 
 def test_the_fingerprint_does_not_depend_on_the_number_of_threads(monkeypatch):

@@ -118,7 +118,7 @@ def test_a_call_that_cannot_use_the_cache_neither_loads_nor_stores(model, argume
     assert reason in caplog.text and len(cached.tree.peek(prompt(12)[0])) == 1
 
 
-def test_the_outdated_cache_setting_of_gemmas_checkpoints_is_no_obstacle():
+def test_the_outdated_cache_setting_of_gemmas_checkpoints_is_no_bypass_reason():
     cached = wrap(make_model("gemma2"))
     cached.model.generation_config.cache_implementation = "hybrid"
     assert [first_step(cached, prompt(10)) for _ in range(2)] == [10, 2]

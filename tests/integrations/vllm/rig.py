@@ -117,11 +117,11 @@ class Rig:
         self, cluster, model, layers=TWO_LAYERS, num_ranks=1, num_pages=96, layout="LBNHC", is_async=False, **extra
     ):
         tolerates_faults = extra.pop("tolerates_faults", False)
-        company = extra.pop("company", None)
+        connectors = extra.pop("connectors", None)
         transfer = transfer_config(cluster, **extra.pop("settings", {})) | extra
-        if company is not None:
+        if connectors is not None:
             transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"} | {
-                "kv_connector_extra_config": {"connectors": company(transfer)}
+                "kv_connector_extra_config": {"connectors": connectors(transfer)}
             }
         config = make_config(model, transfer, num_ranks, num_pages, layout, is_async)
         config.parallel_config.enable_fault_tolerance = tolerates_faults

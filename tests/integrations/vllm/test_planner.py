@@ -315,7 +315,7 @@ def test_an_adapters_blocks_wait_until_every_rank_has_confirmed_it(roomy, tmp_pa
     assert (roomy.take_saves(), roomy.held) == (([], []) if wrong_rank else ([(0, [1, 2])], [1, 2]))
 
 
-@pytest.mark.parametrize("scheduler", [Role(has_company=True)], indirect=True)
+@pytest.mark.parametrize("scheduler", [Role(is_in_multi_connector=True)], indirect=True)
 def test_a_remote_prefill_goes_first_and_what_builds_on_it_is_not_saved(scheduler):
     scheduler.start("earlier owner of the page")
     scheduler.cache.num_hits, request = 1, make_request(range(9), kv_transfer_params={"do_remote_prefill": True})

@@ -154,7 +154,7 @@ def test_an_engine_serves_and_misses_until_every_rank_knows_its_weights(start):
 def test_beside_a_connector_that_needs_the_handshake(start, monkeypatch, is_first):
     monkeypatch.setattr("kvcluster.integrations.vllm._own_place", lambda: (0, 0))
     other = {"kv_connector": "Peer", "kv_connector_module_path": PeerHello.__module__, "kv_role": "kv_both"}
-    rig, tokens = start(company=lambda own: [own, other] if is_first else [other, own], is_async=True), prompt(0, 40)
+    rig, tokens = start(connectors=lambda own: [own, other] if is_first else [other, own], is_async=True), prompt(0, 40)
     assert rig.connector.sub_connectors[is_first].peers == {0: PeerHello()}
     assert rig.scheduler.recompute_kv_load_failures and rig.scheduler.defer_block_free
     assert [rig.run(tokens)["loaded_tokens"] for _ in range(2)] == [0, 32]
@@ -169,7 +169,7 @@ def test_what_builds_on_another_connectors_load_is_not_saved(start, monkeypatch)
         extra = own["kv_connector_extra_config"] | {"group": "team"}
         return own | {"kv_role": "kv_consumer", "kv_connector_extra_config": extra}
 
-    rig = start(company=lambda own: [own, in_team(own)])
+    rig = start(connectors=lambda own: [own, in_team(own)])
     assert rig.run(tokens)["loaded_tokens"] == 32
     assert not rig.counts["saved_tokens"] and not rig.run(tokens, keep_own_cache=True)["saved_tokens"]
     assert rig.run(prompt(1, 40))["saved_tokens"] == 32
