@@ -80,7 +80,7 @@ class LocalCluster:
             for index in range(self.config.num_managers):
                 self.start_manager(index)
             self.stub = self.connect()
-            self.admin = Admin(self.stub)
+            self.admin = Admin(self.stub.shared_session)
             self.wait_for_pools()
         except BaseException:
             self.close()

@@ -52,7 +52,7 @@ def open_admin(name: str | None, config_file: Path | None) -> "Admin":
     from kvcluster._client.admin.admin import Admin
 
     stub = open_stub(name, config_file)
-    admin = Admin(stub)
+    admin = Admin(stub.shared_session)
     admin.status()  # A cluster that is not there is reported soon.
     stub.timeout_s = _TIMEOUT_S
     return admin

@@ -1,4 +1,4 @@
-"""An instance's definition, from a caller's arguments and back."""
+"""Checks of a caller's arguments about an instance, and the definitions and requests that are made from them."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.settings.config import describe_invalid
 from kvcluster._core.types import InstanceInfo, ModelDeployment, QueryType
+from kvcluster._protocol import messages as m
 
 
 def define_instance(
@@ -56,6 +57,15 @@ def instance_info(definition: InstanceDefinition) -> InstanceInfo:
         location_spec_groups={name: list(members) for name, members in definition.spec_groups},
         default_query_type=QueryType(definition.default_query_type),
     )
+
+
+def trim_request(instance_id: str | None, begin_s: float | None, end_s: float | None, call_id: int) -> m.Trim:
+    if instance_id is not None:
+        instance_id = check_text(instance_id, "instance_id")
+    elif (begin_s, end_s) != (None, None):
+        raise ValueError("a time range needs an instance_id")
+    begin_us, end_us = (None if s is None else round(max(-1.0, min(float(s), 1e12)) * 1e6) for s in (begin_s, end_s))
+    return m.Trim(instance_id=instance_id, begin_us=begin_us, end_us=end_us, call_id=call_id)
 
 
 def check_text(value: object, what: str) -> str:

@@ -5,7 +5,7 @@ import struct
 import msgspec
 
 from kvcluster._core.limits import MAX_FRAME_BYTES
-from kvcluster._protocol.codec import decoder, encoder
+from kvcluster._protocol import codec
 from kvcluster._protocol.messages import Message
 
 LENGTH = struct.Struct("<I")
@@ -16,7 +16,7 @@ class ProtocolError(ConnectionError):
 
 
 def encode_frame(message: Message) -> bytes:
-    body = encoder.encode(message)
+    body = codec.encoder.encode(message)
     return LENGTH.pack(len(body)) + body
 
 
@@ -28,7 +28,7 @@ def check_length(num_bytes: int) -> int:
 
 def decode_body(body: bytes | bytearray | memoryview) -> Message:
     try:
-        return decoder.decode(body)
+        return codec.decoder.decode(body)
     # A decoder may allocate whatever length a list claims.
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError, MemoryError) as error:
         raise ProtocolError(f"malformed message: {error}") from None

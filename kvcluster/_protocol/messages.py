@@ -1,6 +1,7 @@
 """The protocol's messages: MessagePack arrays, tagged by class name, with arrays of records as raw bytes.
 
-Fields are positional. To stay compatible, only append fields, with defaults; anything else needs a new version.
+Fields are positional on the wire. A peer of another `PROTOCOL_VERSION` is refused at the handshake, so raise that
+when a release changes a message.
 """
 
 from typing import Any, cast
@@ -14,7 +15,7 @@ from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.errors import invalid_argument
 from kvcluster._core.types import QueryType
 
-PROTOCOL_VERSIONS = (1,)
+PROTOCOL_VERSION = 2
 
 # Decoding to a bytearray gives a writable array, which spares compiling each kernel again for read-only ones.
 Blob = bytearray
@@ -190,10 +191,12 @@ class InspectedLocation(msgspec.Struct, array_like=True, frozen=True):
     parts: list[tuple[int, int]]
 
 
-class Inspected(Message, kw_only=True):
-    """For each unselected position, its locations from oldest to newest."""
+# Each position that the mask does not select, with its locations from oldest to newest.
+InspectedBlocks = list[tuple[int, list[InspectedLocation]]]
 
-    blocks: list[tuple[int, list[InspectedLocation]]]
+
+class Inspected(Message, kw_only=True):
+    blocks: InspectedBlocks
 
 
 class Remove(KeysRequest, kw_only=True):

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.settings.shared_files import GroupPolicy, Storage
+from kvcluster._protocol import codec
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import Blob, Message
 
@@ -51,7 +52,7 @@ class Placed(Message, kw_only=True):
 class InspectedFiles(Message, kw_only=True):
     """`blocks` is as in `Inspected`, but the second number of a part is its index in `places`."""
 
-    blocks: list[tuple[int, list[m.InspectedLocation]]]
+    blocks: m.InspectedBlocks
     places: Blob
     storages: list[Storage]
 
@@ -119,3 +120,7 @@ class ListGroupInstances(Message, kw_only=True):
 
 class GroupInstances(Message, kw_only=True):
     definitions: list[InstanceDefinition]
+
+
+# This must come after the last message.
+codec.register_messages()

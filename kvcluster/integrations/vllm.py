@@ -129,7 +129,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._reachable_model: ReachableModel | None = None
         self._is_watching = False
         self._stub: Stub = self._settings.connect()
-        self._group = self._stub._meant_group(self._settings.group)
+        self._group = self._stub.shared_session.resolve_group(self._settings.group)
 
     @property
     def _plans(self) -> Planner:

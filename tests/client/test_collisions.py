@@ -49,7 +49,7 @@ def test_a_drained_block_does_not_take_the_parent_of_a_later_put(has_disk, tmp_p
         cache = cluster.cache(node_id="node-1")
         for keys in (SECOND[2:], FIRST):
             cache.put(keys, content(keys))
-        assert drains.drain(Admin(cluster.connect()), "node-1", 20).num_moved == 5
+        assert drains.drain(Admin(cluster.connect().shared_session), "node-1", 20).num_moved == 5
         assert (num_right(cache, SECOND[2:]), num_right(cache, FIRST)) == (2, 2)
 
 
@@ -58,7 +58,7 @@ def test_the_parts_of_a_drained_block_keep_their_own_parents():
         cache = cluster.cache(specs={"tp0": 4096, "tp1": 4096}, node_id="node-1")
         cache.put(FIRST, {"tp0": content(FIRST)})
         cache.put(SECOND, {"tp1": content(SECOND)})
-        assert drains.drain(Admin(cluster.connect()), "node-1", 20).num_moved == 8
+        assert drains.drain(Admin(cluster.connect().shared_session), "node-1", 20).num_moved == 8
         out = np.zeros((1, 4096), np.uint8)
         assert cache.get(SECOND[:3], {"tp1": out}, 2, parents=parent_keys(SECOND[:3])) == 1
         assert cache.get(FIRST[:3], {"tp1": out}, 2, parents=parent_keys(FIRST[:3])) == 0

@@ -16,6 +16,7 @@ from kvcluster._manager.consensus import state
 from kvcluster._optimizer.traces import read_trace
 from kvcluster._pool.disk import folder as disk_folder
 from kvcluster._protocol import frames, handshake
+from kvcluster._protocol.messages import PROTOCOL_VERSION
 from kvcluster._ray.runs import read_run
 from kvcluster.worker import ShardView
 from tests.compatibility import samples
@@ -108,6 +109,13 @@ def test_blocks_of_the_prefix_tree_of_shards_and_of_a_relay(sample):
 
 def test_handshake_and_frames(sample):
     wire = msgspec.msgpack.decode((sample / "wire.msgpack").read_bytes())
+    if (version := handshake.HELLO.unpack(wire["hello"])[2]) != PROTOCOL_VERSION:
+        # Verdict 1 and the server's version are what that release's client needs to say why it is refused.
+        refusal, proof = handshake.challenge_for(wire["hello"], samples.SECRET)
+        assert (refusal[:8], len(refusal), proof) == (b"kvcl\1\0" + PROTOCOL_VERSION.to_bytes(2, "little"), 56, None)
+        with pytest.raises(handshake.HandshakeRefused, match=f"server speaks protocol version {version}"):
+            handshake.proof_for(wire["hello"], wire["challenge"], wire["secret"])
+        return
     assert handshake.proof_for(wire["hello"], wire["challenge"], wire["secret"]) == wire["proof"]
     challenge, proof = handshake.challenge_for(wire["hello"], samples.SECRET)
     assert handshake.proof_for(wire["hello"], challenge, wire["secret"]) == proof

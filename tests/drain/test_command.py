@@ -48,7 +48,7 @@ def test_nodes_that_leave_together_send_each_other_nothing():
         cluster.cache(node_id="node-2").put(keys, blocks_for(keys, 4096))
         # The roomiest target is then the other node that leaves.
         cluster.cache(node_id="node-0").put([99], blocks_for([99], 4096))
-        reports = drains.drain_together(Admin(cluster.stub), ["node-2", "node-1"], 60)
+        reports = drains.drain_together(Admin(cluster.stub.shared_session), ["node-2", "node-1"], 60)
         assert [(report.num_moved, report.num_left) for report in reports] == [(50, 0), (0, 0)]
 
 

@@ -55,4 +55,4 @@ def has_loaded_ray():
 if "KVCLUSTER_ADDRESS" in os.environ:
     stub = kvcluster.connect()
     cache = open_cache(stub)
-    admin = Admin(stub)
+    admin = Admin(stub.shared_session)

@@ -23,6 +23,7 @@ from kvcluster._net.sockets import split_address
 from kvcluster._protocol import admin_messages, codec
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.frames import LENGTH, FrameParser, ProtocolError, encode_frame
+from kvcluster._tair import messages as f  # noqa: F401  # It adds the gateway's messages to the decoder.
 from tests.client.support import Instance, assert_gets
 from tests.harness import LocalCluster, blocks_for, wait_until
 from tests.net.support import ask, dial, read_to_end, shake_hands

@@ -18,7 +18,7 @@ from kvcluster._protocol import handshake
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.frames import LENGTH, encode_frame
 from kvcluster._protocol.handshake import HandshakeRefused
-from tests.harness import LocalCluster, wait_until
+from tests.harness import LocalCluster, blocks_for, wait_until
 from tests.net.support import ask, dial, read_to_end, serving, shake_hands, soon
 
 
@@ -68,12 +68,21 @@ def test_a_stranger_is_sent_nothing(sock):
     assert read_to_end(sock) == b""
 
 
-@pytest.mark.parametrize(("versions", "is_welcome"), [((1, 9), True), ((8, 9), False)])
+@pytest.mark.parametrize(("versions", "is_welcome"), [((1, 9), True), ((8, 9), False), ((1, 1), False)])
 def test_a_version_is_agreed_or_the_mismatch_is_named(cluster, sock, versions, is_welcome):
     hello = handshake.HELLO.pack(b"kvcl", *versions, bytes(16), bytes(16))
     sock.sendall(hello)
-    with contextlib.nullcontext() if is_welcome else pytest.raises(HandshakeRefused, match="protocol version 1"):
+    with contextlib.nullcontext() if is_welcome else pytest.raises(HandshakeRefused, match="protocol version 2"):
         assert handshake.proof_for(hello, sock.recv(4096), cluster.run.secret)
+
+
+def test_a_cache_of_an_older_version_misses_and_says_why(cluster, monkeypatch, caplog):
+    blocks = blocks_for([1], 4096)
+    assert cluster.cache("older").put([1], blocks).num_stored == 1
+    monkeypatch.setattr(handshake, "new_hello", lambda _: handshake.HELLO.pack(b"kvcl", 1, 1, bytes(16), bytes(16)))
+    cache = cluster.cache("older", stub=cluster.connect(timeout_s=600))
+    assert (cache.match([1]), cache.get([1], blocks), cache.put([1], blocks).num_failed) == (0, 0, 1)
+    assert "the server speaks protocol version 2" in caplog.text
 
 
 def test_an_oversized_frame_is_refused_on_its_length_alone(cluster, sock):

@@ -46,11 +46,13 @@ class Client:
         self.world, self.process, self.node_id = world, process, node_id
         self._history, self._scheduler = world.history, world.scheduler
         network = FakeNetwork(world.wires, process, self._on_reply)
-        self.stub = Stub(timeout_s=timeout_s)
-        self.stub._session = Session(addresses or (), "", None if addresses else world.discover, network)
-        self.stub._registrations = Registrations(self.stub._session)
-        self.stub._session.random.seed(self._scheduler.random.getrandbits(64))
-        self.admin = Admin(self.stub)
+        self.stub = Stub()
+        self.stub.shared_session = Session(
+            addresses or (), "", None if addresses else world.discover, timeout_s, network
+        )
+        self.stub._registrations = Registrations(self.stub.shared_session)
+        self.stub.shared_session.random.seed(self._scheduler.random.getrandbits(64))
+        self.admin = Admin(self.stub.shared_session)
         self.caches = {}
         # Runs when this process is about to copy bytes, with the memory already found.
         self.before_copy = None
@@ -256,5 +258,5 @@ class Client:
             return
         self._uid, self._epoch = getattr(request, "uid", 0), reply.epoch
         if self._grant and isinstance(request, m.StartWrite) and isinstance(reply, m.Located):
-            pools = reply.pools or self.stub._session.pools.current.by_number.values()
+            pools = reply.pools or self.stub.shared_session.pools.current.by_number.values()
             self._grant(np.frombuffer(reply.rows, ROW), {pool.number: pool for pool in pools})

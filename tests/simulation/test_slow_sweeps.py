@@ -17,8 +17,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize("method", CALLS)
-@pytest.mark.parametrize(("patience_per_part_s", "is_done"), [(SWEEP_S, True), (1e-6, False)])
-def test_an_admin_waits_in_proportion_to_the_parts(monkeypatch, method, patience_per_part_s, is_done):
+@pytest.mark.parametrize(("timeout_per_part_s", "is_done"), [(SWEEP_S, True), (1e-6, False)])
+def test_an_admin_waits_in_proportion_to_the_parts(monkeypatch, method, timeout_per_part_s, is_done):
     def slowly(task):
         done_at_s = world.scheduler.now_s + SWEEP_S
         yield lambda: world.scheduler.now_s >= done_at_s
@@ -33,6 +33,6 @@ def test_an_admin_waits_in_proportion_to_the_parts(monkeypatch, method, patience
 
     with World() as world:
         client, send_after = put_on(world, world.leader.host), Replies.send_after
-        monkeypatch.setattr(admin, "_PATIENCE_PER_PART_S", patience_per_part_s)
+        monkeypatch.setattr(admin, "_TIMEOUT_PER_PART_S", timeout_per_part_s)
         monkeypatch.setattr(Replies, "send_after", lambda *given: send_after(*given[:-1], slowly(given[-1])))
         assert world.wait_for(client.begin(call)) == [is_done]

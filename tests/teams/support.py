@@ -26,7 +26,7 @@ class Team:
     def use(self, secret, instance_id="llama", **options):
         self.secret, self.listed_id = secret, f"{self.group}/{instance_id}"
         self.stub = Stub(self.cluster.addresses, secret, timeout_s=20)
-        self.admin = Admin(self.stub)
+        self.admin = Admin(self.stub.shared_session)
         self.cache = self.cluster.cache(instance_id, **{"stub": self.stub, "shared_memory": False} | options)
 
     @property

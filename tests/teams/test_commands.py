@@ -11,6 +11,7 @@ from kvcluster._cli import main
 from kvcluster._protocol import messages as m
 from kvcluster._ray.lifecycle.administration import Administration
 from kvcluster._tair import messages as f
+from kvcluster._tair.trim import trim_everywhere
 from tests.harness import LocalCluster
 from tests.net.support import soon
 from tests.teams.support import Team
@@ -121,12 +122,12 @@ def test_a_trim_also_removes_the_blocks_in_shared_files(tmp_path):
         uid = cache._instance.uid
 
         def in_files(request, reply_type):
-            return cluster.stub._session.call(f.InFiles(request=request), reply_type, soon())
+            return cluster.stub.shared_session.call(f.InFiles(request=request), reply_type, soon())
 
         in_files(m.StartWrite(uid=uid, keys=keys, write_id="write", timeout_s=60), f.Placed)
         in_files(m.FinishWrite(instance_id="llama", write_id="write", call_id=1), m.Done)
         query = m.Query(uid=uid, keys=keys, query_type=2)
-        cluster.admin.trim_instance("llama", end_s=1)
+        trim_everywhere(cluster.admin, "llama", end_s=1)
         assert in_files(query, m.Count).count == 1
-        cluster.admin.trim_instance("llama")
+        trim_everywhere(cluster.admin, "llama")
         assert in_files(query, m.Count).count == 0

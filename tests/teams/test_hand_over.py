@@ -61,7 +61,7 @@ def test_the_old_leader_stays_out_for_as_long_as_asked():
         cluster.admin.hand_over(stay_out_s=600)
         cluster.crash_leader()
         with pytest.raises(KVClusterError, match="no leader"):
-            Admin(cluster.connect(timeout_s=0.5)).status()
+            Admin(cluster.connect(timeout_s=0.5).shared_session).status()
 
 
 def test_the_leader_stays_and_takes_writes_again_if_the_standby_does_not_campaign(monkeypatch):

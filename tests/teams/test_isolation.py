@@ -258,7 +258,7 @@ def test_a_groups_secret_passes_for_nobody_else(cluster):
     for secret in (cluster.run.secret, victim.secret):
         hello = handshake.new_hello(secret)
         forged = handshake.CHALLENGE.pack(
-            b"kvcl", 0, 1, bytes(16), handshake._proof(own.key, b"server", hello, 1, bytes(16))
+            b"kvcl", 0, m.PROTOCOL_VERSION, bytes(16), handshake._proof(own.key, b"server", hello, bytes(16))
         )
         with pytest.raises(HandshakeRefused, match="wrong secret"):
             handshake.proof_for(hello, forged, secret)
@@ -266,7 +266,7 @@ def test_a_groups_secret_passes_for_nobody_else(cluster):
     for claim in (ADMIN_CLAIM, read_secret(victim.secret).claim):
         hello = handshake.new_hello(other.secret)[: -len(claim)] + claim
         challenge, expected = handshake.challenge_for(hello, cluster.run.secret)
-        assert handshake._proof(own.key, b"client", hello, 1, handshake.CHALLENGE.unpack(challenge)[3]) != expected
+        assert handshake._proof(own.key, b"client", hello, handshake.CHALLENGE.unpack(challenge)[3]) != expected
     # The name in a secret is only a label.
     other.use(other.secret.replace(other.group, victim.group))
     assert [group.name for group in other.admin.status().groups] == [other.group]

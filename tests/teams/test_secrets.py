@@ -17,7 +17,7 @@ from tests.teams.support import Team
 
 def works(cluster, secret):
     try:
-        return bool(Admin(Stub(cluster.addresses, secret, timeout_s=20)).status())
+        return bool(Admin(Stub(cluster.addresses, secret, timeout_s=20).shared_session).status())
     except KVClusterError as error:
         assert "has been rotated, or its group removed" in str(error)
         return False

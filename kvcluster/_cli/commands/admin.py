@@ -104,9 +104,11 @@ def _trim_instance(
     as_json: o.AsJson = False,
 ) -> None:
     """Remove an instance's blocks, as after a weight update. TIME is like 2030-01-31T12:00Z, or 15m (ago)."""
+    from kvcluster._tair.trim import trim_everywhere
+
     times_s = [None if text is None else parse_time(text) for text in (begin, end)]
     admin = o.open_admin(name, config_file)
-    admin.trim_instance(instance_id, *times_s)
+    trim_everywhere(admin, instance_id, *times_s)
     num_left = sum(each.num_blocks for each in admin.instances() if each.instance_id == instance_id)
     result = {"instance_id": instance_id, "num_blocks": num_left}
     print_result(as_json, result, f"Instance {instance_id} is trimmed, and has {num_left} blocks.")

@@ -5,15 +5,13 @@ With a group's secret they see that group only, and those that change groups or 
 
 from collections.abc import Mapping
 from types import EllipsisType
-from typing import Any
-
-from msgspec.structs import replace
+from typing import Any, TypeVar
 
 from kvcluster._client.admin.explanation import Explanation, explain
-from kvcluster._client.instances import check_integer, check_text
-from kvcluster._client.stub.stub import Stub, trim_request
+from kvcluster._client.connection.session import Session
+from kvcluster._client.instances import check_integer, check_text, trim_request
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
-from kvcluster._core.group_secrets import group_secret, read_secret
+from kvcluster._core.group_secrets import group_secret
 from kvcluster._core.identity import Difference, differences
 from kvcluster._core.keys import as_int64, block_keys, check_num_keys
 from kvcluster._core.settings.config import GroupConfig
@@ -22,20 +20,29 @@ from kvcluster._core.status import GroupStatus, InstanceStatus, ManagerStatus, P
 from kvcluster._core.types import Int64Array, Integers
 from kvcluster._protocol import admin_messages as a
 from kvcluster._protocol import messages as m
-from kvcluster._tair.messages import InFiles
 
+_Reply = TypeVar("_Reply", bound=m.Message)
 # The leader drops a part in about a microsecond, in slices between other clients' calls.
-_PATIENCE_PER_PART_S = 20e-6
+_TIMEOUT_PER_PART_S = 20e-6
 # To record the end of a secret, a leader on another node starts a process on the head.
-_RECORDING_PATIENCE_S = 40.0
+_RECORDING_TIMEOUT_S = 40.0
 
 
 class Admin:
-    def __init__(self, stub: Stub) -> None:
-        self._stub, self._session, self._deadline_s = stub, stub._session, stub._deadline_s
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def call(self, request: m.Message, reply_type: type[_Reply], extra_s: float = 0.0) -> _Reply:
+        """Call the leader, and wait for the session's timeout plus `extra_s`."""
+        return self.session.call(request, reply_type, self.session.deadline_s() + extra_s)
+
+    def call_in_bulk(self, request: m.Message, extra_s: float = 0.0) -> None:
+        """Make a call that may drop every block. It gets more time, in proportion to the cluster's parts."""
+        num_parts = sum(instance.num_blocks * len(instance.specs) for instance in self.status().instances)
+        self.call(request, m.Done, extra_s + num_parts * _TIMEOUT_PER_PART_S)
 
     def status(self) -> Status:
-        return Status.model_validate_json(self._session.call(m.GetStatus(), m.StatusReport, self._deadline_s()).json)
+        return self.session.status(self.session.deadline_s())
 
     def hand_over(
         self, to: str | None = None, *, away_from: str | None = None, stay_out_s: float = 0.0
@@ -45,9 +52,8 @@ class Admin:
         With `away_from`, nothing happens unless that manager leads. The old leader does not campaign for `stay_out_s`.
         """
         leader = self.status().leader.name if away_from is None else check_text(away_from, "a manager's name")
-        self._do(
-            a.HandOver(leader=leader, successor=check_text(to or "", "a manager's name"), stay_out_s=float(stay_out_s))
-        )
+        successor = check_text(to or "", "a manager's name")
+        self.call(a.HandOver(leader=leader, successor=successor, stay_out_s=float(stay_out_s)), m.Done)
         return self.status().leader
 
     def group(self, name: str) -> GroupStatus:
@@ -67,7 +73,7 @@ class Admin:
             min_secret_version=group.secret_version,
             is_configured=is_configured,
         )
-        self._do_in_bulk(request, _RECORDING_PATIENCE_S if group.secret_version else 0.0)
+        self.call_in_bulk(request, _RECORDING_TIMEOUT_S if group.secret_version else 0.0)
 
     def change_group(
         self, name: str, quota_bytes: int | str | EllipsisType | None, key_hash: str | None, secret_version: int
@@ -82,20 +88,20 @@ class Admin:
         return self.group(name)
 
     def remove_group(self, name: str) -> None:
-        request = m.RemoveGroup(name=check_text(name, "a group's name"), call_id=self._session.new_call_id())
-        self._do(request, _RECORDING_PATIENCE_S)
+        request = m.RemoveGroup(name=check_text(name, "a group's name"), call_id=self.session.new_call_id())
+        self.call(request, m.Done, _RECORDING_TIMEOUT_S)
 
     def group_secret(self, name: str) -> str:
-        """It is computed here, so that it never crosses the network."""
-        version, secret = self.group(name).secret_version, self._session.finder.secret
-        if read_secret(secret).group is not None:
+        """Compute the group's secret in this process, so that it never crosses the network."""
+        version = self.group(name).secret_version
+        if self.session.own_group is not None:
             raise KVClusterError(
                 "a group's secret can only be made from the admin secret", ClientErrorCode.ER_SERVICE_UNSUPPORTED
             )
-        return group_secret(secret, name, version)
+        return group_secret(self.session.finder.secret, name, version)
 
     def rotate_secret(self, name: str) -> str:
-        self._do(a.RotateSecret(name=name, version=self.group(name).secret_version + 1), _RECORDING_PATIENCE_S)
+        self.call(a.RotateSecret(name=name, version=self.group(name).secret_version + 1), m.Done, _RECORDING_TIMEOUT_S)
         return self.group_secret(name)
 
     def instances(self, group: str | None = None) -> list[InstanceStatus]:
@@ -103,22 +109,16 @@ class Admin:
         return [instance for instance in self.status().instances if name in (None, instance.group)]
 
     def remove_instance(self, instance_id: str) -> None:
-        self._do_in_bulk(
-            m.RemoveInstance(instance_id=check_text(instance_id, "instance_id"), call_id=self._session.new_call_id())
-        )
+        instance_id = check_text(instance_id, "instance_id")
+        self.call_in_bulk(m.RemoveInstance(instance_id=instance_id, call_id=self.session.new_call_id()))
 
     def trim_instance(self, instance_id: str, begin_s: float | None = None, end_s: float | None = None) -> None:
-        request = trim_request(check_text(instance_id, "instance_id"), begin_s, end_s, self._session.new_call_id())
-        self._do_in_bulk(request)
-        try:
-            self._do_in_bulk(InFiles(request=replace(request, call_id=self._session.new_call_id())))
-        except KVClusterError as error:
-            # Without the gateway there are no shared files, and a group's secret does not reach them.
-            if error.code is not ClientErrorCode.ER_SERVICE_UNSUPPORTED:
-                raise
+        """Remove the instance's blocks from the pools. `_tair/trim.py` removes those in shared files as well."""
+        instance_id = check_text(instance_id, "instance_id")
+        self.call_in_bulk(trim_request(instance_id, begin_s, end_s, self.session.new_call_id()))
 
     def pins(self, group: str | None = None) -> list[PinStatus]:
-        reply = self._session.call(a.ListPins(), a.PinList, self._deadline_s())
+        reply = self.call(a.ListPins(), a.PinList)
         name = None if group is None else self.group(group).name
         return [PinStatus.model_validate(pin) for pin in reply.pins if name in (None, pin["group"])]
 
@@ -132,13 +132,13 @@ class Admin:
         extra_keys: Mapping[int, bytes] | None = None,
     ) -> int:
         """Returns the pin's last key."""
-        instance = self._describe(instance_id)
+        instance = self.describe(instance_id)
         all_keys = _keys_of(instance, keys, tokens, salt, extra_keys)
         if not len(all_keys) or not ttl_s > 0:
             raise ValueError(
                 f"a pin needs a full block of {instance.definition.block_size} tokens, and a time limit above 0"
             )
-        self._do(m.Pin(uid=instance.uid, keys=m.blob(all_keys), ttl_s=float(ttl_s)))
+        self.call(m.Pin(uid=instance.uid, keys=m.blob(all_keys), ttl_s=float(ttl_s)), m.Done)
         return int(all_keys[-1])
 
     def renew_pins(self, instance_id: str, ttl_s: float, last_key: int | None) -> int:
@@ -153,9 +153,9 @@ class Admin:
             instance_id=check_text(instance_id, "instance_id"),
             last_key=key,
             ttl_s=float(ttl_s),
-            call_id=self._session.new_call_id(),
+            call_id=self.session.new_call_id(),
         )
-        return self._session.call(request, m.Count, self._deadline_s()).count
+        return self.call(request, m.Count).count
 
     def explain(
         self,
@@ -165,27 +165,19 @@ class Admin:
         salt: str | bytes | None = None,
         extra_keys: Mapping[int, bytes] | None = None,
     ) -> Explanation:
-        instance = self._describe(instance_id)
+        instance = self.describe(instance_id)
         all_keys = _keys_of(instance, keys, tokens, salt, extra_keys)
-        return explain(self._session, instance, all_keys, len(as_int64(tokens, "tokens")), self._deadline_s())
+        return explain(self.session, instance, all_keys, len(as_int64(tokens, "tokens")))
 
     def compare_instances(self, first_id: str, second_id: str) -> list[Difference]:
-        first, second = self._describe(first_id), self._describe(second_id)
+        first, second = self.describe(first_id), self.describe(second_id)
         found = differences(first.definition, second.definition)
         if first.key_hash != second.key_hash:
             found.append(Difference(field="key_hash", first=first.key_hash, second=second.key_hash))
         return found
 
-    def _describe(self, instance_id: str) -> m.Registration:
-        return self._stub._registrations.describe(instance_id, self._deadline_s())
-
-    def _do(self, request: m.Message, extra_s: float = 0.0) -> None:
-        self._session.call(request, m.Done, self._deadline_s() + extra_s)
-
-    def _do_in_bulk(self, request: m.Message, extra_s: float = 0.0) -> None:
-        """For a call that may drop every block, which in a large cluster takes longer than the usual deadline."""
-        num_parts = sum(instance.num_blocks * len(instance.specs) for instance in self.status().instances)
-        self._do(request, extra_s + num_parts * _PATIENCE_PER_PART_S)
+    def describe(self, instance_id: str) -> m.Registration:
+        return self.call(m.Describe(instance_id=check_text(instance_id, "instance_id")), m.Registration)
 
 
 def _keys_of(

@@ -23,7 +23,7 @@ from kvcluster._protocol.drain_messages import (
 
 DEFAULT_TIMEOUT_S = 300.0
 _POLL_S = 0.1
-_LOOK_TIMEOUT_S = 5.0
+_POLL_TIMEOUT_S = 5.0
 _SHOWN_ID_CHARS = 12
 
 
@@ -51,15 +51,15 @@ def drain(
 ) -> DrainReport:
     if isinstance(timeout_s, bool) or not isinstance(timeout_s, Real) or not 0 <= timeout_s <= MAX_DRAIN_TIMEOUT_S:
         raise ValueError(f"the timeout must be from 0 to {MAX_DRAIN_TIMEOUT_S:g} s, got {timeout_s!r:.80}")
-    deadline_s = admin._session.now_s() + timeout_s
+    deadline_s = admin.session.now_s() + timeout_s
     before = admin.status()
     node_id = _find_node(node, before, list_drains(admin).by_node)
-    start_drain(admin, node_id, max(0.0, deadline_s - admin._session.now_s()))
+    start_drain(admin, node_id, max(0.0, deadline_s - admin.session.now_s()))
     terms, problems, new_leader = _follow(admin, node_id, deadline_s, show), [], None
     last = terms[-1]
     if last.problem or last.num_left:
         problems.append(last.problem or "the time ran out")
-    # Only now, since a new leader does not know which blocks are hot.
+    # The leader moves after the blocks, because a new leader does not know which of them are hot.
     try:
         leader = move_leader_off(admin, {node_id}, list_drains(admin).by_node)
         new_leader = leader.name if before.leader.node_id == node_id else None
@@ -89,17 +89,17 @@ def drain_together(admin: Admin, node_ids: Sequence[str], timeout_s: float) -> I
 def undrain(admin: Admin, node: str) -> str:
     """Returns the node's id."""
     node_id = _find_node(node, admin.status(), list_drains(admin).by_node)
-    admin._session.call(UndoDrain(node_id=node_id, call_id=admin._session.new_call_id()), m.Done, admin._deadline_s())
+    admin.call(UndoDrain(node_id=node_id, call_id=admin.session.new_call_id()), m.Done)
     return node_id
 
 
 def start_drain(admin: Admin, node_id: str, timeout_s: float) -> None:
-    request = StartDrain(node_id=node_id, timeout_s=float(timeout_s), call_id=admin._session.new_call_id())
-    admin._session.call(request, m.Done, admin._deadline_s())
+    request = StartDrain(node_id=node_id, timeout_s=float(timeout_s), call_id=admin.session.new_call_id())
+    admin.call(request, m.Done)
 
 
 def list_drains(admin: Admin) -> DrainList:
-    return admin._session.call(ListDrains(), DrainList, admin._deadline_s())
+    return admin.call(ListDrains(), DrainList)
 
 
 def move_leader_off(admin: Admin, node_ids: Collection[str], also_unfit: Collection[str]) -> ManagerStatus:
@@ -155,21 +155,21 @@ def _find_node(node: str, status: Status, drained: Collection[str]) -> str:
 def _follow(
     admin: Admin, node_id: str, deadline_s: float, show: Callable[[DrainProgress], None]
 ) -> list[DrainProgress]:
-    """Wait for the end of a drain. Returns the last news from each leader that has carried it on."""
-    session, by_epoch = admin._session, {}
+    """Wait for the end of a drain. Returns the last progress that each leader reported during it."""
+    session, by_epoch = admin.session, {}
     while True:
-        is_last_look = session.now_s() >= deadline_s
+        is_last_poll = session.now_s() >= deadline_s
         try:
-            listed = session.call(ListDrains(), DrainList, session.now_s() + _LOOK_TIMEOUT_S)
+            listed = session.call(ListDrains(), DrainList, session.now_s() + _POLL_TIMEOUT_S)
         except KVClusterError:
-            # A drain outlasts a time without a leader.
-            if is_last_look:
+            # The next leader carries the drain on, so a time without a leader does not end the wait.
+            if is_last_poll:
                 raise
         else:
             if node_id not in listed.by_node:
                 raise KVClusterError(f"the drain of node {node_id[:_SHOWN_ID_CHARS]} has been undone")
             progress = by_epoch[listed.epoch] = listed.by_node[node_id]
             show(progress)
-            if progress.is_over or is_last_look:
+            if progress.is_over or is_last_poll:
                 return list(by_epoch.values())
         session.network.sleep(min(_POLL_S, max(0.0, deadline_s - session.now_s())))

@@ -6,7 +6,6 @@ from typing import Literal
 from pydantic import BaseModel
 
 from kvcluster._client.connection.session import Session
-from kvcluster._core.status import Status
 from kvcluster._core.types import Int64Array
 from kvcluster._net.interfaces import TICK_S
 from kvcluster._protocol import messages as m
@@ -45,7 +44,7 @@ _CAUSE_OF_HISTORY: dict[str, Cause] = {
     "save_dropped": "save_dropped",
     "other": "lost",
 }
-_PUBLISHER_PATIENCE_S = 2.0
+_PUBLISHER_TIMEOUT_S = 2.0
 _MAX_NAMED_SPECS = 8
 
 
@@ -65,10 +64,8 @@ class Explanation(BaseModel):
     other_instances: list[str]
 
 
-def explain(
-    session: Session, instance: m.Registration, keys: Int64Array, num_tokens: int, deadline_s: float
-) -> Explanation:
-    definition = instance.definition
+def explain(session: Session, instance: m.Registration, keys: Int64Array, num_tokens: int) -> Explanation:
+    definition, deadline_s = instance.definition, session.deadline_s()
     reply = session.call(Explain(instance_id=definition.instance_id, keys=m.blob(keys)), Explained, deadline_s)
     key = int(keys[reply.num_hits]) if reply.num_hits < len(keys) else None
     missing = sorted({name for name, _ in definition.specs} - {*reply.stored_specs, *reply.specs_being_written})
@@ -99,7 +96,7 @@ def explain(
 
 
 def _cause_of_absence(session: Session, reply: Explained, key: int, deadline_s: float) -> Cause:
-    # What has only just happened is still on its way to the publisher.
+    # Wait briefly, because the newest events are still on their way to the publisher.
     session.network.sleep(3 * TICK_S)
     cause = _CAUSE_OF_HISTORY.get(_recall(session, Recall(listed_id=reply.listed_id, key=key), deadline_s), "unknown")
     if cause == "lost" and reply.num_absent_pools:
@@ -108,14 +105,14 @@ def _cause_of_absence(session: Session, reply: Explained, key: int, deadline_s: 
 
 
 def _recall(session: Session, request: Recall, deadline_s: float) -> str:
-    publisher = Status.model_validate_json(session.call(m.GetStatus(), m.StatusReport, deadline_s).json).publisher
+    publisher = session.status(deadline_s).publisher
     if publisher is None:
         return ""
-    deadline_s = min(deadline_s, session.now_s() + _PUBLISHER_PATIENCE_S)
+    deadline_s = min(deadline_s, session.now_s() + _PUBLISHER_TIMEOUT_S)
     try:
-        with contextlib.closing(session.network.connect(publisher.address, session.finder.secret, deadline_s)) as line:
-            line.send(request, deadline_s)
-            reply = line.receive(deadline_s)
+        with contextlib.closing(session.connect(publisher.address, deadline_s)) as connection:
+            connection.send(request, deadline_s)
+            reply = connection.receive(deadline_s)
     except OSError:
         return ""
     return reply.cause if isinstance(reply, Recalled) else ""

@@ -9,14 +9,13 @@ from kvcluster._client.connection.session import Session
 from kvcluster._client.instances import check_integer
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.events import Event, decode_events, dropped_event
-from kvcluster._core.status import Status
 from kvcluster._net.interfaces import Connection
 from kvcluster._protocol import messages as m
 
 _RETRY_S = 0.1
 # A wait is cut into pieces of this length, so that `close` from another thread is noticed.
 _WAIT_S = 0.25
-_RECONNECT_PATIENCE_S = 60.0
+_RECONNECT_TIMEOUT_S = 60.0
 
 
 class Subscription:
@@ -25,16 +24,16 @@ class Subscription:
     It follows the publisher through restarts, and raises `KVClusterError` once there has been none for a minute.
     """
 
-    def __init__(self, session: Session, num_recent: int, timeout_s: float) -> None:
+    def __init__(self, session: Session, num_recent: int) -> None:
         if check_integer(num_recent, "num_recent") < 0:
             raise ValueError(f"num_recent must not be negative, got {num_recent}")
-        self._session, self._timeout_s = session, timeout_s
+        self._session = session
         self._events: deque[Event] = deque()
         self._connection: Connection | None = None
         self._is_closed = False
         self._lost_at_s = math.inf
         self._last_id = 0
-        deadline_s = session.now_s() + timeout_s
+        deadline_s = session.deadline_s()
         while (problem := self._connect(int(num_recent), deadline_s)) is not None:
             if session.now_s() + 2 * _RETRY_S >= deadline_s:
                 raise problem
@@ -71,7 +70,7 @@ class Subscription:
 
     def close(self) -> None:
         self._is_closed = True
-        self._hang_up()
+        self._disconnect()
 
     def _receive(self, deadline_s: float) -> None:
         if (connection := self._connection) is None:
@@ -80,7 +79,7 @@ class Subscription:
         try:
             message = connection.receive(deadline_s)
         except OSError:
-            self._hang_up()
+            self._disconnect()
             self._lost_at_s = self._session.now_s()
             return
         if isinstance(message, m.Events):
@@ -88,24 +87,24 @@ class Subscription:
 
     def _reconnect(self) -> None:
         session = self._session
-        problem = self._connect(0, session.now_s() + self._timeout_s)
+        problem = self._connect(0, session.deadline_s())
         if problem is None:
-            # How many were missed is not known.
+            # Tell the reader that events may have been missed. Their number is not known.
             time_us = time.time_ns() // 1000
             self._events.append(dropped_event(self._last_id, "subscriber", time_us, session.finder.epoch, 0))
-        elif session.now_s() > self._lost_at_s + _RECONNECT_PATIENCE_S:
+        elif session.now_s() > self._lost_at_s + _RECONNECT_TIMEOUT_S:
             raise problem
         else:
             session.network.sleep(_RETRY_S)
 
     def _connect(self, num_recent: int, deadline_s: float) -> KVClusterError | None:
-        """Returns what went wrong."""
+        """Subscribe at the publisher. Returns the error, if there is one."""
         session = self._session
         try:
-            status = Status.model_validate_json(session.call(m.GetStatus(), m.StatusReport, deadline_s).json)
+            status = session.status(deadline_s)
             if status.publisher is None:
                 return KVClusterError("the cluster's publisher is not running", ClientErrorCode.ER_CONNECT_FAIL)
-            self._connection = session.network.connect(status.publisher.address, session.finder.secret, deadline_s)
+            self._connection = session.connect(status.publisher.address, deadline_s)
             self._connection.send(m.Subscribe(num_recent=num_recent), deadline_s)
             reply = self._connection.receive(deadline_s)
             if isinstance(reply, m.Events):
@@ -116,10 +115,10 @@ class Subscription:
             problem = error
         except OSError as error:
             problem = KVClusterError(f"cannot reach the publisher: {error}", ClientErrorCode.ER_CONNECT_FAIL)
-        self._hang_up()
+        self._disconnect()
         return problem
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.close()

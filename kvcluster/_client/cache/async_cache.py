@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from kvcluster._client.cache.cache import Cache, Counters
+from kvcluster._client.cache.cache import Cache
+from kvcluster._client.cache.meter import Counters
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._core.types import Int64Array, Integers, ModelDeployment, PutResult
@@ -109,9 +110,9 @@ class AsyncCache:
         job = submit(_threads(os.getpid()), call)
         result = asyncio.wrap_future(job)
         try:
-            await asyncio.wait([result], timeout=self._cache._timeout_s)
+            await asyncio.wait([result], timeout=self._cache.call_timeout_s)
             if job.cancel():
-                self._cache._note_fault("no thread was free for the call")
+                self._cache.meter.record_fault("no thread was free for the call")
                 return miss()
             return await asyncio.shield(result)
         except asyncio.CancelledError:

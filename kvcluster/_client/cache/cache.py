@@ -2,19 +2,17 @@
 
 import functools
 import logging
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from kvcluster._client.cache.meter import Meter
+from kvcluster._client.cache.meter import Counters, Meter
 from kvcluster._client.connection.pools import PoolList
 from kvcluster._client.instances import check_integer, check_text, define_instance
 from kvcluster._client.stub.stub import Stub
 from kvcluster._client.transfer.buffers import Buffers
-from kvcluster._client.transfer.transfers import BAD, MOVED, Outcomes, Traffic, Transfer, compile_kernels
+from kvcluster._client.transfer.transfers import BAD, MOVED, Outcomes, Transfer, compile_kernels
 from kvcluster._core import limits
 from kvcluster._core.definition import check_definition
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
@@ -26,24 +24,16 @@ from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import array, blob
 
 _Reply = TypeVar("_Reply", bound=m.Message)
-_FIRST_REGISTRATION_S = 2.0
+_FIRST_REGISTRATION_TIMEOUT_S = 2.0
 # Once the cluster has failed to answer, only one call in each interval waits for it, and only briefly.
 _OUTAGE_RETRY_INTERVAL_S = 0.25
-_OUTAGE_PATIENCE_S = 0.02
+_OUTAGE_TIMEOUT_S = 0.02
 # A transfer leaves this share of the call's time for telling the leader how it went.
 _REPORTING_SHARE = 0.1
-_LOG_INTERVAL_S = 10.0
 _OUTAGE_CODES = (ClientErrorCode.ER_INVALID_GRPCSTATUS, ClientErrorCode.ER_SERVICE_NOT_LEADER)
+# At registration, these are the caller's mistakes and not faults of the cluster.
 _MISTAKE_CODES = (ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY, ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
 _log = logging.getLogger("kvcluster")
-
-
-@dataclass
-class Counters(Traffic):
-    """Totals since the `Cache` was made. Calls that met a fault, and parts that were listed but could not be read."""
-
-    num_faults: int = 0
-    num_failed_reads: int = 0
 
 
 class Cache:
@@ -72,27 +62,26 @@ class Cache:
             raise TypeError(f"a Cache needs a Stub, such as kvcluster.connect() returns, got {type(stub).__name__}")
         instance_id = check_text(instance_id, "instance_id")
         self._definition = define_instance(group, instance_id, block_size, specs, model)
-        self._timeout_s = min(stub.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if timeout_s is None else float(timeout_s)
+        self.call_timeout_s = min(stub.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if timeout_s is None else float(timeout_s)
         try:
             check_definition(self._definition)
         except KVClusterError as error:
             raise ValueError(str(error)) from None
-        if not 0 < self._timeout_s <= limits.MAX_WRITE_TIMEOUT_S:
+        if not 0 < self.call_timeout_s <= limits.MAX_WRITE_TIMEOUT_S:
             raise ValueError(f"timeout_s must be above 0 and at most {limits.MAX_WRITE_TIMEOUT_S:g}, got {timeout_s}")
         self.instance_id, self.block_size, self.counters = instance_id, self._definition.block_size, Counters()
-        self._stub, self._session, self._shared_memory = stub, stub._session, shared_memory
+        self._stub, self._session, self._shared_memory = stub, stub.shared_session, shared_memory
         self._node_id = None if node_id is None else check_text(node_id, "node_id")
         self._spec_bytes = dict(self._definition.specs)
-        self._meter = Meter(self._session, instance_id, self.block_size, self.counters, self._COUNTS_HITS_EARLY)
+        self.meter = Meter(self._session, instance_id, self.block_size, self.counters, self._COUNTS_HITS_EARLY)
         self._instance: m.Registration | None = None
         # The leader has another id for it if the admin secret joins an instance that a group's secret has registered.
         self._registered_id = instance_id
         self._key_hash = "sha256"
         self._retry_at_s: float | None = None
-        self._log_at_s = -math.inf
         compile_kernels()
         try:
-            self._register(self._session.now_s() + min(self._timeout_s, _FIRST_REGISTRATION_S))
+            self._register(self._session.now_s() + min(self.call_timeout_s, _FIRST_REGISTRATION_TIMEOUT_S))
         except KVClusterError as error:
             if error.code in _MISTAKE_CODES:
                 raise ValueError(str(error)) from None
@@ -101,7 +90,7 @@ class Cache:
     def __reduce__(self) -> tuple[Any, ...]:
         definition = self._definition
         make = functools.partial(
-            Cache, node_id=self._node_id, shared_memory=self._shared_memory, timeout_s=self._timeout_s
+            Cache, node_id=self._node_id, shared_memory=self._shared_memory, timeout_s=self.call_timeout_s
         )
         return make, (
             self._stub,
@@ -120,9 +109,9 @@ class Cache:
 
     def close(self) -> None:
         """Let go of mappings and connections now, rather than when the `Stub` is collected. Later calls reopen them."""
-        self._meter.report()
-        self._session.pools.abandon()
-        self._session.hang_up()
+        self.meter.report()
+        self._session.pools.drop_all()
+        self._session.disconnect_thread()
 
     def block_keys(
         self, tokens: Integers, salt: str | bytes | None = None, extra_keys: Mapping[int, bytes] | None = None
@@ -144,12 +133,12 @@ class Cache:
             return 0
         started_s = self._session.now_s()
         try:
-            num_hits = self._call(query, m.Count, started_s + self._timeout_s).count
+            num_hits = self._call(query, m.Count, started_s + self.call_timeout_s).count
         except KVClusterError as error:
-            self._note_fault(error)
-            self._meter.record_timeout(query)
+            self.meter.record_fault(error)
+            self.meter.record_timeout(query)
             num_hits = 0
-        self._meter.record_match(query, num_hits, started_s)
+        self.meter.record_match(query, num_hits, started_s)
         return num_hits
 
     def locate(self, keys: Integers) -> dict[str, int]:
@@ -160,7 +149,7 @@ class Cache:
         try:
             pools, rows = self._find(_query(all_keys, 0, 0, is_repeat=True), specs, self._deadline_s())
         except KVClusterError as error:
-            self._note_fault(error)
+            self.meter.record_fault(error)
             return {}
         counts = {pool.node_id: _num_blocks(rows[rows["pool"] == number]) for number, pool in pools.by_number.items()}
         return {node_id: count for node_id, count in counts.items() if count}
@@ -193,14 +182,14 @@ class Cache:
         if offset == len(all_keys) and not num_tokens:
             return 0
         if not is_repeat:
-            self._meter.link_to_match(query, buffers.specs)
+            self.meter.link_to_match(query, buffers.specs)
         deadline_s = self._deadline_s()
         try:
             pools, rows = self._find(query, buffers.specs, deadline_s)
         except KVClusterError as error:
-            self._note_fault(error)
-            self._meter.record_timeout(query)
-            self._meter.record_get(query, 0, 0, deadline_s - self._timeout_s)
+            self.meter.record_fault(error)
+            self.meter.record_timeout(query)
+            self.meter.record_get(query, 0, 0, deadline_s - self.call_timeout_s)
             return 0
         num_hits = num_located = len(rows) // len(buffers.specs)
         if num_hits:
@@ -209,7 +198,7 @@ class Cache:
                 num_hits = int(np.flatnonzero(outcomes)[0]) // len(buffers.specs)
                 self._report_failed_reads(transfer, rows, outcomes, deadline_s)
             buffers.write_back(num_hits)
-        self._meter.record_get(query, num_located, num_hits, deadline_s - self._timeout_s)
+        self.meter.record_get(query, num_located, num_hits, deadline_s - self.call_timeout_s)
         return num_hits
 
     def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
@@ -224,7 +213,7 @@ class Cache:
         start = m.StartWrite(
             keys=blob(all_keys),
             write_id=write_id,
-            timeout_s=self._timeout_s,
+            timeout_s=self.call_timeout_s,
             pools_version=known.version,
             node_id=node_id,
             specs=buffers.specs,
@@ -240,14 +229,14 @@ class Cache:
                 transfer = self._transfer(start.uid, session.pools.list_for(known, reply), buffers, deadline_s)
                 num_stored = num_begun - self._finish(write_id, transfer, rows, deadline_s)
             if reply.num_unplaced:
-                self._note_fault("there is no room for all blocks of a put")
+                self.meter.record_fault("there is no room for all blocks of a put")
         except BaseException as error:
-            session.hang_up()
+            session.disconnect_thread()
             if not isinstance(error, KVClusterError):
                 raise
-            self._note_fault(error)
+            self.meter.record_fault(error)
         result = PutResult(num_stored, num_skipped, num_blocks - num_stored - num_skipped)
-        self._meter.record_put(result, deadline_s - self._timeout_s)
+        self.meter.record_put(result, deadline_s - self.call_timeout_s)
         return result
 
     def pin(self, keys: Integers, ttl_s: float) -> bool:
@@ -266,7 +255,7 @@ class Cache:
             if len(all_keys):
                 self._call(m.Pin(keys=blob(all_keys), ttl_s=ttl_s), m.Done, self._deadline_s())
         except KVClusterError as error:
-            self._note_fault(error)
+            self.meter.record_fault(error)
             return False
         return True
 
@@ -285,7 +274,7 @@ class Cache:
         """Write the rows and end the write. Returns how many blocks failed."""
         success, outcomes = None, transfer.write(rows, store=True)
         if outcomes is not None:
-            self._note_fault(transfer.problem or "a pool refused a write, which had expired or been cancelled")
+            self.meter.record_fault(transfer.problem or "a pool refused a write, which had expired or been cancelled")
             positions = rows["position"]
             success = (~np.isin(np.unique(positions), positions[outcomes != MOVED])).tobytes()
         request = m.FinishWrite(
@@ -301,7 +290,9 @@ class Cache:
     def _report_failed_reads(self, transfer: Transfer, rows: Records, outcomes: Outcomes, deadline_s: float) -> None:
         assert outcomes is not None
         self.counters.num_failed_reads += int(np.count_nonzero(outcomes))
-        self._note_fault(transfer.problem or "a block was evicted in mid-read, or had the wrong checksum or parent")
+        self.meter.record_fault(
+            transfer.problem or "a block was evicted in mid-read, or had the wrong checksum or parent"
+        )
         if (outcomes == BAD).any():
             try:
                 self._session.call(m.ReportBad(uid=transfer.uid, rows=blob(rows[outcomes == BAD])), m.Done, deadline_s)
@@ -311,23 +302,24 @@ class Cache:
     def _transfer(
         self, uid: int, pools: PoolList, buffers: Buffers, deadline_s: float, parents: Int64Array | None = None
     ) -> Transfer:
-        deadline_s -= _REPORTING_SHARE * self._timeout_s
+        deadline_s -= _REPORTING_SHARE * self.call_timeout_s
         return Transfer(self._session, pools, uid, buffers.spans_of, self._may_map, self.counters, deadline_s, parents)
 
     def _may_map(self, pool: m.PoolAddress) -> bool:
         return self._shared_memory and self._node_id in (None, pool.node_id)
 
     def _deadline_s(self) -> float:
-        return self._session.now_s() + self._timeout_s
+        return self._session.now_s() + self.call_timeout_s
 
     def _call(self, request: m.KeysRequest, reply_type: type[_Reply], deadline_s: float) -> _Reply:
+        """Call the leader. During an outage most calls fail at once, so that the engine does not wait for them."""
         session = self._session
         if self._retry_at_s is not None and not session.finder.is_serving:
             now_s = session.now_s()
             if now_s < self._retry_at_s:
                 raise KVClusterError(f"the cluster is not answering ({session.finder.last_problem})")
             self._retry_at_s = now_s + _OUTAGE_RETRY_INTERVAL_S
-            deadline_s = min(deadline_s, now_s + _OUTAGE_PATIENCE_S)
+            deadline_s = min(deadline_s, now_s + _OUTAGE_TIMEOUT_S)
         try:
             reply = self._call_registered(request, reply_type, deadline_s)
         except KVClusterError as error:
@@ -337,6 +329,7 @@ class Cache:
         return reply
 
     def _call_registered(self, request: m.KeysRequest, reply_type: type[_Reply], deadline_s: float) -> _Reply:
+        """Register the instance first if the leader does not know it, as after its expiry or a restart."""
         if (instance := self._instance) is not None:
             try:
                 request.uid = instance.uid
@@ -351,19 +344,12 @@ class Cache:
     def _register(self, deadline_s: float) -> m.Registration:
         instance = self._session.call(m.Register(definition=self._definition), m.Registration, deadline_s)
         self._instance, self._key_hash = instance, instance.key_hash
-        self._registered_id = self._meter.instance_id = instance.definition.instance_id
+        self._registered_id = self.meter.instance_id = instance.definition.instance_id
         # Mapping now lets the pages be faulted in before the first block arrives.
         for pool in self._session.list_pools(deadline_s).by_number.values():
             if self._may_map(pool):
                 self._session.pools.mapping_of(pool)
         return instance
-
-    def _note_fault(self, problem: object) -> None:
-        self.counters.num_faults += 1
-        self._meter.record_fault()
-        if self._session.now_s() >= self._log_at_s:
-            self._log_at_s = self._session.now_s() + _LOG_INTERVAL_S
-            _log.warning("cache %r, fault %d: %s", self.instance_id, self.counters.num_faults, problem)
 
 
 class ConnectorCache(Cache):

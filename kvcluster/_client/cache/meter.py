@@ -1,7 +1,10 @@
 """A `Cache`'s share of the cluster's metrics, and its memory of which look-ups belong to one request."""
 
 import contextlib
+import logging
+import math
 from collections import deque
+from dataclasses import dataclass
 
 from kvcluster._client.connection.session import Session
 from kvcluster._client.transfer.transfers import Traffic
@@ -11,9 +14,19 @@ from kvcluster._metrics.tally import Tally, Timer
 from kvcluster._protocol import messages as m
 
 _REPORT_INTERVAL_S = 1.0
+_LOG_INTERVAL_S = 10.0
 _MAX_MATCHES = 256
 # Prefixes that agree for this long are taken for the same.
 _COMPARED_BYTES = 8 * 1024
+_log = logging.getLogger("kvcluster")
+
+
+@dataclass
+class Counters(Traffic):
+    """Totals since the `Cache` was made. Calls that met a fault, and parts that were listed but could not be read."""
+
+    num_faults: int = 0
+    num_failed_reads: int = 0
 
 
 class Meter:
@@ -23,16 +36,18 @@ class Meter:
     """
 
     def __init__(
-        self, session: Session, instance_id: str, block_size: int, traffic: Traffic, counts_hits_early: bool
+        self, session: Session, instance_id: str, block_size: int, counters: Counters, counts_hits_early: bool
     ) -> None:
         self._session, self.instance_id, self._block_size = session, instance_id, block_size
-        self._counts_hits_early = counts_hits_early
+        # `instance_id` becomes the leader's id for the instance, while the log keeps the one that the caller gave.
+        self._given_id, self._counts_hits_early = instance_id, counts_hits_early
         self._tally = tally = Tally()
         self._match_timer, self._get_timer, self._put_timer = (
             tally.timer(metric.CLIENT_SECONDS, call) for call in ("match", "get", "put")
         )
-        self._traffic, self._reported = traffic, Traffic()
+        self._counters, self._reported = counters, Traffic()
         self._report_at_s = self._hurry_at_s = 0.0
+        self._log_at_s = -math.inf
         # The keys, and the end of the hits, of each `match` whose hits have not been asked for yet.
         self._matches: deque[tuple[m.Blob, int]] = deque(maxlen=_MAX_MATCHES)
 
@@ -85,17 +100,22 @@ class Meter:
             self._add(metric.HIT_TOKENS, "engine", num_engine_tokens)
             self._add(metric.MISS_TOKENS, "timeout", num_tokens - num_engine_tokens)
 
-    def record_fault(self) -> None:
+    def record_fault(self, problem: object) -> None:
+        """Count a call that became a miss or a failed put, and log it unless another was logged recently."""
+        self._counters.num_faults += 1
         self._add(metric.CLIENT_FALLBACKS)
         # Report at once, at most once a second, because the call with the fault may be the last for a long time.
         if (now_s := self._session.now_s()) >= self._hurry_at_s:
             self._report_at_s, self._hurry_at_s = now_s, now_s + _REPORT_INTERVAL_S
+        if now_s >= self._log_at_s:
+            self._log_at_s = now_s + _LOG_INTERVAL_S
+            _log.warning("cache %r, fault %d: %s", self._given_id, self._counters.num_faults, problem)
 
     def report(self) -> None:
         """Send the counts, unless this thread has no connection to a serving leader."""
         if not self._session.is_connected():
             return
-        now, before = Traffic(*(getattr(self._traffic, name) for name in vars(self._reported))), self._reported
+        now, before = Traffic(*(getattr(self._counters, name) for name in vars(self._reported))), self._reported
         self._reported = now
         self._add(metric.CLIENT_BYTES, "shared_memory", now.mapped_bytes - before.mapped_bytes)
         self._add(metric.CLIENT_BYTES, "tcp", now.streamed_bytes - before.streamed_bytes)

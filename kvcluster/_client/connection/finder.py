@@ -43,14 +43,15 @@ class LeaderFinder:
         # The address of the manager that last claimed the newest epoch.
         self.leader: str | None = None
         self.epoch = 0
-        # Whether the leader said that it serves, and has not been doubted since.
+        # Whether the leader said that it serves, and no call to it has failed since.
         self.is_serving = False
         self.last_answer: m.LeaderInfo | None = None
         self.last_problem = "no manager has answered yet"
         # When a manager last said that it knows of no leader but itself, and cannot serve.
-        self.unserved_at_s = float("-inf")
+        self.leaderless_at_s = float("-inf")
         self._network, self._resolve = network, resolve
         self._run_id = ""
+        # The managers that a manager or discovery has named, and those that a pool or the publisher has.
         self._learned: list[str] = []
         self._referred: list[str] = []
         self._records: dict[str, list[str]] = {}
@@ -88,14 +89,15 @@ class LeaderFinder:
             since_s = self._discovered_at_s
         return bool(addresses) and all(self._refused_at_s.get(address, since_s - 1) >= since_s for address in addresses)
 
-    def hear(self, address: str, answer: m.LeaderInfo) -> None:
+    def record_answer(self, address: str, answer: m.LeaderInfo) -> None:
+        """Take note of who leads. An answer without a name comes from a pool or the publisher, and lists managers."""
         if not answer.name:
             self._follow_referral(address, answer)
             return
         with self._lock:
             self.last_answer = answer
             if answer.leader in ("", answer.name) and not answer.is_serving:
-                self.unserved_at_s = self._network.now_s()
+                self.leaderless_at_s = self._network.now_s()
             if answer.run_id != self._run_id:
                 self._run_id, self.epoch = answer.run_id, 0
             if answer.epoch >= self.epoch:
@@ -110,7 +112,7 @@ class LeaderFinder:
             if self.leader in (None, address):
                 self.last_problem = f"{address}: {answer.reason or 'it leads an older epoch'}"
 
-    def doubt(self, address: str, problem: object) -> None:
+    def record_failure(self, address: str, problem: object) -> None:
         with self._lock:
             self.last_problem = f"{address}: {problem}"
             if self.leader == address:
@@ -120,7 +122,7 @@ class LeaderFinder:
         return self._resolve is not None and not is_numeric(address)
 
     def _targets(self) -> list[str]:
-        """Whom to ask. A name stands for the records that it had last."""
+        """The addresses to ask. A DNS name is replaced by the records that it had when it was last resolved."""
         known = (self._records.get(each, []) if self._is_name(each) else [each] for each in self.addresses)
         return list(dict.fromkeys([*self._referred, *(address for addresses in known for address in addresses)]))
 
@@ -140,7 +142,7 @@ class LeaderFinder:
     def _follow_referral(self, address: str, answer: m.LeaderInfo) -> None:
         managers = [manager.address for manager in answer.managers]
         with self._lock:
-            # One that is cut off may name dead managers, which must not displace what another has said.
+            # Earlier referrals are kept, because a pool that is cut off may name managers that have died.
             self._referred = list(dict.fromkeys([*managers, *self._referred]))[:_MAX_REFERRED]
             if not managers and self.leader is None:
                 self.last_problem = f"{address}: {answer.reason}"
@@ -159,7 +161,7 @@ class LeaderFinder:
             with self._lock:
                 self._resolve_at_s[name] = self._network.now_s() + _DISCOVERY_INTERVAL_S
                 self._running.discard(f"resolve {name}")
-                # Months of moving addresses must not add up.
+                # Forget refusals from addresses that have gone, which would otherwise pile up as records change.
                 self._refused_at_s = {a: self._refused_at_s[a] for a in self._targets() if a in self._refused_at_s}
 
     def _probe(self, address: str) -> None:
@@ -168,9 +170,9 @@ class LeaderFinder:
             while connection is None or network.now_s() < self._search_until_s:
                 deadline_s = network.now_s() + _PROBE_TIMEOUT_S
                 connection = connection or network.connect(address, self.secret, deadline_s)
-                self.hear(address, answer := ask_who_leads(connection, deadline_s))
+                self.record_answer(address, answer := ask_who_leads(connection, deadline_s))
                 if not answer.name:
-                    connection.close()  # The publisher takes few connections.
+                    connection.close()  # The publisher allows only a few connections.
                     network.sleep(_REDIAL_INTERVAL_S)
                     return
                 network.sleep(_PROBE_INTERVAL_S)
@@ -178,7 +180,7 @@ class LeaderFinder:
             if isinstance(error, HandshakeRefused):
                 self._refused_at_s[address] = network.now_s()
             if self.leader is None:
-                self.doubt(address, error)
+                self.record_failure(address, error)
             network.sleep(_REDIAL_INTERVAL_S)
         finally:
             if connection is not None:

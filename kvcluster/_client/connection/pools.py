@@ -1,4 +1,4 @@
-"""The ways to the pools: the leader's list of them, idle connections, and mappings of their arenas."""
+"""How a client reaches the pools: the leader's list of them, idle connections, and mappings of their arenas."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 _REMAP_INTERVAL_S = 1.0
 _WATCH_INTERVAL_S = 1.0
-_WATCH_CONNECT_S = 10.0
+_WATCH_CONNECT_TIMEOUT_S = 10.0
 
 
 class PoolList(NamedTuple):
@@ -47,7 +47,7 @@ class Pools:
         self._lock = threading.Lock()
 
     def list_for(self, known: PoolList, reply: m.Located) -> PoolList:
-        """The list that explains a reply's rows, given the one whose version the request carried."""
+        """The pools that a reply's rows refer to. `known` is the list whose version the request carried."""
         if reply.pools is None:
             return known
         nearby = [pool.node_id for pool in reply.pools if os.path.exists(pool.arena_path)]
@@ -92,8 +92,8 @@ class Pools:
             if (arena := map_arena(pool.arena_path, pool.arena_token)) is None:
                 return None
             mapping = self._mappings[pool.pool_id] = Mapping(arena)
-        tender = _MappingTender(weakref.ref(self), weakref.ref(mapping), pool, self._network, self._finder.secret)
-        if self._network.spawn(tender.run):
+        watcher = _MappingWatcher(weakref.ref(self), weakref.ref(mapping), pool, self._network, self._finder.secret)
+        if self._network.spawn(watcher.run):
             return mapping
         self.unmap(pool.pool_id, mapping)
         return None
@@ -103,13 +103,13 @@ class Pools:
             if mapping is not None and self._mappings.get(pool_id) is mapping:
                 del self._mappings[pool_id]
 
-    def abandon(self) -> None:
-        """Let go of everything, without the lock, which a fork may have copied in its held state."""
+    def drop_all(self) -> None:
+        """Drop all connections and mappings. This takes no lock, because a fork may have copied it while held."""
         self._idle, self._mappings, self._remap_at_s = {address: [] for address in self._idle}, {}, {}
 
 
-class _MappingTender(NamedTuple):
-    """Pre-faults a mapping, and drops it when its pool ends, since it would keep a deleted arena's memory taken."""
+class _MappingWatcher(NamedTuple):
+    """Pre-faults a mapping, and drops it when its pool ends, because a mapped arena's memory is never freed."""
 
     pools: "weakref.ref[Pools]"
     mapping: "weakref.ref[Mapping]"
@@ -120,7 +120,7 @@ class _MappingTender(NamedTuple):
     def run(self) -> None:
         network = self.network
         with contextlib.suppress(OSError):
-            connection = network.connect(self.pool.address, self.secret, network.now_s() + _WATCH_CONNECT_S)
+            connection = network.connect(self.pool.address, self.secret, network.now_s() + _WATCH_CONNECT_TIMEOUT_S)
             with contextlib.closing(connection):
                 self._prefault()
                 while self.mapping() is not None:

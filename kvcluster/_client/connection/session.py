@@ -1,4 +1,4 @@
-"""What a `Stub` and the `Cache`s on it share: the way to the leader, and the ways to the pools."""
+"""`Session`: a client's connection to a cluster. `Stub`, `Cache`, `Admin` and the gateway are each built on it."""
 
 import os
 import random
@@ -10,17 +10,21 @@ from typing import TypeVar
 from kvcluster._client.connection.finder import Discover, LeaderFinder
 from kvcluster._client.connection.pools import PoolList, Pools
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
+from kvcluster._core.group_secrets import read_secret
+from kvcluster._core.settings.config import DEFAULT_GROUP
+from kvcluster._core.status import Status
 from kvcluster._net.connection import SocketNetwork
 from kvcluster._net.dns import resolve
 from kvcluster._net.interfaces import Connection, Network
 from kvcluster._protocol import messages as m
 
 _Reply = TypeVar("_Reply", bound=m.Message)
-# A leader that takes longer than this may be hung, so the others are asked meanwhile.
-_SUSPICION_S = 0.25
+# A leader that takes longer than this to reply may be hung, so the other managers are asked who leads meanwhile.
+_SLOW_REPLY_S = 0.25
+_CONNECT_TIMEOUT_S = 1.0
 _FIRST_RETRY_S = 0.001
 _LONGEST_RETRY_S = 0.02
-# Doing these twice in a row is harmless, but a copy that arrives late would undo a later call.
+# These get a `call_id`, because a copy that came late would undo a later call.
 _SETTERS = (m.Register, m.Pin, m.SetGroup)
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -31,11 +35,20 @@ class _PerThread(threading.local):
 
 
 class Session:
-    """Safe to share between threads: each has its own connection to the leader."""
+    """Sends requests to whichever manager leads. Threads may share it, because each has its own socket to the leader.
+
+    `finder` knows who leads, and `pools` holds the connections to the pools and the mappings of their memory.
+    """
 
     def __init__(
-        self, seeds: Sequence[str], secret: str, discover: Discover | None, network: Network | None = None
+        self,
+        seeds: Sequence[str],
+        secret: str,
+        discover: Discover | None,
+        timeout_s: float,
+        network: Network | None = None,
     ) -> None:
+        self.timeout_s = timeout_s
         self._start(seeds, secret, discover, network)
         if network is None:
             _sessions.add(self)
@@ -51,16 +64,30 @@ class Session:
         self._thread = _PerThread()
 
     def restart_after_fork(self) -> None:
-        self.pools.abandon()
+        self.pools.drop_all()
         self._start(self.finder.addresses, self.finder.secret, self.finder.discover, None)
 
     def disconnect(self) -> None:
         """Forget every manager, and how to find more."""
-        self.pools.abandon()
+        self.pools.drop_all()
         self.finder = LeaderFinder(self.network, (), self.finder.secret, None, self._resolve)
         self.pools, self._thread = Pools(self.network, self.finder), _PerThread()
 
+    @property
+    def own_group(self) -> str | None:
+        """The group whose secret this session has, or None for the admin secret."""
+        return read_secret(self.finder.secret).group
+
+    def resolve_group(self, group: str) -> str:
+        """The group that an instance will be in. With a group's secret, the default group stands for that group."""
+        return (self.own_group or group) if group == DEFAULT_GROUP else group
+
+    def deadline_s(self) -> float:
+        """The deadline of a call that begins now."""
+        return self.now_s() + self.timeout_s
+
     def new_call_id(self) -> int:
+        """An id by which the leader recognises a repeated request, so that it takes effect only once."""
         return self.random.getrandbits(63)
 
     def new_write_id(self) -> str:
@@ -80,9 +107,9 @@ class Session:
             if isinstance(reply, m.Failure):
                 raise KVClusterError(reply.text, _known_code(reply.code))
             if isinstance(reply, m.LeaderInfo):
-                finder.hear(str(address), reply)
+                finder.record_answer(str(address), reply)
             elif reply is not None:
-                self.hang_up()
+                self.disconnect_thread()
                 raise KVClusterError(f"the leader sent {type(reply).__name__}", ClientErrorCode.ER_SERVICE_NO_STATUS)
             started_s = started_s or self.now_s()
             self._wait_to_retry(started_s, pause_s, deadline_s, was_answered=reply is not None)
@@ -97,21 +124,28 @@ class Session:
             if (connection := self._thread.connection) is not None:
                 connection.send(message, self.now_s() + _FIRST_RETRY_S)
         except BaseException as error:
-            self.hang_up()
+            self.disconnect_thread()
             if not isinstance(error, OSError):
                 raise
 
-    def ask_anyone(self, deadline_s: float) -> m.LeaderInfo:
-        """A fresh answer from any manager."""
+    def ask_any_manager(self, deadline_s: float) -> m.LeaderInfo:
+        """Return a fresh answer from any manager, whether or not it leads."""
         stale, started_s = self.finder.last_answer, self.now_s()
         while (answer := self.finder.last_answer) is stale or answer is None or answer.epoch < self.finder.epoch:
             self._wait_to_retry(started_s, _FIRST_RETRY_S, deadline_s, was_answered=False)
         return answer
 
+    def status(self, deadline_s: float) -> Status:
+        return Status.model_validate_json(self.call(m.GetStatus(), m.StatusReport, deadline_s).json)
+
     def list_pools(self, deadline_s: float) -> PoolList:
         return self.pools.list_for(self.pools.current, self.call(m.ListPools(), m.Located, deadline_s))
 
-    def hang_up(self) -> None:
+    def connect(self, address: str, deadline_s: float) -> Connection:
+        """Open a new connection to one of the cluster's servers. Raises `OSError`."""
+        return self.network.connect(address, self.finder.secret, deadline_s)
+
+    def disconnect_thread(self) -> None:
         """Close this thread's connection, which also ends the `Cache` write that it has open."""
         thread = self._thread
         if thread.connection is not None:
@@ -124,9 +158,9 @@ class Session:
             raise KVClusterError("no connection has been added", ClientErrorCode.ER_INVALID_STUB)
         finder.search()
         if self.now_s() + pause_s >= deadline_s or finder.is_refused_since(started_s):
-            # Managers answer, but none serves: that is not a failure of transport.
+            # If managers answer but none of them serves, the error must not blame the network.
             is_leaderless = was_answered or (
-                finder.leader is None and finder.unserved_at_s >= self.now_s() - _SUSPICION_S
+                finder.leader is None and finder.leaderless_at_s >= self.now_s() - _SLOW_REPLY_S
             )
             code = ClientErrorCode.ER_SERVICE_NOT_LEADER if is_leaderless else ClientErrorCode.ER_INVALID_GRPCSTATUS
             raise KVClusterError(f"no leader answered in time ({finder.last_problem})", code)
@@ -136,14 +170,14 @@ class Session:
         finder = self.finder
         try:
             if thread.address != address:
-                self.hang_up()
-                patience_s = min(deadline_s, self.now_s() + 4 * _SUSPICION_S)
-                thread.connection, thread.address = self.network.connect(address, finder.secret, patience_s), address
+                self.disconnect_thread()
+                thread.connection = self.connect(address, min(deadline_s, self.now_s() + _CONNECT_TIMEOUT_S))
+                thread.address = address
             connection = thread.connection
             assert connection is not None
             request.epoch = epoch = finder.epoch
             connection.send(request, deadline_s)
-            reply = connection.receive(min(deadline_s, self.now_s() + _SUSPICION_S))
+            reply = connection.receive(min(deadline_s, self.now_s() + _SLOW_REPLY_S))
             while reply is None:
                 if self.now_s() >= deadline_s or finder.epoch != epoch:
                     raise TimeoutError("no answer")
@@ -151,10 +185,10 @@ class Session:
                 reply = connection.receive(min(deadline_s, self.now_s() + _LONGEST_RETRY_S))
         except BaseException as error:
             # The reply may still come, and must not be taken for the next request's.
-            self.hang_up()
+            self.disconnect_thread()
             if not isinstance(error, OSError):
                 raise
-            finder.doubt(address, error)
+            finder.record_failure(address, error)
             return None
         return reply
 

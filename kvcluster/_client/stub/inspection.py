@@ -10,9 +10,9 @@ from kvcluster._protocol import messages as m
 _PREVIOUS_KEY_PROPERTY = "BP#prev_key"
 
 
-def detail_items(instance: m.Registration, keys: Int64Array, reply: m.Inspected) -> list[CacheMetaDetailItem]:
+def detail_items(instance: m.Registration, keys: Int64Array, blocks: m.InspectedBlocks) -> list[CacheMetaDetailItem]:
     items = []
-    for position, locations in reply.blocks:
+    for position, locations in blocks:
         key = int(keys[position])
         previous = "" if not locations or locations[0].previous_key is None else str(locations[0].previous_key)
         details = [_detail(instance, key, location) for location in locations]

@@ -1,6 +1,6 @@
 """Requests that name an instance by its id, for callers that have many: a `Stub`, and the gateway."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from kvcluster._client.connection.session import Session
@@ -35,10 +35,13 @@ class Registrations:
         request: m.KeysRequest,
         reply_type: type[_Reply],
         deadline_s: float,
-        adapt: Callable[[m.Registration], None] | None = None,
+        spec_names: Collection[str] | None = None,
         wrap: Callable[..., m.Message] | None = None,
     ) -> tuple[m.Registration, Int64Array, _Reply]:
-        """Fill in a request's instance and keys, and send it. Tokens are hashed here, and never leave the process."""
+        """Fill in a request's instance and keys, and send it. Tokens are hashed here, and never leave the process.
+
+        `spec_names` makes a `Query` locate those specs, or all if it is empty. `wrap` puts the request into another.
+        """
         remembered = self._known.get(instance_id)
         instance = remembered or self.describe(instance_id, deadline_s)
         all_keys, all_tokens = as_int64(keys, "keys"), as_int64(tokens, "tokens")
@@ -48,8 +51,10 @@ class Registrations:
         check_num_keys(len(all_keys))
         request.trace_id, request.uid = trace_label(trace_id), instance.uid
         request.keys, request.num_tokens = blob(all_keys), len(all_tokens)
-        if adapt is not None:
-            adapt(instance)
+        if spec_names is not None:
+            assert isinstance(request, m.Query)
+            specs = enumerate(instance.definition.specs)
+            request.specs = [spec for spec, (name, _) in specs if not spec_names or name in spec_names]
         message = request if wrap is None else wrap(request=request)
         try:
             return instance, all_keys, self._session.call(message, reply_type, deadline_s)
@@ -57,15 +62,15 @@ class Registrations:
             is_gone = error.code is ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
             if not is_gone or remembered is None or self.describe(instance_id, deadline_s).uid == instance.uid:
                 raise
-        # The instance has been registered anew.
+        # The instance has been removed and registered again, so the request is repeated with its new uid.
         if isinstance(request, m.Remove):
             request.call_id = self._session.new_call_id()
-        return self.ask(trace_id, instance_id, keys, tokens, request, reply_type, deadline_s, adapt, wrap)
+        return self.ask(trace_id, instance_id, keys, tokens, request, reply_type, deadline_s, spec_names, wrap)
 
     def register(self, definition: InstanceDefinition, deadline_s: float) -> m.Registration:
         check_definition(definition)
         instance = self._session.call(m.Register(definition=definition), m.Registration, deadline_s)
-        # Later calls name only the id, which may be, or become, that of another group's instance.
+        # Later calls name only the id, so it must be the one that the leader uses. Another group may have that id.
         if instance.definition.instance_id != definition.instance_id:
             raise KVClusterError(
                 f"group {definition.group!r} has registered {definition.instance_id!r} with its own secret; "

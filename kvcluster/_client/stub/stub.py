@@ -1,5 +1,6 @@
 """`Stub`: tair-kvcache's client interface, on kvcluster's sockets."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +11,21 @@ import numpy as np
 from kvcluster._client.admin.subscription import Subscription
 from kvcluster._client.connection.finder import Discover, ask_who_leads
 from kvcluster._client.connection.session import Session
-from kvcluster._client.instances import check_integer, check_names, check_text, define_instance, instance_info
+from kvcluster._client.instances import (
+    check_integer,
+    check_names,
+    check_text,
+    define_instance,
+    instance_info,
+    trim_request,
+)
 from kvcluster._client.stub.inspection import detail_items, metas_of
 from kvcluster._client.stub.locations import Locations
 from kvcluster._client.stub.registrations import Registrations, trace_label
 from kvcluster._core import masks
 from kvcluster._core.definition import check_name
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
-from kvcluster._core.group_secrets import read_secret
 from kvcluster._core.records import ROW
-from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._core.settings.secret import secret_from_environment
 from kvcluster._core.types import (
     BlockMask,
@@ -123,16 +129,24 @@ class Stub:
             split_address(address)
         if not 0 < timeout_s <= _MAX_TIMEOUT_S:
             raise ValueError(f"timeout_s must be above 0 and at most a day, got {timeout_s}")
-        self.timeout_s = float(timeout_s)
-        self._session = Session(addresses, secret, discover)
+        # A `Cache` or an `Admin` that is made from this `Stub` uses the same session. It is not for users.
+        self.shared_session = Session(addresses, secret, discover, float(timeout_s))
         self._discover = discover
-        self._registrations = Registrations(self._session)
+        self._registrations = Registrations(self.shared_session)
         self._last_error = _LastError()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        finder = self._session.finder
+        finder = self.shared_session.finder
         make = functools.partial(Stub, discover=finder.discover, timeout_s=self.timeout_s)
         return make, (finder.addresses, finder.secret)
+
+    @property
+    def timeout_s(self) -> float:
+        return self.shared_session.timeout_s
+
+    @timeout_s.setter
+    def timeout_s(self, timeout_s: float) -> None:
+        self.shared_session.timeout_s = timeout_s
 
     @property
     def last_error(self) -> str:
@@ -142,24 +156,21 @@ class Stub:
     @_only_code
     def add_connection(self, address: str, connection_timeout: float = 1000) -> None:
         """Add a manager, if it answers within the timeout in milliseconds. Its peers become known too."""
-        session, finder = self._session, self._session.finder
+        session, finder = self.shared_session, self.shared_session.finder
         try:
             split_address(check_text(address, "an address"))
             finder.secret = (
                 finder.secret or secret_from_environment() or (self._discover()[1] if self._discover else "")
             )
             deadline_s = session.now_s() + min(connection_timeout / 1000, _MAX_TIMEOUT_S)
-            connection = session.network.connect(address, finder.secret, deadline_s)
-            try:
-                finder.hear(address, ask_who_leads(connection, deadline_s))
-            finally:
-                connection.close()
+            with contextlib.closing(session.connect(address, deadline_s)) as connection:
+                finder.record_answer(address, ask_who_leads(connection, deadline_s))
         except (OSError, ValueError) as error:
             raise KVClusterError(f"cannot connect to {address}: {error}", ClientErrorCode.ER_CONNECT_FAIL) from None
         finder.seeds = list(dict.fromkeys([*finder.seeds, address]))
 
     def remove_all_connections(self) -> None:
-        self._session.disconnect()
+        self.shared_session.disconnect()
         self._registrations.forget_all()
 
     @_with_code(str)
@@ -178,12 +189,12 @@ class Stub:
         definition = define_instance(
             instance_group, instance_id, block_size, specs, model_deployment, groups, default_query_type
         )
-        return self._registrations.register(definition, self._deadline_s()).storage_configs
+        return self._registrations.register(definition, self.shared_session.deadline_s()).storage_configs
 
     @_with_code(lambda: None)
     def get_instance_info(self, trace_id: str, instance_id: str) -> InstanceInfo | None:
         check_name(check_text(instance_id, "instance_id"), "instance_id")
-        return instance_info(self._registrations.describe(instance_id, self._deadline_s()).definition)
+        return instance_info(self._registrations.describe(instance_id, self.shared_session.deadline_s()).definition)
 
     @_with_code(lambda: Metas([], []))
     def get_cache_meta(
@@ -221,25 +232,18 @@ class Stub:
         sw_size: int = 0,
         location_spec_names: Sequence[str] | None = None,
     ) -> Sequence[Location]:
-        mask, known = masks.pack_mask(block_mask), self._session.pools.current
-        query = _query(query_type, mask, sw_size)
+        session, mask = self.shared_session, masks.pack_mask(block_mask)
+        query, known = _query(query_type, mask, sw_size), session.pools.current
         query.pools_version = known.version
-        wanted = None if location_spec_names is None else check_names(location_spec_names, "location_spec_names")
-        specs: list[int] = []
-
-        def choose_specs(instance: m.Registration) -> None:
-            names = enumerate(instance.definition.specs)
-            specs[:] = [spec for spec, (name, _) in names if not wanted or name in wanted]
-            query.specs = specs
-
+        spec_names = check_names(location_spec_names, "location_spec_names")
         instance, all_keys, reply = self._registrations.ask(
-            trace_id, instance_id, keys, tokens, query, m.Located, self._deadline_s(), choose_specs
+            trace_id, instance_id, keys, tokens, query, m.Located, session.deadline_s(), spec_names
         )
         positions: Sequence[int] = range(len(all_keys))
         if (query_type or instance.definition.default_query_type) == _PREFIX_MATCH:
             positions = np.flatnonzero(~masks.selected(mask, len(all_keys))).tolist() if mask else positions
             positions = positions[: reply.count]
-        return Locations(instance, self._session.pools.list_for(known, reply), reply, positions, specs)
+        return Locations(instance, session.pools.list_for(known, reply), reply, positions, query.specs or ())
 
     @_with_code(int)
     def get_cache_location_len(
@@ -251,7 +255,7 @@ class Stub:
         tokens: Integers | None = None,
         sw_size: int = 0,
     ) -> int:
-        query, deadline_s = _query(query_type, 0, sw_size), self._deadline_s()
+        query, deadline_s = _query(query_type, 0, sw_size), self.shared_session.deadline_s()
         return self._registrations.ask(trace_id, instance_id, keys, tokens, query, m.Count, deadline_s)[2].count
 
     @_with_code(lambda: WriteLocation("", [], []))
@@ -264,12 +268,11 @@ class Stub:
         location_spec_group_names: Sequence[str] | None = None,
         write_timeout_seconds: float = 30,
     ) -> WriteLocation:
-        session, deadline_s = self._session, self._deadline_s()
+        session, deadline_s = self.shared_session, self.shared_session.deadline_s()
         groups = check_names(location_spec_group_names, "location_spec_group_names")
         known = session.pools.current if session.pools.current.version else session.list_pools(deadline_s)
         write_id, timeout_s = session.new_write_id(), float(write_timeout_seconds)
         request = m.StartWrite(
-            keys=m.NO_BYTES,
             write_id=write_id,
             timeout_s=timeout_s,
             pools_version=known.version,
@@ -303,9 +306,9 @@ class Stub:
             instance_id=instance_id,
             write_id=write_id,
             success=success,
-            call_id=self._session.new_call_id(),
+            call_id=self.shared_session.new_call_id(),
         )
-        self._session.call(request, m.Done, self._deadline_s())
+        self.shared_session.call(request, m.Done, self.shared_session.deadline_s())
 
     @_only_code
     def remove_cache(
@@ -317,8 +320,8 @@ class Stub:
         block_mask: BlockMask = None,
     ) -> None:
         """The positions that the mask selects are kept."""
-        request = m.Remove(keys=m.NO_BYTES, mask=masks.pack_mask(block_mask), call_id=self._session.new_call_id())
-        self._registrations.ask(trace_id, instance_id, keys, tokens, request, m.Done, self._deadline_s())
+        request = m.Remove(mask=masks.pack_mask(block_mask), call_id=self.shared_session.new_call_id())
+        self._registrations.ask(trace_id, instance_id, keys, tokens, request, m.Done, self.shared_session.deadline_s())
 
     def trim_cache(
         self,
@@ -335,7 +338,7 @@ class Stub:
 
     @_with_code(lambda: None)
     def get_cluster_info(self, trace_id: str = "", instance_id: str = "") -> ClusterInfo | None:
-        answer = self._session.ask_anyone(self._deadline_s())
+        answer = self.shared_session.ask_any_manager(self.shared_session.deadline_s())
         addresses = [split_address(manager.address) for manager in answer.managers if manager.name == answer.leader]
         return ClusterInfo(
             answer.name, answer.leader, LeaderEndpoint(answer.leader, *addresses[0]) if addresses else None
@@ -346,52 +349,34 @@ class Stub:
         """Fill a part that `start_write_cache` returned, from a buffer or a list of buffers."""
         from kvcluster._client.stub.uri_io import write_part  # Only callers that move bytes load numba.
 
-        write_part(self._session, uri, data, self.timeout_s)
+        write_part(self.shared_session, uri, data)
 
     @_with_code(bytes)
     def read_uri(self, uri: str) -> bytes:
         """A part's verified bytes."""
         from kvcluster._client.stub.uri_io import read_part
 
-        return read_part(self._session, uri, self.timeout_s)
+        return read_part(self.shared_session, uri)
 
     def subscribe(self, num_recent: int = 0) -> Subscription:
         """The cluster's events from now on, after up to `num_recent` earlier ones. Raises `KVClusterError`."""
-        return Subscription(self._session, num_recent, self.timeout_s)
+        return Subscription(self.shared_session, num_recent)
 
     @_only_code
     def _trim(self, instance_id: str | None, begin_s: float | None, end_s: float | None) -> None:
-        request = trim_request(instance_id, begin_s, end_s, self._session.new_call_id())
-        self._session.call(request, m.Done, self._deadline_s())
+        request = trim_request(instance_id, begin_s, end_s, self.shared_session.new_call_id())
+        self.shared_session.call(request, m.Done, self.shared_session.deadline_s())
 
     def _inspect(
         self, trace_id: str, instance_id: str, keys: Integers | None, tokens: Integers | None, block_mask: BlockMask
     ) -> list[CacheMetaDetailItem]:
-        request = m.Inspect(keys=m.NO_BYTES, mask=masks.pack_mask(block_mask))
-        answer = self._registrations.ask(trace_id, instance_id, keys, tokens, request, m.Inspected, self._deadline_s())
-        return detail_items(*answer)
-
-    def _meant_group(self, group: str) -> str:
-        """The group that an instance will be in: to a group's secret, the default is its own."""
-        own = read_secret(self._session.finder.secret).group
-        return own if own is not None and group == DEFAULT_GROUP else group
-
-    def _deadline_s(self) -> float:
-        return self._session.now_s() + self.timeout_s
+        request, deadline_s = m.Inspect(mask=masks.pack_mask(block_mask)), self.shared_session.deadline_s()
+        instance, keys, reply = self._registrations.ask(
+            trace_id, instance_id, keys, tokens, request, m.Inspected, deadline_s
+        )
+        return detail_items(instance, keys, reply.blocks)
 
 
 def _query(query_type: QueryType, mask: masks.PackedMask, sw_size: int) -> m.Query:
     type_number, window = check_integer(query_type, "query_type"), check_integer(sw_size, "sw_size")
-    return m.Query(keys=m.NO_BYTES, query_type=type_number, mask=mask, window=window, needs_every_spec=False)
-
-
-def trim_request(instance_id: str | None, begin_s: float | None, end_s: float | None, call_id: int) -> m.Trim:
-    if instance_id is None and (begin_s, end_s) != (None, None):
-        raise ValueError("a time range needs an instance_id")
-    begin_us, end_us = (None if s is None else round(max(-1.0, min(float(s), 1e12)) * 1e6) for s in (begin_s, end_s))
-    return m.Trim(
-        instance_id=None if instance_id is None else check_text(instance_id, "instance_id"),
-        begin_us=begin_us,
-        end_us=end_us,
-        call_id=call_id,
-    )
+    return m.Query(query_type=type_number, mask=mask, window=window, needs_every_spec=False)

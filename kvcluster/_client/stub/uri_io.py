@@ -10,24 +10,23 @@ from kvcluster._client.stub.locations import PartUri
 from kvcluster._client.transfer.buffers import Buffers
 from kvcluster._client.transfer.transfers import BAD, Outcomes, Traffic, Transfer, compile_kernels
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
-from kvcluster._core.group_secrets import read_secret
 from kvcluster._core.types import Records
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import blob
 
 
-def write_part(session: Session, uri: str, data: Any, timeout_s: float) -> None:
+def write_part(session: Session, uri: str, data: Any) -> None:
     compile_kernels()
-    deadline_s = session.now_s() + timeout_s
+    deadline_s = session.deadline_s()
     part = PartUri.parse(uri)
     buffers = Buffers([data], {"in the URI": part.size}, 0, 1, writable=False)
     if _move(session, part, buffers, lambda transfer, row: transfer.write(row, store=False), deadline_s) is not None:
         raise KVClusterError("the URI's write is finished, expired or cancelled")
 
 
-def read_part(session: Session, uri: str, timeout_s: float) -> bytes:
+def read_part(session: Session, uri: str) -> bytes:
     compile_kernels()
-    deadline_s = session.now_s() + timeout_s
+    deadline_s = session.deadline_s()
     part = PartUri.parse(uri)
     data = np.empty((1, part.size), np.uint8)
     if _move(session, part, Buffers(data, {"": part.size}, 0, 1, writable=True), Transfer.read, deadline_s) is not None:
@@ -49,8 +48,8 @@ def _move(
         rows["spec"] = 0
         return buffers.spans_of(rows)
 
-    # A URI may be any group's, and only the pool can refuse it.
-    may_map = read_secret(session.finder.secret).group is None
+    # With a group's secret the bytes go through the pool, which alone can refuse the URI of another group's part.
+    may_map = session.own_group is None
     transfer = Transfer(session, pools, part.uid, spans_of, lambda _: may_map, Traffic(), deadline_s)
     outcomes = move(transfer, part.row(number))
     if outcomes is not None and outcomes[0] != BAD:

@@ -26,7 +26,7 @@ class DrainWatcher:
     """Run by the leader before each step of the reconciler. All of it is safe for the next leader to repeat."""
 
     def __init__(self, roster: Roster, stub: Stub) -> None:
-        self._roster, self._admin = roster, Admin(stub)
+        self._roster, self._admin = roster, Admin(stub.shared_session)
         self._drains: dict[str, DrainProgress] = {}
         # Of the nodes that Ray drains: those whose drain has been started, and the calls that stop their pools.
         self._started: set[str] = set()

@@ -11,6 +11,7 @@ from kvcluster._core.identity import Difference
 from kvcluster._core.settings.config import KeyHash
 from kvcluster._core.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus
 from kvcluster._core.types import Integers
+from kvcluster._tair.trim import trim_everywhere
 
 
 class Administration(ABC):
@@ -44,7 +45,7 @@ class Administration(ABC):
 
     def trim_instance(self, instance_id: str, *, begin_s: float | None = None, end_s: float | None = None) -> None:
         """Remove an instance's blocks: all, or those written from `begin_s` and before `end_s`, since 1970."""
-        self._running_admin().trim_instance(instance_id, begin_s, end_s)
+        trim_everywhere(self._running_admin(), instance_id, begin_s, end_s)
 
     def remove_instance(self, instance_id: str) -> None:
         """Remove an instance and all of its blocks."""

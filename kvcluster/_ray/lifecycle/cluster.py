@@ -41,7 +41,7 @@ class Cluster(Administration):
         self._record = record
         self._is_owner = is_owner
         self._is_down = False
-        self._admin = Admin(Stub(discover=ByName(self.config.name)))
+        self._admin = Admin(Stub(discover=ByName(self.config.name)).shared_session)
 
     def __enter__(self) -> Self:
         return self

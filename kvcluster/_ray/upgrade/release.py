@@ -54,11 +54,11 @@ def format_versions() -> dict[str, int]:
     from kvcluster._arena import arena
     from kvcluster._manager.consensus import state
     from kvcluster._pool.disk import folder as disk_folder
-    from kvcluster._protocol.messages import PROTOCOL_VERSIONS
+    from kvcluster._protocol.messages import PROTOCOL_VERSION
     from kvcluster._tair.storage import records as shared_log
 
     return {
-        "wire protocol": max(PROTOCOL_VERSIONS),
+        "wire protocol": PROTOCOL_VERSION,
         "state": state.FORMAT_VERSION,
         "arena": arena.FORMAT_VERSION,
         "disk tier": disk_folder.FORMAT_VERSION,

@@ -1,7 +1,7 @@
 """The calls of `AdminService` about storages, groups and instances."""
 
 from kvcluster._client.admin.admin import Admin
-from kvcluster._client.stub.stub import Stub
+from kvcluster._client.connection.session import Session
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.settings.config import GroupConfig
 from kvcluster._core.settings.shared_files import Storage
@@ -14,8 +14,8 @@ from kvcluster._tair.gateway.schema import Proto
 
 
 class AdminCalls:
-    def __init__(self, stub: Stub, meta: dict[str, Handler]) -> None:
-        self._stub, self._session, self._admin, self._meta = stub, stub._session, Admin(stub), meta
+    def __init__(self, session: Session, meta: dict[str, Handler]) -> None:
+        self._session, self._admin, self._meta = session, Admin(session), meta
 
     def handlers(self) -> dict[str, Handler]:
         return {
@@ -48,22 +48,14 @@ class AdminCalls:
         return {"storage": [_storage_fields(status.storage) for status in listed.storages]}
 
     def _create_group(self, request: Proto, caller: Caller) -> Fields:
-        group, call_id = request.instance_group, self._session.new_call_id()
-        return self._do(
-            f.CreateFileGroup(
-                name=group.name, policy=policy_of(group), key_hash=GroupConfig().key_hash, call_id=call_id
-            ),
-            caller,
-        )
+        group, call_id, key_hash = request.instance_group, self._session.new_call_id(), GroupConfig().key_hash
+        create = f.CreateFileGroup(name=group.name, policy=policy_of(group), key_hash=key_hash, call_id=call_id)
+        return self._do(create, caller)
 
     def _update_group(self, request: Proto, caller: Caller) -> Fields:
-        group, call_id = request.instance_group, self._session.new_call_id()
-        return self._do(
-            f.UpdateFileGroup(
-                name=group.name, policy=policy_of(group), current_version=request.current_version, call_id=call_id
-            ),
-            caller,
-        )
+        group, call_id, version = request.instance_group, self._session.new_call_id(), request.current_version
+        update = f.UpdateFileGroup(name=group.name, policy=policy_of(group), current_version=version, call_id=call_id)
+        return self._do(update, caller)
 
     def _get_group(self, request: Proto, caller: Caller) -> Fields:
         group = self._session.call(f.GetFileGroup(name=request.name), f.FileGroup, caller.deadline_s)
@@ -88,9 +80,9 @@ class AdminCalls:
         ]
         return {"instance_info": [info_fields(definition) for listed in lists for definition in listed.definitions]}
 
-    def _remove_instance(self, request: Proto, caller: Caller) -> Fields:
+    def _remove_instance(self, request: Proto, _: Caller) -> Fields:
         instance_id, group = request.instance_id, request.instance_group
-        if group and self._stub._registrations.describe(instance_id, caller.deadline_s).definition.group != group:
+        if group and self._admin.describe(instance_id).definition.group != group:
             text = f"instance {instance_id!r} is not in the group {group!r:.600}"
             raise KVClusterError(text, ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
         self._admin.remove_instance(instance_id)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
-from kvcluster._tair.gateway.locations import FileLocations
 from kvcluster._tair.gateway.schema import Method, Proto, methods_of
 
 MAX_REQUEST_BYTES = 32 << 20
@@ -41,22 +40,14 @@ Fields = dict[str, Any]
 Handler = Callable[[Proto, Caller], Fields]
 
 
-class Reply(NamedTuple):
-    """`locations`, if there are any, are that field of `message`. They are encoded without it, which is faster."""
-
-    message: Proto
-    locations: FileLocations | None
-
-
 class Call(NamedTuple):
     method: Method
     handler: Handler
 
-    def answer(self, request: Proto, caller: Caller) -> Reply:
+    def answer(self, request: Proto, caller: Caller, encode: Callable[[type[Proto], Fields], bytes]) -> bytes:
+        """Run the handler, and encode its reply or its failure."""
         try:
-            fields = self.handler(request, caller)
-            locations = fields.pop("locations") if isinstance(fields.get("locations"), FileLocations) else None
-            return Reply(self.method.response_class(header=header("OK"), **fields), locations)
+            return encode(self.method.response_class, self.handler(request, caller) | {"header": header("OK")})
         except KVClusterError as error:
             failure = header(_SERVER_CODES.get(error.code, "INTERNAL_ERROR"), str(error))
         except ValueError as error:
@@ -64,7 +55,7 @@ class Call(NamedTuple):
         except Exception as error:
             _log.exception("the gateway failed to answer %s", self.method.name)
             failure = header("INTERNAL_ERROR", f"the gateway failed: {error!r}")
-        return Reply(self.method.response_class(header=failure), None)
+        return encode(self.method.response_class, {"header": failure})
 
 
 def calls_of(service: str, handlers: Mapping[str, Handler]) -> list[Call]:

@@ -12,14 +12,15 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvcluster._net.sockets import family_of, join_address
-from kvcluster._tair.gateway.calls import MAX_CONNECTIONS, MAX_REQUEST_BYTES, TIMEOUT_S, Call, Caller
+from kvcluster._tair.gateway.calls import MAX_CONNECTIONS, MAX_REQUEST_BYTES, TIMEOUT_S, Call, Caller, Fields
+from kvcluster._tair.gateway.schema import Proto
 
 if TYPE_CHECKING:
     RpcHandler: TypeAlias = grpc.RpcMethodHandler[bytes, bytes]
 
 NUM_THREADS = 32
 MAX_CALLS = 1024
-# A call that times out makes the session look for the leader again, which no impatient client may force on the others.
+# A call that times out makes the shared session look for the leader again, so no client may choose a shorter timeout.
 _SHORTEST_TIMEOUT_S = 0.5
 _OPTIONS = [
     # Otherwise two gateways can both listen on a port, and each gets some of the clients.
@@ -74,8 +75,8 @@ def _serve(call: Call, data: bytes, context: grpc.ServicerContext) -> bytes:
         context.abort(grpc.StatusCode.INTERNAL, f"the message is not a {request_class.DESCRIPTOR.name}")
     remaining_s = context.time_remaining()
     timeout_s = TIMEOUT_S if remaining_s is None else max(_SHORTEST_TIMEOUT_S, min(remaining_s, TIMEOUT_S))
-    message, locations = call.answer(request, Caller(time.monotonic() + timeout_s))
-    encoded: bytes = message.SerializeToString()
-    if locations is not None:
-        encoded += locations.as_protobuf(message.DESCRIPTOR.fields_by_name["locations"].number)
-    return encoded
+    return call.answer(request, Caller(time.monotonic() + timeout_s), _to_protobuf)
+
+
+def _to_protobuf(message_class: type[Proto], fields: Fields) -> bytes:
+    return bytes(message_class(**fields).SerializeToString())

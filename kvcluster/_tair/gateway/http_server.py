@@ -15,12 +15,12 @@ import msgspec
 
 from kvcluster._net.sockets import family_of, prepare
 from kvcluster._tair.gateway.calls import MAX_CONNECTIONS, MAX_REQUEST_BYTES, TIMEOUT_S, Call, Caller, header
-from kvcluster._tair.gateway.json_codec import from_json, to_json_object
+from kvcluster._tair.gateway.json_codec import from_json, to_json
 
 # Clients do not repeat a request that meets a closed connection, so idle ones are kept for long.
 IDLE_TIMEOUT_S = 3600.0
 # The longest silence within a request, and the time in which its reply has to be taken.
-PATIENCE_S = 30.0
+REQUEST_TIMEOUT_S = 30.0
 _LINGER_S = 2.0
 _STOP_POLL_S = 0.05
 _MAX_REASON_CHARS = 300
@@ -35,7 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
         super().handle_one_request()
 
     def parse_request(self) -> bool:
-        self.connection.settimeout(PATIENCE_S)
+        self.connection.settimeout(REQUEST_TIMEOUT_S)
         return super().parse_request()
 
     def do_POST(self) -> None:
@@ -51,11 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError as error:
             self._send(HTTPStatus.BAD_REQUEST, reason=str(error))
             return
-        message, locations = call.answer(request, Caller(time.monotonic() + TIMEOUT_S, self.headers.get("Host", "")))
-        document = to_json_object(message)
-        if locations is not None:
-            document["locations"] = msgspec.Raw(locations.as_json())
-        self._send(HTTPStatus.OK, msgspec.json.encode(document))
+        caller = Caller(time.monotonic() + TIMEOUT_S, self.headers.get("Host", ""))
+        self._send(HTTPStatus.OK, call.answer(request, caller, to_json))
 
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
         """Refuse a request whose body has not been read, and end the connection, so that it is not taken for one."""

@@ -1,18 +1,27 @@
-"""Messages to and from proto3 JSON, for the kinds of field that the protocol has.
+"""Messages to and from proto3 JSON.
 
-protobuf's own `json_format` takes microseconds for each token of a prompt, rounds large keys that are written as
-floats, takes text for an empty message, and changes its keywords between releases. The tests compare the two.
+protobuf's `json_format` writes the replies, but does not read the requests. It would round a large key that is written
+as a float, take a text for an empty message, and spend microseconds on each token of a prompt.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import msgspec
+from google.protobuf import json_format
 
+from kvcluster._tair.gateway.calls import Fields
 from kvcluster._tair.gateway.schema import Proto
 
 _Convert = Callable[[Any], Any]
+# protobuf 5.26 renamed the option that writes empty and zero fields.
+_WITH_DEFAULTS: dict[str, Any] = {
+    option: True
+    for option in ("including_default_value_fields", "always_print_fields_with_no_presence")
+    if option in inspect.signature(json_format.MessageToDict).parameters
+}
 
 
 def from_json(body: bytes, message_class: type[Proto]) -> Proto:
@@ -25,13 +34,12 @@ def from_json(body: bytes, message_class: type[Proto]) -> Proto:
         raise ValueError(str(error)) from None
 
 
-def to_json_object(message: Proto) -> dict[str, Any]:
-    """Every field under its own name, except messages and members of a oneof that are not set."""
-    return {
-        name: write(getattr(message, name))
-        for name, has_presence, write in _writers(message.DESCRIPTOR)
-        if not has_presence or message.HasField(name)
-    }
+def to_json(message_class: type[Proto], fields: Fields) -> bytes:
+    """Write every field under its own name, except messages and members of a oneof that are not set."""
+    # Locations are JSON's objects already. There may be thousands, which `json_format` would take long to rebuild.
+    ready = {"locations": fields.pop("locations")} if "locations" in fields else {}
+    document = json_format.MessageToDict(message_class(**fields), preserving_proto_field_name=True, **_WITH_DEFAULTS)
+    return msgspec.json.encode(document | ready)
 
 
 def _read_message(descriptor: Any, document: Any) -> dict[str, Any]:
@@ -77,28 +85,6 @@ def _read_enum(numbers: dict[str, int], value: Any) -> int:
     if isinstance(value, str) and not value.isdigit():
         return numbers.get(value, 0)
     return msgspec.convert(value, int, strict=False)
-
-
-@cache
-def _writers(descriptor: Any) -> list[tuple[str, bool, _Convert]]:
-    return [(field.name, field.has_presence, _writer(field)) for field in descriptor.fields]
-
-
-def _writer(field: Any) -> _Convert:
-    write: _Convert
-    if field.message_type is not None:
-        if field.message_type.GetOptions().map_entry:
-            return dict
-        write = to_json_object
-    elif field.enum_type is not None:
-        write = partial(_write_enum, {value.number: value.name for value in field.enum_type.values})
-    else:
-        write = str if field.type == field.TYPE_INT64 else lambda value: value
-    return (lambda values: [*map(write, values)]) if _is_repeated(field) else write
-
-
-def _write_enum(names: dict[int, str], number: int) -> str | int:
-    return names.get(number, number)
 
 
 def _is_repeated(field: Any) -> bool:

@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from kvcluster._client.admin.admin import Admin
-from kvcluster._client.stub.stub import Stub
+from kvcluster._client.connection.session import Session
 from kvcluster._core.errors import KVClusterError, invalid_argument
 from kvcluster._manager.consensus.handover import MAX_STAY_OUT_S
 from kvcluster._protocol import messages as m
@@ -15,8 +15,8 @@ from kvcluster._tair.gateway.schema import Proto
 
 _OWN_NAME = "gateway"
 # All of a fleet's clients ask at once after a failure, so one answer serves them for this long.
-_FRESH_S = 0.1
-_PATIENCE_S = 0.5
+_ANSWER_TTL_S = 0.1
+_LEADER_TIMEOUT_S = 0.5
 _MAX_CAMPAIGN_DELAY_MS = int(MAX_STAY_OUT_S * 1000)
 _AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?", re.ASCII)
 
@@ -29,7 +29,7 @@ class Endpoint(NamedTuple):
     admin_http_port: int
 
 
-class _Sighting(NamedTuple):
+class _KnownLeader(NamedTuple):
     # Empty if no leader served.
     leader: str
     time_us: int
@@ -37,9 +37,9 @@ class _Sighting(NamedTuple):
 
 
 class LeadershipCalls:
-    def __init__(self, stub: Stub, endpoint: Endpoint) -> None:
-        self._session, self._admin, self._endpoint = stub._session, Admin(stub), endpoint
-        self._sighting = _Sighting("", 0, -math.inf)
+    def __init__(self, session: Session, endpoint: Endpoint) -> None:
+        self._session, self._admin, self._endpoint = session, Admin(session), endpoint
+        self._known = _KnownLeader("", 0, -math.inf)
         self._campaign_delay_ms = 0
 
     def handlers(self) -> dict[str, Handler]:
@@ -53,14 +53,14 @@ class LeadershipCalls:
         }
 
     def _cluster_info(self, _: Proto, caller: Caller) -> Fields:
-        if not (leader := self._look().leader):
+        if not (leader := self._find_leader().leader):
             return {"self_node_id": _OWN_NAME}
         endpoint = self._endpoint_for(leader, caller, "meta_http_port")
         del endpoint["admin_rpc_port"], endpoint["admin_http_port"]
         return {"self_node_id": leader, "leader_node_id": leader, "leader_endpoint": endpoint}
 
     def _manager_info(self, _: Proto, caller: Caller) -> Fields:
-        leader, time_us, _ = self._look()
+        leader, time_us, _ = self._find_leader()
         return {
             "info_updated_time": time_us,
             "self_node_id": leader or _OWN_NAME,
@@ -78,12 +78,12 @@ class LeadershipCalls:
         return endpoint
 
     def _health(self, _: Proto, __: Caller) -> Fields:
-        leader, time_us, _ = self._look()
+        leader, time_us, _ = self._find_leader()
         return {"is_leader": bool(leader), "is_health": True, "elector_last_loop_time_ms": time_us // 1000}
 
     def _demote(self, _: Proto, __: Caller) -> Fields:
         self._admin.hand_over(stay_out_s=self._campaign_delay_ms / 1000)
-        self._sighting = self._sighting._replace(fresh_until_s=-math.inf)
+        self._known = self._known._replace(fresh_until_s=-math.inf)
         return {}
 
     def _set_campaign_delay(self, request: Proto, _: Caller) -> Fields:
@@ -93,15 +93,15 @@ class LeadershipCalls:
         self._campaign_delay_ms = delay_ms
         return {}
 
-    def _look(self) -> _Sighting:
+    def _find_leader(self) -> _KnownLeader:
         session = self._session
-        if session.now_s() >= self._sighting.fresh_until_s:
-            deadline_s = session.now_s() + _PATIENCE_S
+        if session.now_s() >= self._known.fresh_until_s:
+            deadline_s = session.now_s() + _LEADER_TIMEOUT_S
             try:
-                # Any manager says who it is, so the session is first led to the one that serves.
+                # Standbys answer `FindLeader` too, so a call that only a serving leader answers goes first.
                 session.call(m.ListPools(), m.Located, deadline_s)
                 leader = session.call(m.FindLeader(), m.LeaderInfo, deadline_s).leader
             except KVClusterError:
                 leader = ""
-            self._sighting = _Sighting(leader, time.time_ns() // 1000, session.now_s() + _FRESH_S)
-        return self._sighting
+            self._known = _KnownLeader(leader, time.time_ns() // 1000, session.now_s() + _ANSWER_TTL_S)
+        return self._known

@@ -1,14 +1,14 @@
 """`MetaService`: each call becomes the request that a `Stub` would send, but about the blocks in shared files."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
-from kvcluster._client.stub.registrations import trace_label
-from kvcluster._client.stub.stub import Stub
+from kvcluster._client.connection.session import Session
+from kvcluster._client.stub.registrations import Registrations, trace_label
 from kvcluster._core import masks
 from kvcluster._core.definition import check_name
 from kvcluster._core.errors import invalid_argument
@@ -21,16 +21,16 @@ from kvcluster._tair.gateway.calls import Caller, Fields, Handler, unsupported
 from kvcluster._tair.gateway.groups import group_of
 from kvcluster._tair.gateway.inspection import detail_fields, meta_fields
 from kvcluster._tair.gateway.instances import definition_of, info_fields
-from kvcluster._tair.gateway.locations import FileLocations, Layout
+from kvcluster._tair.gateway.locations import FileLocations
 from kvcluster._tair.gateway.schema import Proto, enum_name
 
 _Reply = TypeVar("_Reply", bound=m.Message)
 
 
 class MetaCalls:
-    def __init__(self, stub: Stub) -> None:
-        self._registrations, self._session = stub._registrations, stub._session
-        # The leader's storages and their version, which spare it sending them again.
+    def __init__(self, session: Session) -> None:
+        self._registrations, self._session = Registrations(session), session
+        # The version of the leader's list of storages, and that list. The leader sends it only when it has changed.
         self._storages: tuple[int, Sequence[Storage]] = (0, [])
 
     def handlers(self) -> dict[str, Handler]:
@@ -63,45 +63,27 @@ class MetaCalls:
         return {"instance_group": definition.group, "instance_info": info_fields(definition)}
 
     def _inspect(self, request: Proto, caller: Caller) -> tuple[m.Registration, Int64Array, f.InspectedFiles]:
-        inspect = m.Inspect(keys=m.NO_BYTES, mask=_packed(request.block_mask))
+        inspect = m.Inspect(mask=_packed(request.block_mask))
         return self._ask(request, caller, inspect, f.InspectedFiles)
 
     def _count(self, request: Proto, caller: Caller) -> Fields:
-        query = m.Query(keys=m.NO_BYTES, query_type=request.query_type, window=request.sw_size, needs_every_spec=False)
-        return {"cache_location_len": self._ask(request, caller, query, m.Count)[2].count}
+        return {"cache_location_len": self._ask(request, caller, _query(request), m.Count)[2].count}
 
     def _locate(self, request: Proto, caller: Caller) -> Fields:
-        mask, wanted, known = _packed(request.block_mask), set(request.location_spec_names), self._storages
-        query = m.Query(
-            keys=m.NO_BYTES,
-            query_type=request.query_type,
-            mask=mask,
-            window=request.sw_size,
-            needs_every_spec=False,
-            pools_version=known[0],
-        )
-
-        def choose_specs(instance: m.Registration) -> None:
-            names = enumerate(instance.definition.specs)
-            query.specs = [spec for spec, (name, _) in names if not wanted or name in wanted]
-
-        instance, keys, reply = self._ask(request, caller, query, f.Placed, choose_specs)
-        layout, places = self._layout(instance, known[1], reply), array(reply.places, f.PLACE)
+        mask, known, query = _packed(request.block_mask), self._storages, _query(request)
+        query.mask, query.pools_version = mask, known[0]
+        instance, keys, reply = self._ask(request, caller, query, f.Placed, set(request.location_spec_names))
+        files, places = self._files(instance, known[1], reply), array(reply.places, f.PLACE)
         if reply.hits:
-            hits = array(reply.hits, np.bool_)
-            return {"locations": FileLocations(layout, places, np.arange(len(keys)), hits, query.specs or ())}
-        positions = np.flatnonzero(~masks.selected(mask, len(keys)))[: reply.count] if mask else np.arange(reply.count)
-        return {"locations": FileLocations(layout, places, positions)}
+            miss, found = files.of_miss(query.specs or ()), files.at(places, range(len(keys)))
+            return {"locations": [each if is_hit else miss for each, is_hit in zip(found, reply.hits, strict=True)]}
+        positions = np.flatnonzero(~masks.selected(mask, len(keys))).tolist() if mask else range(len(keys))
+        return {"locations": files.at(places, positions[: reply.count])}
 
     def _start_write(self, request: Proto, caller: Caller) -> Fields:
         write_id, known, groups = self._session.new_write_id(), self._storages, list(request.location_spec_group_names)
-        write = m.StartWrite(
-            keys=m.NO_BYTES,
-            write_id=write_id,
-            timeout_s=request.write_timeout_seconds,
-            pools_version=known[0],
-            spec_groups=groups,
-        )
+        timeout_s = request.write_timeout_seconds
+        write = m.StartWrite(write_id=write_id, timeout_s=timeout_s, pools_version=known[0], spec_groups=groups)
         wrap = partial(f.InFiles, min_replicas=max(1, request.min_replica_count))
         instance, keys, reply = self._ask(request, caller, write, f.Placed, wrap=wrap)
         places, is_skipped = array(reply.places, f.PLACE), np.ones(len(keys), np.bool_)
@@ -110,7 +92,7 @@ class MetaCalls:
         return {
             "write_session_id": write_id,
             "block_mask": {"offset": mask} if isinstance(mask, int) else {"bool_masks": {"values": mask}},
-            "locations": FileLocations(self._layout(instance, known[1], reply), places, np.flatnonzero(~is_skipped)),
+            "locations": self._files(instance, known[1], reply).at(places, np.flatnonzero(~is_skipped).tolist()),
         }
 
     def _finish_write(self, request: Proto, caller: Caller) -> Fields:
@@ -127,7 +109,7 @@ class MetaCalls:
         return {}
 
     def _remove(self, request: Proto, caller: Caller) -> Fields:
-        remove = m.Remove(keys=m.NO_BYTES, mask=_packed(request.block_mask), call_id=self._session.new_call_id())
+        remove = m.Remove(mask=_packed(request.block_mask), call_id=self._session.new_call_id())
         self._ask(request, caller, remove, m.Done)
         return {}
 
@@ -148,18 +130,21 @@ class MetaCalls:
         caller: Caller,
         message: m.KeysRequest,
         reply_type: type[_Reply],
-        adapt: Callable[[m.Registration], None] | None = None,
+        spec_names: Collection[str] | None = None,
         wrap: Callable[..., m.Message] = f.InFiles,
     ) -> tuple[m.Registration, Int64Array, _Reply]:
         keys, tokens = _integers(request.block_keys), _integers(request.token_ids)
-        return self._registrations.ask(
-            request.trace_id, request.instance_id, keys, tokens, message, reply_type, caller.deadline_s, adapt, wrap
-        )
+        ask = partial(self._registrations.ask, request.trace_id, request.instance_id, keys, tokens)
+        return ask(message, reply_type, caller.deadline_s, spec_names, wrap)
 
-    def _layout(self, instance: m.Registration, storages: Sequence[Storage], reply: f.Placed) -> Layout:
+    def _files(self, instance: m.Registration, storages: Sequence[Storage], reply: f.Placed) -> FileLocations:
         if reply.storages is not None:
             self._storages = _, storages = reply.storages_version, reply.storages
-        return Layout(instance.uid, reply.storages_version, instance.definition, storages)
+        return FileLocations(instance.definition, storages)
+
+
+def _query(request: Proto) -> m.Query:
+    return m.Query(query_type=request.query_type, window=request.sw_size, needs_every_spec=False)
 
 
 def _integers(values: Sequence[int]) -> Int64Array | None:

@@ -46,10 +46,6 @@ def methods_of(service: str) -> dict[str, Method]:
     }
 
 
-def meta_class(name: str) -> type[Proto]:
-    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"{META.rpartition('.')[0]}.{name}"))
-
-
 def enum_name(message: Proto, field: str) -> str:
     """The name of a field's value. Raises `ValueError` for a number that has none."""
     number = getattr(message, field)

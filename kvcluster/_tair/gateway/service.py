@@ -8,7 +8,7 @@ from typing import TypeVar
 import grpc
 import numpy as np
 
-from kvcluster._client.stub.stub import Stub
+from kvcluster._client.connection.session import Session
 from kvcluster._core.announcements import manager_addresses
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.keys import block_keys
@@ -20,7 +20,6 @@ from kvcluster._tair.gateway.event_stream import SUBSCRIBE, EventStream
 from kvcluster._tair.gateway.grpc_server import GrpcServer
 from kvcluster._tair.gateway.http_server import HttpServer
 from kvcluster._tair.gateway.leadership import Endpoint, LeadershipCalls
-from kvcluster._tair.gateway.locations import compile_encoders
 from kvcluster._tair.gateway.meta import MetaCalls
 from kvcluster._tair.gateway.schema import ADMIN, EVENT_STREAM, META
 
@@ -32,7 +31,7 @@ class GatewayService:
 
     def __init__(self, run: Run, store: Store, node: Node) -> None:
         config = run.config
-        stub = Stub(discover=lambda: (manager_addresses(store), run.secret), timeout_s=TIMEOUT_S)
+        session = Session((), "", lambda: (manager_addresses(store), run.secret), TIMEOUT_S)
         with contextlib.ExitStack() as servers:
 
             def listen(make: Callable[[str, int], _Server], setting: str) -> _Server:
@@ -54,16 +53,15 @@ class GatewayService:
             host = str(http.server_address[0])
             host = node.host if ipaddress.ip_address(host).is_unspecified else host
 
-            # Clients' deadlines leave no time to load compiled loops.
-            compile_encoders()
+            # Load the kernel that hashes tokens now, because a client's deadline leaves no time for it.
             block_keys(np.zeros(1, np.int64), 1, "tair")
-            meta = MetaCalls(stub).handlers()
+            meta = MetaCalls(session).handlers()
             endpoint = Endpoint(host, rpc.port, http.port, admin_rpc.port, admin_http.port)
-            leadership = LeadershipCalls(stub, endpoint).handlers()
+            leadership = LeadershipCalls(session, endpoint).handlers()
             meta_calls = calls_of(META, meta | leadership)
-            admin_calls = calls_of(ADMIN, leadership | AdminCalls(stub, meta).handlers())
+            admin_calls = calls_of(ADMIN, leadership | AdminCalls(session, meta).handlers())
             rpc.add_calls(META, meta_calls)
-            rpc.add(EVENT_STREAM, {SUBSCRIBE.name: grpc.unary_stream_rpc_method_handler(EventStream(stub).serve)})
+            rpc.add(EVENT_STREAM, {SUBSCRIBE.name: grpc.unary_stream_rpc_method_handler(EventStream(session).serve)})
             admin_rpc.add_calls(ADMIN, admin_calls)
             http.add_calls(meta_calls)
             admin_http.add_calls(admin_calls)

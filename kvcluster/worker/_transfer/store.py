@@ -11,7 +11,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._client.cache.cache import Cache, Counters
+from kvcluster._client.cache.cache import Cache
+from kvcluster._client.cache.meter import Counters
 from kvcluster._client.instances import check_text
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.keys import parent_keys

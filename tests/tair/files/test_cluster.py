@@ -15,7 +15,7 @@ _REPLIES = {m.Query: f.Placed, m.StartWrite: f.Placed}
 
 
 def ask(cluster, request, reply_type):
-    return cluster.stub._session.call(request, reply_type, cluster.stub._deadline_s())
+    return cluster.stub.shared_session.call(request, reply_type, cluster.stub.shared_session.deadline_s())
 
 
 def in_files(cluster, cache):

@@ -6,7 +6,7 @@ import random
 import pytest
 from google.protobuf import json_format
 
-from kvcluster._tair.gateway.json_codec import _is_repeated, from_json, to_json_object
+from kvcluster._tair.gateway.json_codec import _is_repeated, from_json, to_json
 from kvcluster._tair.gateway.schema import ADMIN, META, methods_of
 from tests.tair.gateway.support import as_json, code_of, registration
 
@@ -157,6 +157,9 @@ def test_every_message_is_read_and_written_as_protobuf_s_own_library_does():
     rng = random.Random(0)
     for method in [*methods_of(META).values(), *methods_of(ADMIN).values()] * 20:
         response, request = fill(method.response_class(), rng), fill(method.request_class(), rng)
-        assert to_json_object(response) == as_json(response)
+        fields = {field.name: value for field, value in response.ListFields()}
+        if "locations" in fields:
+            fields["locations"] = [*map(as_json, response.locations)]
+        assert json.loads(to_json(method.response_class, fields)) == as_json(response)
         for document in (as_json(request), json_format.MessageToDict(request, use_integers_for_enums=True)):
             assert from_json(json.dumps(document).encode(), method.request_class) == request

@@ -1,4 +1,4 @@
-"""The compiled encoders, against locations that are built one by one."""
+"""Locations in both encodings, against those that are built one by one."""
 
 import json
 import random
@@ -8,8 +8,9 @@ import pytest
 
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.settings.shared_files import Storage
-from kvcluster._tair.gateway.locations import ALL_HIT, FileLocations, Layout
-from kvcluster._tair.gateway.schema import meta_class
+from kvcluster._tair.gateway.json_codec import to_json
+from kvcluster._tair.gateway.locations import FileLocations
+from kvcluster._tair.gateway.schema import META, methods_of
 from kvcluster._tair.messages import PLACE
 from kvcluster._tair.storage.paths import uri, uri_prefixes
 from tests.tair.gateway.support import as_json
@@ -45,14 +46,9 @@ def test_both_encodings_match_the_reference(seed):
                 entries.append({"name": names[spec], "uri": text})
         expected.append({"type": kind, "spec_size": len(entries), "location_specs": entries})
 
-    locations = FileLocations(
-        Layout(-1 - seed, 1, definition, STORAGES),
-        np.array(rows, PLACE),
-        np.array(positions, np.int64),
-        np.array(hits, np.bool_) if is_batch else ALL_HIT,
-        wanted,
-    )
-    assert json.loads(locations.as_json()) == expected
-    response = meta_class("StartWriteCacheResponse").FromString(locations.as_protobuf(4))
-    assert as_json(response)["locations"] == expected
-    assert response.SerializeToString() == locations.as_protobuf(4)
+    files = FileLocations(definition, STORAGES)
+    found = files.at(np.array(rows, PLACE), positions)
+    locations = [each if is_hit else files.of_miss(wanted) for each, is_hit in zip(found, hits, strict=True)]
+    response_class = methods_of(META)["StartWriteCache"].response_class
+    assert json.loads(to_json(response_class, {"locations": locations}))["locations"] == expected
+    assert as_json(response_class(locations=locations))["locations"] == expected

@@ -14,7 +14,7 @@ from kvcluster._core.limits import MAX_KEYS_PER_CALL
 from kvcluster._net.sockets import split_address
 from kvcluster._tair.gateway import grpc_server, http_server
 from kvcluster._tair.gateway.calls import MAX_REQUEST_BYTES
-from kvcluster._tair.gateway.schema import meta_class
+from kvcluster._tair.gateway.schema import META, methods_of
 from kvcluster._tair.gateway.service import GatewayService
 from tests.harness import wait_until
 from tests.tair.gateway.support import (
@@ -147,7 +147,7 @@ def test_the_size_limit_of_a_body(http):
 
 def test_grpc_messages_that_are_too_large_or_malformed(cluster):
     with closing(GrpcClient(cluster.gateway.endpoints)) as client:
-        request = meta_class("GetClusterInfoRequest")(trace_id="t" * (MAX_REQUEST_BYTES - 5))
+        request = methods_of(META)["GetClusterInfo"].request_class(trace_id="t" * (MAX_REQUEST_BYTES - 5))
         assert request.ByteSize() == MAX_REQUEST_BYTES
         assert b"manager-0" in client.call_raw("GetClusterInfo", request.SerializeToString())
         for data, code in ((bytes(MAX_REQUEST_BYTES + 1), "RESOURCE_EXHAUSTED"), (b"\x0a\x05ab", "INTERNAL")):
@@ -165,7 +165,7 @@ def test_the_limit_of_keys(http, name):
 
 def test_connections_are_limited_and_a_stalled_one_is_dropped(cluster, monkeypatch):
     monkeypatch.setattr(http_server, "MAX_CONNECTIONS", 1)
-    monkeypatch.setattr(http_server, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(http_server, "REQUEST_TIMEOUT_S", 0.2)
     with another_gateway(cluster) as gateway, connect(gateway) as first:
         assert exchange(first, REQUEST)[0] == 200
         with connect(gateway) as second:

@@ -10,11 +10,11 @@ from typing import Any
 
 import grpc
 import requests
+from google.protobuf.json_format import MessageToDict
 
 from kvcluster import KVClusterError
 from kvcluster._core.types import Int64Array
 from kvcluster._net.sockets import split_address
-from kvcluster._tair.gateway.json_codec import to_json_object
 from kvcluster._tair.gateway.schema import META, methods_of
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Row, compared, count_text, median_time
@@ -27,7 +27,6 @@ _MAX_BLOCKS = 256_000
 _BLOCKS_PER_WRITE = 50 * CHAIN_BLOCKS
 _CALLS_PER_ROUND = 100
 _TIMEOUT_S = 30.0
-_AT_LEAST = 0.5
 _INSTANCE_ID = "bench"
 _METHODS = methods_of(META)
 _LEN, _LOCATION, _EMPTY = "GetCacheLocationLen", "GetCacheLocation", "GetClusterInfo"
@@ -76,7 +75,7 @@ def _measure(rig: Rig, endpoints: Mapping[str, str]) -> Iterator[Row]:
             empty = median_time("an empty call", durations_s[_EMPTY])
             for method in (_LEN, _LOCATION):
                 work = f"`{method}` over {protocol}, {CHAIN_BLOCKS} keys"
-                yield compared(work, median_time("kvcluster", durations_s[method]), empty, _AT_LEAST)
+                yield compared(work, median_time("kvcluster", durations_s[method]), empty)
 
 
 def _fill(client: _Client, num_blocks: int) -> None:
@@ -113,7 +112,7 @@ def _over_grpc(channel: grpc.Channel, name: str, fields: dict[str, Any]) -> tupl
     call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{META}/{name}")
     duration_s, data = timed(call, method.request_class(**fields).SerializeToString(), _TIMEOUT_S)
     reply = method.response_class.FromString(data)
-    _check(name, to_json_object(reply.header))
+    _check(name, MessageToDict(reply.header))
     return duration_s, {field.name: value for field, value in reply.ListFields()}
 
 
@@ -139,5 +138,5 @@ def _with_requests(
 
 
 def _check(name: str, header: dict[str, Any]) -> None:
-    if header["status"]["code"] != "OK":
-        raise KVClusterError(f"{name} failed: {header['status']['message']}")
+    if header["status"].get("code") != "OK":
+        raise KVClusterError(f"{name} failed: {header['status']}")
