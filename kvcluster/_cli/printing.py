@@ -11,7 +11,7 @@ from kvcluster._core.settings.sizes import format_size
 from kvcluster._metrics.definitions import NODE_ID_CHARS
 
 if TYPE_CHECKING:
-    from kvcluster._core.status import GroupStatus, InstanceStatus, PinStatus, Status
+    from kvcluster._core.status import GroupStatus, InstanceStatus, PinStatus, PoolStatus, Status
 
 
 def printable(text: str) -> str:
@@ -34,24 +34,8 @@ def print_status(status: "Status") -> None:
         ((m.name, m.role, m.node_id[:NODE_ID_CHARS], m.address, m.pid, m.epoch) for m in status.managers),
         is_section=True,
     )
-    print_table(
-        ("POOL", "STATE", "NODE", "ADDRESS", "PID", "USED", "MEMORY", "DISK USED", "BLOCKS"),
-        (
-            (
-                *(
-                    p.pool_id[:NODE_ID_CHARS],
-                    "draining" if p.is_draining else p.state,
-                    p.node_id[:NODE_ID_CHARS],
-                    p.address,
-                    p.pid,
-                ),
-                *(_share(p.used_bytes, p.capacity_bytes), format_size(p.memory_bytes)),
-                *(_share(p.disk_used_bytes, p.disk_bytes), p.num_blocks),
-            )
-            for p in status.pools
-        ),
-        is_section=True,
-    )
+    header = ("POOL", "STATE", "NODE", "ADDRESS", "PID", "USED", "MEMORY", "DISK USED", "BLOCKS")
+    print_table(header, map(_pool_row, status.pools), is_section=True)
     print_groups(status.groups, is_section=True)
     print_instances(status.instances, is_section=True)
     print_table(
@@ -69,18 +53,19 @@ def print_status(status: "Status") -> None:
         print("warning:", printable(warning))
 
 
+def _pool_row(pool: "PoolStatus") -> tuple[object, ...]:
+    state = "draining" if pool.is_draining else pool.state
+    place = pool.node_id[:NODE_ID_CHARS], pool.address, pool.pid
+    used, disk_used = _share(pool.used_bytes, pool.capacity_bytes), _share(pool.disk_used_bytes, pool.disk_bytes)
+    return pool.pool_id[:NODE_ID_CHARS], state, *place, used, _size(pool.memory_bytes), disk_used, pool.num_blocks
+
+
 def print_groups(groups: Iterable["GroupStatus"], is_section: bool = False) -> None:
     header = ("GROUP", "USED", "QUOTA", "PINNED", "EVICTED BLOCKS", "KEY HASH", "SECRET VERSION")
-    rows = (
-        (
-            g.name,
-            *map(_size, (g.used_bytes, g.quota_bytes, g.pinned_bytes)),
-            g.num_evicted_blocks,
-            g.key_hash,
-            g.secret_version,
-        )
-        for g in groups
-    )
+    rows = []
+    for group in groups:
+        sizes = map(_size, (group.used_bytes, group.quota_bytes, group.pinned_bytes))
+        rows.append((group.name, *sizes, group.num_evicted_blocks, group.key_hash, group.secret_version))
     print_table(header, rows, is_section)
 
 
@@ -90,18 +75,10 @@ def print_instances(instances: Iterable["InstanceStatus"], is_section: bool = Fa
 
 
 def print_pins(pins: Iterable["PinStatus"]) -> None:
-    rows = (
-        (
-            p.instance_id,
-            p.group,
-            p.last_key,
-            p.num_blocks,
-            p.num_cached_blocks,
-            _size(p.pinned_bytes),
-            format_time(p.until_s),
-        )
-        for p in pins
-    )
+    rows = []
+    for pin in pins:
+        amounts = pin.num_blocks, pin.num_cached_blocks, _size(pin.pinned_bytes)
+        rows.append((pin.instance_id, pin.group, pin.last_key, *amounts, format_time(pin.until_s)))
     print_table(("INSTANCE", "GROUP", "LAST KEY", "BLOCKS", "CACHED", "SIZE", "UNTIL"), rows)
 
 

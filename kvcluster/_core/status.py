@@ -1,4 +1,4 @@
-"""What `kvcluster status --json` prints. Released clients refuse a new choice of a `Literal`: add a field instead."""
+"""What `kvcluster status --json` prints. Scripts read it, so fields are only ever added."""
 
 from typing import Literal
 

@@ -1,1 +1,1 @@
-"""What is measured, the plain counters that each process keeps, and the one registry that Prometheus reads."""
+"""What is measured, and the plain counters that each process keeps. `_publisher/metrics` adds them up."""

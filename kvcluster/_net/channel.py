@@ -24,7 +24,8 @@ from kvcluster._protocol.frames import FrameParser, ProtocolError, encode_frame
 from kvcluster._protocol.messages import Failure, FindLeader, Heartbeat, LeaderInfo, Message, PoolUsage
 
 _MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
-_STREAM_PATIENCE_S = 10.0
+# A stream fails once nothing has moved for this long.
+_IDLE_TIMEOUT_S = 10.0
 # No request follows these closely, so they are not worth polling after.
 _PERIODIC = (Heartbeat, PoolUsage, FindLeader, LeaderInfo)
 _log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class SocketChannel:
     def __init__(self, loop: _Loop, sock: socket.socket) -> None:
         self.socket = sock
         self.backlog_bytes = 0
-        self.give_up_at_s = time.monotonic() + handshake.TIMEOUT_S
+        self.handshake_deadline_s = time.monotonic() + handshake.TIMEOUT_S
         self._loop = loop
         self._parser = FrameParser()
         self._backlog: deque[bytes | memoryview] = deque()
@@ -199,7 +200,7 @@ class SocketChannel:
         if self._awaited:
             self._early_bytes = data
             return b""
-        self.give_up_at_s = math.inf
+        self.handshake_deadline_s = math.inf
         if not self._is_closed:
             self._on_writable()
         return data
@@ -228,8 +229,8 @@ class SocketChannel:
         def run() -> None:
             succeeded = False
             try:
-                send_all(self.socket, frame, time.monotonic() + _STREAM_PATIENCE_S)
-                transfer(self.socket, spans, sending=sending, deadline_s=math.inf, patience_s=_STREAM_PATIENCE_S)
+                send_all(self.socket, frame, time.monotonic() + _IDLE_TIMEOUT_S)
+                transfer(self.socket, spans, sending=sending, deadline_s=math.inf, idle_timeout_s=_IDLE_TIMEOUT_S)
                 succeeded = True
             except OSError as error:
                 _log.debug("a stream ended early: %s", error)

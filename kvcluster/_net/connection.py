@@ -64,7 +64,7 @@ class SocketConnection:
         return message
 
     def send_bytes(self, spans: Spans, deadline_s: float) -> None:
-        transfer(self._socket, spans, sending=True, deadline_s=deadline_s, patience_s=math.inf)
+        transfer(self._socket, spans, sending=True, deadline_s=deadline_s, idle_timeout_s=math.inf)
 
     def receive_bytes(self, spans: Spans, deadline_s: float) -> None:
         if self._num_buffered:
@@ -80,7 +80,7 @@ class SocketConnection:
                 first += len(piece) == length
             self._consume(num_copied)
             spans = spans[first:]
-        transfer(self._socket, spans, sending=False, deadline_s=deadline_s, patience_s=math.inf)
+        transfer(self._socket, spans, sending=False, deadline_s=deadline_s, idle_timeout_s=math.inf)
 
     def close(self) -> None:
         self._socket.close()

@@ -161,7 +161,7 @@ class SocketReactor:
             self.epoll.register(self._listener, select.EPOLLIN)
         # Once a second is enough, and spares thousands of idle connections the check.
         if int(now_s) != int(now_s - 2 * TICK_S):
-            for channel in [channel for channel in self._channels.values() if channel.give_up_at_s < now_s]:
+            for channel in [channel for channel in self._channels.values() if channel.handshake_deadline_s < now_s]:
                 channel.close()
         self.handler.on_tick()
 

@@ -12,16 +12,16 @@ from kvcluster._protocol import messages as m
 _FRESH_S = 0.2
 
 
-class _Role(Handler, GroupHandler, Protocol):
-    pass
+class _Server(Handler, GroupHandler, Protocol):
+    """A pool or the publisher."""
 
 
 class Redirector:
-    """Answers `FindLeader` with a `LeaderInfo` that has no name, and leaves all else to the role."""
+    """Answers `FindLeader` with a `LeaderInfo` that has no name, and leaves all else to the server."""
 
-    def __init__(self, role: _Role, reactor: Reactor, store: Store, run_id: str) -> None:
-        self.on_tick, self.work = role.on_tick, role.work
-        self._role, self._reactor, self._store, self._run_id = role, reactor, store, run_id
+    def __init__(self, server: _Server, reactor: Reactor, store: Store, run_id: str) -> None:
+        self.on_tick, self.work = server.on_tick, server.work
+        self._server, self._reactor, self._store, self._run_id = server, reactor, store, run_id
         self._managers: list[Announcement] = []
         self._fresh_until_s = -math.inf
         self._is_reading = False
@@ -31,17 +31,17 @@ class Redirector:
         if type(message) is m.FindLeader:
             self._refer(channel)
         else:
-            self._role.on_message(channel, message)
+            self._server.on_message(channel, message)
 
     def on_group_message(self, channel: Channel, claim: bytes, message: m.Message) -> None:
         if type(message) is m.FindLeader:
             self._refer(channel)
         else:
-            self._role.on_group_message(channel, claim, message)
+            self._server.on_group_message(channel, claim, message)
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         self._waiting.discard(channel)
-        self._role.on_close(channel, was_refused)
+        self._server.on_close(channel, was_refused)
 
     def _refer(self, channel: Channel) -> None:
         if self._reactor.now_s() < self._fresh_until_s:

@@ -83,10 +83,10 @@ def send_all(sock: socket.socket, data: bytes | memoryview, deadline_s: float) -
             raise TimeoutError("timed out while sending")
 
 
-def transfer(sock: socket.socket, spans: Spans, *, sending: bool, deadline_s: float, patience_s: float) -> None:
+def transfer(sock: socket.socket, spans: Spans, *, sending: bool, deadline_s: float, idle_timeout_s: float) -> None:
     """Move raw bytes between the socket and `spans`, with no copy and no Python object per span.
 
-    Fails at the deadline, or when nothing has moved for `patience_s`.
+    Fails at the deadline, or when nothing has moved for `idle_timeout_s`.
     """
     call, event = (_libc.sendmsg, select.POLLOUT) if sending else (_libc.recvmsg, select.POLLIN)
     spans = np.array(spans, order="C")
@@ -105,7 +105,7 @@ def transfer(sock: socket.socket, spans: Spans, *, sending: bool, deadline_s: fl
             error = ctypes.get_errno()
             if error not in (errno.EAGAIN, errno.EINTR):
                 raise OSError(error, os.strerror(error))
-            if not wait_for(sock, event, min(deadline_s, time.monotonic() + patience_s)):
+            if not wait_for(sock, event, min(deadline_s, time.monotonic() + idle_timeout_s)):
                 raise TimeoutError("timed out while moving blocks")
             continue
         moved_bytes += result

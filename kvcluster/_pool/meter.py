@@ -11,19 +11,19 @@ from kvcluster._protocol import messages as m
 _REPORT_INTERVAL_S = 0.5
 
 
-class Meter:
+class PoolMeter:
     def __init__(self) -> None:
         self._tally = Tally()
         self._disk_bytes_by_uid: Counter[int] = Counter()
         self._report_at_s = 0.0
 
-    def asked(self, call: str) -> None:
+    def count_request(self, call: str) -> None:
         self._tally.add(metric.POOL_REQUESTS, "", call)
 
-    def granted(self, entries: Records) -> None:
+    def count_granted(self, entries: Records) -> None:
         self._tally.add(metric.POOL_MOVED_BYTES, "", "written", sum(entries["num_bytes"].tolist()))
 
-    def read_from_disk(self, entries: Records) -> None:
+    def count_disk_reads(self, entries: Records) -> None:
         uids = entries["instance_uid"]
         for uid in set(uids.tolist()):
             num_bytes = int(entries["num_bytes"][uids == uid].sum())

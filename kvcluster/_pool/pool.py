@@ -1,4 +1,4 @@
-"""A pool's logic: it follows the newest leader, and moves clients' bytes."""
+"""A pool's logic: it serves clients' puts and reads, and follows the orders of the newest leader."""
 
 import logging
 from collections.abc import Callable
@@ -6,21 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcluster._arena.lookup import find_parts, stored_parents
+from kvcluster._arena.lookup import find_parts
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.limits import MAX_PARTS_PER_CALL
-from kvcluster._core.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, ROW, STORED
+from kvcluster._core.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, ROW
 from kvcluster._core.types import Int32Array, Records
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._net.stalls import Stalls
-from kvcluster._pool.disk.directory import TieredDirectory
-from kvcluster._pool.disk.saver import STUCK_S
-from kvcluster._pool.disk.tier import DiskTier
+from kvcluster._pool.copier import Copier, hash_open_parts
 from kvcluster._pool.memory.directory import STREAM_HOLDER, Directory, Hold
-from kvcluster._pool.meter import Meter
-from kvcluster._pool.mover import Mover, hash_open_parts
+from kvcluster._pool.meter import PoolMeter
 from kvcluster._pool.scan_order import oldest_first
 from kvcluster._pool.teams import PoolTeams
+from kvcluster._pool.tier import STUCK_S, MemoryTier, TierEvents
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Access
 from kvcluster._protocol.drain_messages import Copy, HashOpen
@@ -28,14 +26,14 @@ from kvcluster._protocol.messages import array, blob
 
 _SCAN_CHUNK_ENTRIES = 8192
 # A client can arrive before the leader's grant does, since they come on different connections.
-_GRANT_PATIENCE_S = 1.0
-# A writer waits this long for the disk to make room. By then a disk that hangs has been found out.
-_ROOM_PATIENCE_S = STUCK_S + 1.0
+_GRANT_TIMEOUT_S = 1.0
+# A writer waits this long for the tier to make room. By then a tier that hangs has been found out.
+_ROOM_TIMEOUT_S = STUCK_S + 1.0
 _ANNOUNCE_INTERVAL_S = 10.0
 _log = logging.getLogger(__name__)
 
 
-class _Early(NamedTuple):
+class _WaitingWrite(NamedTuple):
     """A write that waits for its grant, or for memory."""
 
     request: m.Open | m.Put
@@ -43,7 +41,9 @@ class _Early(NamedTuple):
 
 
 class Pool:
-    def __init__(self, directory: Directory, reactor: Reactor, announce: Callable[[], None]) -> None:
+    def __init__(
+        self, directory: Directory, reactor: Reactor, announce: Callable[[], None], tier: type[MemoryTier] = MemoryTier
+    ) -> None:
         """`announce` blocks, and tells leaders where this pool is."""
         self._announce = announce
         self._announce_at_s = reactor.now_s() + _ANNOUNCE_INTERVAL_S
@@ -54,39 +54,37 @@ class Pool:
         self._leader: Channel | None = None
         self._newest_generation = 0
         self._holds: dict[Channel, Hold] = {}
-        self._early: dict[Channel, _Early] = {}
+        self._waiting_writes: dict[Channel, _WaitingWrite] = {}
         self._is_short_of_memory = False
         self._stalls = Stalls(reactor.now_s())
         # The stored parts when the leader adopted the pool, and then the slots that are still to be sent to it.
         self._stored = (np.empty(0, np.int32), np.empty(0, np.int64))
         self._unsent_slots: Int32Array | None = None
         self._warning = ""
-        self._meter, self._teams = Meter(), PoolTeams(self._arena)
-        self._tier: DiskTier | None = None
-        if isinstance(directory, TieredDirectory):
-            self._tier = DiskTier(directory, reactor, self._report_lost, self._resume_early_writers)
-            self._tier.loader.on_read = self._meter.read_from_disk
-        self._mover = Mover(directory, reactor, self._tier)
+        self._meter, self._teams = PoolMeter(), PoolTeams(self._arena)
+        events = TierEvents(self._report_lost, self._meter.count_disk_reads, self._resume_waiting_writes)
+        self.tier = tier(directory, reactor, events)
+        self._copier = Copier(reactor, self.tier)
         self._orders: dict[type, Callable[[Channel, Any], None]] = {
-            Copy: self._mover.copy,
+            Copy: self._copier.copy,
             Access: self._teams.set_access,
             m.Change: self._change,
             m.Commit: self._commit,
-            m.Heartbeat: self._report,
+            m.Heartbeat: self._report_usage,
             m.Scan: self._scan,
             m.Sync: self._sync,
         }
         self._requests: dict[type, Callable[[Channel, Any], None]] = {
             m.Adopt: self._adopt,
-            m.Open: self._fill,
-            m.Put: self._fill,
+            m.Open: self._write,
+            m.Put: self._write,
             m.Close: self._close,
             m.Read: self._read,
             HashOpen: self._hash_open,
         }
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
-        if self._mover.on_message(channel, message):
+        if self._copier.on_message(channel, message):
             return
         handle = (self._orders if channel is self._leader else self._requests).get(type(message))
         try:
@@ -109,31 +107,30 @@ class Pool:
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         channel = self._teams.on_close(channel)
-        self._mover.on_close(channel)
-        self._early.pop(channel, None)
+        self._copier.on_close(channel)
+        self._waiting_writes.pop(channel, None)
         if hold := self._holds.pop(channel, None):
             self._directory.let_go(hold)
-        if self._tier is not None:
-            self._tier.loader.on_close(channel)
+        self.tier.on_close(channel)
         if channel is self._leader:
             self._leader = self._unsent_slots = None
 
     def on_tick(self) -> None:
-        self._excuse_stall()
+        self._discount_stall()
         self._directory.release_dead_holders()
-        self._mover.on_tick()
+        self._copier.on_tick()
         self._teams.on_tick(self._leader is not None, self._reactor.now_s())
         self._meter.on_tick(self._leader, self._epoch, self._reactor.now_s())
-        if self._tier is not None:
-            self._tier.on_tick()
-        self._resume_early_writers()
-        # A leader stops looking for a pool that has been away for long.
+        self.tier.on_tick()
+        self._resume_waiting_writes()
+        # A leader withdraws the announcement of a pool that has been away for long, so one without a leader renews it.
         if self._reactor.now_s() > self._announce_at_s:
             self._announce_at_s = self._reactor.now_s() + _ANNOUNCE_INTERVAL_S
             if self._leader is None:
                 self._reactor.offload(self._announce, lambda _: None, lambda _: None)
 
     def work(self) -> bool:
+        """Send the leader the next chunk of a scan."""
         slots, leader = self._unsent_slots, self._leader
         if slots is None or leader is None or leader.backlog_bytes:
             return False
@@ -143,10 +140,86 @@ class Pool:
         leader.send(m.Entries(epoch=self._epoch, entries=m.as_blob(entries.view(np.uint8)), is_last=is_last))
         return not is_last
 
-    def save_to_disk(self) -> None:
-        """Save what is only in memory, as far as it fits. It blocks, and the reactor and its jobs must have ended."""
-        if self._tier is not None:
-            self._tier.saver.save_all()
+    # A put. Its parts have been granted by the leader (`_change`), which commits them afterwards (`_commit`).
+
+    def _write(self, client: Channel, request: m.Open | m.Put) -> None:
+        if client in self._holds or client in self._waiting_writes:
+            raise ValueError("this connection already has a write open")
+        self._meter.count_request("write")
+        if not self._try_to_write(client, request, waited_s=0.0):
+            self._waiting_writes[client] = _WaitingWrite(request, self._reactor.now_s())
+
+    def _try_to_write(self, client: Channel, request: m.Open | m.Put, waited_s: float) -> bool:
+        """Returns False if the writer must wait, for its grant or for memory."""
+        rows = _rows(request.rows)
+        if int(rows["generation"][-1]) > self._newest_generation and waited_s <= _GRANT_TIMEOUT_S:
+            return False
+        rows = self._teams.confine(client, rows)
+        # Writers get memory in turn, so that small parts cannot starve a large one.
+        count = 0 if self._is_short_of_memory else self.tier.prepare_to_fill(rows)
+        if not count and waited_s <= _ROOM_TIMEOUT_S:
+            self._is_short_of_memory = True
+            return False
+        # A writer that has waited in vain goes on with all its rows, which the directory then refuses.
+        rows = rows[:count] if count else rows
+        if isinstance(request, m.Put):
+            self._put(client, request, rows)
+        else:
+            self._open(client, request, rows)
+        return True
+
+    def _put(self, client: Channel, request: m.Put, rows: Records) -> None:
+        """A small write carries its bytes, and takes this one step."""
+        checksums, data = array(request.checksums, np.uint64), array(request.data, np.uint8)
+        if len(rows) * ROW.itemsize < len(request.rows):
+            checksums, data = checksums[: len(rows)], data[: int(rows["num_bytes"].sum())]
+        client.send(m.Accepted(epoch=self._epoch, rows=blob(self._directory.put(rows, data, checksums, request.store))))
+
+    def _open(self, client: Channel, request: m.Open, rows: Records) -> None:
+        """A large write holds its parts while the bytes come, through the client's mapping or the socket."""
+        if not 0 <= request.mapping_id < 1 << 31:
+            raise ValueError(f"{request.mapping_id} is not a mapping id")
+        hold = self._holds[client] = self._directory.hold(rows, request.mapping_id or STREAM_HOLDER)
+        reply = m.Accepted(epoch=self._epoch, rows=blob(hold.accepted))
+        if request.mapping_id:
+            client.send(reply)
+        else:
+            client.send_and_receive_bytes(reply, find_parts(self._arena, rows[hold.accepted], GRANTED).spans)
+
+    def _hash_open(self, source: Channel, request: HashOpen) -> None:
+        """Only a pool that copies its parts here asks for this step, to verify them."""
+        hash_open_parts(self._arena, self._reactor, source, request, self._holds.get(source))
+
+    def _close(self, client: Channel, request: m.Close) -> None:
+        checksums = array(request.checksums, np.uint64)
+        hold = self._holds.pop(client, None)
+        if hold is None:
+            raise ValueError("this connection has no write open")
+        client.send(m.Accepted(epoch=self._epoch, rows=blob(self._directory.let_go(hold, checksums, request.store))))
+
+    def _resume_waiting_writes(self) -> None:
+        self._is_short_of_memory = False
+        for client, (request, arrived_at_s) in list(self._waiting_writes.items()):
+            try:
+                if self._try_to_write(client, request, self._reactor.now_s() - arrived_at_s):
+                    del self._waiting_writes[client]
+            except (ValueError, KVClusterError):
+                del self._waiting_writes[client]
+                client.close()
+
+    def _discount_stall(self) -> None:
+        """Time in which this process did not run is not counted as waiting, since a grant may have arrived unread."""
+        now_s = self._reactor.now_s()
+        if stall_s := self._stalls.on_tick(now_s):
+            for client, (request, arrived_at_s) in self._waiting_writes.items():
+                self._waiting_writes[client] = _WaitingWrite(request, min(now_s, arrived_at_s + stall_s))
+
+    # A read. A client with a mapping asks only for the parts that it has not found in the arena itself.
+
+    def _read(self, client: Channel, request: m.Read) -> None:
+        self._meter.count_request("read")
+        rows = self._teams.confine(client, _rows(request.rows), is_read=True)
+        self.tier.read(client, self._epoch, rows, request.can_map)
 
     # The leader's orders.
 
@@ -154,6 +227,7 @@ class Pool:
         return epoch < self._epoch
 
     def _adopt(self, channel: Channel, order: m.Adopt) -> None:
+        """Follow this leader, fence the last one, and fail the writes that are open."""
         if self._is_outdated(order.epoch):
             channel.send(m.Fenced(epoch=self._epoch))
             return
@@ -168,6 +242,7 @@ class Pool:
         self._leader, self._unsent_slots = channel, None
         self._stored = slots, generations = self._directory.fail_open_writes()
         arena, num_slots = self._arena, int(slots[-1]) + 1 if len(slots) else 0
+        saved_state, newest_part_epoch = self.tier.saved_state(generations)
         info = m.PoolInfo(
             epoch=self._epoch,
             pool_id=arena.pool_id,
@@ -178,12 +253,11 @@ class Pool:
             num_parts=len(slots),
             arena_path=str(arena.path.absolute()),
             arena_token=arena.token,
+            saved_state=saved_state,
+            newest_part_epoch=newest_part_epoch,
         )
-        if self._tier is not None:
-            info.saved_state = self._tier.saver.newest_state
-            info.newest_part_epoch = int(generations.max(initial=0)) >> GENERATION_EPOCH_SHIFT
         channel.send(info)
-        self._report(channel, None)
+        self._report_usage(channel)
 
     def _scan(self, leader: Channel, order: m.Scan) -> None:
         slots, generations = self._stored
@@ -198,7 +272,7 @@ class Pool:
             rows["slot"], rows["generation"] = slots, generations
             self._directory.free(rows)
             self._teams.on_freed()
-            self._settle(b"", lambda: send(slots[:0]))
+            self.tier.sync(b"", lambda: send(slots[:0]))
         else:
             self._reactor.offload(lambda: oldest_first(slots, generations), send, lambda _: leader.close())
 
@@ -208,7 +282,7 @@ class Pool:
             self._directory.free(array(order.freed, ROW))
             self._teams.on_freed()
             if self._directory.held_bytes != held_bytes:
-                self._report(leader, None)
+                self._report_usage(leader)
         if order.granted:
             granted = array(order.granted, ENTRY)
             self._newest_generation = int(granted["generation"][-1])
@@ -216,27 +290,18 @@ class Pool:
                 self._warning = f"{self._arena.path.parent} has no room for the directory to grow, so writes may fail"
                 _log.warning(self._warning)
             self._teams.on_freed()  # A grant frees whatever its slot still holds.
-            self._resume_early_writers()
-            self._meter.granted(granted)
+            self._resume_waiting_writes()
+            self._meter.count_granted(granted)
 
     def _commit(self, leader: Channel, order: m.Commit) -> None:
-        leader.send(
-            m.Committed(
-                epoch=self._epoch, call_id=order.call_id, stored=blob(self._directory.commit(array(order.rows, ROW)))
-            )
-        )
+        stored = self._directory.commit(array(order.rows, ROW))
+        leader.send(m.Committed(epoch=self._epoch, call_id=order.call_id, stored=blob(stored)))
 
     def _sync(self, leader: Channel, order: m.Sync) -> None:
         reply = m.Synced(epoch=self._epoch, number=order.number)
-        self._settle(order.state, lambda: leader.send(reply))
+        self.tier.sync(order.state, lambda: leader.send(reply))
 
-    def _settle(self, state: bytes, done: Callable[[], None]) -> None:
-        if self._tier is None:
-            done()
-        else:
-            self._tier.saver.settle(state, done)
-
-    def _report(self, leader: Channel, _: m.Heartbeat | None) -> None:
+    def _report_usage(self, leader: Channel, _: m.Heartbeat | None = None) -> None:
         held_bytes = self._directory.held_bytes
         usage = m.PoolUsage(
             epoch=self._epoch,
@@ -244,100 +309,12 @@ class Pool:
             reserved_bytes=held_bytes + self._directory.slack_bytes,
             warning=self._warning,
         )
-        if self._tier is not None:
-            self._tier.add_to(usage)
-        leader.send(usage)
+        leader.send(self.tier.adjust(usage))
 
     def _report_lost(self, entries: Records) -> None:
         self._teams.on_freed()
         if self._leader is not None:
             self._leader.send(m.Lost(epoch=self._epoch, entries=blob(entries)))
-
-    # Clients' requests.
-
-    def _fill(self, client: Channel, request: m.Open | m.Put) -> None:
-        if client in self._holds or client in self._early:
-            raise ValueError("this connection already has a write open")
-        self._meter.asked("write")
-        # Writers get memory in turn, so that small parts cannot starve a large one.
-        if not self._try_to_fill(client, request, 0.0, has_turn=not self._is_short_of_memory):
-            self._early[client] = _Early(request, self._reactor.now_s())
-
-    def _try_to_fill(self, client: Channel, request: m.Open | m.Put, waited_s: float, has_turn: bool) -> bool:
-        """Returns False if the writer must wait."""
-        rows = _rows(request.rows)
-        if int(rows["generation"][-1]) > self._newest_generation and waited_s <= _GRANT_PATIENCE_S:
-            return False
-        rows = self._teams.confine(client, rows)
-        count = len(rows)
-        if self._tier is not None:
-            count = self._tier.prepare_to_fill(rows) if has_turn else 0
-            if not count and waited_s <= _ROOM_PATIENCE_S:
-                self._is_short_of_memory = True
-                return False
-        # Without memory, the rows are refused.
-        rows = rows[:count] if count else rows
-        if isinstance(request, m.Put):
-            self._put(client, request, rows)
-        else:
-            self._open(client, request, rows)
-        return True
-
-    def _excuse_stall(self) -> None:
-        """What a writer waits for may have arrived, unread, while this process did not run."""
-        now_s = self._reactor.now_s()
-        if stall_s := self._stalls.on_tick(now_s):
-            for client, early in self._early.items():
-                self._early[client] = early._replace(arrived_at_s=min(now_s, early.arrived_at_s + stall_s))
-
-    def _resume_early_writers(self) -> None:
-        self._is_short_of_memory = False
-        for client, (request, arrived_at_s) in list(self._early.items()):
-            waited_s = self._reactor.now_s() - arrived_at_s
-            try:
-                if self._try_to_fill(client, request, waited_s, has_turn=not self._is_short_of_memory):
-                    del self._early[client]
-            except (ValueError, KVClusterError):
-                del self._early[client]
-                client.close()
-
-    def _open(self, client: Channel, request: m.Open, rows: Records) -> None:
-        if not 0 <= request.mapping_id < 1 << 31:
-            raise ValueError(f"{request.mapping_id} is not a mapping id")
-        hold = self._holds[client] = self._directory.hold(rows, request.mapping_id or STREAM_HOLDER)
-        reply = m.Accepted(epoch=self._epoch, rows=blob(hold.accepted))
-        if request.mapping_id:
-            client.send(reply)
-        else:
-            client.send_and_receive_bytes(reply, find_parts(self._arena, rows[hold.accepted], GRANTED).spans)
-
-    def _hash_open(self, source: Channel, request: HashOpen) -> None:
-        hash_open_parts(self._arena, self._reactor, source, request, self._holds.get(source))
-
-    def _close(self, client: Channel, request: m.Close) -> None:
-        checksums = array(request.checksums, np.uint64)
-        hold = self._holds.pop(client, None)
-        if hold is None:
-            raise ValueError("this connection has no write open")
-        client.send(m.Accepted(epoch=self._epoch, rows=blob(self._directory.let_go(hold, checksums, request.store))))
-
-    def _put(self, client: Channel, request: m.Put, rows: Records) -> None:
-        checksums, data = array(request.checksums, np.uint64), array(request.data, np.uint8)
-        if len(rows) * ROW.itemsize < len(request.rows):
-            checksums, data = checksums[: len(rows)], data[: int(rows["num_bytes"].sum())]
-        client.send(m.Accepted(epoch=self._epoch, rows=blob(self._directory.put(rows, data, checksums, request.store))))
-
-    def _read(self, client: Channel, request: m.Read) -> None:
-        self._meter.asked("read")
-        rows = self._teams.confine(client, _rows(request.rows), is_read=True)
-        if self._tier is not None:
-            self._tier.loader.read(client, self._epoch, rows, request.can_map)
-            return
-        found, checksums, spans = find_parts(self._arena, rows, STORED)
-        parents = blob(stored_parents(self._arena.entries, rows))
-        client.send_with_bytes(
-            m.Reading(epoch=self._epoch, found=blob(found), checksums=blob(checksums), parents=parents), spans
-        )
 
 
 def _rows(data: m.Blob) -> Records:

@@ -22,11 +22,11 @@ from kvcluster._net.redirector import Redirector
 from kvcluster._net.sockets import naming_the_port
 from kvcluster._pool.disk.directory import TieredDirectory
 from kvcluster._pool.disk.folder import DiskFolder, claim_folder, purge_unlocked_folders
+from kvcluster._pool.disk.tier import DiskTier
 from kvcluster._pool.memory.adoption import own_arena
 from kvcluster._pool.memory.directory import STREAM_HOLDER, Directory
-from kvcluster._pool.memory.resize import carry_over
-from kvcluster._pool.mover import compile_mover
 from kvcluster._pool.pool import Pool
+from kvcluster._pool.tier import MemoryTier
 
 _SCRATCH_BYTES = 4096
 _log = logging.getLogger(__name__)
@@ -46,19 +46,16 @@ class PoolService:
                 self._folder = claim_folder(run, node.node_id)
                 on_failure.callback(self._folder.close)
                 on_failure.callback(self._folder.delete_if_unused)
-            pool_id = self._folder.pool_id if self._folder else None
-            arena = own_arena(run, node.node_id, memory_bytes, pool_id, partial(carry_over, has_disk=bool(pool_id)))
+            arena = own_arena(run, node.node_id, memory_bytes, self._folder.pool_id if self._folder else None)
             on_failure.callback(arena.disown)
             arena.header["supervisor"] = find_supervisor(node.supervisor_pid)
             self._directory = self._open_directory(arena)
             _compile_kernels(self._directory)
             arena.prefault(is_new=True)
-            self.address = self._reactor.address
-            self.pool_id = arena.pool_id
-            announce = partial(
-                announce_pool, store, Announcement(self.pool_id, self.address, node.node_id, os.getpid())
-            )
-            self._pool = Pool(self._directory, self._reactor, announce)
+            self.address, self.pool_id = self._reactor.address, arena.pool_id
+            announcement = Announcement(self.pool_id, self.address, node.node_id, os.getpid())
+            announce = partial(announce_pool, store, announcement)
+            self._pool = Pool(self._directory, self._reactor, announce, DiskTier if self._folder else MemoryTier)
             self._reactor.start(Redirector(self._pool, self._reactor, store, run.run_id))
             on_failure.callback(self._stop_serving)
             announce()
@@ -79,7 +76,7 @@ class PoolService:
             purge_unlocked_folders(self._config)
 
     def abandon(self, next_memory_bytes: int | None = None) -> None:
-        """Stop, and leave the arena and the disk for the next pool to adopt. The disk helps a smaller one out."""
+        """Stop, and leave the arena and the disk for the next pool to adopt. If that is smaller, save to disk first."""
         self._stop_serving()
         if next_memory_bytes is not None and next_memory_bytes < self._directory.arena.memory_bytes:
             self._save_to_disk()
@@ -88,7 +85,7 @@ class PoolService:
 
     def _save_to_disk(self) -> None:
         try:
-            self._pool.save_to_disk()
+            self._pool.tier.save_all()
         except OSError as error:
             _log.warning("could not save all of memory to the disk tier: %s", error)
 
@@ -115,7 +112,6 @@ def compile_kernels(config: Config) -> None:
         disk = {"disk_path": scratch, "disk_bytes": _SCRATCH_BYTES} if config.disk_path else {}
         run = Run("", config.model_copy(update={"shm_path": scratch, **disk}), "")
         arena = own_arena(run, "", _SCRATCH_BYTES)
-        hash_parts(np.zeros(0, ROW), 0, np.zeros((0, 2), np.int64))
         if not disk:
             _compile_kernels(Directory(arena))
             return
@@ -133,6 +129,6 @@ def _compile_kernels(directory: Directory) -> None:
     directory.free(rows)
     directory.stored_entries(directory.fail_open_writes()[0][:0])
     compile_lookup()
-    compile_mover()
+    hash_parts(rows, 0, np.zeros((0, 2), np.int64))
     if isinstance(directory, TieredDirectory):
         directory.compile_kernels()

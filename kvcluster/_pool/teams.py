@@ -13,14 +13,14 @@ from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Access
 
 _ALLOWED = (m.Read, m.Put, m.Open, m.Close)
-# No part has it, so another group's part is refused exactly as an evicted one is.
+# No part has this generation, so another group's part is refused exactly as an evicted one is.
 _NO_GENERATION = -1
 # Without a leader a pool hears of no rotation, so it soon admits no group at all. A failover takes far less.
-_LEADERLESS_PATIENCE_S = 10.0
+_LEADERLESS_TIMEOUT_S = 10.0
 
 
 class GroupChannel:
-    """A connection made with a group's secret, as the pool's other parts see it."""
+    """A connection made with a group's secret, as the rest of the pool sees it."""
 
     def __init__(self, channel: Channel, claim: bytes, sending: set["GroupChannel"]) -> None:
         self.claim = claim
@@ -47,7 +47,7 @@ class GroupChannel:
 class PoolTeams:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        # Sorted.
+        # Each array is sorted.
         self._uids_by_claim: dict[bytes, Int64Array] = {}
         self._channels: dict[Channel, GroupChannel] = {}
         self._sending: set[GroupChannel] = set()
@@ -61,7 +61,7 @@ class PoolTeams:
     def on_tick(self, has_leader: bool, now_s: float) -> None:
         if has_leader:
             self._led_at_s = now_s
-        elif now_s > self._led_at_s + _LEADERLESS_PATIENCE_S:
+        elif now_s > self._led_at_s + _LEADERLESS_TIMEOUT_S:
             self._uids_by_claim = {}
 
     def admit(self, channel: Channel, claim: bytes, request: m.Message) -> GroupChannel:
@@ -79,11 +79,11 @@ class PoolTeams:
         return hmac.compare_digest(key, self._arena.mapping_key)
 
     def on_close(self, channel: Channel) -> Channel:
-        """Returns the channel as the pool's other parts know it."""
+        """Returns the channel as the rest of the pool knows it."""
         return self._channels.pop(channel, channel)
 
     def confine(self, client: Channel, rows: Records, is_read: bool = False) -> Records:
-        """The rows, of which those that the client may not touch now name no part, and never will."""
+        """The rows, with a generation that no part ever has in those that the client may not touch."""
         if not isinstance(client, GroupChannel):
             return rows
         parts = self._arena.entries.take(rows["slot"], mode="clip")

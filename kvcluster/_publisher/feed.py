@@ -22,7 +22,9 @@ _MAX_PROBLEM_CHARS = 300
 _log = logging.getLogger(__name__)
 
 
-class _Run(NamedTuple):
+class _Chunk(NamedTuple):
+    """Events that were offered together, after the note of any that were dropped before them."""
+
     gap: Event | None
     events: list[Event]
     num_bytes: int
@@ -57,12 +59,13 @@ class Feed:
         self.name = name
         self._make_sink, self._max_events, self._max_bytes = make_sink, max_events, max_bytes
         self._changed = threading.Condition()
-        self._runs: deque[_Run] = deque()
+        self._chunks: deque[_Chunk] = deque()
         self._num_queued = self._queued_bytes = 0
         self._counts: Counter[str] = Counter()
         self._gaps = Gaps()
         self._is_ending = False
-        self.is_open = False
+        # It is None until the feed's thread has made it.
+        self.sink: Sink | None = None
         self._problem, self._problem_at_s = "", -math.inf
         self._thread = threading.Thread(target=self._run, name=f"kvcluster-sink-{name}", daemon=True)
         self._thread.start()
@@ -77,7 +80,7 @@ class Feed:
                 self._counts["dropped"] += len(events)
                 self._gaps.miss(events)
                 return
-            self._runs.append(_Run(self._gaps.take(), events, num_bytes))
+            self._chunks.append(_Chunk(self._gaps.take(), events, num_bytes))
             self._num_queued += len(events)
             self._queued_bytes += num_bytes
             self._changed.notify()
@@ -97,45 +100,44 @@ class Feed:
         """Wait for the sink to stop. What is still queued after the time is dropped."""
         self._thread.join(max(0.0, timeout_s))
         with self._changed:
-            while self._runs:
-                run = self._runs.pop()
-                self._settle(run, Counter(dropped=len(run.events)))
+            while self._chunks:
+                chunk = self._chunks.pop()
+                self._settle(chunk, Counter(dropped=len(chunk.events)))
 
     def _run(self) -> None:
         if (sink := self._open()) is None:
             return
-        while run := self._next_run():
-            if run.gap is not None:
-                self._deliver(sink, [run.gap])
-            outcomes = self._deliver(sink, run.events)
+        while chunk := self._next_chunk():
+            if chunk.gap is not None:
+                self._deliver(sink, [chunk.gap])
+            outcomes = self._deliver(sink, chunk.events)
             self._guarded(sink.flush)
             with self._changed:
-                self._settle(run, outcomes)
+                self._settle(chunk, outcomes)
         self._guarded(sink.stop)
 
     def _open(self) -> Sink | None:
         while True:
             try:
-                sink = self._make_sink()
+                self.sink = self._make_sink()
             except BaseException as error:
                 self._note(error)
             else:
                 self._problem_at_s = -math.inf
-                self.is_open = True
-                return sink
+                return self.sink
             with self._changed:
                 if self._changed.wait_for(lambda: self._is_ending, _RETRY_AFTER_S):
                     return None
 
-    def _next_run(self) -> _Run | None:
+    def _next_chunk(self) -> _Chunk | None:
         with self._changed:
-            while not self._runs:
+            while not self._chunks:
                 if gap := self._gaps.take():
-                    return _Run(gap, [], 0)
+                    return _Chunk(gap, [], 0)
                 if self._is_ending:
                     return None
                 self._changed.wait()
-            return self._runs.popleft()
+            return self._chunks.popleft()
 
     def _deliver(self, sink: Sink, events: list[Event]) -> Counter[str]:
         types, num_refused, num_failed = sink.event_types, 0, 0
@@ -149,9 +151,9 @@ class Feed:
         num_delivered, num_skipped = len(wanted) - num_refused - num_failed, len(events) - len(wanted)
         return Counter(delivered=num_delivered, skipped=num_skipped, refused=num_refused, failed=num_failed)
 
-    def _settle(self, run: _Run, outcomes: Counter[str]) -> None:
-        self._num_queued -= len(run.events)
-        self._queued_bytes -= run.num_bytes
+    def _settle(self, chunk: _Chunk, outcomes: Counter[str]) -> None:
+        self._num_queued -= len(chunk.events)
+        self._queued_bytes -= chunk.num_bytes
         self._counts.update(outcomes)
 
     def _guarded(self, call: Callable[[], None]) -> None:

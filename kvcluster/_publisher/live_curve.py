@@ -6,15 +6,18 @@ Levels count misses rather than hits, so it hardly matters whether a sample has 
 """
 
 import math
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from kvcluster._core.events import QUERY, Event
 from kvcluster._core.kernels import i64, kernel, subroutine
 from kvcluster._core.types import Int64Array, Records
 from kvcluster._index.eviction.ranks import add_weight, append_weight, weight_before
+from kvcluster.events._sink import Sink
 
 _NUM_LEVELS = 5
 _SAMPLE_BITS_PER_LEVEL = 3
@@ -44,6 +47,29 @@ def _level_dtype(num_keys: int) -> np.dtype[np.void]:
     )
 
 
+class LiveOptimizer(Sink):
+    """The sink that keeps the live curve."""
+
+    event_types = frozenset((QUERY,))
+
+    def __init__(self) -> None:
+        self._curve = LiveCurve()
+        self._lock = threading.Lock()
+        # Compiling under the lock would keep `hit_rates` waiting.
+        LiveCurve().add("", np.zeros(0, np.int64), 1, 1, 1)
+
+    def send(self, event: Event) -> None:
+        if not event.is_repeat and event.keys is not None:
+            sizes = event.num_tokens or 0, event.block_size or 1, event.block_bytes or 1
+            with self._lock:
+                self._curve.add(event.source, event.keys, *sizes)
+
+    def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]:
+        """Any thread may ask. There are none before the first query."""
+        with self._lock:
+            return self._curve.hit_rates(capacities_bytes) if self._curve.num_queries else []
+
+
 class LiveCurve:
     """Each query is taken to store what it missed. Not thread-safe.
 
@@ -71,9 +97,8 @@ class LiveCurve:
         self.num_queries += 1
         self._block_tokens += len(keys) * block_size
         self._input_tokens += max(num_tokens, len(keys) * block_size)
-        salt = xxhash.xxh3_64_intdigest(instance_id.encode(errors="surrogatepass")) >> 1
         # A copy, so that a read-only array does not need its own compiled code.
-        _add(self._levels, np.array(keys, np.int64), salt, int(block_size), int(block_bytes))
+        _add(self._levels, np.array(keys, np.int64), salt_of(instance_id), int(block_size), int(block_bytes))
 
     def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]:
         """The estimate for each capacity, which may be infinite. All are 0 before the first query."""
@@ -94,6 +119,18 @@ class LiveCurve:
             hit_tokens[reached] = self._block_tokens - missed_tokens[reached]
         # Where two levels meet, their estimates differ a little.
         return np.maximum.accumulate(np.maximum(hit_tokens, 0))
+
+
+def salt_of(instance_id: str) -> int:
+    return xxhash.xxh3_64_intdigest(instance_id.encode(errors="surrogatepass")) >> 1
+
+
+@subroutine
+def mix_key(key: int, salt: int) -> np.uint64:
+    """SplitMix64's two rounds. A caller's own keys may be consecutive numbers."""
+    mixed = np.uint64(key) + np.uint64(salt)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
 
 
 @subroutine
@@ -137,9 +174,7 @@ def _compact(level: Records) -> None:
 def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_bytes: int) -> None:
     hashes = np.empty(len(keys), np.uint64)
     for position in range(len(keys)):
-        mixed = np.uint64(keys[position]) + np.uint64(salt)
-        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        mixed = mix_key(keys[position], salt)
         hashes[position] = mixed ^ (mixed >> np.uint64(31))
     for number in range(len(levels)):
         level, scale = levels[number], 1 << (_SAMPLE_BITS_PER_LEVEL * number)

@@ -1,7 +1,6 @@
 """Why blocks missed, from a bounded history of what last happened to each key."""
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from kvcluster._core import events as e
@@ -10,6 +9,7 @@ from kvcluster._core.events import Event
 from kvcluster._core.kernels import kernel, reserve, subroutine
 from kvcluster._core.types import BoolArray, Int64Array
 from kvcluster._metrics.definitions import HISTORY_CAUSES, MISS_TOKENS
+from kvcluster._publisher.live_curve import mix_key, salt_of
 from kvcluster._publisher.metrics.totals import Totals
 from kvcluster.events._sink import Sink
 
@@ -28,14 +28,14 @@ class MissCauses(Sink):
     def __init__(self, totals: Totals, num_places: int = 1 << 23) -> None:
         self._totals = totals
         self._history = reserve(num_places, np.uint32)
-        # For the instances of the current run of events: a salt for the keys, and tokens by cause.
+        # For the instances of the current chunk of events: a salt for the keys, and tokens by cause.
         self._instances: dict[str, tuple[int, NDArray[np.float64]]] = {}
         _mark(self._history, 0, _NO_KEYS, _WRITTEN)
         _count(self._history, 0, _NO_KEYS, _NO_MASK, 0, True, 1, 0, np.zeros(len(HISTORY_CAUSES)))
 
     def send(self, event: Event) -> None:
         if event.source not in self._instances:
-            self._instances[event.source] = _salt_of(event.source), np.zeros(len(HISTORY_CAUSES))
+            self._instances[event.source] = salt_of(event.source), np.zeros(len(HISTORY_CAUSES))
         salt, tokens = self._instances[event.source]
         if event.type == e.QUERY:
             if not event.is_repeat and event.keys is not None:
@@ -51,7 +51,7 @@ class MissCauses(Sink):
     def recall(self, instance_id: str, key: int) -> str:
         """The cause that a miss of this block would have. Any thread may ask."""
         tokens, keys = np.zeros(len(HISTORY_CAUSES)), np.frombuffer(np.int64(key).tobytes(), np.int64)
-        _count(self._history, _salt_of(instance_id), keys, _NO_MASK, 0, True, 1, 0, tokens)
+        _count(self._history, salt_of(instance_id), keys, _NO_MASK, 0, True, 1, 0, tokens)
         return HISTORY_CAUSES[int(tokens.argmax())]
 
     def flush(self) -> None:
@@ -72,15 +72,9 @@ class MissCauses(Sink):
         _count(self._history, salt, keys, masked, query.num_hits or 0, is_prefix_match, *sizes, tokens)
 
 
-def _salt_of(instance_id: str) -> int:
-    return xxhash.xxh3_64_intdigest(instance_id.encode()) >> 1
-
-
 @subroutine
 def _place_of(history: NDArray[np.uint32], salt: int, key: int) -> tuple[int, int]:
-    mixed = np.uint64(key) + np.uint64(salt)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed = mix_key(key, salt)
     place = (mixed >> np.uint64(32)) * np.uint64(len(history)) >> np.uint64(32)
     return int(np.int64(place)), int(np.int64(mixed & np.uint64(0xFFFFFFFF))) >> _CAUSE_BITS
 

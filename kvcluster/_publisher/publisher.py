@@ -3,13 +3,13 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
+from kvcluster._core.announcements import Announcement
 from kvcluster._core.errors import ClientErrorCode
-from kvcluster._core.events import Event
 from kvcluster._core.status import CurvePoint, PublisherNews, PublisherStatus, SinkStatus
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Sample, decode_changes
@@ -18,42 +18,37 @@ from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Recall, Recalled
 from kvcluster._protocol.telemetry import Batch, Gap, decode_batch
 from kvcluster._publisher.convert import to_event
+from kvcluster._publisher.feed import Feed
+from kvcluster._publisher.managers import Managers
+from kvcluster._publisher.metrics.endpoint import MetricsEndpoint
 from kvcluster._publisher.metrics.totals import Totals
-from kvcluster._publisher.sources import Sources
 from kvcluster._publisher.subscribers import Subscribers
 from kvcluster._publisher.teams import Claims, Published
+
+if TYPE_CHECKING:
+    from kvcluster._publisher.live_curve import LiveOptimizer
+    from kvcluster._publisher.misses import MissCauses
 
 _REFRESH_INTERVAL_S = 0.5
 _SCALES = [float(scale) for scale in metric.CURVE_SCALES]
 _log = logging.getLogger(__name__)
 
 
-class Consumer(Protocol):
-    def offer(self, events: list[Event], num_bytes: int) -> None: ...
-
-    def status(self) -> SinkStatus: ...
-
-
-class Host(Protocol):
-    """The parts of the publisher that have threads of their own."""
-
-    @property
-    def feeds(self) -> Sequence[Consumer]: ...
-
-    def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]: ...
-
-    def recall(self, instance_id: str, key: int) -> str:
-        """Why that block would miss, or nothing if there is no history yet."""
-
-    def describe(self, num_events: int, num_subscribers: int, sinks: list[SinkStatus]) -> PublisherStatus: ...
-
-    def check(self) -> list[str]:
-        """Returns what is wrong."""
-
-
 class Publisher:
-    def __init__(self, host: Host, sources: Sources, totals: Totals, claims: Claims, reactor: Reactor) -> None:
-        self._host, self._sources, self._totals, self._reactor = host, sources, totals, reactor
+    """`feeds` are the sinks by name. Among them, "optimizer" keeps the live curve and "misses" the causes of misses."""
+
+    def __init__(
+        self,
+        me: Announcement,
+        feeds: Mapping[str, Feed],
+        endpoint: MetricsEndpoint | None,
+        managers: Managers,
+        totals: Totals,
+        claims: Claims,
+        reactor: Reactor,
+    ) -> None:
+        self._me, self._feeds, self._endpoint = me, feeds, endpoint
+        self._managers, self._totals, self._reactor = managers, totals, reactor
         self._subscribers, self._claims = Subscribers(), claims
         # Ids begin at the time in microseconds, so they keep rising when the publisher restarts.
         self._first_id = self._next_id = int(reactor.wall_s() * 1e6)
@@ -63,17 +58,17 @@ class Publisher:
         self._on_drained: list[Callable[[], None]] = []
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
-        source = self._sources.by_channel.get(channel)
-        if source is not None and isinstance(message, m.Telemetry):
+        link = self._managers.by_channel.get(channel)
+        if link is not None and isinstance(message, m.Telemetry):
             try:
                 batch = decode_batch(message.batch)
             except msgspec.DecodeError as error:
-                _log.warning("cannot read a batch from %s: %s", source.manager.name, error)
+                _log.warning("cannot read a batch from %s: %s", link.manager.name, error)
                 channel.close()
                 return
             self._publish(message.epoch, batch, len(message.batch))
             channel.send(m.Done())
-            if self._sources.on_batch(source, message.epoch, batch):
+            if self._managers.on_batch(link, message.epoch, batch):
                 self._refresh_at_s = 0.0
         else:
             self._serve(channel, None, message)
@@ -90,27 +85,30 @@ class Publisher:
         if type(message) is m.Subscribe:
             self._subscribers.add(channel, message.num_recent, claim)
         elif type(message) is Recall:
-            is_known = -(1 << 63) <= message.key < 1 << 63 and (
-                claim is None or self._claims.owns(claim, message.listed_id)
-            )
-            channel.send(Recalled(cause=self._host.recall(message.listed_id, message.key) if is_known else ""))
+            channel.send(Recalled(cause=self._recall(claim, message.listed_id, message.key)))
         else:
             if not isinstance(message, m.Failure):
                 text = f"the publisher takes no {type(message).__name__}"
                 channel.send(m.Failure(code=ClientErrorCode.ER_SERVICE_UNSUPPORTED, text=text))
             channel.close()
 
+    def _recall(self, claim: bytes | None, listed_id: str, key: int) -> str:
+        """Why that block would miss, or nothing if there is no history yet or it is another group's."""
+        causes = cast("MissCauses | None", self._feeds["misses"].sink)
+        is_allowed = claim is None or self._claims.owns(claim, listed_id)
+        return causes.recall(listed_id, key) if causes and is_allowed and -(1 << 63) <= key < 1 << 63 else ""
+
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         self._subscribers.remove(channel)
-        if (source := self._sources.by_channel.pop(channel, None)) and source.is_serving:
+        if self._managers.on_close(channel):
             self._refresh_at_s = 0.0
 
     def on_tick(self) -> None:
         if self._reactor.now_s() >= self._refresh_at_s:
-            self._sources.tell(self._refresh())
-        self._sources.on_tick()
+            self._managers.poll(self._refresh())
+        self._managers.on_tick()
         self._subscribers.announce_gaps()
-        while self._on_drained and self._sources.are_drained:
+        while self._on_drained and self._managers.are_drained:
             self._on_drained.pop()()
 
     def work(self) -> bool:
@@ -119,7 +117,7 @@ class Publisher:
     def drain(self, done: Callable[[], None]) -> None:
         """Call `done` once all that the connected managers have recorded so far has been offered to the sinks."""
         self._on_drained.append(done)
-        self._sources.tell(self._refresh(), drain=True)
+        self._managers.poll(self._refresh(), drain=True)
 
     def _publish(self, epoch: int, batch: Batch, num_bytes: int) -> None:
         sources = [getattr(record, "source", None) for record in batch.records]
@@ -136,14 +134,14 @@ class Publisher:
         self._totals.add(
             [(metric.EVENTS, "", "published", len(events) - len(gaps)), (metric.EVENTS, "", "dropped", sum(gaps))]
         )
-        for feed in self._host.feeds:
+        for feed in self._feeds.values():
             feed.offer(events, num_bytes)
         self._subscribers.offer(Published(events, sources), num_bytes)
 
     def _refresh(self) -> str:
         """Bring the gauges up to date, and return the news for the managers."""
         self._refresh_at_s = self._reactor.now_s() + _REFRESH_INTERVAL_S
-        gauges = list(self._sources.gauges())
+        gauges = list(self._managers.gauges())
         # The curve keeps its scale through a failover.
         capacities = (int(value) for name, _, _, value in gauges if name == metric.CAPACITY_BYTES and value)
         self._capacity_bytes = next(capacities, self._capacity_bytes)
@@ -152,21 +150,34 @@ class Publisher:
             (metric.LIVE_HIT_RATIO, "", scale, point.hit_rate)
             for scale, point in zip(metric.CURVE_SCALES, curve, strict=False)
         ]
-        sinks = [*(feed.status() for feed in self._host.feeds), self._subscribers.status()]
+        sinks = [*(feed.status() for feed in self._feeds.values()), self._subscribers.status()]
         gauges += [(metric.SINK_QUEUED, sink.name, "", sink.num_queued) for sink in sinks]
         gauges.append((metric.SUBSCRIBERS, "", "", len(self._subscribers)))
         self._totals.set_gauges(gauges, self._reactor.now_s())
         self._totals.add(list(self._new_outcomes(sinks)))
-        status = self._host.describe(self._next_id - self._first_id, len(self._subscribers), sinks)
-        return PublisherNews(publisher=status, live_curve=curve, warnings=self._host.check()).model_dump_json()
+        status = PublisherStatus(
+            node_id=self._me.node_id,
+            address=self._me.address,
+            pid=self._me.pid,
+            metrics_url=None if self._endpoint is None else self._endpoint.url,
+            num_events=self._next_id - self._first_id,
+            num_subscribers=len(self._subscribers),
+            sinks=sinks,
+        )
+        warnings = [feed.problem for feed in self._feeds.values()]
+        if self._endpoint is not None and self._endpoint.problem:
+            self._reactor.offload(self._endpoint.claim_port, lambda _: None, lambda _: None)
+            warnings.append(self._endpoint.warning)
+        return PublisherNews(publisher=status, live_curve=curve, warnings=[*filter(None, warnings)]).model_dump_json()
 
     def _live_curve(self) -> list[CurvePoint]:
-        if not self._capacity_bytes:
+        optimizer = cast("LiveOptimizer | None", self._feeds["optimizer"].sink)
+        if optimizer is None or not self._capacity_bytes:
             return []
         capacities = [scale * self._capacity_bytes for scale in _SCALES]
         return [
             CurvePoint(capacity_bytes=None if math.isinf(capacity) else int(capacity), hit_rate=round(hit_rate, 6))
-            for capacity, hit_rate in zip(capacities, self._host.hit_rates(capacities), strict=False)
+            for capacity, hit_rate in zip(capacities, optimizer.hit_rates(capacities), strict=False)
         ]
 
     def _new_outcomes(self, sinks: list[SinkStatus]) -> Iterator[Sample]:

@@ -12,7 +12,7 @@ from kvcluster._protocol import messages as m
 from kvcluster._publisher.feed import Gaps
 from kvcluster._publisher.teams import Published
 
-# With the admin secret, and besides those with groups' secrets.
+# The first limit is for the admin secret. Subscribers with groups' secrets do not count towards it.
 MAX_SUBSCRIBERS = 16
 MAX_GROUP_SUBSCRIBERS = 32
 MAX_SUBSCRIBERS_PER_GROUP = 4
@@ -22,7 +22,7 @@ _MAX_RECENT_BYTES = 16 << 20
 
 
 class _Subscriber(NamedTuple):
-    # That of its group's secret, or None for the admin secret.
+    # The claim of its group's secret, or None for the admin secret.
     claim: bytes | None
     gaps: Gaps
 

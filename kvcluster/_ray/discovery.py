@@ -16,8 +16,8 @@ from kvcluster._ray.process_tree import Rays, enclosing_rays, rays_of_drivers
 from kvcluster._ray.runs import find_managers
 
 _TIMEOUT_S = 5.0
-# A keeper that takes longer is still starting its Ray.
-_GLANCE_S = 0.5
+# A private Ray's daemon that takes longer than this to answer is still starting its Ray.
+_QUICK_TIMEOUT_S = 0.5
 
 _Found = tuple[list[str], str] | None
 
@@ -89,47 +89,47 @@ class ByName:
             return
         if not os.environ.get("RAY_ADDRESS"):
             with contextlib.suppress(KVClusterError):
-                if any(self._ask_keeper(folder, _GLANCE_S) for folder in self._keepers_ahead_of_any_gcs()):
+                if any(self._ask_daemon(folder, _QUICK_TIMEOUT_S) for folder in self._daemons_ahead_of_any_gcs()):
                     return
         # The search reports what is wrong.
         with contextlib.suppress(ImportError):
             importlib.import_module("ray")
 
-    def _keepers_ahead_of_any_gcs(self) -> Iterator[Path]:
-        """Those that `_search` asks before it needs Ray."""
+    def _daemons_ahead_of_any_gcs(self) -> Iterator[Path]:
+        """The folders of the daemons that `_search` asks before it needs Ray."""
         if self.private_folder is not None:
             yield self.private_folder
         for rays in (enclosing_rays(), rays_of_drivers()):
-            if rays.gcs_addresses and not rays.keeper_folders:
+            if rays.gcs_addresses and not rays.daemon_folders:
                 return
-            yield from rays.keeper_folders
+            yield from rays.daemon_folders
         yield control.lasting_folder()
 
     def _search(self) -> Iterator[_Found]:
         if self.private_folder is not None:
-            yield self._ask_keeper(self.private_folder)
+            yield self._ask_daemon(self.private_folder)
         ray = sys.modules.get("ray")
         # Another thread may be half way through importing Ray.
         if getattr(ray, "is_initialized", bool)():
             yield find_managers(Gcs.of_this_process(), self.name)
-            yield self._ask_keeper(control.lasting_folder())
+            yield self._ask_daemon(control.lasting_folder())
         elif address := configured_ray_address():
             yield find_managers(Gcs.at(address), self.name)
         else:
             yield from self._ask_each(enclosing_rays())
             yield from self._ask_each(rays_of_drivers())
-            yield self._ask_keeper(control.lasting_folder())
+            yield self._ask_daemon(control.lasting_folder())
             if address := started_ray_address():
                 yield find_managers(Gcs.at(address), self.name)
 
     def _ask_each(self, rays: Rays) -> Iterator[_Found]:
-        # A keeper answers for its Ray, and needs neither Ray's import nor its token.
-        yield from map(self._ask_keeper, rays.keeper_folders)
-        if not rays.keeper_folders:
+        # A daemon answers for its Ray, and needs neither Ray's import nor its token.
+        yield from map(self._ask_daemon, rays.daemon_folders)
+        if not rays.daemon_folders:
             for address in filter(answers, rays.gcs_addresses):
                 yield find_managers(Gcs.at(address), self.name)
 
-    def _ask_keeper(self, folder: Path, timeout_s: float = _TIMEOUT_S) -> _Found:
+    def _ask_daemon(self, folder: Path, timeout_s: float = _TIMEOUT_S) -> _Found:
         with contextlib.suppress(ConnectionError):
             if found := control.ask(folder, "discover", timeout_s, name=self.name):
                 return found[0], found[1]

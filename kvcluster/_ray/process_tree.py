@@ -19,12 +19,12 @@ _GCS_FLAG = "--gcs-address="
 class Rays(NamedTuple):
     """Nearest first. A private Ray is in both lists."""
 
-    keeper_folders: list[Path]
+    daemon_folders: list[Path]
     gcs_addresses: list[str]
 
 
 def enclosing_rays() -> Rays:
-    """Those of which an ancestor is a worker."""
+    """The Rays of which an ancestor is a worker."""
     processes = _ancestors()
     # A process that has been detached from its parent still has the worker's environment.
     with contextlib.suppress(KeyError, ValueError, psutil.Error):
@@ -34,10 +34,10 @@ def enclosing_rays() -> Rays:
 
 
 def rays_of_drivers() -> Rays:
-    """Those that an ancestor has started for itself, with `kvcluster.start()` or `ray.init()`."""
+    """The Rays that an ancestor has started for itself, with `kvcluster.start()` or `ray.init()`."""
     rays = _rays_of(list(_children_of_python_ancestors()))
     # Another TMPDIR sets a process apart from private Rays, as it does from the lasting one.
-    return rays._replace(keeper_folders=[each for each in rays.keeper_folders if each.parent == control.temp_dir()])
+    return rays._replace(daemon_folders=[each for each in rays.daemon_folders if each.parent == control.temp_dir()])
 
 
 def _ancestors() -> list[psutil.Process]:
@@ -61,8 +61,8 @@ def _rays_of(processes: list[psutil.Process]) -> Rays:
         with contextlib.suppress(psutil.Error):
             if process.uids().effective != os.geteuid() or not (command := process.cmdline()):
                 continue
-            if (folder := control.folder_of_keeper(command)) is not None:
-                rays.keeper_folders.append(folder)
+            if (folder := control.folder_of_daemon(command)) is not None:
+                rays.daemon_folders.append(folder)
             elif Path(command[0]).name == "raylet":
                 rays.gcs_addresses.extend(
                     word.removeprefix(_GCS_FLAG) for word in command if word.startswith(_GCS_FLAG)

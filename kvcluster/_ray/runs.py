@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from kvcluster._core.announcements import manager_addresses
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.group_secrets import SecretVersions
 from kvcluster._core.run import Run
 from kvcluster._core.settings.config import Config, GroupConfig
-from kvcluster._core.settings.types import STORED
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.upgrade.release import Release
 
@@ -48,10 +48,10 @@ def read_run(gcs: Gcs, name: str) -> RunRecord | None:
         return None
     try:
         fields = json.loads(data)
-        # During an upgrade, actors of one release read the record of another.
+        # During `up --apply`, the old actors read a record that may have settings which they do not know.
         config = _known(fields["config"], Config)
         config["groups"] = {group: _known(each, GroupConfig) for group, each in config.get("groups", {}).items()}
-        return RunRecord.model_validate(fields | {"config": config}, context=STORED)
+        return RunRecord.model_validate(fields | {"config": config})
     except (ValidationError, KeyError):
         raise KVClusterError(f"cluster {name!r} was started by another release of kvcluster; use that one") from None
 
@@ -72,8 +72,6 @@ def list_runs(gcs: Gcs) -> list[RunRecord]:
 
 def find_managers(gcs: Gcs, name: str) -> tuple[list[str], str] | None:
     """The managers' addresses and the secret of the cluster of that name, if there is one."""
-    from kvcluster._core.announcements import manager_addresses
-
     if (data := gcs.get(name)) is None:
         return None
     # Only the fields that never change, so that a client finds a later release's cluster, whatever its settings.

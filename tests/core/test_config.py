@@ -1,13 +1,10 @@
-import json
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from kvcluster._core.settings.config import Config, load_config
 from kvcluster._core.settings.durations import parse_duration
 from kvcluster._core.settings.sizes import format_size, parse_size
-from kvcluster._ray.runs import RunRecord, read_run
 
 TOML = 'name = "prod"\nmemory_bytes = "8GiB"\nshm_path = "/mnt/données"\n\n[groups.chat]\nquota_bytes = "1.5GB"\n'
 
@@ -138,13 +135,6 @@ def test_a_programs_value_that_cannot_be_meant_is_refused(settings):
 def test_a_program_may_compute_its_values():
     config = Config(memory_bytes=2 * 4096, max_blocks=1e6, cold_start_wait_s=timedelta(minutes=1))
     assert (config.memory_bytes, config.max_blocks, config.cold_start_wait_s) == (8192, 10**6, 60)
-
-
-def test_a_cluster_that_runs_with_a_tiny_size_can_still_be_found_and_stopped():
-    fields = RunRecord(config=Config()).model_dump()
-    fields["config"] |= {"disk_path": "/d", "disk_bytes": 250, "groups": {"chat": {"quota_bytes": 20}}}
-    config = read_run(SimpleNamespace(get=lambda _: json.dumps(fields)), "default").config
-    assert (config.disk_bytes, config.groups["chat"].quota_bytes) == (250, 20)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Changes, Tally, decode_changes
-from kvcluster._publisher.metrics.endpoint import Endpoint, Views
+from kvcluster._publisher.metrics.endpoint import MetricsEndpoint, Views
 from kvcluster._publisher.metrics.totals import FORGET_AFTER_S, OTHER_OWNER, Totals
 from tests.events.support import fetch, total
 from tests.harness import free_port
@@ -57,7 +57,7 @@ def test_owners_are_bounded_and_leave_with_their_series():
 
 def test_the_endpoint_serves_only_metrics_and_past_an_idle_connection():
     port = free_port()
-    endpoint = Endpoint("127.0.0.1", port, Views(Totals("c"), "secret", lambda: False))
+    endpoint = MetricsEndpoint("127.0.0.1", port, Views(Totals("c"), "secret", lambda: False))
     with socket.create_connection(("127.0.0.1", port)):
         assert total(fetch(endpoint.url), "events_total") == 0
         with pytest.raises(urllib.error.HTTPError, match="Metrics are at /metrics"):

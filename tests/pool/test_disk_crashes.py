@@ -13,9 +13,11 @@ from kvcluster import Config
 from kvcluster._arena.checksum import hash_parts
 from kvcluster._core.records import ENTRY
 from kvcluster._core.run import Run
-from kvcluster._pool.disk.directory import TieredDirectory, rows_of
+from kvcluster._pool.disk.directory import TieredDirectory
 from kvcluster._pool.disk.table import RECORD, read_records, write_records
+from kvcluster._pool.disk.tier import DiskTier
 from kvcluster._pool.memory.adoption import own_arena
+from kvcluster._pool.memory.directory import rows_of
 from kvcluster._pool.pool import Pool
 from kvcluster._protocol import codec
 from kvcluster._protocol import messages as m
@@ -136,7 +138,7 @@ class Rig:
         self.directory = TieredDirectory(self.arena, self.disk, DISK_BYTES)
         self.disk.error_rate, self.disk.crash_rate = rates
         self.steps, self.leader, self.epoch = [], FakeChannel(), self.epoch + 1
-        self.pool = Pool(self.directory, self, lambda: None)
+        self.pool = Pool(self.directory, self, lambda: None, DiskTier)
         self.tell(m.Adopt(epoch=self.epoch))
         self.tell(m.Scan(epoch=self.epoch, discard=False))
         while self.steps:
@@ -335,7 +337,7 @@ def test_fuzzed_files_give_right_bytes_or_a_miss_within_bounds_on_time_and_memor
     rig.disk.error_rate = 0
     while rig.steps:
         rig.step()
-    rig.pool.save_to_disk()
+    rig.pool.tier.save_all()
     table, data = bytes(rig.disk.table.content), bytes(rig.disk.data.content)
     saved = rig.start(keep_memory=False)
     assert len(saved) > 20 and len(read_records(rig.disk, 1 << 20)[0]) > len(saved), "some parts should be in pieces"

@@ -23,7 +23,7 @@ def kill(cluster):
 
 def wait_until_saved(cluster):
     wait_until(lambda: all(pool.disk_used_bytes == pool.used_bytes for pool in cluster.status().pools))
-    wait_until(lambda: all(pool._pool._tier.saver.is_idle for pool in cluster.pools.values()))
+    wait_until(lambda: all(pool._pool.tier.saver.is_idle for pool in cluster.pools.values()))
 
 
 def listed(cluster, keys):
@@ -84,7 +84,7 @@ def test_what_is_saved_from_too_much_memory_are_whole_prefixes(tmp_path):
     sizes = {"memory_bytes": 4 << 20, "disk_bytes": 1 << 20}
     chains = [chain(number, 128) for number in range(4)]
     with LocalCluster(**settings(tmp_path, **sizes)) as cluster:
-        saver = cluster.pools[0]._pool._tier.saver
+        saver = cluster.pools[0]._pool.tier.saver
         saver._choose_parts = lambda: cluster.pools[0]._directory.arena.entries[:0]
         cache = cluster.cache()
         for keys in chains:

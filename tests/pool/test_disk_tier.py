@@ -81,7 +81,7 @@ def test_a_full_pool_holds_more_than_its_disk_and_keeps_turning_over(tmp_path):
         assert data_file(cluster).stat().st_size <= 2 << 20
 
 
-@pytest.mark.parametrize("disk_bytes", [1, 5000, 300_000])
+@pytest.mark.parametrize("disk_bytes", [4096, 5000, 300_000])
 def test_a_disk_may_be_smaller_than_memory(tmp_path, disk_bytes):
     with LocalCluster(**settings(tmp_path, disk_bytes=disk_bytes)) as cluster:
         cache = cluster.cache()
@@ -159,7 +159,7 @@ def test_a_failing_disk_keeps_its_blocks_and_memory_keeps_taking_new_ones(cluste
     cache, disk_bytes = cluster.cache(), cluster.config.disk_bytes
     old = fill(cache, 24)
     wait_until(lambda: pool_of(cluster).disk_used_bytes == 24 * ONE_CHAIN * BLOCK_BYTES)
-    wait_until(lambda: cluster.pools[0]._pool._tier.saver.is_idle)
+    wait_until(lambda: cluster.pools[0]._pool.tier.saver.is_idle)
     with monkeypatch.context() as patch:
         patch.setattr(LocalFile, "write", fail)
         new = fill(cache, 24, 24)

@@ -9,7 +9,7 @@ from kvcluster import Config
 from kvcluster._core.announcements import Announcement, announce_manager
 from kvcluster._core.group_secrets import group_secret
 from kvcluster._ray.runs import find_managers, read_run
-from kvcluster._ray.upgrade.changes import RequestedSettings, fingerprint, obstacles, setting_differences
+from kvcluster._ray.upgrade.changes import RequestedSettings, fingerprint, refusals, setting_differences
 from kvcluster._ray.upgrade.release import Release, describe_environment
 from tests.harness import DictStore
 
@@ -53,18 +53,18 @@ def test_a_setting_replaces_only_the_actors_that_read_it():
 
 def test_a_gateway_cannot_leave_loopback_with_the_default_folder_of_shared_files():
     running = started(gateway=True)
-    assert obstacles(running, changed(running, gateway_host="::1")) == []
-    (reason,) = obstacles(running, changed(running, gateway_host="0.0.0.0"))
+    assert refusals(running, changed(running, gateway_host="::1")) == []
+    (reason,) = refusals(running, changed(running, gateway_host="0.0.0.0"))
     assert "needs a shared_files_path" in reason
     running = started(gateway=True, shared_files_path="/shared")
-    assert obstacles(running, changed(running, gateway_host="0.0.0.0")) == []
+    assert refusals(running, changed(running, gateway_host="0.0.0.0")) == []
 
 
 def test_secrets_show_in_no_difference(monkeypatch):
     running = started(event_sinks={"a:B": {"token": "first-token"}})
     monkeypatch.setenv("KVCLUSTER_SECRET", SECRET)
     wanted = changed(running, event_sinks={"a:B": {"token": "second-token"}})
-    text = "\n".join([*lines(running, wanted), *obstacles(running, wanted), repr(wanted).partition("config=")[0]])
+    text = "\n".join([*lines(running, wanted), *refusals(running, wanted), repr(wanted).partition("config=")[0]])
     assert "event_sinks.a:B" in text and "the secret cannot change" in text
     assert not any(secret in text for secret in (SECRET, running.secret, "-token"))
 

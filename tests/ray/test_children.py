@@ -12,7 +12,7 @@ print(kvcluster.connect(timeout_s=60).get_instance_info("", "absent")[0].name, "
 """
 
 # As on a Ray that kvcluster did not start.
-WITHOUT_A_KEEPER = "from kvcluster._ray.private_ray import control; control.folder_of_keeper = lambda _: None" + BY_NAME
+WITHOUT_A_DAEMON = "from kvcluster._ray.private_ray import control; control.folder_of_daemon = lambda _: None" + BY_NAME
 
 WITHOUT_THE_TOKEN = """
 import sys, grpc
@@ -26,7 +26,7 @@ except grpc.RpcError as error:
 
 DRIVER = """
 import io, json, logging, pathlib, subprocess, sys, time, traceback, ray, kvcluster
-by_name, without_a_keeper, without_the_token = sys.argv[1:]
+by_name, without_a_daemon, without_the_token = sys.argv[1:]
 
 def run(*arguments):
     return subprocess.run([sys.executable, "-c", *arguments], capture_output=True, text=True).stdout.strip()
@@ -45,7 +45,7 @@ with kvcluster.start(memory_bytes="4MiB", num_managers=1, metrics_port=0):
     replica = Replica.remote()
     seen = {
         "of an actor": ray.get(replica.run.remote(by_name)),
-        "of an actor, without a keeper": ray.get(replica.run.remote(without_a_keeper)),
+        "of an actor, without a daemon": ray.get(replica.run.remote(without_a_daemon)),
         "of the driver": run(by_name),
         "without the token": run(without_the_token, ray.get_runtime_context().gcs_address),
         "same level": logging.getLogger("ray").level == level,
@@ -62,14 +62,14 @@ print(json.dumps(seen | {"printed": sys.stdout.getvalue()}), file=sys.__stdout__
 @pytest.fixture(scope="module")
 def seen():
     with bare_machine() as machine:
-        result = machine.python("-c", DRIVER, BY_NAME, WITHOUT_A_KEEPER, WITHOUT_THE_TOKEN, RAY_AUTH_MODE="disabled")
+        result = machine.python("-c", DRIVER, BY_NAME, WITHOUT_A_DAEMON, WITHOUT_THE_TOKEN, RAY_AUTH_MODE="disabled")
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
 
 def test_children_find_the_cluster_by_name_and_import_ray_only_if_they_must(seen):
     assert seen["of an actor"] == seen["of the driver"] == "ER_SERVICE_INSTANCE_NOT_EXIST False"
-    assert seen["of an actor, without a keeper"] == "ER_SERVICE_INSTANCE_NOT_EXIST True"
+    assert seen["of an actor, without a daemon"] == "ER_SERVICE_INSTANCE_NOT_EXIST True"
 
 
 def test_what_actors_print_reaches_the_driver(seen):

@@ -22,7 +22,7 @@ def asked(monkeypatch):
 
 def obstacles_on(*node_ids):
     roster = SimpleNamespace(record=SimpleNamespace(run_id="", config=None, release=None), reports=dict, store=None)
-    return preflight.node_obstacles(roster, {f"pool-{node_id}": node_id for node_id in node_ids})
+    return preflight.node_refusals(roster, {f"pool-{node_id}": node_id for node_id in node_ids})
 
 
 def test_a_node_that_ray_is_draining_is_named_before_any_is_asked(asked):

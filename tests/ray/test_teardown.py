@@ -9,7 +9,7 @@ import pytest
 
 from kvcluster import Config, KVClusterError
 from kvcluster._arena.supervisors import start_ticks
-from kvcluster._ray.actors.roster import Report
+from kvcluster._ray.actors.roster import ActorReport
 from kvcluster._ray.lifecycle import teardown
 from kvcluster._ray.private_ray import loopback
 from kvcluster._ray.private_ray.local import LocalRay
@@ -33,16 +33,16 @@ def test_a_purge_sweeps_the_selected_nodes_and_with_a_disk_tier_all(monkeypatch,
 
 def test_a_hung_pool_is_awaited_by_the_size_of_its_memory_and_not_of_its_disk():
     record = SimpleNamespace(config=Config(disk_path="/disk", disk_bytes="8TB"))
-    roster = SimpleNamespace(record=record, reports=lambda _: {"pool-a": Report("a", memory_bytes=2 * 10**9)})
+    roster = SimpleNamespace(record=record, reports=lambda _: {"pool-a": ActorReport("a", memory_bytes=2 * 10**9)})
     assert teardown._pool_timeout_s(roster) == 220
 
 
 def test_only_the_process_that_reported_is_killed():
     with subprocess.Popen(["sleep", "600"]) as process:
         ticks = start_ticks(process.pid)
-        teardown._end_processes([Report("a", process.pid, ticks - 1)])
+        teardown._end_processes([ActorReport("a", process.pid, ticks - 1)])
         assert process.poll() is None
-        teardown._end_processes([Report("a", process.pid, ticks)])
+        teardown._end_processes([ActorReport("a", process.pid, ticks)])
         # A zombie's other threads may still hold its arena, so it must still be recognised.
         assert start_ticks(process.pid) == ticks
         assert process.poll() == -signal.SIGKILL

@@ -144,7 +144,7 @@ def test_a_quota_changes_without_replacing_an_actor(cluster):
 def test_an_interrupted_or_failed_upgrade_is_finished_by_the_next(
     local, cluster, count_witnesses, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(upgrade, "_LOCK_PATIENCE_S", 0.5)
+    monkeypatch.setattr(upgrade, "_LOCK_TIMEOUT_S", 0.5)
     settings = {"forget_pool_after_s": 600, "memory_bytes": "8MiB", "node_selector": {"tier": "gpu"}}
     settings |= {"gateway": True, "shared_files_path": str(tmp_path), **dict.fromkeys(GATEWAY_PORTS, 0)}
     before, addresses = pids(cluster), cluster.client_env()["KVCLUSTER_ADDRESS"].split(",")

@@ -49,7 +49,7 @@ def test_an_epoch_whose_state_never_reached_a_disk_is_not_repeated(monkeypatch):
         client = put_on(world, "host-0", [7])
         world.run_for(1.0)
         with monkeypatch.context() as patch:
-            patch.setattr(Saver, "settle", lambda *_: None)
+            patch.setattr(Saver, "sync", lambda *_: None)
             (first := world.leader).kill()
             await_new_leader(world, first)
             assert client.put("one", KEYS).num_stored == 3

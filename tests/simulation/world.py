@@ -206,8 +206,8 @@ class World:
         self._launch(process, start)
 
     def _note_saved(self, host, service):
-        directory, tier = service._directory, service._pool._tier
-        if tier is not None:
+        directory, tier = service._directory, service._pool.tier
+        if isinstance(tier, pool_service.DiskTier):
             slots = np.flatnonzero(directory.arena.entries["state"] == STORED)
             is_flushed = tier.saver.is_idle and not directory.newly_stored and not tier.saver._state
             host.has_saved_all = is_flushed and directory.disk_space.chain_of_slot[slots].all()

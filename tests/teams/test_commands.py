@@ -9,7 +9,7 @@ import pytest
 
 from kvcluster._cli import main
 from kvcluster._protocol import messages as m
-from kvcluster._ray.lifecycle.administration import Administration
+from kvcluster._ray.lifecycle.cluster import Cluster
 from kvcluster._tair import messages as f
 from kvcluster._tair.trim import trim_everywhere
 from tests.harness import LocalCluster
@@ -95,7 +95,10 @@ def test_events_are_short_on_a_terminal_unless_json_is_asked_for(run, cluster, m
 
 
 def test_the_methods_of_cluster(cluster):
-    class Methods(Administration):
+    class Methods(Cluster):
+        def __init__(self):
+            pass
+
         def _running_admin(self):
             return cluster.admin
 

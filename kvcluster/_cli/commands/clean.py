@@ -27,17 +27,15 @@ def clean(
 
     folder = Path(config.shm_path).expanduser()
     only = config.name if "name" in config.model_fields_set else None
-    verdicts = remove_orphans(folder, only, force=force, dry_run=dry_run)
+    found = remove_orphans(folder, only, force=force, dry_run=dry_run)
     if as_json:
-        arenas = [dataclasses.asdict(verdict) for verdict in verdicts]
-        removed, kept = (
-            [each for each in arenas if bool(each["kept_because"]) == is_kept] for is_kept in (False, True)
-        )
+        removed = [dataclasses.asdict(arena) for arena in found if not arena.kept_because]
+        kept = [dataclasses.asdict(arena) for arena in found if arena.kept_because]
         print_json({"removed": removed, "kept": kept, "dry_run": dry_run})
         return
-    for verdict in verdicts:
-        action = "Kept" if verdict.kept_because else "Would remove" if dry_run else "Removed"
-        reason = verdict.kept_because and f": {verdict.kept_because}"
-        print(printable(f"{action} {verdict.path} ({format_size(verdict.num_bytes)}){reason}"))
-    if not verdicts:
+    for arena in found:
+        action = "Kept" if arena.kept_because else "Would remove" if dry_run else "Removed"
+        reason = arena.kept_because and f": {arena.kept_because}"
+        print(printable(f"{action} {arena.path} ({format_size(arena.num_bytes)}){reason}"))
+    if not found:
         print(printable(f"There is no arena{f' of cluster {only}' if only else ''} in {folder}."))

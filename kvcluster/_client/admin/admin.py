@@ -14,8 +14,7 @@ from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.group_secrets import group_secret
 from kvcluster._core.identity import Difference, differences
 from kvcluster._core.keys import as_int64, block_keys, check_num_keys
-from kvcluster._core.settings.config import GroupConfig
-from kvcluster._core.settings.groups import group_config
+from kvcluster._core.settings.config import GroupConfig, group_config
 from kvcluster._core.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus, Status
 from kvcluster._core.types import Int64Array, Integers
 from kvcluster._protocol import admin_messages as a

@@ -17,7 +17,6 @@ from pydantic import (
     JsonValue,
     StringConstraints,
     ValidationError,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -25,7 +24,7 @@ from pydantic import (
 from kvcluster._core import limits
 from kvcluster._core.settings.shared_files import check_fits_a_uri
 from kvcluster._core.settings.text import read_text_file
-from kvcluster._core.settings.types import ANY_CASE, STORED, Count, LocalPath, Port, Seconds, Size, SmallSize
+from kvcluster._core.settings.types import ANY_CASE, Count, LocalPath, Port, Seconds, Size, SmallSize
 
 DEFAULT_GROUP = "default"
 ENV_PREFIX = "KVCLUSTER_"
@@ -114,8 +113,8 @@ class Config(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _check_disk(self, info: ValidationInfo) -> Self:
-        if 0 < self.disk_bytes < _MIN_TIER_BYTES and info.context != STORED:
+    def _check_disk(self) -> Self:
+        if 0 < self.disk_bytes < _MIN_TIER_BYTES:
             raise ValueError(f"disk_bytes: {self.disk_bytes} bytes is less than a page; add a unit, as in 500GiB")
         if (self.disk_path is None) != (self.disk_bytes == 0):
             raise ValueError("disk_path and disk_bytes go together: set both or neither")
@@ -186,6 +185,14 @@ def load_config(source: Config | str | os.PathLike[str] | None = None, /, **sett
         return Config.model_validate(gather_settings(source, **settings))
     except ValidationError as error:
         raise ValueError(f"invalid configuration: {describe_invalid(error)}") from None
+
+
+def group_config(**settings: Any) -> GroupConfig:
+    """A group's settings, from a caller's arguments. Raises `ValueError` with a one-line cause."""
+    try:
+        return GroupConfig.model_validate(settings)
+    except ValidationError as error:
+        raise ValueError(f"invalid group: {describe_invalid(error)}") from None
 
 
 def gather_settings(source: Config | str | os.PathLike[str] | None, /, **settings: Any) -> dict[str, Any]:

@@ -4,13 +4,10 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from kvcluster._core.settings.durations import parse_duration
 from kvcluster._core.settings.sizes import parse_capacity, parse_size
-
-# The validation context for settings that a running cluster recorded. They were in use, so they open even if tiny.
-STORED = "stored"
 
 _MIN_SIZE_BYTES = 1000
 # With at most two zeros after the point, since 100.000 is a hundred thousand in much of the world.
@@ -30,8 +27,8 @@ def _read_small_size(value: Any) -> Any:
     return parse_size(value) if isinstance(value, str) else value
 
 
-def _check_size(num_bytes: int, info: ValidationInfo) -> int:
-    if 0 < num_bytes < _MIN_SIZE_BYTES and info.context != STORED:
+def _check_size(num_bytes: int) -> int:
+    if 0 < num_bytes < _MIN_SIZE_BYTES:
         raise ValueError(f"{num_bytes} bytes is too small to be of use; add a unit, as in {num_bytes}GiB")
     return num_bytes
 

@@ -5,13 +5,13 @@ from numpy.typing import NDArray
 
 from kvcluster._arena.arena import Arena
 from kvcluster._arena.checksum import hash_parts
-from kvcluster._core.records import FILLED, FREE, GRANTED, ROW, STORED
+from kvcluster._core.records import FILLED, FREE, GRANTED, STORED
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._pool.disk.chains import allocate_chains, pieces_of, release_chains
 from kvcluster._pool.disk.files import Disk
 from kvcluster._pool.disk.residents import COLDEST, SAVED, UNLISTED, UNSAVED, Residents
 from kvcluster._pool.disk.space import DiskSpace
-from kvcluster._pool.memory.directory import NO_CHECKSUMS, Directory, Hold, slack_bytes_of
+from kvcluster._pool.memory.directory import NO_CHECKSUMS, Directory, Hold, rows_of, slack_bytes_of
 
 # Freeing this share of memory beyond the need lets holes merge, and spares the next writers the search.
 _EXTRA_ROOM = 1 / 32
@@ -20,13 +20,6 @@ _EXTRA_ROOM = 1 / 32
 def headroom_bytes(memory_bytes: int, disk_bytes: int) -> int:
     """The space that is not offered, so that parts can be in both tiers. A large disk has room for all of memory."""
     return min(memory_bytes, disk_bytes // 2, max(memory_bytes // 4, disk_bytes // 16))
-
-
-def rows_of(parts: Records) -> Records:
-    rows = np.zeros(len(parts), ROW)
-    for name in ("key", "generation", "slot", "num_bytes", "spec"):
-        rows[name] = parts[name]
-    return rows
 
 
 def count_within(parts: Records, num_bytes: int) -> int:
@@ -41,10 +34,10 @@ class TieredDirectory(Directory):
         super().__init__(arena, has_disk=True)
         self.residents = Residents(arena)
         self.disk_space = DiskSpace(disk, disk_bytes, arena.max_slots)
-        self.saved_state = disk.load_state()
+        self.state_at_start = disk.load_state()
         # Parts that were saved before their write finished, and whose records still say so.
         self.newly_stored: list[Records] = []
-        # How much has had to leave memory since the saver last looked.
+        # How much has had to leave memory so far.
         self.displaced_bytes = 0
         self._restore(self.disk_space.load())
 
@@ -91,7 +84,7 @@ class TieredDirectory(Directory):
     def commit(self, rows: Records) -> BoolArray:
         filled = rows[self.states_of(rows) == FILLED]
         if len(saved := filled[self.disk_space.chain_of_slot[filled["slot"]] != 0]):
-            self.newly_stored.append(saved)
+            self.note_stored(saved)
         return super().commit(rows)
 
     def fail_open_writes(self) -> tuple[Int32Array, Int64Array]:
@@ -104,6 +97,13 @@ class TieredDirectory(Directory):
         is_same = (parts["slot"] == rows["slot"]) & (parts["generation"] == rows["generation"])
         states: NDArray[np.uint8] = parts["state"] * is_same
         return states
+
+    def note_stored(self, rows: Records) -> None:
+        self.newly_stored.append(rows)
+
+    def take_newly_stored(self) -> list[Records]:
+        rows, self.newly_stored = self.newly_stored, []
+        return rows
 
     def are_only_on_disk(self, rows: Records) -> BoolArray:
         are_on_disk: BoolArray = self.states_of(rows) == STORED
@@ -175,7 +175,7 @@ class TieredDirectory(Directory):
         entries, is_current = arena.entries, self.states_of(on_disk) == STORED
         is_current[is_current] = entries["checksum"][on_disk["slot"][is_current]] == on_disk["checksum"][is_current]
         self.disk_space.free(on_disk["slot"][~is_current])
-        self.newly_stored.append(rows_of(on_disk[is_current & (on_disk["state"] == FILLED)]))
+        self.note_stored(rows_of(on_disk[is_current & (on_disk["state"] == FILLED)]))
 
         is_saved, is_in_memory = self.disk_space.chain_of_slot[: len(entries)] != 0, entries["first_extent"] != 0
         self.free(rows_of(entries[(entries["state"] == STORED) & ~is_saved & ~is_in_memory]))

@@ -9,16 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster._arena.checksum import hash_parts
-from kvcluster._arena.lookup import find_parts, stored_parents
+from kvcluster._arena.lookup import stored_parents
 from kvcluster._core.kernels import reserve
 from kvcluster._core.records import STORED
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._net.interfaces import Channel, Reactor
-from kvcluster._pool.disk.directory import TieredDirectory, count_within, rows_of
+from kvcluster._pool.disk.directory import TieredDirectory, count_within
 from kvcluster._pool.disk.files import File, pair_up
 from kvcluster._pool.disk.residents import SAVED
+from kvcluster._pool.memory.directory import rows_of
+from kvcluster._pool.tier import TierEvents, read_memory
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.messages import blob
+from kvcluster._protocol.messages import array, blob
 
 # Each load costs about half a millisecond of Python, so smaller ones would hold back a fast disk.
 _MAX_LOAD_BYTES = 8 << 20
@@ -31,14 +33,14 @@ _MAX_QUEUED_LOADS = 256
 _MAPPED_COPY_S = 0.1
 
 
-class _Request(NamedTuple):
+class _PendingRead(NamedTuple):
     epoch: int
     rows: Records
     can_map: bool
 
 
 @dataclass
-class _Load:
+class _LoadJob:
     """Reads into chains of the arena. When memory has no room, it reads into a buffer for one client instead."""
 
     parts: Records
@@ -86,28 +88,23 @@ class Loader:
     """`lose` is given the entries of parts that cannot be read, and the reason."""
 
     def __init__(
-        self,
-        directory: TieredDirectory,
-        reactor: Reactor,
-        lose: Callable[[Records, str], None],
-        on_progress: Callable[[], None],
+        self, directory: TieredDirectory, reactor: Reactor, lose: Callable[[Records, str], None], events: TierEvents
     ) -> None:
         self._directory, self._arena, self._residents = directory, directory.arena, directory.residents
-        self._reactor, self._lose, self._on_progress = reactor, lose, on_progress
+        self._reactor, self._lose, self._events = reactor, lose, events
         self._read_ahead_bytes = min(_MAX_READ_AHEAD_BYTES, self._arena.memory_bytes // 4)
         self._is_loading: BoolArray = reserve(self._arena.max_slots, np.bool_)
         self._loading_bytes = self._num_running = 0
-        self.on_read: Callable[[Records], None] = lambda entries: None
-        self._queue: deque[_Load] = deque()
-        self._waiting: dict[Channel, _Request] = {}
-        self._buffered: dict[Channel, _Request] = {}
+        self._queue: deque[_LoadJob] = deque()
+        self._waiting: dict[Channel, _PendingRead] = {}
+        self._buffered: dict[Channel, _PendingRead] = {}
         self._copying: dict[Channel, tuple[Int32Array, float]] = {}
 
     def read(self, client: Channel, epoch: int, rows: Records, can_map: bool) -> None:
         if client in self._waiting or client in self._buffered:
             raise ValueError("this connection already has a read open")
         self._end_copy(client)
-        self._serve(client, _Request(epoch, rows, can_map))
+        self._serve(client, _PendingRead(epoch, rows, can_map))
 
     def on_close(self, client: Channel) -> None:
         self._waiting.pop(client, None)
@@ -122,9 +119,9 @@ class Loader:
 
     def _end_copy(self, client: Channel) -> None:
         if client in self._copying:
-            self._residents.num_readers[self._copying.pop(client)[0]] -= 1
+            self._residents.add_readers(self._copying.pop(client)[0], -1)
 
-    def _serve(self, client: Channel, request: _Request) -> None:
+    def _serve(self, client: Channel, request: _PendingRead) -> None:
         rows = request.rows
         is_on_disk = self._directory.are_only_on_disk(rows)
         num_ready = int(is_on_disk.argmax()) if is_on_disk.any() else len(rows)
@@ -143,28 +140,17 @@ class Loader:
             self._buffered[client] = request
             self._enqueue(parts, np.zeros(0, np.int32), client)
 
-    def _send_from_memory(self, client: Channel, request: _Request) -> None:
-        found, checksums, spans = find_parts(self._arena, request.rows, STORED)
-        # A part that moved to disk in mid-read would fail its checksum, and be reported as bad.
-        chains = self._arena.entries["first_extent"][request.rows["slot"][found]]
-        self._residents.num_readers[chains] += 1
-
-        def done() -> None:
-            self._residents.num_readers[chains] -= 1
-
-        parents = blob(stored_parents(self._arena.entries, request.rows))
-        reply = m.Reading(
-            epoch=request.epoch,
-            found=blob(found),
-            checksums=blob(checksums),
-            is_mapped=request.can_map,
-            parents=parents,
-        )
+    def _send_from_memory(self, client: Channel, request: _PendingRead) -> None:
+        reply, spans = read_memory(self._arena, request.epoch, request.rows)
+        # The parts are kept in memory, since one that left it in mid-read would fail its checksum and count as bad.
+        chains = self._arena.entries["first_extent"][request.rows["slot"][array(reply.found, np.bool_)]]
+        self._residents.add_readers(chains, 1)
         if request.can_map:
             self._copying[client] = chains, self._reactor.now_s() + _MAPPED_COPY_S
+            reply.is_mapped = True
             client.send(reply)
         else:
-            client.send_with_bytes(reply, spans, done)
+            client.send_with_bytes(reply, spans, lambda: self._residents.add_readers(chains, -1))
 
     def _promote(self, slots: Int32Array) -> None:
         """Start bringing the first of these parts into memory, as far as it has room without waiting for the disk."""
@@ -188,7 +174,7 @@ class Loader:
     def _enqueue(self, parts: Records, chains: Int32Array, client: Channel | None) -> None:
         directory = self._directory
         spans = directory.spans_of(chains, parts)
-        self._queue.append(_Load(parts, directory.disk_space.pieces(parts), chains, spans, client))
+        self._queue.append(_LoadJob(parts, directory.disk_space.pieces(parts), chains, spans, client))
         self._start_next()
 
     def _start_next(self) -> None:
@@ -201,11 +187,11 @@ class Loader:
                 lambda _: self._on_loaded(load, np.zeros(len(load.parts), np.bool_)),
             )
 
-    def _on_loaded(self, load: _Load, is_intact: BoolArray) -> None:
+    def _on_loaded(self, load: _LoadJob, is_intact: BoolArray) -> None:
         self._num_running -= 1
         self._start_next()
         directory, parts = self._directory, load.parts
-        self.on_read(parts[is_intact])
+        self._events.on_loaded(parts[is_intact])
         # A part that has been freed or has moved since says nothing about the disk.
         is_wanted = directory.are_only_on_disk(parts)
         is_wanted &= directory.disk_space.chain_of_slot[parts["slot"]] == load.pieces[load.pieces[:, 4] == 0, 2]
@@ -215,9 +201,9 @@ class Loader:
             self._install(load, is_wanted & is_intact)
         elif request := self._buffered.pop(load.client, None):
             self._send_from_buffer(load.client, request, load, is_intact)
-        self._on_progress()
+        self._events.on_room()
 
-    def _install(self, load: _Load, is_good: BoolArray) -> None:
+    def _install(self, load: _LoadJob, is_good: BoolArray) -> None:
         entries, slots = self._arena.entries, load.parts["slot"]
         self._is_loading[slots] = False
         self._loading_bytes -= int(load.parts["num_bytes"].sum())
@@ -229,7 +215,7 @@ class Loader:
         for client in ready:
             self._serve(client, self._waiting.pop(client))
 
-    def _send_from_buffer(self, client: Channel, request: _Request, load: _Load, is_intact: BoolArray) -> None:
+    def _send_from_buffer(self, client: Channel, request: _PendingRead, load: _LoadJob, is_intact: BoolArray) -> None:
         parts = load.parts
         if not is_intact[0] and self._directory.states_of(parts[:1])[0] == STORED:
             self._serve(client, request)

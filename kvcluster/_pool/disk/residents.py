@@ -30,9 +30,8 @@ class Residents:
         self._arena = arena
         self._rows = reserve(len(arena.all_extents), _RESIDENT)
         self.slots: Int32Array = self._rows["slot"]
-        # A part that is being sent stays in memory.
-        self.num_readers: Int32Array = self._rows["num_readers"]
-        self.statuses: NDArray[np.uint8] = reserve(len(arena.all_extents), np.uint8)
+        self._num_readers: Int32Array = self._rows["num_readers"]
+        self._statuses: NDArray[np.uint8] = reserve(len(arena.all_extents), np.uint8)
         self._num_granules = np.zeros(_PICKED, np.int64)
         self._hands = np.zeros(_PICKED, np.int64)
 
@@ -48,13 +47,17 @@ class Residents:
         self._arena.extents["was_read"][chains] = 0
         self.change(chains, status)
 
+    def add_readers(self, chains: Int32Array, change: int) -> None:
+        """A chain stays in memory while it has readers."""
+        self._num_readers[chains] += change
+
     def change(self, chains: Int32Array, status: int) -> None:
-        _change(self._rows, self.statuses, self._num_granules, chains, status)
+        _change(self._rows, self._statuses, self._num_granules, chains, status)
 
     def pick(self, status: int, num_bytes: int, which: int) -> Int32Array:
         """Chains with this status that add up to `num_bytes`, or fewer."""
         num_granules = min(-(-num_bytes // self._arena.granule_bytes), int(self._num_granules[status]))
-        return _pick(self._arena.extents, self._rows, self.statuses, self._hands, status, num_granules, which)
+        return _pick(self._arena.extents, self._rows, self._statuses, self._hands, status, num_granules, which)
 
 
 @kernel

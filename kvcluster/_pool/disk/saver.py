@@ -17,9 +17,8 @@ from kvcluster._pool.disk.files import Disk, pair_up
 from kvcluster._pool.disk.residents import ANY, COLDEST, ONLY_HOT, SAVED, SAVING, UNSAVED
 from kvcluster._pool.disk.table import erase_records, write_records
 from kvcluster._pool.memory.prefixes import best_first
+from kvcluster._pool.tier import STUCK_S
 
-# A job that takes longer than this means that the disk hangs.
-STUCK_S = 5.0
 _MAX_BATCH_BYTES = 32 << 20
 # Work that nobody waits for is gathered for this long, since each job flushes the disk twice.
 _GATHER_S = 0.25
@@ -29,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Job:
+class _SaveJob:
     """`run` blocks, and shares only the parts' memory with the event loop. A part that is freed meanwhile is written
     as garbage, which the next job erases."""
 
@@ -44,7 +43,7 @@ class _Job:
     places: Int64Array
     records: Records
     newly_stored: Records
-    is_settled: bool = False
+    is_synced: bool = False
     file_bytes: int = 0
 
     def run(self) -> None:
@@ -54,7 +53,7 @@ class _Job:
             disk.table.sync()
             if self.state:
                 disk.save_state(self.state)
-            self.is_settled = True
+            self.is_synced = True
         if self.wanted_file_bytes:
             # A file that cannot grow can still be written.
             with contextlib.suppress(OSError):
@@ -66,7 +65,7 @@ class _Job:
         if len(self.records):
             write_records(disk, self.records)
             disk.table.sync()
-            self.is_settled = True
+            self.is_synced = True
 
 
 class Saver:
@@ -79,17 +78,19 @@ class Saver:
         memory_bytes = directory.arena.memory_bytes
         self._batch_bytes = min(_MAX_BATCH_BYTES, memory_bytes // 4)
         self._headroom_bytes = headroom_bytes(memory_bytes, self._space.max_bytes)
-        self._job: _Job | None = None
+        self._job: _SaveJob | None = None
         self._started_at_s = self._retry_at_s = self._grow_at_s = -math.inf
         self._error = ""
-        self._state = b""
+        # The leader's state that is yet to be saved, and the one that is on disk.
+        self._state, self._saved_state = b"", directory.state_at_start
+        self._displaced_bytes = 0
         self._waiters: list[Callable[[], None]] = []
         self._last_job_had_parts = False
 
     @property
     def newest_state(self) -> bytes:
         """The state that was last given, which may not be durable yet."""
-        return self._state or (self._job.state if self._job else b"") or self._directory.saved_state
+        return self._state or (self._job.state if self._job else b"") or self._saved_state
 
     @property
     def is_idle(self) -> bool:
@@ -101,12 +102,12 @@ class Saver:
         is_stuck = self._job is not None and self._reactor.now_s() - self._started_at_s > STUCK_S
         return self._error or (f"a write has taken more than {STUCK_S:g} s" if is_stuck else "")
 
-    def settle(self, state: bytes, done: Callable[[], None]) -> None:
+    def sync(self, state: bytes, done: Callable[[], None]) -> None:
         """Call `done` once all frees so far, and `state` unless it is empty, are durable. It replaces any earlier
         `done` that no job has begun to work for, so it must stand for that too."""
         job = self._job
         is_in_flight = job is not None and bool(len(job.erased_ids) or job.state)
-        if state and (self._state or is_in_flight or state != self._directory.saved_state):
+        if state and (self._state or is_in_flight or state != self._saved_state):
             self._state = state
         if not (is_in_flight or self._space.has_unerased or self._state or self._waiters):
             done()
@@ -175,7 +176,8 @@ class Saver:
     def _choose_parts(self) -> Records:
         directory, space, residents = self._directory, self._space, self._residents
         room_bytes = space.free_bytes + (0 if self.is_full else space.max_bytes - space.file_bytes)
-        displaced_bytes, directory.displaced_bytes = directory.displaced_bytes, 0
+        displaced_bytes = directory.displaced_bytes - self._displaced_bytes
+        self._displaced_bytes = directory.displaced_bytes
         if room_bytes >= residents.bytes_in(UNSAVED):
             chains = residents.pick(UNSAVED, min(self._batch_bytes, space.free_bytes), ANY)
         else:
@@ -189,16 +191,16 @@ class Saver:
         # In the order of writing, which is also the order of reading.
         return parts[parts["generation"].argsort(kind="stable")]
 
-    def _plan(self, parts: Records, wanted_file_bytes: int) -> _Job:
+    def _plan(self, parts: Records, wanted_file_bytes: int) -> _SaveJob:
         directory, space = self._directory, self._space
-        finished = np.concatenate([_NO_ROWS, *directory.newly_stored])
+        finished = np.concatenate([_NO_ROWS, *directory.take_newly_stored()])
         finished = finished[directory.states_of(finished) != FREE]
         finished = finished[space.chain_of_slot[finished["slot"]] != 0]
         parts = parts[parts["num_bytes"] <= space.free_bytes]
         parts = parts[: space.allocate(parts["slot"], parts["num_bytes"].astype(np.int64))]
         chains = parts["first_extent"].copy()
         self._residents.change(chains, SAVING)
-        job = _Job(
+        job = _SaveJob(
             space.disk,
             space.take_unerased(),
             self._state,
@@ -210,10 +212,10 @@ class Saver:
             np.append(space.records(parts), space.records(directory.arena.entries[np.unique(finished["slot"])])),
             finished,
         )
-        self._state, self._waiters, directory.newly_stored = b"", [], []
+        self._state, self._waiters = b"", []
         return job
 
-    def _on_end(self, job: _Job, error: OSError | None) -> None:
+    def _on_end(self, job: _SaveJob, error: OSError | None) -> None:
         now_s = self._reactor.now_s()
         if error is not None:
             if not self._error:
@@ -228,12 +230,12 @@ class Saver:
             self._grow_at_s = now_s + _RETRY_S * self.is_full
             if self.is_full and not was_full:
                 _log.warning("the disk is full, so its tier stays at %s", format_size(self._space.file_bytes))
-        for done in job.waiters if job.is_settled else ():
+        for done in job.waiters if job.is_synced else ():
             done()
         self._on_progress()
         self.advance(is_urgent=bool(job.wanted_file_bytes))
 
-    def _finish(self, job: _Job, has_failed: bool) -> None:
+    def _finish(self, job: _SaveJob, has_failed: bool) -> None:
         directory, space = self._directory, self._space
         self._job, self._last_job_had_parts = None, len(job.slots) > 0
         space.extend(job.file_bytes)
@@ -242,9 +244,9 @@ class Saver:
         self._residents.change(directory.arena.entries["first_extent"][slots], UNSAVED if has_failed else SAVED)
         if has_failed:
             space.free(slots)
-            directory.newly_stored.append(job.newly_stored)
-        if job.is_settled:
-            directory.saved_state = job.state or directory.saved_state
+            directory.note_stored(job.newly_stored)
+        if job.is_synced:
+            self._saved_state = job.state or self._saved_state
         else:
             space.return_unerased(job.erased_ids)
             self._state, self._waiters = self._state or job.state, self._waiters or job.waiters

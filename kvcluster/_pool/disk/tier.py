@@ -4,41 +4,33 @@ import logging
 import math
 from collections.abc import Callable
 
+from kvcluster._core.records import GENERATION_EPOCH_SHIFT
 from kvcluster._core.settings.sizes import format_size
-from kvcluster._core.types import Records
-from kvcluster._net.interfaces import Reactor
-from kvcluster._pool.disk.directory import TieredDirectory, count_within, rows_of
+from kvcluster._core.types import Int64Array, Records
+from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._pool.disk.directory import TieredDirectory, count_within
 from kvcluster._pool.disk.loader import Loader
 from kvcluster._pool.disk.residents import COLDEST, SAVED, SAVING, UNSAVED
 from kvcluster._pool.disk.saver import Saver
+from kvcluster._pool.memory.directory import rows_of
+from kvcluster._pool.tier import MemoryTier, TierEvents
 from kvcluster._protocol import messages as m
 
 _LOSS_WARNING_S = 60.0
 _log = logging.getLogger(__name__)
 
 
-class DiskTier:
-    """`on_lost` gets the entries of parts that have been given up. `on_room` means that writers may try again."""
+class DiskTier(MemoryTier):
+    """A part gets memory when its writer or a reader arrives, and gives that up once it is cold and on disk."""
 
-    def __init__(
-        self,
-        directory: TieredDirectory,
-        reactor: Reactor,
-        on_lost: Callable[[Records], None],
-        on_room: Callable[[], None],
-    ) -> None:
+    def __init__(self, directory: TieredDirectory, reactor: Reactor, events: TierEvents) -> None:
         self.directory = directory
-        self.saver = Saver(directory, reactor, on_room)
-        self.loader = Loader(directory, reactor, self._lose_unreadable, on_room)
-        self._now_s, self._on_lost = reactor.now_s, on_lost
+        self.saver = Saver(directory, reactor, events.on_room)
+        self._loader = Loader(directory, reactor, self._lose_unreadable, events)
+        self._now_s, self._on_lost = reactor.now_s, events.on_lost
         self._num_unreadable, self._unreadable_reason, self._unreadable_at_s = 0, "", -math.inf
 
-    def on_tick(self) -> None:
-        self.loader.on_tick()
-        self.saver.advance()
-
     def prepare_to_fill(self, rows: Records) -> int:
-        """How many leading rows a writer can fill now. With none it must wait for the disk."""
         directory, residents, saver = self.directory, self.directory.residents, self.saver
         # One writer leaves the rest of memory to be saved meanwhile.
         rows = rows[: count_within(rows, directory.arena.memory_bytes // 4)]
@@ -46,13 +38,22 @@ class DiskTier:
         if not count:
             saver.advance(is_urgent=True)
         if not count and (saver.failure or (saver.is_full and saver.is_idle)):
-            # The last resort. Refusing the write instead would freeze the cache at its present content.
+            # As a last resort, unsaved parts are dropped. Refusing the write would freeze the cache's content.
             missing_bytes = int(rows["num_bytes"].sum()) - directory.free_bytes
             self._lose(directory.arena.entries[residents.slots[residents.pick(UNSAVED, missing_bytes, COLDEST)]])
             count = directory.prepare_to_fill(rows)
         return count
 
-    def add_to(self, usage: m.PoolUsage) -> None:
+    def read(self, client: Channel, epoch: int, rows: Records, can_map: bool) -> None:
+        self._loader.read(client, epoch, rows, can_map)
+
+    def sync(self, state: bytes, done: Callable[[], None]) -> None:
+        self.saver.sync(state, done)
+
+    def saved_state(self, generations: Int64Array) -> tuple[bytes, int]:
+        return self.saver.newest_state, int(generations.max(initial=0)) >> GENERATION_EPOCH_SHIFT
+
+    def adjust(self, usage: m.PoolUsage) -> m.PoolUsage:
         directory, space, saver = self.directory, self.directory.disk_space, self.saver
         usage.disk_bytes, usage.disk_used_bytes = space.max_bytes, space.used_bytes
         usable_bytes, warning = directory.capacity_bytes, ""
@@ -68,6 +69,17 @@ class DiskTier:
             warning = f"{self._num_unreadable} parts could not be read from disk: {self._unreadable_reason}"
         usage.reserved_bytes += max(0, directory.capacity_bytes - usable_bytes)
         usage.warning = warning or usage.warning
+        return usage
+
+    def on_close(self, client: Channel) -> None:
+        self._loader.on_close(client)
+
+    def on_tick(self) -> None:
+        self._loader.on_tick()
+        self.saver.advance()
+
+    def save_all(self) -> None:
+        self.saver.save_all()
 
     def _lose_unreadable(self, parts: Records, reason: str) -> None:
         if self._now_s() > self._unreadable_at_s + _LOSS_WARNING_S:

@@ -1,10 +1,9 @@
-"""How a pool comes by its arena: it adopts one, changes the size of one, or makes one."""
+"""How a pool gets its arena: it adopts one, changes the size of one, or makes one."""
 
 import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -19,18 +18,14 @@ from kvcluster._core.settings.sizes import format_size, granule_bytes
 from kvcluster._pool.memory.cgroups import memory_room
 from kvcluster._pool.memory.mounts import MEMORY_FILE_SYSTEMS, file_system_of
 from kvcluster._pool.memory.orphans import delete_unlocked_arenas, file_name, unlocked_arenas
+from kvcluster._pool.memory.resize import carry_over
 
 _BYTES_PER_RESERVED_SLOT = 16 << 10
 # Builds of Python against old headers, such as conda-forge's, have no name for this.
 _O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 
-# Fills a new arena from an old one, and returns whether there was room.
-CarryOver = Callable[[Arena, Arena], bool]
 
-
-def own_arena(
-    run: Run, node_id: str, memory_bytes: int, pool_id: str | None = None, carry_over: CarryOver = lambda *_: True
-) -> Arena:
+def own_arena(run: Run, node_id: str, memory_bytes: int, pool_id: str | None = None) -> Arena:
     """Adopt an arena that a dead pool of this run has left, or else make one. With `pool_id`, only that pool's.
 
     If this pool's own arena has another size, a new one takes its place once `carry_over` has filled that.
@@ -53,7 +48,7 @@ def own_arena(
                 return arena
             elif is_own:
                 old = Arena(os.dup(descriptor), path)
-                return _create(run, node_id, memory_bytes, old.pool_id, old, carry_over)
+                return _create(run, node_id, memory_bytes, old.pool_id, old)
     return _create(run, node_id, memory_bytes, pool_id or secrets.token_hex(8))
 
 
@@ -70,14 +65,7 @@ def check_room(config: Config, memory_bytes: int, pool_id: str | None) -> None:
         raise KVClusterError(f"cannot make an arena in {folder}: {error.strerror}") from None
 
 
-def _create(
-    run: Run,
-    node_id: str,
-    memory_bytes: int,
-    pool_id: str,
-    old: Arena | None = None,
-    carry_over: CarryOver = lambda *_: True,
-) -> Arena:
+def _create(run: Run, node_id: str, memory_bytes: int, pool_id: str, old: Arena | None = None) -> Arena:
     config = run.config
     folder = Path(config.shm_path)
     max_slots = max(_max_slots(config, memory_bytes), 0 if old is None else len(old.entries))
@@ -94,11 +82,12 @@ def _create(
                 file.fileno(), memory_bytes, max_slots, pool_id=pool_id, run_id=run.run_id, node_id=node_id
             )
             arena = Arena(os.dup(file.fileno()), folder / file_name(config, pool_id))
-            if not arena.grow(num_rows, num_rows + 1) or (old is not None and not carry_over(old, arena)):
+            has_disk = config.disk_path is not None
+            if not arena.grow(num_rows, num_rows + 1) or (old is not None and not carry_over(old, arena, has_disk)):
                 raise OSError(errno.ENOSPC, "")
             # A link cannot replace a file, and deleting the old arena first would lose it in a crash.
             first_path = arena.path if old is None else folder / file_name(config, secrets.token_hex(8))
-            # Giving a directory descriptor makes Python call linkat, which follows the link in /proc.
+            # Giving `src_dir_fd` makes Python call linkat, which follows the link in /proc.
             os.link(f"/proc/self/fd/{file.fileno()}", first_path.absolute(), src_dir_fd=file.fileno())
             if old is not None:
                 os.replace(first_path, arena.path)

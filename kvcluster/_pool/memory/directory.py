@@ -27,6 +27,13 @@ class Hold(NamedTuple):
     chains: Int32Array
 
 
+def rows_of(parts: Records) -> Records:
+    rows = np.zeros(len(parts), ROW)
+    for name in ("key", "generation", "slot", "num_bytes", "spec"):
+        rows[name] = parts[name]
+    return rows
+
+
 def slack_bytes_of(space: Space) -> int:
     totals = space.totals[0]
     is_fragmented = totals["num_extents"] > _FRAGMENTED_EXTENTS_PER_PART * totals["num_chains"]
@@ -34,6 +41,8 @@ def slack_bytes_of(space: Space) -> int:
 
 
 class Directory:
+    """A part is granted, then filled with `put` or between `hold` and `let_go`, then committed, and at last freed."""
+
     def __init__(self, arena: Arena, has_disk: bool = False) -> None:
         self.arena = arena
         self._space = new_space(arena.all_extents, arena.num_granules, arena.granule_bytes)

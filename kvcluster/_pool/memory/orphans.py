@@ -16,11 +16,11 @@ _FILE_NAME = re.compile(r"kvcluster-(.+)-[0-9a-f]{16}\.arena")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FoundArena:
     path: str
     cluster: str
     num_bytes: int
-    # Empty for an orphan.
+    # It is empty for an orphan.
     kept_because: str
 
 
@@ -65,13 +65,13 @@ def delete_unlocked_arenas(config: Config, run_id: str | None = None) -> None:
 
 def remove_orphans(
     folder: Path, name: str | None = None, *, force: bool = False, dry_run: bool = False
-) -> list[Verdict]:
+) -> list[FoundArena]:
     """Judge each arena in the folder, or those of one cluster. Even `force` spares an arena that a pool has."""
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
         raise ValueError(f"cannot read {folder}: {error.strerror}") from None
-    verdicts = []
+    found = []
     for path in paths:
         cluster = _cluster_of(path)
         if cluster is None or name not in (None, cluster) or path.is_symlink() or not path.is_file():
@@ -84,8 +84,8 @@ def remove_orphans(
             continue
         except OSError as error:
             reason = f"this user cannot remove it ({error.strerror})"
-        verdicts.append(Verdict(str(path), cluster, num_bytes, reason))
-    return verdicts
+        found.append(FoundArena(str(path), cluster, num_bytes, reason))
+    return found
 
 
 def _cluster_of(path: Path) -> str | None:

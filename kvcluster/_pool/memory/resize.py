@@ -6,8 +6,7 @@ from kvcluster._arena.arena import Arena
 from kvcluster._arena.checksum import copy_parts
 from kvcluster._arena.lookup import find_parts
 from kvcluster._core.records import STORED
-from kvcluster._pool.disk.directory import rows_of
-from kvcluster._pool.memory.directory import Directory
+from kvcluster._pool.memory.directory import Directory, rows_of
 from kvcluster._pool.memory.prefixes import best_first
 
 _PARTS_PER_COPY = 1 << 16

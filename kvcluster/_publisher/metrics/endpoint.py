@@ -2,23 +2,46 @@
 
 import contextlib
 import hmac
-import socket
 import socketserver
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from http import HTTPStatus
 from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from kvcluster._core.group_secrets import metrics_token
-from kvcluster._core.settings.config import is_loopback
-from kvcluster._publisher.metrics.aliases import Aliased
+from kvcluster._core.group_secrets import alias_of, metrics_token
+from kvcluster._core.settings.config import DEFAULT_GROUP, Config, is_loopback
+from kvcluster._metrics.definitions import GROUP, INSTANCE
+from kvcluster._net.sockets import family_of, join_address
+from kvcluster._publisher.metrics.totals import OTHER_OWNER
 
 _MAX_CONNECTIONS = 16
-_PATIENCE_S = 10.0
+_REQUEST_TIMEOUT_S = 10.0
 _STOP_POLL_S = 0.2
+_DEFAULT_PORT = Config().metrics_port
+_PUBLIC = {(GROUP, DEFAULT_GROUP), (GROUP, OTHER_OWNER), (INSTANCE, OTHER_OWNER)}
+
+
+class _Aliased(Collector):
+    """The metrics as a scraper without the token sees them. Each series stays apart, since a sum would spoil rates."""
+
+    def __init__(self, metrics: Collector, admin_secret: str, has_teams: Callable[[], bool]) -> None:
+        self._metrics, self._admin_secret, self._has_teams = metrics, admin_secret, has_teams
+
+    def collect(self) -> Iterator[Family]:
+        families = list(self._metrics.collect())
+        # It is asked afterwards, because the first team may arrive during a scrape.
+        if self._has_teams():
+            alias = cache(partial(alias_of, self._admin_secret))
+            for labels in (sample.labels for family in families for sample in family.samples):
+                for label in (GROUP, INSTANCE):
+                    if label in labels and (label, labels[label]) not in _PUBLIC:
+                        labels[label] = alias(labels[label])
+        return iter(families)
 
 
 class Views:
@@ -28,7 +51,7 @@ class Views:
         self._token, self._has_teams = metrics_token(admin_secret).encode(), has_teams
         self._named, self._anonymous = CollectorRegistry(), CollectorRegistry()
         self._named.register(metrics)
-        self._anonymous.register(Aliased(metrics, admin_secret, has_teams))
+        self._anonymous.register(_Aliased(metrics, admin_secret, has_teams))
 
     def choose(self, is_local: bool, authorization: str | None) -> CollectorRegistry | None:
         """None for a wrong token, where one is needed."""
@@ -38,8 +61,8 @@ class Views:
         return None if scheme.lower() == "bearer" and self._has_teams() else self._anonymous
 
 
-class _Handler(MetricsHandler):
-    timeout = _PATIENCE_S
+class _ScrapeHandler(MetricsHandler):
+    timeout = _REQUEST_TIMEOUT_S
     server: "_Server"
 
     def do_GET(self) -> None:
@@ -66,10 +89,10 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = _MAX_CONNECTIONS
 
     def __init__(self, host: str, port: int, views: Views) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.address_family = family_of(host)
         self.views = views
         self._room = threading.Semaphore(_MAX_CONNECTIONS)
-        super().__init__((host, port), _Handler)
+        super().__init__((host, port), _ScrapeHandler)
         threading.Thread(target=self.serve_forever, args=(_STOP_POLL_S,), name="kvcluster-metrics", daemon=True).start()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
@@ -83,7 +106,7 @@ class _Server(socketserver.ThreadingTCPServer):
             self._room.release()
 
 
-class Endpoint:
+class MetricsEndpoint:
     """While `port` is taken it listens on a free one, and `claim_port` tries again."""
 
     def __init__(self, host: str, port: int, views: Views) -> None:
@@ -95,8 +118,12 @@ class Endpoint:
 
     @property
     def url(self) -> str:
-        host = f"[{self._host}]" if ":" in self._host else self._host
-        return f"http://{host}:{self._server.server_address[1]}/metrics"
+        return f"http://{join_address(self._host, self._server.server_address[1])}/metrics"
+
+    @property
+    def warning(self) -> str:
+        # Clusters that share a machine and the default port are common, and only one of them can have it.
+        return "" if self._port == _DEFAULT_PORT else f"{self.problem}; until it is free they are at {self.url}"
 
     def claim_port(self) -> None:
         with self._lock:

@@ -22,7 +22,7 @@ from kvcluster._ray.actors.drain_watcher import DrainWatcher
 from kvcluster._ray.actors.names import Role, manager_index, role_of
 from kvcluster._ray.actors.placement import pool_memory_bytes
 from kvcluster._ray.actors.reconciler import Reconciler
-from kvcluster._ray.actors.roster import Report, Roster, describe_error, live_nodes
+from kvcluster._ray.actors.roster import ActorReport, ActorRoster, describe_error, live_nodes
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.lifecycle.ended_secrets import record_versions
 from kvcluster._ray.private_ray.loopback import keep_stderr_from_drivers
@@ -42,14 +42,14 @@ _RECONCILE_PERIOD_PER_NODE_S = 0.02
 _START_GCS_TIMEOUT_S = 30.0
 # Ray would restart an actor that is killed in its constructor for ever, and at once.
 _MAX_CRASHES = 3
-_RETIRED_PATIENCE_S = 10.0
+_RETIRED_TIMEOUT_S = 10.0
 _PUBLISHER_NICENESS = 15
 
 _Service = TypeVar("_Service", "ManagerService", "PoolService", "PublisherService", "GatewayService")
 _log = logging.getLogger(__name__)
 
 
-class _Host(Generic[_Service]):
+class _ServiceActor(Generic[_Service]):
     """Starts a service and reports how that went. If it fails, the actor dies and the leader tries again later."""
 
     def __init__(self, cluster_name: str, run_id: str, name: str, environment: Mapping[str, str]) -> None:
@@ -61,26 +61,25 @@ class _Host(Generic[_Service]):
             raise KVClusterError(f"cluster {cluster_name!r} has been stopped")
         self._roster = open_roster(Gcs.of_this_process(), record, environment)
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        node = Node(
-            ray.get_runtime_context().get_node_id(), host, int(os.environ.get("RAY_RAYLET_PID") or os.getppid())
-        )
+        raylet_pid = int(os.environ.get("RAY_RAYLET_PID") or os.getppid())
+        node = Node(ray.get_runtime_context().get_node_id(), host, raylet_pid)
         started_with = fingerprint(role_of(name), record.config, this_release(environment))
         process = node.node_id, os.getpid(), start_ticks(os.getpid())
-        report = functools.partial(Report, *process, fingerprint=started_with)
-        patient_roster = Roster(gcs, record)
-        earlier = patient_roster.last_report(name)
+        report = functools.partial(ActorReport, *process, fingerprint=started_with)
+        startup_roster = ActorRoster(gcs, record)
+        earlier = startup_roster.last_report(name)
         num_crashes = earlier.num_crashes + 1 if earlier and earlier.is_starting else 0
         # A warning stays up during a retry.
         error_so_far = earlier.error if earlier else ""
-        patient_roster.report(name, report(is_starting=True, num_crashes=num_crashes, error=error_so_far))
+        startup_roster.report(name, report(is_starting=True, num_crashes=num_crashes, error=error_so_far))
         try:
             if num_crashes >= _MAX_CRASHES:
                 raise KVClusterError(f"its process died {num_crashes} times while starting; is memory short?")
             self._service: _Service = self._start(record.as_run(), node)
         except Exception as error:
-            patient_roster.report(name, report(error=describe_error(error)))
+            startup_roster.report(name, report(error=describe_error(error)))
             raise
-        patient_roster.report(name, report(address=self._service.address, **self._details()))
+        startup_roster.report(name, report(address=self._service.address, **self._details()))
 
     def ready(self) -> int:
         """Returns the process id, once the service has started."""
@@ -90,7 +89,7 @@ class _Host(Generic[_Service]):
         """Make way for a successor, which may be of a later release. Safe to repeat."""
         self._make_way()
         # If the upgrade dies before it has killed this actor, Ray starts it again.
-        threading.Timer(_RETIRED_PATIENCE_S, os._exit, [1]).start()
+        threading.Timer(_RETIRED_TIMEOUT_S, os._exit, [1]).start()
 
     def _start(self, run: Run, node: Node) -> _Service:
         raise NotImplementedError
@@ -102,7 +101,7 @@ class _Host(Generic[_Service]):
         self._service.stop()
 
 
-class Manager(_Host["ManagerService"]):
+class ManagerActor(_ServiceActor["ManagerService"]):
     """Has the methods of `Stub`, and on a standby too they reach the leader. The leader also reconciles."""
 
     def __init__(self, cluster_name: str, run_id: str, name: str, environment: Mapping[str, str]) -> None:
@@ -167,7 +166,7 @@ class Manager(_Host["ManagerService"]):
 
 
 def _forward(method_name: str) -> Callable[..., Any]:
-    def method(self: Manager, *args: Any, **kwargs: Any) -> Any:
+    def method(self: ManagerActor, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._stub, method_name)(*args, **kwargs)
 
     method.__name__ = method_name
@@ -175,11 +174,11 @@ def _forward(method_name: str) -> Callable[..., Any]:
 
 
 for _method_name in STUB_METHODS:
-    if not hasattr(Manager, _method_name):
-        setattr(Manager, _method_name, _forward(_method_name))
+    if not hasattr(ManagerActor, _method_name):
+        setattr(ManagerActor, _method_name, _forward(_method_name))
 
 
-class Pool(_Host["PoolService"]):
+class PoolActor(_ServiceActor["PoolService"]):
     """One node's arena and disk tier. After a restart it adopts them again."""
 
     _is_stopped = False
@@ -212,7 +211,7 @@ class Pool(_Host["PoolService"]):
             self._is_stopped = True
 
 
-class Publisher(_Host["PublisherService"]):
+class PublisherActor(_ServiceActor["PublisherService"]):
     """Hands the managers' events to sinks, and serves the metrics. Nothing else depends on it."""
 
     def stop(self) -> None:
@@ -223,11 +222,11 @@ class Publisher(_Host["PublisherService"]):
         from kvcluster._publisher.service import PublisherService
 
         service = PublisherService(run, self._roster.store, node)
-        _lower_priority_after(service.wait_until_at_work)
+        _lower_priority_after(service.wait_until_started)
         return service
 
 
-class Gateway(_Host["GatewayService"]):
+class GatewayActor(_ServiceActor["GatewayService"]):
     """Serves tair-kvcache's APIs. It keeps no state."""
 
     def stop(self) -> None:
@@ -247,12 +246,13 @@ def job_environment() -> dict[str, str]:
     return describe_environment(ray.get_runtime_context().runtime_env)
 
 
-def open_roster(gcs: Gcs, record: RunRecord, environment: Mapping[str, str] | None = None) -> Roster:
+def open_roster(gcs: Gcs, record: RunRecord, environment: Mapping[str, str] | None = None) -> ActorRoster:
     """A roster that can create actors. An actor passes its creator's `environment`, since Ray adds to its own."""
     # Wrapped here and not by a decorator, so that the classes are pickled by name and not by value.
-    hosts: dict[Role, type] = {"manager": Manager, "pool": Pool, "publisher": Publisher, "gateway": Gateway}
-    classes: dict[Role, Any] = {role: ray.remote(host) for role, host in hosts.items()}
-    return Roster(gcs, record, classes, job_environment() if environment is None else environment)
+    classes: dict[Role, Any] = {"manager": ManagerActor, "pool": PoolActor}
+    classes |= {"publisher": PublisherActor, "gateway": GatewayActor}
+    classes = {role: ray.remote(actor) for role, actor in classes.items()}
+    return ActorRoster(gcs, record, classes, job_environment() if environment is None else environment)
 
 
 def _lower_priority_after(wait: Callable[[], None]) -> None:

@@ -13,9 +13,9 @@ from kvcluster._client.admin.admin import Admin
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.errors import KVClusterError
 from kvcluster._protocol.drain_messages import MAX_DRAIN_TIMEOUT_S, DrainProgress
-from kvcluster._ray.actors.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK
+from kvcluster._ray.actors.names import POOL_PREFIX, UPGRADE_LOCK
 from kvcluster._ray.actors.placement import RayNode, nodes_unfit_for_managers
-from kvcluster._ray.actors.roster import Roster, draining_nodes
+from kvcluster._ray.actors.roster import ActorRoster, draining_nodes
 
 # Kept back from Ray's deadline, for the leader to leave.
 _HAND_OVER_S = 3.0
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 class DrainWatcher:
     """Run by the leader before each step of the reconciler. All of it is safe for the next leader to repeat."""
 
-    def __init__(self, roster: Roster, stub: Stub) -> None:
+    def __init__(self, roster: ActorRoster, stub: Stub) -> None:
         self._roster, self._admin = roster, Admin(stub.shared_session)
         self._drains: dict[str, DrainProgress] = {}
         # Of the nodes that Ray drains: those whose drain has been started, and the calls that stop their pools.
@@ -71,7 +71,7 @@ class DrainWatcher:
         self._moved_standbys = {moved for moved in self._moved_standbys if moved[1] in unfit}
         if not 0 < len(unfit) < len(nodes):
             return
-        placed = {name: report.node_id for name, report in self._roster.reports(MANAGER_PREFIX).items()}
+        placed = self._roster.manager_nodes()
         if unfit.isdisjoint(placed.values()) or self._roster.handle(UPGRADE_LOCK) is not None:
             return
         leader = self._admin.status().leader

@@ -10,7 +10,7 @@ from kvcluster._core.announcements import announce_live_nodes, manager_name, wit
 from kvcluster._core.settings.config import Config
 from kvcluster._ray.actors.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, UPGRADE_LOCK
 from kvcluster._ray.actors.placement import RayNode, head_node_id, is_selected, place_manager
-from kvcluster._ray.actors.roster import Report, Roster, describe_error, describe_failure
+from kvcluster._ray.actors.roster import ActorReport, ActorRoster, describe_error, describe_failure
 
 RETRY_AFTER_S = 20.0
 # A standby moves to a better node only once nodes and managers have stayed as they are for this long.
@@ -28,7 +28,7 @@ def wanted_actors(config: Config, nodes: Sequence[RayNode]) -> list[str]:
 class Reconciler:
     """Run by `start` and then by the leader. Every step is safe to repeat, and to run in two processes at once."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: ActorRoster) -> None:
         self._roster = roster
         self._config = roster.record.config
         # For each actor that is starting: its node, and a call that returns once it has started.
@@ -39,13 +39,10 @@ class Reconciler:
         self._layout: object = None
         self._layout_since_s = 0.0
 
-    def wanted(self, nodes: Sequence[RayNode]) -> list[str]:
-        return wanted_actors(self._config, nodes)
-
     def step(self, nodes: Sequence[RayNode], now_s: float, leader: str | None = None) -> None:
         """Create what is missing. With `leader`, the caller's own name, also remove and move what is misplaced."""
         failures = self._collect_starts(now_s)
-        wanted, existing = self.wanted(nodes), set(self._roster.names())
+        wanted, existing = wanted_actors(self._config, nodes), set(self._roster.names())
         if self._config.disk_path is not None:
             # Ahead of the first manager, which serves no disk's blocks until these nodes' pools have reported.
             announce_live_nodes(self._roster.store, [node.node_id for node in nodes if is_selected(node, self._config)])
@@ -111,15 +108,14 @@ class Reconciler:
         report = self._roster.last_report(name)
         # An actor reports its own failure more clearly, unless it never got to run.
         if report is None or not report.error:
-            report = Report(node_id, error=describe_error(error))
+            report = ActorReport(node_id, error=describe_error(error))
             self._roster.report(name, report)
         if name.startswith(MANAGER_PREFIX):
             self._nodes_unfit_for_managers.add(node_id)
         return describe_failure(name, report)
 
     def _manager_nodes(self, existing: set[str]) -> dict[str, str]:
-        reported = {name: report.node_id for name, report in self._roster.reports(MANAGER_PREFIX).items()}
-        placed = reported | {name: node_id for name, (node_id, _) in self._starting.items()}
+        placed = self._roster.manager_nodes() | {name: node_id for name, (node_id, _) in self._starting.items()}
         return {name: placed[name] for name in existing & placed.keys() if name.startswith(MANAGER_PREFIX)}
 
     def _place(self, name: str, nodes: Sequence[RayNode], manager_nodes: dict[str, str]) -> str:

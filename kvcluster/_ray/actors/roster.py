@@ -26,12 +26,12 @@ _MANAGER_THREADS = 8
 _RUNTIME_ENV = {"env_vars": {"RAY_worker_niceness": "0"}}
 
 
-class Report(msgspec.Struct, frozen=True):
+class ActorReport(msgspec.Struct, frozen=True):
     """The last start of an actor: it is under way, or gave an address, or an error."""
 
     node_id: str
     pid: int = 0
-    # Since the machine booted, which a step of its clock does not change.
+    # The process's start, counted from the machine's boot, which a step of its clock does not change.
     start_ticks: int = 0
     address: str = ""
     error: str = ""
@@ -40,9 +40,9 @@ class Report(msgspec.Struct, frozen=True):
     num_crashes: int = 0
     fingerprint: str = ""
     formats: dict[str, int] = {}
-    # A pool's.
+    # Only a pool reports this.
     memory_bytes: int = 0
-    # The gateway's.
+    # Only the gateway reports these.
     endpoints: dict[str, str] = {}
 
 
@@ -76,7 +76,7 @@ def describe_error(error: BaseException) -> str:
     return lines[-1].strip()[:_MAX_ERROR_CHARS]
 
 
-class Roster:
+class ActorRoster:
     """The actors have a Ray namespace that is the run's own. `environment` describes the caller's runtime_env."""
 
     def __init__(
@@ -135,7 +135,7 @@ class Roster:
             with contextlib.suppress(ValueError):  # It has just died by itself.
                 ray.kill(handle)
 
-    def report(self, name: str, report: Report) -> None:
+    def report(self, name: str, report: ActorReport) -> None:
         self.store.put(_REPORT_PREFIX + name, msgspec.json.encode(report))
 
     def forget(self, name: str) -> None:
@@ -144,15 +144,18 @@ class Roster:
     def reported_names(self) -> list[str]:
         return [key.removeprefix(_REPORT_PREFIX) for key in self.store.keys(_REPORT_PREFIX)]
 
-    def last_report(self, name: str) -> Report | None:
+    def last_report(self, name: str) -> ActorReport | None:
         data = self.store.get(_REPORT_PREFIX + name)
-        return None if data is None else msgspec.json.decode(data, type=Report)
+        return None if data is None else msgspec.json.decode(data, type=ActorReport)
 
-    def reports(self, prefix: str = "") -> dict[str, Report]:
+    def manager_nodes(self) -> dict[str, str]:
+        return {name: report.node_id for name, report in self.reports(MANAGER_PREFIX).items()}
+
+    def reports(self, prefix: str = "") -> dict[str, ActorReport]:
         items = self.store.items(_REPORT_PREFIX + prefix)
-        return {prefix + rest: msgspec.json.decode(data, type=Report) for rest, data in items.items()}
+        return {prefix + rest: msgspec.json.decode(data, type=ActorReport) for rest, data in items.items()}
 
 
-def describe_failure(name: str, report: Report) -> str:
+def describe_failure(name: str, report: ActorReport) -> str:
     role = "a manager" if name.startswith(MANAGER_PREFIX) else f"the {role_of(name)}"
     return f"{role} on node {report.node_id[:12]} could not start: {report.error}"

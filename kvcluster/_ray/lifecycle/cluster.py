@@ -3,38 +3,45 @@
 import contextlib
 import logging
 import os
+from collections.abc import Mapping
+from types import EllipsisType
 from typing import Any, Self
 
 import ray
 
+from kvcluster._client.admin import drains
 from kvcluster._client.admin.admin import Admin
+from kvcluster._client.admin.explanation import Explanation
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.group_secrets import metrics_token
-from kvcluster._core.settings.config import Config, cluster_name
-from kvcluster._core.status import GatewayStatus, Status
+from kvcluster._core.identity import Difference
+from kvcluster._core.settings.config import Config, KeyHash, cluster_name
+from kvcluster._core.status import GatewayStatus, GroupStatus, InstanceStatus, ManagerStatus, PinStatus, Status
+from kvcluster._core.types import Integers
+from kvcluster._protocol.messages import PROTOCOL_VERSION
 from kvcluster._ray.actors.actors import job_environment, open_roster
 from kvcluster._ray.actors.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER
 from kvcluster._ray.actors.placement import check_selector
-from kvcluster._ray.actors.roster import Handle, Roster, describe_failure, live_nodes
+from kvcluster._ray.actors.roster import ActorRoster, Handle, describe_failure, live_nodes
 from kvcluster._ray.discovery import ByName, not_running
 from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.lifecycle import session
-from kvcluster._ray.lifecycle.administration import Administration
 from kvcluster._ray.lifecycle.ended_secrets import with_recorded_versions
 from kvcluster._ray.lifecycle.startup import Progress, wait_until_serving
 from kvcluster._ray.lifecycle.teardown import Unreached, clean_up_after, tear_down
 from kvcluster._ray.runs import RunRecord, find_managers, read_run, reread_run
-from kvcluster._ray.upgrade.changes import Difference, RequestedSettings, complete, setting_differences
+from kvcluster._ray.upgrade.changes import RequestedSettings, RunDifference, complete, setting_differences
 from kvcluster._ray.upgrade.release import Release, this_release
 from kvcluster._ray.upgrade.upgrade import OnDifferences, differences, upgrade
+from kvcluster._tair.trim import trim_everywhere
 
 _GCS_TIMEOUT_S = 30.0
 
 _log = logging.getLogger(__name__)
 
 
-class Cluster(Administration):
+class Cluster:
     """A running cluster, from `start` or `attach`. Leaving a `with` block stops it only if `start` started it."""
 
     def __init__(self, record: RunRecord, is_owner: bool = False) -> None:
@@ -126,7 +133,7 @@ class Cluster(Administration):
         requested = RequestedSettings.read(config, **{"name": self.config.name} | settings)
         if requested.name != self.config.name:
             raise ValueError(f"a cluster cannot be renamed, and this one is {self.config.name!r}")
-        found: list[Difference] = []
+        found: list[RunDifference] = []
         self._upgrade(requested, found.extend, lambda *_: None)
         return [str(difference) for difference in found]
 
@@ -139,17 +146,108 @@ class Cluster(Administration):
             return
         gcs = Gcs.of_this_process(_GCS_TIMEOUT_S)
         try:
-            tear_down(Roster(gcs, self._record), purge)
+            tear_down(ActorRoster(gcs, self._record), purge)
             self._is_down = True
         finally:
             session.stop_ray_if_unused(gcs)
 
+    def list_groups(self) -> list[GroupStatus]:
+        return self._running_admin().status().groups
+
+    def set_group(
+        self,
+        group: str,
+        *,
+        quota_bytes: int | str | EllipsisType | None = ...,
+        key_hash: KeyHash | None = None,
+        secret_version: int = 0,
+    ) -> GroupStatus:
+        """Create a group, or change it. What is not given stays as it is, and a quota of None lifts the quota.
+
+        The version of its secret only ever rises.
+        """
+        return self._running_admin().change_group(group, quota_bytes, key_hash, secret_version)
+
+    def rotate_secret(self, group: str) -> str:
+        """End a group's secret, also on the connections that are open, and return its new one."""
+        return self._running_admin().rotate_secret(group)
+
+    def remove_group(self, group: str) -> None:
+        """Remove a group that has no instances, and end its secret."""
+        self._running_admin().remove_group(group)
+
+    def list_instances(self, group: str | None = None) -> list[InstanceStatus]:
+        return self._running_admin().instances(group)
+
+    def trim_instance(self, instance_id: str, *, begin_s: float | None = None, end_s: float | None = None) -> None:
+        """Remove an instance's blocks: all, or those written from `begin_s` and before `end_s`, since 1970."""
+        trim_everywhere(self._running_admin(), instance_id, begin_s, end_s)
+
+    def remove_instance(self, instance_id: str) -> None:
+        """Remove an instance and all of its blocks."""
+        self._running_admin().remove_instance(instance_id)
+
+    def list_pins(self, group: str | None = None) -> list[PinStatus]:
+        return self._running_admin().pins(group)
+
+    def pin(
+        self,
+        instance_id: str,
+        ttl_s: float,
+        *,
+        tokens: Integers | None = None,
+        keys: Integers | None = None,
+        salt: str | bytes | None = None,
+        extra_keys: Mapping[int, bytes] | None = None,
+    ) -> int:
+        """Keep a prefix from eviction for a time. Returns its last key, by which the pin is known."""
+        return self._running_admin().pin(instance_id, ttl_s, keys, tokens, salt, extra_keys)
+
+    def renew_pins(self, instance_id: str, ttl_s: float, *, last_key: int | None = None) -> int:
+        """Give an instance's pins, or the one with this last key, a new time limit. Returns how many there were."""
+        return self._running_admin().renew_pins(instance_id, ttl_s, last_key)
+
+    def unpin(self, instance_id: str, *, last_key: int | None = None) -> int:
+        """End an instance's pins, or the one with this last key. Returns how many there were."""
+        return self._running_admin().change_pins(instance_id, last_key, 0)
+
+    def hand_over(self, *, to: str | None = None) -> ManagerStatus:
+        """Have the standby of that name, or any, take over from the leader. Returns the new leader once it serves."""
+        return self._running_admin().hand_over(to)
+
+    def drain(self, node: str, *, timeout_s: float = drains.DEFAULT_TIMEOUT_S) -> drains.DrainReport:
+        """Stop placing blocks on a node, move its blocks to the other pools, hottest first, and move the leader off it.
+
+        `node` is a Ray node id, a prefix of one, or the node's address. Blocks that did not move stay readable.
+        """
+        return drains.drain(self._running_admin(), node, timeout_s)
+
+    def undrain(self, node: str) -> None:
+        """Stop a drain, and place blocks on the node again. Those that have moved stay where they are."""
+        drains.undrain(self._running_admin(), node)
+
+    def explain(
+        self,
+        instance_id: str,
+        *,
+        tokens: Integers | None = None,
+        keys: Integers | None = None,
+        salt: str | bytes | None = None,
+        extra_keys: Mapping[int, bytes] | None = None,
+    ) -> Explanation:
+        """Where and why a prefix stops hitting. It changes neither recency nor hit figures."""
+        return self._running_admin().explain(instance_id, keys, tokens, salt, extra_keys)
+
+    def compare_instances(self, first_id: str, second_id: str) -> list[Difference]:
+        """The identity fields that keep two instances from being one. None differ if only their ids do."""
+        return self._running_admin().compare_instances(first_id, second_id)
+
     def _upgrade(self, requested: RequestedSettings, on_differences: OnDifferences, show: Progress) -> None:
         self._roster()
-        roster = Roster(Gcs.of_this_process(_GCS_TIMEOUT_S), self._record)
+        roster = ActorRoster(Gcs.of_this_process(_GCS_TIMEOUT_S), self._record)
         self._record = upgrade(roster, self._admin, requested, on_differences, show)
 
-    def _roster(self) -> Roster:
+    def _roster(self) -> ActorRoster:
         """Raises if this run has ended, so that a later cluster of the same name is never taken for it."""
         if self._is_down or not session.connect("none"):
             raise not_running(self.config.name)
@@ -158,7 +256,7 @@ class Cluster(Administration):
             if (record := reread_run(gcs, self.config.name, self._record.run_id)) is None:
                 raise not_running(self.config.name)
             self._record = record
-        return Roster(gcs, self._record)
+        return ActorRoster(gcs, self._record)
 
     def _running_admin(self) -> Admin:
         self._roster()
@@ -180,6 +278,7 @@ def attach(name: str | None = None) -> Cluster:
     name = cluster_name(name)
     if (cluster := _find(name)) is None:
         raise not_running(name)
+    _check_protocol(cluster._record)
     return cluster
 
 
@@ -188,6 +287,16 @@ def _find(name: str) -> Cluster | None:
         return None
     record = read_run(Gcs.of_this_process(_GCS_TIMEOUT_S), name)
     return None if record is None else Cluster(record)
+
+
+def _check_protocol(record: RunRecord) -> None:
+    """Refuse a cluster that this release cannot talk to. `down` needs only Ray, so it does not ask."""
+    for report in ActorRoster(Gcs.of_this_process(_GCS_TIMEOUT_S), record).reports(MANAGER_PREFIX).values():
+        if (version := report.formats.get("wire protocol", PROTOCOL_VERSION)) != PROTOCOL_VERSION:
+            raise KVClusterError(
+                f"cluster {record.config.name!r} runs kvcluster {record.release}, whose wire protocol has version "
+                f"{version}, and this release uses {PROTOCOL_VERSION}; run `down` and then `up`, or use that release"
+            )
 
 
 def take_down(config: Config, purge: bool) -> bool:
@@ -223,11 +332,14 @@ def bring_up(
         if running._is_owner:
             return running
     gcs, record = Gcs.of_this_process(_GCS_TIMEOUT_S), running._record
+    _check_protocol(record)
     if apply:
         running._upgrade(requested, on_differences or (lambda _: None), show)
         return running
     wanted = requested.applied_to(record, this_release(job_environment()))
-    found = setting_differences(record, wanted) if on_differences is None else differences(Roster(gcs, record), wanted)
+    found = (
+        setting_differences(record, wanted) if on_differences is None else differences(ActorRoster(gcs, record), wanted)
+    )
     if found:
         if on_differences is not None:
             on_differences(found)
@@ -253,7 +365,7 @@ def _start_new(requested: RequestedSettings, fallback: session.Fallback, show: P
         if cluster._is_owner:
             wait_until_serving(open_roster(gcs, record), cluster._admin, True, show)
     except BaseException:
-        _clear_away(Roster(gcs, proposal), orderly=False)
+        _clear_away(ActorRoster(gcs, proposal), orderly=False)
         session.stop_ray_if_unused(gcs)
         raise
     return cluster
@@ -267,10 +379,10 @@ def _claim_name(gcs: Gcs, proposal: RunRecord) -> RunRecord:
         if record is not None and record.state == "running":
             return record
         if record is not None:
-            _clear_away(Roster(gcs, record), orderly=True)
+            _clear_away(ActorRoster(gcs, record), orderly=True)
 
 
-def _clear_away(roster: Roster, orderly: bool) -> None:
+def _clear_away(roster: ActorRoster, orderly: bool) -> None:
     try:
         tear_down(roster, purge=False, orderly=orderly)
     except Unreached as error:

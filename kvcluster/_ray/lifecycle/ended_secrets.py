@@ -21,7 +21,7 @@ from kvcluster._ray.runs import RunRecord
 _READ_TIMEOUT_S = 600.0
 _WRITE_TIMEOUT_S = 30.0
 # A container's own files are on an overlay, and go with it.
-_PASSING_FILE_SYSTEMS = ("overlay", *MEMORY_FILE_SYSTEMS)
+_EPHEMERAL_FILE_SYSTEMS = ("overlay", *MEMORY_FILE_SYSTEMS)
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def _read(state_path: str | None, name: str) -> SecretVersions:
 def _write(state_path: str | None, name: str, versions: SecretVersions, is_generated: bool) -> None:
     folder = Path(state_path or _default_folder())
     # KubeRay and Ray's cluster launcher replace a head, with all its files.
-    if state_path is None and (may_autoscale(live_nodes()) or file_system_of(folder) in _PASSING_FILE_SYSTEMS):
+    if state_path is None and (may_autoscale(live_nodes()) or file_system_of(folder) in _EPHEMERAL_FILE_SYSTEMS):
         raise OSError(f"its end would be recorded in {folder}, which does not outlast Ray's head node")
     try:
         raise_versions(folder / name, versions, is_generated)

@@ -20,7 +20,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Content(_Versioned):
+class _VersionsFile(_Versioned):
     # Whether kvcluster made the admin secret, and no run has been given it.
     is_generated: bool
     secret_versions: SecretVersions
@@ -46,25 +46,25 @@ def raise_versions(path: Path, versions: SecretVersions, is_generated: bool) -> 
     descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        known = _read(path) if path.exists() else _Content(FORMAT_VERSION, is_generated, SecretVersions())
+        known = _read(path) if path.exists() else _VersionsFile(FORMAT_VERSION, is_generated, SecretVersions())
         raised = known.secret_versions.raised_to(versions)
-        _write(path, _Content(FORMAT_VERSION, is_generated and known.is_generated, raised))
+        _write(path, _VersionsFile(FORMAT_VERSION, is_generated and known.is_generated, raised))
         _forget_old_generated(folder)
     finally:
         os.close(descriptor)
 
 
-def _read(path: Path) -> _Content:
+def _read(path: Path) -> _VersionsFile:
     data = path.read_bytes()
     try:
         if (version := msgspec.json.decode(data, type=_Versioned).version) != FORMAT_VERSION:
             raise OSError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}")
-        return msgspec.json.decode(data, type=_Content)
+        return msgspec.json.decode(data, type=_VersionsFile)
     except ValueError as error:
         raise OSError(f"{path} is damaged: {error}") from None
 
 
-def _write(path: Path, content: _Content) -> None:
+def _write(path: Path, content: _VersionsFile) -> None:
     new_path = path.with_suffix(".new")
     with open(os.open(new_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
         file.write(msgspec.json.encode(content))

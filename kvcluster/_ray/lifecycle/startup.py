@@ -7,8 +7,8 @@ from kvcluster._client.admin.admin import Admin
 from kvcluster._core.errors import KVClusterError
 from kvcluster._ray.actors.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, shortened
 from kvcluster._ray.actors.placement import is_selected
-from kvcluster._ray.actors.reconciler import Reconciler
-from kvcluster._ray.actors.roster import Roster, describe_failure, live_nodes
+from kvcluster._ray.actors.reconciler import Reconciler, wanted_actors
+from kvcluster._ray.actors.roster import ActorRoster, describe_failure, live_nodes
 from kvcluster._ray.runs import reread_run
 
 # Covers installing a runtime_env, compiling kernels and reserving a large arena.
@@ -19,7 +19,7 @@ POLL_S = 0.1
 Progress = Callable[[str, float], None]
 
 
-def wait_until_serving(roster: Roster, admin: Admin, is_new: bool, show: Progress) -> None:
+def wait_until_serving(roster: ActorRoster, admin: Admin, is_new: bool, show: Progress) -> None:
     """Create the actors that are missing. A new cluster needs all of them; a running one, a manager and a pool."""
     config, reconciler = roster.record.config, Reconciler(roster)
     reconciler.watch_existing()
@@ -29,7 +29,7 @@ def wait_until_serving(roster: Roster, admin: Admin, is_new: bool, show: Progres
         check_running(roster, "starting")
         nodes = live_nodes()
         reconciler.step(nodes, time.monotonic())
-        wanted = reconciler.wanted(nodes)
+        wanted = wanted_actors(config, nodes)
         failed = [name for name in reconciler.failed if name in wanted]
         if failed and (is_new or _leaves_a_role_empty(failed, wanted)):
             report = roster.last_report(failed[0])
@@ -46,7 +46,7 @@ def wait_until_serving(roster: Roster, admin: Admin, is_new: bool, show: Progres
     raise KVClusterError(f"the cluster did not start within {START_TIMEOUT_S:g} s; it was waiting for {waiting_for}")
 
 
-def check_running(roster: Roster, activity: str) -> None:
+def check_running(roster: ActorRoster, activity: str) -> None:
     name = roster.record.config.name
     record = reread_run(roster.gcs, name, roster.record.run_id)
     if record is None or record.state != "running":

@@ -16,7 +16,7 @@ from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
 from kvcluster._ray.actors.names import GATEWAY, MANAGER_PREFIX, POOL_PREFIX, PUBLISHER, role_of, shortened
 from kvcluster._ray.actors.placement import head_node_id, is_selected
-from kvcluster._ray.actors.roster import Report, Roster, describe_error, live_nodes, run_on
+from kvcluster._ray.actors.roster import ActorReport, ActorRoster, describe_error, live_nodes, run_on
 from kvcluster._ray.runs import reread_run
 
 _GATEWAY_TIMEOUT_S = 5.0
@@ -38,7 +38,7 @@ class Unreached(KVClusterError):
     """The cluster is down, but for what may remain on some nodes or in its shared files."""
 
 
-def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
+def tear_down(roster: ActorRoster, purge: bool, orderly: bool = True) -> None:
     """Leave no actor, arena or GCS key. Unless `orderly`, actors are killed without being asked to stop."""
     name, run_id = roster.record.config.name, roster.record.run_id
     record = reread_run(roster.gcs, name, run_id)
@@ -57,13 +57,12 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     outcomes |= _stop(roster, POOL_PREFIX, _pool_timeout_s(roster) if orderly else 0, purge)
     troubles = {actor: trouble for actor, trouble in outcomes.items() if trouble}
     _kill_all(roster, "")
-    reports = roster.reports()
-    leftovers = _leftovers(reports, troubles, pool_nodes)
+    leftovers = _leftovers(roster.reports(), troubles, pool_nodes)
     # A pool that stops in order withdraws its announcement, so this also finds those of nodes that have died.
     for pool in announced_pools(roster.store):
         leftovers.setdefault(pool.node_id, [])
     unswept = _sweep_nodes(config, run_id, leftovers, purge) | (_purge_nodes(config) if purge else {})
-    manager_nodes = {report.node_id for actor, report in reports.items() if role_of(actor) == "manager"}
+    manager_nodes = roster.manager_nodes().values()
     files_problem = _purge_files_from(manager_nodes, config, run_id) if purge and config.gateway else ""
 
     roster.store.clear()
@@ -80,26 +79,15 @@ def tear_down(roster: Roster, purge: bool, orderly: bool = True) -> None:
     _report_unswept(config, unswept, purge, files_problem)
 
 
-def retire(roster: Roster, name: str) -> None:
-    """End one actor, and leave its arena, disk and port to a successor."""
-    _end(roster, name, "retire")
-
-
-def remove(roster: Roster, name: str) -> None:
-    """End one actor for good."""
-    if role_of(name) == "pool":
-        _end(roster, name, "stop", False)
-    else:
-        retire(roster, name)
-
-
-def _end(roster: Roster, name: str, method: str, *arguments: Any) -> None:
+def retire(roster: ActorRoster, name: str, for_good: bool = False) -> None:
+    """End one actor. Unless `for_good`, a pool leaves its arena and disk to a successor."""
     if (handle := roster.handle(name)) is None:
         return
     report = roster.last_report(name)
-    timeout_s = _pool_timeout_s(roster) if role_of(name) == "pool" else _PUBLISHER_TIMEOUT_S
+    is_pool = role_of(name) == "pool"
+    timeout_s = _pool_timeout_s(roster) if is_pool else _PUBLISHER_TIMEOUT_S
     try:
-        ray.get(getattr(handle, method).remote(*arguments), timeout=timeout_s)
+        ray.get(handle.stop.remote(False) if is_pool and for_good else handle.retire.remote(), timeout=timeout_s)
         report = None
     except ray.exceptions.RayError as error:
         _log.warning("%s did not stop by itself: %s", shortened(name), describe_error(error))
@@ -120,10 +108,10 @@ def clean_up_after(config: Config, purge: bool) -> None:
 
 
 def _purge_nodes(config: Config) -> dict[str, str]:
-    """Also where a pool had stopped before the purge, or had left the selection. Returns as `_sweep_nodes` does."""
+    """Purge every node, since a pool may have stopped or left the selection earlier. Returns the failures."""
     nodes = live_nodes()
     selected = {node.node_id for node in nodes if is_selected(node, config)}
-    others: dict[str, list[Report]] = {node.node_id: [] for node in nodes if node.node_id not in selected}
+    others: dict[str, list[ActorReport]] = {node.node_id: [] for node in nodes if node.node_id not in selected}
     # Most of these never had a pool, and need not even have kvcluster.
     if config.disk_path is not None and (failures := _sweep_nodes(config, None, others, purge=True)):
         _log.warning(
@@ -168,14 +156,14 @@ def _describe_unswept(config: Config, unswept: Mapping[str, str], purge: bool) -
     return f"{count} not reached ({nodes}); {advice}"
 
 
-def _pool_timeout_s(roster: Roster) -> float:
+def _pool_timeout_s(roster: ActorRoster) -> float:
     if roster.record.config.disk_path is None:
         return _POOL_TIMEOUT_S
     memory_bytes = max((report.memory_bytes for report in roster.reports(POOL_PREFIX).values()), default=0)
     return _DISK_TIMEOUT_S + memory_bytes / _SLOWEST_DISK_BYTES_PER_S
 
 
-def _stop(roster: Roster, prefix: str, timeout_s: float, *arguments: Any) -> dict[str, str]:
+def _stop(roster: ActorRoster, prefix: str, timeout_s: float, *arguments: Any) -> dict[str, str]:
     """Ask actors to stop, then kill them. Returns for each why it did not stop by itself, or nothing."""
     handles = roster.handles(prefix)
     troubles = dict.fromkeys(handles, f"it did not answer within {timeout_s:.0f} s")
@@ -191,7 +179,7 @@ def _stop(roster: Roster, prefix: str, timeout_s: float, *arguments: Any) -> dic
     return troubles
 
 
-def _kill_all(roster: Roster, prefix: str) -> None:
+def _kill_all(roster: ActorRoster, prefix: str) -> None:
     deadline_s = time.monotonic() + _KILL_TIMEOUT_S
     while names := roster.names(prefix):
         if time.monotonic() > deadline_s:
@@ -202,17 +190,17 @@ def _kill_all(roster: Roster, prefix: str) -> None:
 
 
 def _leftovers(
-    reports: Mapping[str, Report], troubles: Mapping[str, str], pool_nodes: Mapping[str, str]
-) -> dict[str, list[Report]]:
+    reports: Mapping[str, ActorReport], troubles: Mapping[str, str], pool_nodes: Mapping[str, str]
+) -> dict[str, list[ActorReport]]:
     """The nodes where an actor did not clean up after itself, each with the processes that may still be there."""
-    leftovers: dict[str, list[Report]] = {pool_nodes[name]: [] for name in troubles if name in pool_nodes}
+    leftovers: dict[str, list[ActorReport]] = {pool_nodes[name]: [] for name in troubles if name in pool_nodes}
     for name in troubles.keys() & reports.keys():
         leftovers.setdefault(reports[name].node_id, []).append(reports[name])
     return leftovers
 
 
 def _sweep_nodes(
-    config: Config, run_id: str | None, leftovers: Mapping[str, list[Report]], purge: bool
+    config: Config, run_id: str | None, leftovers: Mapping[str, list[ActorReport]], purge: bool
 ) -> dict[str, str]:
     """Clean up on these nodes. Returns why, for each one where that failed."""
     nodes = {node["NodeID"]: node for node in ray.nodes()}  # type: ignore[no-untyped-call]
@@ -240,7 +228,7 @@ def _sweep_nodes(
     return failures
 
 
-def _sweep(config: Config, run_id: str | None, reports: list[Report], purge: bool) -> None:
+def _sweep(config: Config, run_id: str | None, reports: list[ActorReport], purge: bool) -> None:
     from kvcluster._pool.disk.folder import purge_unlocked_folders
     from kvcluster._pool.memory.orphans import delete_unlocked_arenas
 
@@ -250,7 +238,7 @@ def _sweep(config: Config, run_id: str | None, reports: list[Report], purge: boo
         purge_unlocked_folders(config)
 
 
-def _end_processes(reports: list[Report]) -> None:
+def _end_processes(reports: list[ActorReport]) -> None:
     """A hung actor does not hear Ray's order to exit, and keeps its arena locked."""
     deadline_s = time.monotonic() + _KILL_TIMEOUT_S
     for report in reports:

@@ -1,6 +1,6 @@
-"""How to start, find and talk to a keeper: the process that owns a private Ray. Imports no Ray.
+"""How to start, find and talk to a daemon: the process that owns a private Ray. Imports no Ray.
 
-A keeper has a folder that only its user can enter, and answers one JSON line per connection on a socket there.
+A daemon has a folder that only its user can enter, and answers one JSON line per connection on a socket there.
 Nobody signals it by a stored process id, so a reused id can never be hit.
 """
 
@@ -23,7 +23,7 @@ START_TIMEOUT_S = 120.0
 # Ray's sockets lie below the folder, and a socket's whole path must fit in 107 bytes.
 _MAX_TEMP_DIR_BYTES = 40
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[2:]; from kvcluster._ray.private_ray.keeper import main; main(sys.argv[1])"
+    "import sys; sys.path[:] = sys.argv[2:]; from kvcluster._ray.private_ray.daemon import main; main(sys.argv[1])"
 )
 
 # The folder of the private Ray that this process is connected to.
@@ -48,7 +48,7 @@ def check_private(folder: Path) -> None:
 
 
 def spawn(folder: Path, *, lasting: bool, dashboard: bool = False) -> subprocess.Popen[bytes]:
-    """Start a keeper. It has its own session, so that Ctrl-C reaches only the caller, who can then stop in order."""
+    """Start a daemon. It has its own session, so that Ctrl-C reaches only the caller, who can then stop in order."""
     options = {"folder": str(folder), "owner_pid": None if lasting else os.getpid(), "dashboard": dashboard}
     return subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, json.dumps(options), *map(os.path.abspath, sys.path)],
@@ -60,13 +60,13 @@ def spawn(folder: Path, *, lasting: bool, dashboard: bool = False) -> subprocess
     )
 
 
-def folder_of_keeper(command: list[str]) -> Path | None:
-    """None unless this is the command line that `spawn` gives a keeper."""
+def folder_of_daemon(command: list[str]) -> Path | None:
+    """None unless this is the command line that `spawn` gives a daemon."""
     return Path(json.loads(command[3])["folder"]) if command[1:3] == ["-c", _BOOTSTRAP] and command[3:] else None
 
 
 def ask(folder: Path, command: str, timeout_s: float = START_TIMEOUT_S, **arguments: Any) -> Any:
-    """Run one of the keeper's commands. Raises `ConnectionError` if no keeper is there."""
+    """Run one of the daemon's commands. Raises `ConnectionError` if no daemon is there."""
     request = {"version": PROTOCOL_VERSION, "command": command, "arguments": arguments}
     try:
         check_private(folder)

@@ -38,7 +38,7 @@ class LocalRay:
         self._lasting = lasting
         self._quiet = quiet
         self.folder: Path | None = None
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._daemon: subprocess.Popen[bytes] | None = None
         self._owner_pid = os.getpid()
         self.address = ""
         self.token_path = ""
@@ -71,7 +71,7 @@ class LocalRay:
         except BaseException:
             if control.connected_folder == self.folder:
                 self._leave()
-            if self._keeper is not None and self._keeper.poll() is None:
+            if self._daemon is not None and self._daemon.poll() is None:
                 self.stop()
             elif not self._lasting:
                 shutil.rmtree(self.folder, ignore_errors=True)
@@ -104,9 +104,9 @@ class LocalRay:
         finally:
             with contextlib.suppress(ConnectionError):
                 control.ask(folder, "stop")
-            if self._keeper is not None:
-                self._keeper.terminate()  # For one that was not listening yet.
-                self._keeper.wait(_EXIT_TIMEOUT_S)
+            if self._daemon is not None:
+                self._daemon.terminate()  # For one that was not listening yet.
+                self._daemon.wait(_EXIT_TIMEOUT_S)
             if not self._lasting:
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -116,7 +116,7 @@ class LocalRay:
         if self._quiet:
             loopback.show_ray_messages(True)
 
-    def _join(self, keeper_pid: int) -> None:
+    def _join(self, daemon_pid: int) -> None:
         if self._quiet:
             loopback.show_ray_messages(False)
         try:
@@ -126,7 +126,7 @@ class LocalRay:
                 raise
             raise KVClusterError(
                 f"cannot join the Ray that `kvcluster up` started ({' '.join(str(error).split())}); if Ray or Python "
-                f"has changed since, run `down` with the old ones, or end that Ray with `kill {keeper_pid}`"
+                f"has changed since, run `down` with the old ones, or end that Ray with `kill {daemon_pid}`"
             ) from None
 
     def _wait_for_head(self, folder: Path) -> Any:
@@ -134,11 +134,11 @@ class LocalRay:
         while time.monotonic() < deadline_s:
             with contextlib.suppress(ConnectionError):
                 return control.ask(folder, "describe")
-            # A keeper exits with 0 if another has the folder, and that one may be about to stop.
-            if self._keeper is None or self._keeper.poll() == 0:
-                self._keeper = control.spawn(folder, lasting=self._lasting, dashboard=self._dashboard)
-            elif self._keeper.returncode is not None:
-                raise KVClusterError(f"the private Ray in {folder} exited with status {self._keeper.returncode}")
+            # A daemon exits with 0 if another has the folder, and that one may be about to stop.
+            if self._daemon is None or self._daemon.poll() == 0:
+                self._daemon = control.spawn(folder, lasting=self._lasting, dashboard=self._dashboard)
+            elif self._daemon.returncode is not None:
+                raise KVClusterError(f"the private Ray in {folder} exited with status {self._daemon.returncode}")
             time.sleep(_POLL_S)
         raise KVClusterError(f"the private Ray in {folder} did not start within {control.START_TIMEOUT_S:g} s")
 

@@ -30,7 +30,7 @@ _SYSTEM_CONFIG = {
 }
 
 
-class _Node(ray._private.node.Node):
+class _LoopbackNode(ray._private.node.Node):
     def start_api_server(self, *, include_dashboard: bool | None, **options: Any) -> None:
         """Ray starts this process even without a dashboard, and it is the one that calls out."""
         if not include_dashboard:
@@ -67,7 +67,7 @@ def start_node(folder: Path, head: Any, labels: dict[str, str], dashboard: bool)
         # Ray's own metrics take a twentieth of a core, and without its dashboard nothing shows them.
         _system_config=_SYSTEM_CONFIG | {"enable_metrics_collection": dashboard} if is_head else {},
     )
-    node = _Node(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=is_head)
+    node = _LoopbackNode(parameters, head=is_head, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=is_head)
     if is_head:
         # Without this note in its own folder, Ray sends a job to whichever Ray it first finds on the machine.
         write_ray_address(node.gcs_address, parameters.temp_dir)

@@ -46,7 +46,7 @@ _NEEDS_A_RESTART = {
 }
 
 
-class Difference(NamedTuple):
+class RunDifference(NamedTuple):
     subject: str
     running: str
     wanted: str
@@ -60,7 +60,7 @@ class RequestedSettings:
     """The settings that a caller gave. The others keep their running values, or else their defaults."""
 
     values: dict[str, Any]
-    # Those that the file decided, if there was one.
+    # The settings that the file decided, or None if there was no file.
     from_file: frozenset[str] | None
 
     @classmethod
@@ -96,7 +96,7 @@ class RequestedSettings:
 
 
 def complete(config: Config) -> Config:
-    """Settle what depends on the caller, whose working directory and environment the actors do not share."""
+    """Settle what depends on the caller, whose working folder and environment the actors do not share."""
     paths = {key: path for key, path in config if key.endswith(("_path", "_file")) and path is not None}
     if config.gateway and config.shared_files_path is None:
         paths["shared_files_path"] = os.path.join(tempfile.gettempdir(), _default_files_folder())
@@ -119,23 +119,23 @@ def _default_files_folder() -> str:
     return f"kvcluster-files-{os.getuid()}"
 
 
-def setting_differences(running: RunRecord, wanted: RunRecord) -> list[Difference]:
+def setting_differences(running: RunRecord, wanted: RunRecord) -> list[RunDifference]:
     differences = list(_compare_configs(running.config, wanted.config))
     if running.secret != wanted.secret:
-        differences.append(Difference("secret", "the running one", "the given one"))
+        differences.append(RunDifference("secret", "the running one", "the given one"))
     return differences
 
 
-def code_differences(running: Release, wanted: Release) -> list[Difference]:
-    differences = [] if running.digest == wanted.digest else [Difference("code", str(running), str(wanted))]
+def code_differences(running: Release, wanted: Release) -> list[RunDifference]:
+    differences = [] if running.digest == wanted.digest else [RunDifference("code", str(running), str(wanted))]
     for field in sorted(running.environment.keys() | wanted.environment.keys()):
         old, new = (release.environment.get(field, "none") for release in (running, wanted))
         if old != new:
-            differences.append(Difference(f"runtime_env.{field}", old, new))
+            differences.append(RunDifference(f"runtime_env.{field}", old, new))
     return differences
 
 
-def obstacles(running: RunRecord, wanted: RunRecord) -> list[str]:
+def refusals(running: RunRecord, wanted: RunRecord) -> list[str]:
     """Why the change cannot be made to a running cluster, as far as the settings alone tell."""
     changed = {difference.subject for difference in setting_differences(running, wanted)}
     reasons = [reason for subject, reason in _NEEDS_A_RESTART.items() if subject in changed]
@@ -153,16 +153,18 @@ def fingerprint(role: Role, config: Config, release: Release) -> str:
     return digest_of([settings, release.digest, release.environment])
 
 
-def _compare_configs(running: Config, wanted: Config) -> Iterator[Difference]:
+def _compare_configs(running: Config, wanted: Config) -> Iterator[RunDifference]:
     old, new = running.model_dump(), wanted.model_dump()
     for key in old:
         if key in ("groups", "event_sinks"):
             for name in sorted(old[key].keys() | new[key].keys()):
                 if old[key].get(name) != new[key].get(name):
-                    yield Difference(f"{key}.{name}", *(_show_entry(key, each[key].get(name)) for each in (old, new)))
+                    yield RunDifference(
+                        f"{key}.{name}", *(_show_entry(key, each[key].get(name)) for each in (old, new))
+                    )
         elif old[key] != new[key] and key != "secret_file":
             shown = _show(key, old[key]), _show(key, new[key])
-            yield Difference(key, *(shown if shown[0] != shown[1] else (repr(old[key]), repr(new[key]))))
+            yield RunDifference(key, *(shown if shown[0] != shown[1] else (repr(old[key]), repr(new[key]))))
 
 
 def _show_entry(table: str, entry: dict[str, Any] | None) -> str:

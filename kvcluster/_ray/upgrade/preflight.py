@@ -17,12 +17,12 @@ from kvcluster._net.sockets import family_of, naming_the_port
 from kvcluster._ray.actors.compiling import warm_up
 from kvcluster._ray.actors.names import manager_index, role_of
 from kvcluster._ray.actors.placement import pool_memory_bytes
-from kvcluster._ray.actors.roster import Report, Roster, describe_error, draining_nodes, live_nodes, run_on
+from kvcluster._ray.actors.roster import ActorReport, ActorRoster, describe_error, draining_nodes, live_nodes, run_on
 from kvcluster._ray.lifecycle.startup import POLL_S, START_TIMEOUT_S
 from kvcluster._ray.upgrade.release import Release, format_versions, this_release
 
 
-def format_obstacles(reports: Mapping[str, Report]) -> list[str]:
+def format_refusals(reports: Mapping[str, ActorReport]) -> list[str]:
     new = format_versions()
     running = {pair for report in reports.values() for pair in report.formats.items()}
     return [
@@ -32,7 +32,7 @@ def format_obstacles(reports: Mapping[str, Report]) -> list[str]:
     ]
 
 
-def group_obstacles(running: Config, wanted: Config, status: Status) -> Iterator[str]:
+def group_refusals(running: Config, wanted: Config, status: Status) -> Iterator[str]:
     in_use = {instance.group for instance in status.instances}
     for group in status.groups:
         old, new = running.groups.get(group.name), wanted.groups.get(group.name)
@@ -43,7 +43,7 @@ def group_obstacles(running: Config, wanted: Config, status: Status) -> Iterator
                 yield f"group {group.name!r} has instances, so its key_hash cannot change"
 
 
-def node_obstacles(roster: Roster, node_of: Mapping[str, str]) -> list[str]:
+def node_refusals(roster: ActorRoster, node_of: Mapping[str, str]) -> list[str]:
     """Ask each node whether these actors could start there."""
     nodes = live_nodes()
     # Ray starts nothing on such a node, and its own error says that the node does not exist.

@@ -55,12 +55,12 @@ def format_versions() -> dict[str, int]:
     from kvcluster._manager.consensus import state
     from kvcluster._pool.disk import folder as disk_folder
     from kvcluster._protocol.messages import PROTOCOL_VERSION
-    from kvcluster._tair.storage import records as shared_log
+    from kvcluster._tair.storage import records as manifest_records
 
     return {
         "wire protocol": PROTOCOL_VERSION,
         "state": state.FORMAT_VERSION,
         "arena": arena.FORMAT_VERSION,
         "disk tier": disk_folder.FORMAT_VERSION,
-        "directory of shared files": shared_log.FORMAT_VERSION,
+        "manifest of shared files": manifest_records.FORMAT_VERSION,
     }

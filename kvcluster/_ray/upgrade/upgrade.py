@@ -21,29 +21,29 @@ from kvcluster._ray.actors.actors import job_environment, open_roster
 from kvcluster._ray.actors.names import MANAGER_PREFIX, POOL_PREFIX, UPGRADE_LOCK, manager_index, role_of, shortened
 from kvcluster._ray.actors.placement import check_selector, head_node_id, place_manager
 from kvcluster._ray.actors.reconciler import wanted_actors
-from kvcluster._ray.actors.roster import Roster, describe_error, describe_failure, live_nodes, on_node
+from kvcluster._ray.actors.roster import ActorRoster, describe_error, describe_failure, live_nodes, on_node
 from kvcluster._ray.lifecycle import teardown
 from kvcluster._ray.lifecycle.startup import POLL_S, START_TIMEOUT_S, Progress, check_running, wait_until_serving
 from kvcluster._ray.runs import RunRecord, reread_run
 from kvcluster._ray.upgrade import preflight
 from kvcluster._ray.upgrade.changes import (
-    Difference,
     RequestedSettings,
+    RunDifference,
     code_differences,
     fingerprint,
-    obstacles,
+    refusals,
     setting_differences,
 )
 from kvcluster._ray.upgrade.release import this_release
 
 # Ray needs a moment to notice that an earlier upgrade's process has died.
-_LOCK_PATIENCE_S = 5.0
+_LOCK_TIMEOUT_S = 5.0
 _MAX_SHOWN = 3
 
-OnDifferences = Callable[[Sequence[Difference]], None]
+OnDifferences = Callable[[Sequence[RunDifference]], None]
 
 
-def differences(roster: Roster, wanted: RunRecord) -> list[Difference]:
+def differences(roster: ActorRoster, wanted: RunRecord) -> list[RunDifference]:
     """All that an upgrade from the roster's record would change."""
     running = roster.record
     if found := [*code_differences(running.release, wanted.release), *setting_differences(running, wanted)]:
@@ -55,25 +55,25 @@ def differences(roster: Roster, wanted: RunRecord) -> list[Difference]:
         for name, report in roster.reports().items()
         if report.address and report.node_id in live_ids and not (name in names and _is_current(roster, name))
     ]
-    return [Difference("the last upgrade", f"unfinished for {_some_of(left, ', ')}", "finished")] if left else []
+    return [RunDifference("the last upgrade", f"unfinished for {_some_of(left, ', ')}", "finished")] if left else []
 
 
 def upgrade(
-    roster: Roster, admin: Admin, requested: RequestedSettings, on_differences: OnDifferences, show: Progress
+    roster: ActorRoster, admin: Admin, requested: RequestedSettings, on_differences: OnDifferences, show: Progress
 ) -> RunRecord:
     """Returns the new record. Raises `KVClusterError`, before any change if the cause can be foreseen."""
-    with _alone(roster):
+    with _upgrade_lock(roster):
         check_running(roster, "being upgraded")
         running = reread_run(roster.gcs, roster.record.config.name, roster.record.run_id) or roster.record
         wanted = requested.applied_to(running, this_release(job_environment()))
-        on_differences(differences(Roster(roster.gcs, running), wanted))
+        on_differences(differences(ActorRoster(roster.gcs, running), wanted))
         roster = open_roster(roster.gcs, wanted)
         _Upgrade(roster, running, admin, show).run()
     wait_until_serving(roster, admin, False, show)
     return wanted
 
 
-def _is_current(roster: Roster, name: str) -> bool:
+def _is_current(roster: ActorRoster, name: str) -> bool:
     report, record = roster.last_report(name), roster.record
     return report is not None and report.fingerprint == fingerprint(role_of(name), record.config, record.release)
 
@@ -83,7 +83,7 @@ def _some_of(texts: Sequence[str], separator: str) -> str:
 
 
 @contextlib.contextmanager
-def _alone(roster: Roster) -> Iterator[None]:
+def _upgrade_lock(roster: ActorRoster) -> Iterator[None]:
     """Keeps out other upgrades, and the leader, which would create actors with its own runtime_env."""
 
     class Lock:  # Pickled by value, so that its process imports nothing.
@@ -91,7 +91,7 @@ def _alone(roster: Roster) -> Iterator[None]:
 
     here = on_node(ray.get_runtime_context().get_node_id())
     options: Any = {"name": UPGRADE_LOCK, "namespace": roster.namespace, "num_cpus": 0, "scheduling_strategy": here}
-    deadline_s = time.monotonic() + _LOCK_PATIENCE_S
+    deadline_s = time.monotonic() + _LOCK_TIMEOUT_S
     while True:
         with contextlib.suppress(ValueError):
             lock: Any = ray.remote(Lock).options(**options).remote()
@@ -106,7 +106,7 @@ def _alone(roster: Roster) -> Iterator[None]:
 
 
 class _Upgrade:
-    def __init__(self, roster: Roster, running: RunRecord, admin: Admin, show: Progress) -> None:
+    def __init__(self, roster: ActorRoster, running: RunRecord, admin: Admin, show: Progress) -> None:
         self._roster, self._running, self._admin, self._show = roster, running, admin, show
         self._config = roster.record.config
         self._wanted = wanted_actors(self._config, live_nodes())
@@ -118,7 +118,7 @@ class _Upgrade:
     def run(self) -> None:
         self._show("Checking the nodes", 0.0)
         check_selector(live_nodes(), self._config)
-        if reasons := self._obstacles():
+        if reasons := self._refusals():
             raise KVClusterError(f"nothing was changed: {_some_of(reasons, '; ')}")
         try:
             self._set_groups(self._running.config)
@@ -137,16 +137,16 @@ class _Upgrade:
             advice = "run `up --apply` again, with the cause mended or with the earlier code and settings"
             raise KVClusterError(f"the upgrade stopped part way: {error}; {advice}") from None
 
-    def _obstacles(self) -> list[str]:
+    def _refusals(self) -> list[str]:
         running, roster = self._running, self._roster
-        reasons = obstacles(running, roster.record)
+        reasons = refusals(running, roster.record)
         if running.release.digest != roster.record.release.digest:
-            reasons += preflight.format_obstacles(roster.reports())
+            reasons += preflight.format_refusals(roster.reports())
         if running.config.groups != self._config.groups:
-            reasons += preflight.group_obstacles(running.config, self._config, self._admin.status())
+            reasons += preflight.group_refusals(running.config, self._config, self._admin.status())
         if roster.names(POOL_PREFIX) and not any(name.startswith(POOL_PREFIX) for name in self._wanted):
             reasons.append(f"no node has the labels {self._config.node_selector}, so every block would be lost")
-        return reasons or preflight.node_obstacles(roster, self._node_of)
+        return reasons or preflight.node_refusals(roster, self._node_of)
 
     def _set_groups(self, earlier: Config) -> None:
         """Only those that differ, so that what an admin has set since `up` stays."""
@@ -193,7 +193,7 @@ class _Upgrade:
         if node_id not in {node.node_id for node in live_nodes()}:
             return
         if role_of(name) == "manager":
-            self._relieve(name)
+            self._hand_over_from(name)
         teardown.retire(self._roster, name)
         self._start(name, node_id)
 
@@ -208,7 +208,7 @@ class _Upgrade:
             raise KVClusterError(cause or f"{shortened(name)} could not start: {describe_error(error)}") from None
         self._wait_for(f"{shortened(name)} to join", lambda status: _has_joined(status, name, node_id, pid))
 
-    def _relieve(self, name: str) -> None:
+    def _hand_over_from(self, name: str) -> None:
         """Have another manager lead. If there is none, a spare starts first."""
         if not self._is_running(name):
             return
@@ -234,8 +234,8 @@ class _Upgrade:
         for name in unwanted:
             self._show(f"Removing {shortened(name)}", 1.0)
             if role_of(name) == "manager":
-                self._relieve(name)
-            teardown.remove(self._roster, name)
+                self._hand_over_from(name)
+            teardown.retire(self._roster, name, for_good=True)
             if role_of(name) == "manager":
                 withdraw_manager(self._roster.store, name)
             self._roster.forget(name)
@@ -272,7 +272,7 @@ class _Upgrade:
         nodes = live_nodes()
         if role_of(name) != "manager":
             return head_node_id(nodes)
-        placed = {other: report.node_id for other, report in self._roster.reports(MANAGER_PREFIX).items()}
+        placed = self._roster.manager_nodes()
         placed |= {other: node_id for other, node_id in self._node_of.items() if role_of(other) == "manager"}
         if placed.get(name) in {node.node_id for node in nodes}:
             return placed[name]

@@ -31,7 +31,7 @@ _KILL_TIMEOUT_S = 20.0
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class Keeper:
+class Daemon:
     """Runs on the main thread only: Ray's processes die with the thread that started them."""
 
     def __init__(self, folder: Path, dashboard: bool) -> None:
@@ -123,7 +123,7 @@ def main(options_json: str) -> None:
     folder, owner_pid = Path(options["folder"]), options["owner_pid"]
     if not _claim(folder):
         return
-    with (folder / "keeper.log").open("wb") as log:
+    with (folder / "daemon.log").open("wb") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     # Orphans, such as the workers of a killed raylet, become our children, so that none escapes.
@@ -131,22 +131,22 @@ def main(options_json: str) -> None:
     signals_seen: list[int] = []
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda seen, _frame: signals_seen.append(seen))
-    keeper = Keeper(folder, options["dashboard"])
+    daemon = Daemon(folder, options["dashboard"])
     try:
         _prepare_environment(folder)
         for connection in _accept(folder / control.SOCKET_NAME):
             if connection is not None:
-                _answer(keeper, connection)
+                _answer(daemon, connection)
             _reap()
-            if keeper.is_stopped or keeper.is_broken() or signals_seen or owner_pid not in (None, os.getppid()):
+            if daemon.is_stopped or daemon.is_broken() or signals_seen or owner_pid not in (None, os.getppid()):
                 break
     finally:
-        keeper.stop()
+        daemon.stop()
     os._exit(0)  # Ray's client threads would wait for the GCS that has just gone.
 
 
 def _claim(folder: Path) -> bool:
-    """Lock the folder for the life of this process and empty it, unless another keeper has it."""
+    """Lock the folder for the life of this process and empty it, unless another daemon has it."""
     folder.mkdir(mode=0o700, exist_ok=True)
     control.check_private(folder)
     descriptor = os.open(folder, os.O_RDONLY)
@@ -196,10 +196,10 @@ def _accept(path: Path) -> Iterator[socket.socket | None]:
                 yield None
 
 
-def _answer(keeper: Keeper, connection: socket.socket) -> None:
+def _answer(daemon: Daemon, connection: socket.socket) -> None:
     commands: dict[str, Callable[..., Any]] = {
         command.__name__: command
-        for command in (keeper.describe, keeper.add_node, keeper.kill_node, keeper.discover, keeper.stop)
+        for command in (daemon.describe, daemon.add_node, daemon.kill_node, daemon.discover, daemon.stop)
     }
     connection.settimeout(_REQUEST_TIMEOUT_S)
     with contextlib.suppress(OSError), connection, connection.makefile("rb") as requests:

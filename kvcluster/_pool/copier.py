@@ -8,42 +8,35 @@ from numpy.typing import NDArray
 
 from kvcluster._arena.arena import Arena
 from kvcluster._arena.checksum import hash_parts
-from kvcluster._arena.lookup import find_parts, stored_parents
-from kvcluster._core.records import GRANTED, HAS_PARENT, ROW, STORED
+from kvcluster._arena.lookup import find_parts
+from kvcluster._core.records import GRANTED, HAS_PARENT, ROW
 from kvcluster._core.types import BoolArray, Int64Array, Records
 from kvcluster._net.interfaces import Channel, Reactor, Spans
-from kvcluster._pool.disk.saver import STUCK_S
-from kvcluster._pool.disk.tier import DiskTier
-from kvcluster._pool.memory.directory import Directory, Hold
+from kvcluster._pool.memory.directory import Hold
+from kvcluster._pool.tier import STUCK_S, MemoryTier
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.drain_messages import COPIED, DAMAGED, Copied, Copy, HashOpen
 from kvcluster._protocol.messages import array, blob
 
-# For each step but the streaming, which has its own limit. A target may first have to wait for its disk.
-_STEP_PATIENCE_S = STUCK_S + 2.0
+# This bounds each step but the streaming, which has its own limit. A target may first have to wait for its disk.
+_STEP_TIMEOUT_S = STUCK_S + 2.0
 _MAX_JOBS = 16
 
 
-class Mover:
-    def __init__(self, directory: Directory, reactor: Reactor, tier: DiskTier | None) -> None:
-        self._arena, self._reactor, self._tier = directory.arena, reactor, tier
-        self._jobs: dict[Channel, _Job] = {}
+class Copier:
+    def __init__(self, reactor: Reactor, tier: MemoryTier) -> None:
+        self._reactor, self._tier = reactor, tier
+        self._jobs: dict[Channel, _CopyJob] = {}
 
     def copy(self, leader: Channel, order: Copy) -> None:
         rows, copies = array(order.rows, ROW), array(order.copies, ROW)
         if not 0 < len(rows) == len(copies):
             raise ValueError(f"cannot copy {len(rows)} parts to {len(copies)}")
         if len(self._jobs) >= _MAX_JOBS:
-            leader.send(
-                Copied(
-                    epoch=order.epoch,
-                    call_id=order.call_id,
-                    outcomes=m.Blob(len(rows)),
-                    problem="the pool is busy with earlier copies",
-                )
-            )
+            problem = "the pool is busy with earlier copies"
+            leader.send(Copied(epoch=order.epoch, call_id=order.call_id, outcomes=m.Blob(len(rows)), problem=problem))
             return
-        job = _Job(self._arena, self._reactor, self._tier, leader, order)
+        job = _CopyJob(self._reactor, self._tier, leader, order)
         self._jobs[job.target] = job
         job.read_next()
 
@@ -59,8 +52,8 @@ class Mover:
 
     def on_tick(self) -> None:
         for job in self._jobs.values():
-            if self._reactor.now_s() > job.give_up_at_s:
-                job.end(f"nothing moved for {_STEP_PATIENCE_S:g} s")
+            if self._reactor.now_s() > job.deadline_s:
+                job.end(f"nothing moved for {_STEP_TIMEOUT_S:g} s")
 
 
 class _Ready(NamedTuple):
@@ -73,17 +66,17 @@ class _Ready(NamedTuple):
     release: Callable[[], None]
 
 
-class _Job:
+class _CopyJob:
     """One order, on a connection of its own. Each round takes the leading parts that both pools have memory for.
 
     A round is: read, `Open`, the bytes, `HashOpen`, `Close`. The target's hashes are compared with the checksums that
     the writer made, which covers this pool's memory and disk as well as the network.
     """
 
-    def __init__(self, arena: Arena, reactor: Reactor, tier: DiskTier | None, leader: Channel, order: Copy) -> None:
+    def __init__(self, reactor: Reactor, tier: MemoryTier, leader: Channel, order: Copy) -> None:
         self.target = reactor.dial(order.address)
-        self.give_up_at_s = float("inf")
-        self._arena, self._now_s, self._tier, self._leader, self._order = arena, reactor.now_s, tier, leader, order
+        self.deadline_s = float("inf")
+        self._now_s, self._tier, self._leader, self._order = reactor.now_s, tier, leader, order
         self._rows, self._copies = array(order.rows, ROW), array(order.copies, ROW)
         self._outcomes = np.zeros(len(self._rows), np.uint8)
         self._next_row = 0
@@ -93,52 +86,15 @@ class _Job:
 
     def read_next(self) -> None:
         rows = self._rows[self._next_row :]
-        self.give_up_at_s = self._now_s() + _STEP_PATIENCE_S
+        self.deadline_s = self._now_s() + _STEP_TIMEOUT_S
         if not len(rows):
             self.end("the target refused some parts" if not self._outcomes.all() else "")
-        elif self._tier is None:
-            found, checksums, spans = find_parts(self._arena, rows, STORED)
-            self._open(found, checksums, stored_parents(self._arena.entries, rows), spans, lambda: None)
         else:
-            self._tier.loader.read(cast(Channel, self), self._order.epoch, rows, can_map=False)
+            self._tier.read(cast(Channel, self), self._order.epoch, rows, can_map=False)
 
-    def send_with_bytes(self, reading: m.Reading, spans: Spans, done: Callable[[], None]) -> None:
-        """The loader's answer, as it would go to a client."""
+    def send_with_bytes(self, reading: m.Reading, spans: Spans, done: Callable[[], None] = lambda: None) -> None:
+        """The tier answers a read here, as it would on a client's channel."""
         found, checksums = array(reading.found, np.bool_), array(reading.checksums, np.uint64)
-        self._open(found, checksums, array(reading.parents, np.int64), spans, done)
-
-    def on_reply(self, reply: m.Message) -> None:
-        expected, self._expected = self._expected, None
-        if expected is None or type(reply) is not expected[0]:
-            self.end(reply.text if isinstance(reply, m.Failure) else f"it sent {type(reply).__name__}")
-        else:
-            expected[1](reply)
-
-    def end(self, problem: str) -> None:
-        if self._is_over:
-            return
-        self._is_over, self._expected = True, None
-        self.target.close()
-        if self._tier is not None:
-            self._tier.loader.on_close(cast(Channel, self))
-        if self._ready is not None:
-            self._ready.release()
-        self._leader.send(
-            Copied(epoch=self._order.epoch, call_id=self._order.call_id, outcomes=blob(self._outcomes), problem=problem)
-        )
-
-    def _ask(self, request: m.Message, reply_type: type[m.Message], handle: Callable[..., None]) -> None:
-        self._expected, self.give_up_at_s = (reply_type, handle), self._now_s() + _STEP_PATIENCE_S
-        self.target.send(request)
-
-    def _open(
-        self,
-        found: BoolArray,
-        checksums: NDArray[np.uint64],
-        parents: Int64Array,
-        spans: Spans,
-        done: Callable[[], None],
-    ) -> None:
         first = self._next_row
         self._outcomes[first + np.flatnonzero(~found)] = DAMAGED
         self._next_row += len(found)
@@ -146,7 +102,8 @@ class _Job:
             done()
             self.read_next()
             return
-        self._ready = ready = _Ready(first + np.flatnonzero(found), checksums, parents[found], spans, done)
+        parents = array(reading.parents, np.int64)[found]
+        self._ready = ready = _Ready(first + np.flatnonzero(found), checksums, parents, spans, done)
         request = m.Open(epoch=self._order.epoch, rows=blob(self._copies[ready.indexes]), mapping_id=0)
         self._ask(request, m.Accepted, lambda reply: self._stream(ready, reply))
 
@@ -164,7 +121,7 @@ class _Job:
                 request = HashOpen(epoch=self._order.epoch, parents=blob(ready.parents[is_taken]))
                 self._ask(request, m.Reading, lambda reply: self._close(sent, answers, reply))
 
-        self._ready, self.give_up_at_s = None, float("inf")
+        self._ready, self.deadline_s = None, float("inf")
         if is_taken.any():
             self.target.send_with_bytes(None, _spans_of(self._rows[ready.indexes], ready.spans, is_taken), streamed)
         else:
@@ -183,19 +140,44 @@ class _Job:
 
         self._ask(m.Close(epoch=self._order.epoch, checksums=blob(sent.checksums), store=False), m.Accepted, closed)
 
+    def on_reply(self, reply: m.Message) -> None:
+        expected, self._expected = self._expected, None
+        if expected is None or type(reply) is not expected[0]:
+            self.end(reply.text if isinstance(reply, m.Failure) else f"it sent {type(reply).__name__}")
+        else:
+            expected[1](reply)
+
+    def end(self, problem: str) -> None:
+        if self._is_over:
+            return
+        self._is_over, self._expected = True, None
+        self.target.close()
+        self._tier.on_close(cast(Channel, self))
+        if self._ready is not None:
+            self._ready.release()
+        self._leader.send(
+            Copied(epoch=self._order.epoch, call_id=self._order.call_id, outcomes=blob(self._outcomes), problem=problem)
+        )
+
+    def _ask(self, request: m.Message, reply_type: type[m.Message], handle: Callable[..., None]) -> None:
+        self._expected, self.deadline_s = (reply_type, handle), self._now_s() + _STEP_TIMEOUT_S
+        self.target.send(request)
+
 
 def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, request: HashOpen, hold: Hold | None) -> None:
-    """The target's answer to `HashOpen`."""
+    """The target's answer to `HashOpen`. It also records the parents that the source had stored."""
     if hold is None:
         raise ValueError("this connection has no write open")
     rows = hold.rows[hold.accepted]
     found, _, spans = find_parts(arena, rows, GRANTED)
-    if len(parents := array(request.parents, np.int64)) not in (0, len(rows)):
+    if len(parents := array(request.parents, np.int64)) != len(rows):
         raise ValueError(f"{len(parents)} parents do not fit the {len(rows)} parts that are open")
-    rows = rows[found]
-    if len(parents):  # Release 0.1.0 sends none.
-        _set_parents(arena.entries, rows, parents[found])
-    uids, epoch = arena.entries["instance_uid"][rows["slot"]], int(arena.header["epoch"][0])
+    rows, parents = rows[found], parents[found]
+    entries, slots = arena.entries, rows["slot"]
+    entries["parent_key"][slots] = parents
+    entries["flags"][slots] &= ~np.uint8(HAS_PARENT)
+    entries["flags"][slots[parents != rows["key"]]] |= HAS_PARENT
+    uids, epoch = entries["instance_uid"][slots], int(arena.header["epoch"][0])
 
     def hash_all(_mapped: Arena = arena) -> NDArray[np.uint64]:
         # The argument keeps the memory mapped, should the pool stop meanwhile.
@@ -209,17 +191,6 @@ def hash_open_parts(arena: Arena, reactor: Reactor, source: Channel, request: Ha
         lambda checksums: source.send(m.Reading(epoch=epoch, found=blob(found), checksums=blob(checksums))),
         lambda _: source.close(),
     )
-
-
-def _set_parents(entries: Records, rows: Records, parents: Int64Array) -> None:
-    slots = rows["slot"]
-    entries["parent_key"][slots] = parents
-    entries["flags"][slots] &= ~np.uint8(HAS_PARENT)
-    entries["flags"][slots[parents != rows["key"]]] |= HAS_PARENT
-
-
-def compile_mover() -> None:
-    hash_parts(np.zeros(0, ROW), 0, np.zeros((0, 2), np.int64))
 
 
 def _spans_of(rows: Records, spans: Spans, is_chosen: BoolArray) -> Spans:
