@@ -1,13 +1,17 @@
-"""One sink's bounded queue and thread."""
+"""How a sink is found, and its bounded queue and thread."""
 
+import functools
+import inspect
 import logging
 import math
+import pkgutil
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from kvcluster._core.errors import KVClusterError
 from kvcluster._core.events import DROPPED, Event, dropped_event
 from kvcluster._core.status import SinkStatus
 from kvcluster._metrics.definitions import SINK_OUTCOMES
@@ -28,6 +32,21 @@ class _Chunk(NamedTuple):
     gap: Event | None
     events: list[Event]
     num_bytes: int
+
+
+def find_sink(name: str, options: Mapping[str, Any]) -> Callable[[], Sink]:
+    """Check `module:Class` and its keyword arguments, and return what makes the sink."""
+    try:
+        sink_type = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise KVClusterError(f"cannot import the event sink {name}: {type(error).__name__}: {error}") from None
+    if not (isinstance(sink_type, type) and issubclass(sink_type, Sink)) or inspect.isabstract(sink_type):
+        raise KVClusterError(f"the event sink {name} must be a subclass of kvcluster.events.Sink that defines send")
+    try:
+        inspect.signature(sink_type).bind(**options)
+    except TypeError as error:
+        raise KVClusterError(f"the options of the event sink {name} do not fit its constructor: {error}") from None
+    return functools.partial(sink_type, **options)
 
 
 class Gaps:

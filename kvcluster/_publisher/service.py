@@ -16,13 +16,13 @@ from kvcluster._net.reactor import SocketReactor
 from kvcluster._net.redirector import Redirector
 from kvcluster._net.sockets import naming_the_port
 from kvcluster._publisher.event_log import EventLog, prepare_folder
-from kvcluster._publisher.feed import Feed
+from kvcluster._publisher.feed import Feed, find_sink
 from kvcluster._publisher.managers import Managers
 from kvcluster._publisher.metrics.endpoint import MetricsEndpoint, Views
 from kvcluster._publisher.metrics.totals import Totals
 from kvcluster._publisher.publisher import Publisher
 from kvcluster._publisher.teams import Claims
-from kvcluster.events._sink import Sink, find_sink
+from kvcluster.events._sink import Sink
 
 # A stop waits this long for the managers' last events, and then again for the sinks.
 _STOP_TIMEOUT_S = 2.0

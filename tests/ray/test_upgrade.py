@@ -20,7 +20,7 @@ import ray
 import kvcluster
 from kvcluster import KVClusterError
 from kvcluster._pool.memory.orphans import remove_orphans
-from kvcluster._ray.lifecycle.cluster import bring_up
+from kvcluster._ray.lifecycle.cluster import bring_up, take_down
 from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._ray.upgrade import upgrade
 from kvcluster._ray.upgrade.changes import RequestedSettings
@@ -57,12 +57,12 @@ def cluster(local):
 
 
 @pytest.fixture(scope="module")
-def count_witnesses(local, cluster):
+def count_canaries(local, cluster):
     """Blocks on each node that nothing writes again, so that a loss cannot be made good unnoticed."""
     options = {"block_size": 4, "specs": {"kv": BLOCK_BYTES}, "model": MODEL, "group": "chat", "timeout_s": 60}
     chains = np.arange(1, 401).reshape(2, 200)
     for node_id, keys in zip(local.node_ids, chains, strict=True):
-        cache = kvcluster.Cache(kvcluster.connect(), "witness", node_id=node_id, **options)
+        cache = kvcluster.Cache(kvcluster.connect(), "canary", node_id=node_id, **options)
         assert cache.put(keys, blocks_for(keys, BLOCK_BYTES)).num_stored == 200
     assert [pool.num_blocks for pool in cluster.status().pools] == [200, 200]
 
@@ -114,7 +114,7 @@ def replaying(node_ids, shm):
             counts.update(worker.result())
 
 
-def test_a_change_that_cannot_be_applied_is_refused_before_anything_is_touched(cluster, count_witnesses, tmp_path):
+def test_a_change_that_cannot_be_applied_is_refused_before_anything_is_touched(cluster, count_canaries, tmp_path):
     before, config = pids(cluster), cluster.config
     (tmp_path / "secret").write_text("another-secret-of-some-length")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -130,7 +130,22 @@ def test_a_change_that_cannot_be_applied_is_refused_before_anything_is_touched(c
         ]:
             with pytest.raises(KVClusterError, match=f"nothing was changed: .*{reason}"):
                 cluster.apply(**settings)
-    assert (pids(cluster), kvcluster.attach().config, count_witnesses()) == (before, config, 400)
+    assert (pids(cluster), kvcluster.attach().config, count_canaries()) == (before, config, 400)
+
+
+def test_a_cluster_of_another_wire_protocol_is_left_alone(cluster, count_canaries, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kvcluster._ray.lifecycle.cluster.PROTOCOL_VERSION", -1)
+        commands = (
+            kvcluster.attach,
+            kvcluster.start,
+            lambda: bring_up(RequestedSettings.read(None), "none", apply=True),
+            lambda: take_down(cluster.config, purge=False),
+        )
+        for command in commands:
+            with pytest.raises(KVClusterError, match="run `down` with kvcluster"):
+                command()
+    assert count_canaries() == 400
 
 
 def test_a_quota_changes_without_replacing_an_actor(cluster):
@@ -142,7 +157,7 @@ def test_a_quota_changes_without_replacing_an_actor(cluster):
 
 
 def test_an_interrupted_or_failed_upgrade_is_finished_by_the_next(
-    local, cluster, count_witnesses, tmp_path, monkeypatch
+    local, cluster, count_canaries, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(upgrade, "_LOCK_TIMEOUT_S", 0.5)
     settings = {"forget_pool_after_s": 600, "memory_bytes": "8MiB", "node_selector": {"tier": "gpu"}}
@@ -159,7 +174,7 @@ def test_an_interrupted_or_failed_upgrade_is_finished_by_the_next(
         bring_up(RequestedSettings.read(None, **settings), "none", interrupt, apply=True)
     with pytest.raises(KVClusterError, match=r"the last upgrade is unfinished for pool-.*publisher"):
         bring_up(RequestedSettings.read(None, **settings), "none", on_differences=print)
-    assert count_witnesses() == 400
+    assert count_canaries() == 400
     leader = cluster.status().leader
     assert leader.pid not in before
 
@@ -183,10 +198,10 @@ def test_an_interrupted_or_failed_upgrade_is_finished_by_the_next(
     assert not pids(cluster) & before
     assert status.gateway.node_id == local.node_ids[0]
     assert len(set(status.gateway.endpoints.values())) == 4
-    assert count_witnesses() == 400
+    assert count_canaries() == 400
 
 
-def test_new_code_is_applied_under_a_replay_and_no_block_is_lost(local, cluster, count_witnesses, tmp_path):
+def test_new_code_is_applied_under_a_replay_and_no_block_is_lost(local, cluster, count_canaries, tmp_path):
     shutil.copytree(Path(kvcluster.__file__).parent, tmp_path / "kvcluster", ignore=shutil.ignore_patterns("*.pyc"))
     (tmp_path / "kvcluster" / "added.py").write_text("")
     variables = {
@@ -215,7 +230,7 @@ def test_new_code_is_applied_under_a_replay_and_no_block_is_lost(local, cluster,
     assert [pool["memory_bytes"] for pool in json.loads(applied.stdout)["pools"]] == [32 << 20] * 2
     assert counts["wrong_blocks"] == 0 and counts["read_blocks"] > 0 and counts["stored_blocks"] > 0
     assert counts["restarting"] > 0 and counts["removed"] == 0
-    assert count_witnesses() == 400
+    assert count_canaries() == 400
     assert not any(group.num_evicted_blocks for group in cluster.status().groups)
 
     # What the new leader creates has the new job's runtime_env too, although that job has ended.

@@ -278,25 +278,25 @@ def attach(name: str | None = None) -> Cluster:
     name = cluster_name(name)
     if (cluster := _find(name)) is None:
         raise not_running(name)
-    _check_protocol(cluster._record)
     return cluster
 
 
 def _find(name: str) -> Cluster | None:
+    """Raises for a cluster that this release cannot talk to."""
     if not session.connect("none"):
         return None
-    record = read_run(Gcs.of_this_process(_GCS_TIMEOUT_S), name)
-    return None if record is None else Cluster(record)
-
-
-def _check_protocol(record: RunRecord) -> None:
-    """Refuse a cluster that this release cannot talk to. `down` needs only Ray, so it does not ask."""
-    for report in ActorRoster(Gcs.of_this_process(_GCS_TIMEOUT_S), record).reports(MANAGER_PREFIX).values():
+    gcs = Gcs.of_this_process(_GCS_TIMEOUT_S)
+    if (record := read_run(gcs, name)) is None:
+        return None
+    # Even `down` must keep away: it could not ask such a cluster's pools to save their memory.
+    for report in ActorRoster(gcs, record).reports().values():
         if (version := report.formats.get("wire protocol", PROTOCOL_VERSION)) != PROTOCOL_VERSION:
             raise KVClusterError(
-                f"cluster {record.config.name!r} runs kvcluster {record.release}, whose wire protocol has version "
-                f"{version}, and this release uses {PROTOCOL_VERSION}; run `down` and then `up`, or use that release"
+                f"cluster {name!r} runs kvcluster {record.release}, whose wire protocol has version {version}, and "
+                f"this release uses {PROTOCOL_VERSION}; run `down` with kvcluster {record.release.version}, and then "
+                "`up` with this release"
             )
+    return Cluster(record)
 
 
 def take_down(config: Config, purge: bool) -> bool:
@@ -332,7 +332,6 @@ def bring_up(
         if running._is_owner:
             return running
     gcs, record = Gcs.of_this_process(_GCS_TIMEOUT_S), running._record
-    _check_protocol(record)
     if apply:
         running._upgrade(requested, on_differences or (lambda _: None), show)
         return running

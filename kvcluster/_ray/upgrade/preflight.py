@@ -107,7 +107,7 @@ def _check_node(
 
 def _check_sinks(config: Config) -> None:
     from kvcluster._publisher.event_log import prepare_folder
-    from kvcluster.events._sink import find_sink
+    from kvcluster._publisher.feed import find_sink
 
     for name, options in config.event_sinks.items():
         find_sink(name, options)
