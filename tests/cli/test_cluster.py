@@ -33,6 +33,7 @@ def output(result):
     return result.stdout
 
 
+@pytest.mark.ray
 def test_a_cluster_from_up_to_down_without_a_running_ray(machine, tmp_path):
     config = tmp_path / "c.toml"
     config.write_text('name = "prod"\nmemory_bytes = "1MiB"\n[groups.chat]\nquota_bytes = "1MiB"\n')
@@ -65,6 +66,7 @@ def test_a_cluster_from_up_to_down_without_a_running_ray(machine, tmp_path):
     assert machine.leftovers() == []
 
 
+@pytest.mark.ray
 def test_an_up_that_fails_says_why_and_leaves_nothing(machine):
     result = machine.cli("up", "--memory-bytes", "1PiB", "--num-managers", "1")
     [line] = result.stderr.splitlines()

@@ -26,6 +26,8 @@ from kvcluster._protocol import frames, handshake, messages
 from kvcluster._ray.runs import RunRecord
 from kvcluster._tair.leader.settings import FileSettings
 from kvcluster._tair.storage import paths as shared_paths
+from kvcluster.integrations._vllm.content.adapters import Claim
+from kvcluster.integrations._vllm.content.provenance import Origin
 from kvcluster.integrations._vllm.keys import KeyChain
 from kvcluster.worker import (
     AuxSpec,
@@ -106,13 +108,14 @@ path = "x"
 def derived_values():
     """What users keep that is computed: keys from tokens, groups' secrets, and the paths of shared files."""
     tokens = as_int64(TOKENS, "tokens")
-    image = SimpleNamespace(modality="image", identifier="ab", mm_position=SimpleNamespace(offset=5, length=2))
-    request = SimpleNamespace(all_token_ids=TOKENS, cache_salt="tenant", mm_features=[image])
+    image = SimpleNamespace(modality="image", mm_position=SimpleNamespace(offset=5, length=2))
+    request = SimpleNamespace(all_token_ids=TOKENS, cache_salt="tenant")
+    origin = Origin("update", Claim(1, "adapter", 1), [image], ["ab"])
     return {
         "plain": block_keys(tokens, 4, "sha256", None, None).tolist(),
         "salted": block_keys(tokens, 4, "sha256", "tenant-ä", {1: b"image"}).tolist(),
         "tair": block_keys(tokens, 4, "tair", None, None).tolist(),
-        "vllm": KeyChain(request, 4, "update", "adapter").up_to(len(TOKENS)).tolist(),
+        "vllm": KeyChain(request, 4, origin).up_to(len(TOKENS)).tolist(),
         "group_secret": group_secret(SECRET, "chat/ü", 3),
         "shared_file": shared_paths.uri(shared_paths.uri_prefixes(STORAGE, DEFINITION)[0], 2**63, 5, 1, 100),
         "long_folder": shared_paths.folder_name(".ü" * 100),

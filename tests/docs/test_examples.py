@@ -7,6 +7,8 @@ from kvcluster._ray.private_ray.local import LocalRay
 from tests.docs.pages import DOCS, README, code_blocks
 from tests.ray.support import bare_machine, shm_folder, wait_for
 
+pytestmark = pytest.mark.ray
+
 # Its example needs Ray Serve LLM and a GPU, and the page says that it has not been run.
 NOT_RUN = "vllm.md"
 OUTCOMES = {

@@ -122,6 +122,7 @@ def stops_the_cluster(page):
 @pytest.mark.parametrize(
     "page", sorted(filter(commands_to_run, PAGES), key=stops_the_cluster), ids=lambda page: page.name
 )
+@pytest.mark.ray
 def test_the_commands_run(page, ray, settings, cluster, tmp_path):
     commands = commands_to_run(page)
     texts = [command.text for command in commands]

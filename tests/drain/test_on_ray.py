@@ -20,6 +20,8 @@ from kvcluster._workloads.replay.load import Load
 from kvcluster._workloads.testbed import connect, open_cache, unique_name, wait_until_whole
 from tests.ray.support import wait_for
 
+pytestmark = pytest.mark.ray
+
 BLOCK_BYTES = 512
 
 

@@ -10,7 +10,7 @@ from tests.faults.client import NUM_BLOCKS
 from tests.faults.hosts import Lan, why_not_possible
 from tests.harness import wait_until
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 COMMAND = [sys.executable, "-m", "kvcluster"]
 NAME, SECRET = "cache.test", "a-secret-that-outlasts-the-cluster"
 # Each host has a network of its own, so these are always free.

@@ -10,6 +10,8 @@ from tests.faults.client import BLOCK_BYTES, NUM_BLOCKS
 from tests.faults.hosts import Lan, why_not_possible
 from tests.harness import wait_until
 
+pytestmark = pytest.mark.ray
+
 # Ray must not give a node up during the partition, which would make this a test of a node's loss.
 PATIENT_RAY = {"health_check_failure_threshold": 100}
 

@@ -20,6 +20,8 @@ from tests.faults.hosts import ROOT
 from tests.harness import blocks_for
 from tests.ray.support import serving, shm_folder, wait_for
 
+pytestmark = pytest.mark.ray
+
 OK = ClientErrorCode.ER_OK
 NUM_NODES = 3
 MEMORY_BYTES = 2 << 20

@@ -24,7 +24,7 @@ from tests.events.support import fetch, take_until
 from tests.harness import free_port
 from tests.ray.support import BLOCK_BYTES, blocks, is_running, open_cache, shm_folder, wait_for
 
-pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's prometheus")
+pytestmark = [pytest.mark.ray, pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's prometheus")]
 
 
 class Prometheus:

@@ -6,6 +6,8 @@ import pytest
 
 from tests.ray.support import bare_machine
 
+pytestmark = pytest.mark.ray
+
 BY_NAME = """
 import sys, kvcluster
 print(kvcluster.connect(timeout_s=60).get_instance_info("", "absent")[0].name, "ray" in sys.modules)

@@ -27,6 +27,8 @@ from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._ray.runs import RunRecord, read_run
 from tests.ray.support import MEMORY_BYTES, bare_machine, blocks, is_running, open_cache, serving, shm_folder, wait_for
 
+pytestmark = pytest.mark.ray
+
 OK = ClientErrorCode.ER_OK
 ON_ONE_NODE = {"memory_bytes": MEMORY_BYTES, "node_selector": {"tier": "gpu"}, "num_managers": 1}
 

@@ -12,6 +12,8 @@ import pytest
 import kvcluster
 from tests.ray.support import bare_machine
 
+pytestmark = pytest.mark.ray
+
 WORKER = """
 import numpy as np, kvcluster
 model = kvcluster.ModelDeployment(model_name="m", dtype="bf16")

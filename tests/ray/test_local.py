@@ -13,6 +13,8 @@ import pytest
 
 from tests.ray.support import bare_machine, wait_for
 
+pytestmark = pytest.mark.ray
+
 HOLDER = """
 import time, kvcluster
 with kvcluster.start(memory_bytes="4MiB", num_managers=1):

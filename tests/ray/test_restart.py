@@ -4,8 +4,11 @@ import contextlib
 import json
 
 import psutil
+import pytest
 
 from tests.ray.support import bare_machine, is_running, wait_for
+
+pytestmark = pytest.mark.ray
 
 CLIENT = """
 import sys, numpy, kvcluster

@@ -29,7 +29,7 @@ from kvcluster._workloads.replay.worker import Worker
 from tests.harness import MODEL, blocks_for
 from tests.ray.support import serving, shm_folder, wait_for
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 BLOCK_BYTES = 4096
 GATEWAY_PORTS = ("rpc_port", "http_port", "admin_rpc_port", "admin_http_port")
 # What `ray job submit --py-modules ... -- kvcluster ...` comes down to, without the seconds that a dashboard takes.

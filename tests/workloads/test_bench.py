@@ -82,6 +82,7 @@ def test_a_store_that_only_pretends_to_read_is_caught():
         working_set.get()
 
 
+@pytest.mark.root
 def test_a_partition_is_silent_and_heals():
     if not (prefix := namespace_command()):
         pytest.skip("this user may not make a network namespace")
@@ -91,6 +92,7 @@ def test_a_partition_is_silent_and_heals():
     assert done.stdout.split() == ["silence", "late"], done.stderr
 
 
+@pytest.mark.ray
 def test_every_section_is_measured_and_no_write_is_lost(command):
     rows = command.json("bench", "--quick")["rows"]
     assert {row["section"] for row in rows if row["measured"]} == set(Section)

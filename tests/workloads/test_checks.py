@@ -20,6 +20,8 @@ from kvcluster._workloads.replay.run import run_replay
 from kvcluster._workloads.replay.worker import Worker
 from kvcluster._workloads.testbed import connect, open_cache, temporary_instance, unique_name
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture(scope="module")
 def private():
@@ -91,7 +93,7 @@ def test_a_write_that_stays_open_counts_as_leaked(private, stub):
         with closing(open_cache(writer, instance_id, 4096)) as cache:
             cache.put([1], Content(4096).blank(1))
         _, write = writer.start_write_cache("", instance_id, numbered_keys(0, 10), [], [], 600)
-        assert count_leaked_bytes(private, stub, 4096, patience_s=0.1) > 0
+        assert count_leaked_bytes(private, stub, 4096, timeout_s=0.1) > 0
         writer.finish_write_cache("", instance_id, write.write_session_id, 0, [])
     assert count_leaked_bytes(private, stub, 4096) == 0
 

@@ -23,6 +23,7 @@ def lru_hit_rate(requests, capacity_blocks):
     return hit_tokens / sum(request.num_tokens for request in requests)
 
 
+@pytest.mark.ray
 def test_a_trace_on_two_nodes_hits_like_one_lru_cache(command, tmp_path):
     requests = generate_chats(1500, seed=3)
     ids = {}
@@ -42,6 +43,7 @@ def test_a_trace_on_two_nodes_hits_like_one_lru_cache(command, tmp_path):
     command.assert_no_process_is_left()
 
 
+@pytest.mark.ray
 def test_chaos_breaks_no_promise(command):
     faults = ["kill-leader", "kill-client", "stop-pool", "replace-node"]
     if os.geteuid() == 0 and namespace_command() and shutil.which("nft"):
@@ -59,6 +61,7 @@ def test_chaos_breaks_no_promise(command):
     ("arguments", "number"),
     [(("replay", "--duration", 600), signal.SIGTERM), (("bench", "--only", "failover", "--quick"), signal.SIGINT)],
 )
+@pytest.mark.ray
 def test_a_signal_leaves_nothing_behind(command, arguments, number):
     with command.start(*arguments) as process:
         arenas = wait_for(command.arenas, "an arena")

@@ -72,6 +72,7 @@ def test_folders_get_the_roots_permissions(cluster, root):
     assert {folder.stat().st_mode & 0o777 for folder in path.parents[:2]} == {0o777}
 
 
+@pytest.mark.root
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
 def test_folders_get_the_roots_owner_and_group(cluster, root):
     os.chown(root, 1234, 5678)

@@ -6,9 +6,12 @@ import signal
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+import pytest
 import requests
 
 from tests.ray.support import bare_machine, wait_for
+
+pytestmark = pytest.mark.ray
 
 BLOCK_BYTES = 1024
 TOKENS = list(range(1000, 1160))

@@ -16,7 +16,7 @@ from kvcluster._tair.gateway import schema
 from tests.harness import wait_until
 from tests.tair.gateway.support import NODE, TIMEOUT_S, open_channel
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SHIPPED = Path(schema.__file__).parent / "protos" / "descriptors.binpb"
 
 

@@ -10,6 +10,8 @@ from kvcluster.worker import ParallelLayout, RequestRelay, ShardCache, ShardView
 from tests.ray.support import MEMORY_BYTES, shm_folder
 from tests.worker.transfer.reference import DENSE, HYBRID, State, cut, whole_request
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture(scope="module")
 def nodes():

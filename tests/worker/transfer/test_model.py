@@ -1,6 +1,10 @@
 """A real model's KV goes from TP 3, PP 1 to TP 1, PP 2."""
 
+import pytest
+
 from kvcluster.worker import KVShape, ParallelLayout, RequestRelay, ShardView
+
+pytestmark = pytest.mark.model
 
 BLOCK_SIZE = 6
 
