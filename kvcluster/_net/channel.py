@@ -16,7 +16,7 @@ from typing import Protocol
 from kvcluster._core.errors import ClientErrorCode
 from kvcluster._core.group_secrets import ADMIN_CLAIM
 from kvcluster._core.limits import MAX_FRAME_BYTES
-from kvcluster._net.interfaces import GroupHandler, Handler, Spans
+from kvcluster._net.interfaces import Handler, Spans
 from kvcluster._net.polling import Polling, is_peer_on_this_core
 from kvcluster._net.sockets import send_all, transfer
 from kvcluster._protocol import handshake
@@ -26,7 +26,7 @@ from kvcluster._protocol.messages import Failure, FindLeader, Heartbeat, LeaderI
 _MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
 # A stream fails once nothing has moved for this long.
 _IDLE_TIMEOUT_S = 10.0
-# No request follows these closely, so they are not worth polling after.
+# No request follows these messages closely, so they are not worth polling after.
 _PERIODIC = (Heartbeat, PoolUsage, FindLeader, LeaderInfo)
 _log = logging.getLogger(__name__)
 
@@ -34,7 +34,6 @@ _log = logging.getLogger(__name__)
 class _Loop(Protocol):
     secret: str
     handler: Handler
-    group_handler: GroupHandler | None
     epoll: select.epoll
     receive_buffer: memoryview
 
@@ -61,7 +60,7 @@ class SocketChannel:
         self._awaited: tuple[int, Callable[[bytes], None]] | None = (handshake.HELLO.size, self._on_hello)
         self._early_bytes = b""
         self._hello = self._expected_proof = b""
-        # None if the peer has the admin secret.
+        # The claim of the peer's group secret, or None if it has the admin secret.
         self._claim: bytes | None = None
         self._watched_events = select.EPOLLIN
         loop.epoll.register(sock, select.EPOLLIN)
@@ -144,10 +143,8 @@ class SocketChannel:
                 break
             if self._claim is None:
                 self._loop.handler.on_message(self, message)
-            elif self._loop.group_handler is not None:
-                self._loop.group_handler.on_group_message(self, self._claim, message)
             else:
-                self.close()
+                self._loop.handler.on_group_message(self, self._claim, message)
         if shares_core:
             polling.end()
         elif not messages or type(messages[-1]) not in _PERIODIC:

@@ -1,7 +1,7 @@
 """The I/O that managers, pools and clients are given. Sockets implement it, and so does the simulation."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar
 
 from kvcluster._core.types import Int64Array
 from kvcluster._protocol.messages import Message
@@ -34,7 +34,11 @@ class Channel(Protocol):
 class Handler(Protocol):
     """A role's logic. All its methods run on one thread."""
 
-    def on_message(self, channel: Channel, message: Message) -> None: ...
+    def on_message(self, channel: Channel, message: Message) -> None:
+        """The peer has the admin secret."""
+
+    def on_group_message(self, channel: Channel, claim: bytes, message: Message) -> None:
+        """The peer has a group's secret that was made for this claim. The handler decides whether that still counts."""
 
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         """`was_refused` means that the host answered, but nothing listens at the dialled address."""
@@ -44,14 +48,6 @@ class Handler(Protocol):
 
     def work(self) -> bool:
         """Do one slice of background work, under a millisecond. Return whether more is ready."""
-
-
-@runtime_checkable
-class GroupHandler(Protocol):
-    """A `Handler` that also serves groups' secrets. `on_message` only ever hears from peers with the admin secret."""
-
-    def on_group_message(self, channel: Channel, claim: bytes, message: Message) -> None:
-        """The peer has a secret that was made for this claim. Whether that still counts is the handler's to say."""
 
 
 TICK_S = 0.05

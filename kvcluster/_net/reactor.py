@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from kvcluster._core.limits import MAX_CONNECTIONS
 from kvcluster._net.channel import SocketChannel
-from kvcluster._net.interfaces import TICK_S, GroupHandler, Handler
+from kvcluster._net.interfaces import TICK_S, Handler
 from kvcluster._net.polling import Polling
 from kvcluster._net.sockets import family_of, join_address, prepare, split_address
 from kvcluster._protocol import handshake
@@ -61,7 +61,6 @@ class SocketReactor:
 
     def start(self, handler: Handler) -> None:
         self.handler = handler
-        self.group_handler: GroupHandler | None = handler if isinstance(handler, GroupHandler) else None
         self._thread.start()
 
     def stop(self, wait_for_jobs: bool = False) -> None:

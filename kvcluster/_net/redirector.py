@@ -1,25 +1,20 @@
 """Lets a pool or the publisher tell a client where the managers are, since those may be on any node."""
 
 import math
-from typing import Protocol
 
 from kvcluster._core.announcements import Announcement, announced_managers
 from kvcluster._core.run import Store
-from kvcluster._net.interfaces import Channel, GroupHandler, Handler, Reactor
+from kvcluster._net.interfaces import Channel, Handler, Reactor
 from kvcluster._protocol import messages as m
 
 # However many clients ask, the store is read no more often than this.
 _FRESH_S = 0.2
 
 
-class _Server(Handler, GroupHandler, Protocol):
-    """A pool or the publisher."""
-
-
 class Redirector:
     """Answers `FindLeader` with a `LeaderInfo` that has no name, and leaves all else to the server."""
 
-    def __init__(self, server: _Server, reactor: Reactor, store: Store, run_id: str) -> None:
+    def __init__(self, server: Handler, reactor: Reactor, store: Store, run_id: str) -> None:
         self.on_tick, self.work = server.on_tick, server.work
         self._server, self._reactor, self._store, self._run_id = server, reactor, store, run_id
         self._managers: list[Announcement] = []

@@ -13,6 +13,9 @@ class _Answering:
     def on_message(self, channel, message):
         channel.send(self._answer(message))
 
+    def on_group_message(self, channel, claim, message):
+        channel.close()
+
     def on_close(self, channel, was_refused):
         pass
 

@@ -30,7 +30,7 @@ _OWNER_BYTES = 256
 _MAX_STATE_FILE_BYTES = 1 << 29
 
 
-class _Found(NamedTuple):
+class _FoundFolder(NamedTuple):
     path: Path
     version: int
     cluster_name: str
@@ -76,7 +76,7 @@ class DiskFolder:
 
     def delete_if_unused(self) -> None:
         """A pool that could not start must not keep other clusters out of `disk_path`."""
-        with contextlib.suppress(OSError), _taking_turns(self.path.parent):
+        with contextlib.suppress(OSError), _locking_root(self.path.parent):
             if not self.table.size() and not (self.path / "state").exists():
                 _delete(self.path)
 
@@ -90,7 +90,7 @@ def claim_folder(run: Run, node_id: str) -> DiskFolder:
     root = Path(run.config.disk_path)
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with _taking_turns(root) as root_descriptor:
+        with _locking_root(root) as root_descriptor:
             path, pool_id = _choose(root, run, node_id)
             path.mkdir(0o700, exist_ok=True)
             os.fsync(root_descriptor)
@@ -108,7 +108,7 @@ def purge_unlocked_folders(config: Config) -> None:
     """Delete the files that this cluster's pools made, but for live pools'. Anything else stays."""
     if config.disk_path is None or not Path(config.disk_path).is_dir():
         return
-    with _taking_turns(Path(config.disk_path)):
+    with _locking_root(Path(config.disk_path)):
         for found in _folders_in(Path(config.disk_path)):
             if found.version == FORMAT_VERSION and found.cluster_name == config.name and not _is_locked(found.path):
                 _delete(found.path)
@@ -147,13 +147,13 @@ def _choose(root: Path, run: Run, node_id: str) -> tuple[Path, str]:
     return root / f"kvcluster-v{FORMAT_VERSION}-{name}-{pool_id}", pool_id
 
 
-def _folders_in(root: Path) -> Iterator[_Found]:
+def _folders_in(root: Path) -> Iterator[_FoundFolder]:
     for path in sorted(root.iterdir()):
         if (match := _ANY_VERSION.fullmatch(path.name)) and path.is_dir() and not path.is_symlink():
             if int(match[1]) > FORMAT_VERSION:
-                yield _Found(path, int(match[1]), "", "")
+                yield _FoundFolder(path, int(match[1]), "", "")
             elif rest := _NAME_AND_ID.fullmatch(match[2]):
-                yield _Found(path, int(match[1]), rest[1], rest[2])
+                yield _FoundFolder(path, int(match[1]), rest[1], rest[2])
 
 
 def _owner_of(path: Path) -> tuple[str, str]:
@@ -170,7 +170,7 @@ def _open_privately(path: str, flags: int) -> int:
 
 
 @contextlib.contextmanager
-def _taking_turns(root: Path) -> Iterator[int]:
+def _locking_root(root: Path) -> Iterator[int]:
     descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -127,9 +127,9 @@ class Saver:
         skips_parts = bool(self._waiters) and self._last_job_had_parts
         parts = self._directory.arena.entries[:0] if skips_parts else self._choose_parts()
         growth = self._wanted_file_bytes() if now_s >= self._grow_at_s else 0
-        has_chores = self._waiters or self._space.has_unerased or self._directory.newly_stored or self._error
-        job = self._plan(parts, growth) if len(parts) or growth or has_chores else None
-        if job is not None and (len(job.slots) or growth or has_chores):
+        has_table_work = self._waiters or self._space.has_unerased or self._directory.newly_stored or self._error
+        job = self._plan(parts, growth) if len(parts) or growth or has_table_work else None
+        if job is not None and (len(job.slots) or growth or has_table_work):
             self._job, self._started_at_s = job, now_s
             self._reactor.offload(job.run, lambda _: self._on_end(job, None), lambda error: self._on_end(job, error))
 
@@ -188,7 +188,7 @@ class Saver:
             chains = residents.pick(UNSAVED, min(self._batch_bytes, space.free_bytes), COLDEST)
             residents.change(hot, UNSAVED)
         parts: Records = directory.arena.entries[residents.slots[chains]]
-        # In the order of writing, which is also the order of reading.
+        # Parts go to disk in the order in which they were written, which is also the order in which they are read.
         return parts[parts["generation"].argsort(kind="stable")]
 
     def _plan(self, parts: Records, wanted_file_bytes: int) -> _SaveJob:

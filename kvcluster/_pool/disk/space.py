@@ -55,7 +55,7 @@ class DiskSpace:
             _log.warning("dropping %d records of the disk tier that are damaged or no longer fit", len(bad_ids))
         erase_records(disk, bad_ids)
         disk.table.resize(min(disk.table.size(), (self._max_id + 1) * RECORD.itemsize))
-        # Also for what a killed pool has erased, which may not have left the page cache.
+        # This also flushes what a killed pool had erased, which may not have left the page cache.
         disk.table.sync()
         disk.data.resize(self.file_bytes)
         return found

@@ -11,7 +11,7 @@ from kvcluster._core.records import ENTRY, FILLED, ROW, STORED
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._pool.memory import entries
 
-# The holder of parts that the pool itself is filling from a socket. That ends with the pool's process.
+# The holder of parts that the pool itself is filling from a socket. Such a hold ends with the pool's process.
 STREAM_HOLDER = -1
 NO_CHECKSUMS = np.empty(0, np.uint64)
 # With no slack, parts of mixed sizes would be cut ever finer. This much lets holes merge again.

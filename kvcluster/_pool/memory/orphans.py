@@ -96,7 +96,7 @@ def _cluster_of(path: Path) -> str | None:
 def _remove_if_orphaned(path: Path, force: bool, dry_run: bool) -> str:
     owned = "its pool is running"
     with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "r+b", buffering=0) as file:
-        # Only looking comes first: a restarting pool that found its arena locked would make an empty one.
+        # The lock is only tested at first, since a restarting pool that found its arena locked would make an empty one.
         if arena.is_owned(file.fileno()):
             return owned
         if not force and (reason := _why_it_may_return(file.fileno())):

@@ -5,7 +5,7 @@ import numpy as np
 from kvcluster._core.records import HAS_PARENT
 from kvcluster._core.types import Int64Array, Records
 
-# Enough for any chain. Only a loop of parents, which a caller's own keys can make, runs through them all.
+# This is enough for any chain. Only a loop of parents, which a caller's own keys can make, runs through them all.
 _MAX_DOUBLINGS = 32
 
 

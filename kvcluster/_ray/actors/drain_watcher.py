@@ -17,7 +17,7 @@ from kvcluster._ray.actors.names import POOL_PREFIX, UPGRADE_LOCK
 from kvcluster._ray.actors.placement import RayNode, nodes_unfit_for_managers
 from kvcluster._ray.actors.roster import ActorRoster, draining_nodes
 
-# Kept back from Ray's deadline, for the leader to leave.
+# A drain ends this long before Ray's deadline, so that the leader has time to leave the node.
 _HAND_OVER_S = 3.0
 _log = logging.getLogger(__name__)
 

@@ -44,7 +44,7 @@ class Reconciler:
         failures = self._collect_starts(now_s)
         wanted, existing = wanted_actors(self._config, nodes), set(self._roster.names())
         if self._config.disk_path is not None:
-            # Ahead of the first manager, which serves no disk's blocks until these nodes' pools have reported.
+            # This precedes the first manager, which serves no disk's blocks until these nodes' pools have reported.
             announce_live_nodes(self._roster.store, [node.node_id for node in nodes if is_selected(node, self._config)])
         if UPGRADE_LOCK in existing:
             return

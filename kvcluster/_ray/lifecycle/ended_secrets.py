@@ -17,7 +17,7 @@ from kvcluster._ray.gcs import Gcs
 from kvcluster._ray.lifecycle.secret_versions import file_name, raise_versions, read_versions
 from kvcluster._ray.runs import RunRecord
 
-# Covers installing a runtime_env on the head.
+# This covers installing a runtime_env on the head.
 _READ_TIMEOUT_S = 600.0
 _WRITE_TIMEOUT_S = 30.0
 # A container's own files are on an overlay, and go with it.

@@ -11,11 +11,11 @@ from kvcluster._ray.actors.reconciler import Reconciler, wanted_actors
 from kvcluster._ray.actors.roster import ActorRoster, describe_failure, live_nodes
 from kvcluster._ray.runs import reread_run
 
-# Covers installing a runtime_env, compiling kernels and reserving a large arena.
+# This covers installing a runtime_env, compiling kernels and reserving a large arena.
 START_TIMEOUT_S = 600.0
 POLL_S = 0.1
 
-# Takes what is going on, and the finished fraction.
+# A callback that takes what is going on, and the finished fraction.
 Progress = Callable[[str, float], None]
 
 
