@@ -20,7 +20,7 @@ def connect(
     With neither, `KVCLUSTER_ADDRESS` is used if it is set, and otherwise `KVCLUSTER_NAME` or "default".
     """
     if address is None and name is None:
-        address = _variable("KVCLUSTER_ADDRESS") or None
+        address = os.environ.get("KVCLUSTER_ADDRESS", "").strip() or None
     elif address is not None and name is not None:
         raise ValueError("give a cluster's name or its address, not both")
     if address is not None:
@@ -30,10 +30,6 @@ def connect(
     discover = ByName(cluster_name(name))
     discover.load_ray_if_needed()
     return Stub(discover=discover, timeout_s=timeout_s)
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
 
 
 def _split_addresses(text: str) -> list[str]:

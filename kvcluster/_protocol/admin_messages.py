@@ -4,7 +4,7 @@ from kvcluster._protocol.messages import Blob, Message
 
 
 class HandOver(Message, kw_only=True):
-    """Done once the manager `leader` no longer leads, so it is the successor that answers the repeated request."""
+    """Make the manager `leader` step down. The client repeats the request until the successor replies `Done`."""
 
     leader: str
     # Empty for any standby.
@@ -53,7 +53,7 @@ class Explain(Message, kw_only=True):
 
 
 class Explained(Message, kw_only=True):
-    """The specs, and the other instances, are those that have the first block that misses."""
+    """The reply to `Explain`. The specs and `other_instances` are about the first block that misses."""
 
     listed_id: str
     num_hits: int

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvcluster._protocol.messages import NO_BYTES, Blob, Message
+from kvcluster._protocol.messages import Blob, Message
 
 MAX_DRAIN_TIMEOUT_S = 86400.0
 
@@ -72,5 +72,5 @@ class Copied(Message, kw_only=True):
 class HashOpen(Message, kw_only=True):
     """Hash the parts that this connection has open. The reply is a `Reading`, with no bytes behind it."""
 
-    # For each, as in `Reading`. They replace the leader's, which has one parent for a key, and so hides a collision.
-    parents: Blob = NO_BYTES
+    # Each part's parent at the source. The leader knows only one parent for a key, which would hide a collision.
+    parents: Blob

@@ -64,7 +64,7 @@ class FindLeader(Message):
 
 
 class LeaderInfo(Message, kw_only=True):
-    """Also a manager's answer to any other request while it cannot serve, and one manager's heartbeat to another."""
+    """The reply to `FindLeader`, and to any request that a manager cannot serve. Managers send it as a heartbeat."""
 
     run_id: str
     name: str
@@ -72,7 +72,7 @@ class LeaderInfo(Message, kw_only=True):
     managers: list[Announcement]
     is_serving: bool
     reason: str = ""
-    # The size of its index, for a standby to prepare for.
+    # The size of the leader's index, so that a standby can keep enough memory ready.
     num_parts: int = 0
 
 
@@ -147,8 +147,9 @@ class Located(Message, kw_only=True):
     rows: Blob = NO_BYTES
     pools_version: int
     pools: list[PoolAddress] | None
-    # For a query but a prefix match: which positions hit. For a write: how many blocks there was no room for.
+    # For any query other than a prefix match: a bool for each position, which says whether it hit.
     hits: Blob = NO_BYTES
+    # For a write: how many blocks there was no room for.
     num_unplaced: int = 0
 
 
@@ -205,7 +206,7 @@ class Remove(KeysRequest, kw_only=True):
 
 
 class Trim(Message, kw_only=True):
-    """Without an instance, a reclaim pass."""
+    """Remove the blocks that an instance wrote in a range of time. Without an instance, run a reclaim pass."""
 
     instance_id: str | None
     begin_us: int | None = None
@@ -214,7 +215,7 @@ class Trim(Message, kw_only=True):
 
 
 class Pin(KeysRequest, kw_only=True):
-    """A time limit of 0 unpins."""
+    """Keep a prefix from eviction. A time limit of 0 unpins it."""
 
     ttl_s: float
     call_id: int | None = None

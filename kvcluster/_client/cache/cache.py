@@ -88,18 +88,11 @@ class Cache:
             _log.warning("instance %r will be registered once the cluster answers: %s", instance_id, error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        definition = self._definition
+        model, group = self._definition.model, self._definition.group
         make = functools.partial(
             Cache, node_id=self._node_id, shared_memory=self._shared_memory, timeout_s=self.call_timeout_s
         )
-        return make, (
-            self._stub,
-            self.instance_id,
-            self.block_size,
-            self._spec_bytes,
-            definition.model,
-            definition.group,
-        )
+        return make, (self._stub, self.instance_id, self.block_size, self._spec_bytes, model, group)
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,7 @@
 """Moving parts between a caller's memory and the pools: through a mapping, or over TCP."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -25,9 +25,9 @@ _Reply = TypeVar("_Reply", bound=m.Message)
 _INLINE_BYTES = 96 << 10
 # Bytes are hashed in pieces of this size, while they are still in the processor's cache.
 _PIECE_BYTES = 512 << 10
-# A pool that answers in steps is not sent all the remaining rows each time.
+# A pool with a disk may answer for only some rows. Each further request then carries at most this many.
 _MAX_ROWS_PER_REPEAT = 1 << 14
-# Less than this is copied before another thread has woken.
+# A smaller share is not given to another thread, because copying it takes less time than waking that thread.
 _MIN_BYTES_PER_THREAD = 4 << 20
 
 # What became of a row. A transfer gives None if all are MOVED.
@@ -159,12 +159,14 @@ class Transfer:
 
     def _fetch_leading(self, pool: m.PoolAddress, mapping: Mapping | None, rows: Records) -> BoolArray:
         def talk(connection: Connection) -> m.Reading:
-            request = m.Read(epoch=self.session.finder.epoch, rows=blob(rows), can_map=mapping is not None)
+            request = m.Read(rows=blob(rows), can_map=mapping is not None)
             reply = self._ask(connection, request, m.Reading)
             found, checksums = _per_row(reply.found, rows), array(reply.checksums, np.uint64)
             if not reply.is_mapped:
                 present = rows if len(checksums) == len(rows) else rows[: len(found)][found]
-                found[found.copy()] = self._receive(connection, present) == checksums
+                found[found.copy()] = self._stream(connection.receive_bytes, present) == checksums
+                num_bytes = _total_bytes(present)
+                self.traffic.streamed_bytes += num_bytes
                 num_failures = len(present) - int(np.count_nonzero(found))
                 self.traffic.num_checksum_failures += num_failures
                 if self.parents is not None:
@@ -176,18 +178,8 @@ class Transfer:
         if mapping is None or not reply.is_mapped:
             return found
         is_copied = self._copy_from(mapping, rows[: len(found)][found])
-        # What has left memory again is streamed, since the pool keeps it in place for that.
+        # If a part has left memory again, ask for a stream, during which the pool keeps the parts in place.
         return found if is_copied is None else self._fetch_leading(pool, None, rows[: len(found)])
-
-    def _receive(self, connection: Connection, rows: Records) -> NDArray[np.uint64]:
-        checksums = [np.empty(0, np.uint64)]
-        for piece in _pieces(rows):
-            spans = self.spans_of(piece)
-            connection.receive_bytes(spans, self.deadline_s)
-            checksums.append(hash_parts(piece, self.uid, spans))
-        num_bytes = _total_bytes(rows)
-        self.traffic.streamed_bytes += num_bytes
-        return np.concatenate(checksums)
 
     def _write_to(self, store: bool, pool: m.PoolAddress, rows: Records) -> Outcomes:
         return self._in_steps(functools.partial(self._write_leading, store, pool), pool, rows)
@@ -199,30 +191,18 @@ class Transfer:
         def put_inline(connection: Connection) -> BoolArray:
             data = np.empty(num_bytes, np.uint8)
             checksums = copy_parts(rows, self.uid, self.spans_of(rows), np.array([[data.ctypes.data, num_bytes]]))
-            request = m.Put(
-                epoch=self.session.finder.epoch,
-                rows=blob(rows),
-                checksums=blob(checksums),
-                data=m.as_blob(data),
-                store=store,
-            )
+            request = m.Put(rows=blob(rows), checksums=blob(checksums), data=m.as_blob(data), store=store)
             return _per_row(self._ask(connection, request, m.Accepted).rows, rows)
 
         def open_and_close(connection: Connection) -> BoolArray:
-            epoch = self.session.finder.epoch
             mapping_id, mapping_key = (mapping.mapping_id, mapping.arena.mapping_key) if mapping else (0, b"")
-            opened = self._ask(
-                connection,
-                m.Open(epoch=epoch, rows=blob(rows), mapping_id=mapping_id, mapping_key=mapping_key),
-                m.Accepted,
-            )
+            request = m.Open(rows=blob(rows), mapping_id=mapping_id, mapping_key=mapping_key)
+            opened = self._ask(connection, request, m.Accepted)
             taken = _per_row(opened.rows, rows)
             accepted = rows[: len(taken)][taken] if 0 in opened.rows else rows[: len(taken)]
-            checksums = self._stream_to(connection, accepted) if mapping is None else self._copy_to(mapping, accepted)
-            return _per_row(
-                self._ask(connection, m.Close(epoch=epoch, checksums=blob(checksums), store=store), m.Accepted).rows,
-                rows,
-            )
+            checksums = self._copy_to(mapping, accepted) if mapping else self._stream(connection.send_bytes, accepted)
+            closed = self._ask(connection, m.Close(checksums=blob(checksums), store=store), m.Accepted)
+            return _per_row(closed.rows, rows)
 
         talk = put_inline if num_bytes <= _INLINE_BYTES else open_and_close
         accepted = self.session.pools.exchange(pool, talk, self.deadline_s)
@@ -242,15 +222,19 @@ class Transfer:
             return checksums[:0]
         return copy_parts(rows, self.uid, self.spans_of(rows), target, to_arena=True)
 
-    def _stream_to(self, connection: Connection, rows: Records) -> NDArray[np.uint64]:
+    def _stream(self, move_bytes: Callable[[Spans, float], None], rows: Records) -> NDArray[np.uint64]:
+        """Send or receive the rows' bytes, and return their checksums."""
         checksums = [np.empty(0, np.uint64)]
-        for piece in _pieces(rows):
+        step = max(1, _PIECE_BYTES // int(rows["num_bytes"][0])) if len(rows) else 1
+        for start in range(0, len(rows), step):
+            piece = rows[start : start + step]
             spans = self.spans_of(piece)
-            connection.send_bytes(spans, self.deadline_s)
+            move_bytes(spans, self.deadline_s)
             checksums.append(hash_parts(piece, self.uid, spans))
         return np.concatenate(checksums)
 
     def _ask(self, connection: Connection, request: m.Message, reply_type: type[_Reply]) -> _Reply:
+        request.epoch = self.session.finder.epoch
         connection.send(request, self.deadline_s)
         reply = connection.receive(self.deadline_s)
         if type(reply) is reply_type:
@@ -286,10 +270,3 @@ def _spread(outcomes: Outcomes, is_chosen: BoolArray) -> Outcomes:
     spread = np.zeros(len(is_chosen), np.int8)
     spread[is_chosen] = outcomes
     return spread
-
-
-def _pieces(rows: Records) -> Iterator[Records]:
-    if len(rows):
-        step = max(1, _PIECE_BYTES // int(rows["num_bytes"][0]))
-        for start in range(0, len(rows), step):
-            yield rows[start : start + step]

@@ -114,10 +114,8 @@ class HttpServer(socketserver.TCPServer):
             target=self.serve_forever, args=(_STOP_POLL_S,), name="kvcluster-http", daemon=True
         )
 
-    def add_calls(self, calls: Iterable[Call]) -> None:
-        self.calls |= {call.method.http_path: call for call in calls}
-
-    def start(self) -> None:
+    def start(self, calls: Iterable[Call]) -> None:
+        self.calls = {call.method.http_path: call for call in calls}
         self._acceptor.start()
 
     def stop(self) -> None:

@@ -133,7 +133,7 @@ class MetaCalls:
         spec_names: Collection[str] | None = None,
         wrap: Callable[..., m.Message] = f.InFiles,
     ) -> tuple[m.Registration, Int64Array, _Reply]:
-        keys, tokens = _integers(request.block_keys), _integers(request.token_ids)
+        keys, tokens = np.array(request.block_keys, np.int64), np.array(request.token_ids, np.int64)
         ask = partial(self._registrations.ask, request.trace_id, request.instance_id, keys, tokens)
         return ask(message, reply_type, caller.deadline_s, spec_names, wrap)
 
@@ -145,10 +145,6 @@ class MetaCalls:
 
 def _query(request: Proto) -> m.Query:
     return m.Query(query_type=request.query_type, window=request.sw_size, needs_every_spec=False)
-
-
-def _integers(values: Sequence[int]) -> Int64Array | None:
-    return np.array(values, np.int64) if values else None
 
 
 def _packed(mask: Proto) -> masks.PackedMask:

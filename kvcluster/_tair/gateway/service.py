@@ -63,18 +63,13 @@ class GatewayService:
             rpc.add_calls(META, meta_calls)
             rpc.add(EVENT_STREAM, {SUBSCRIBE.name: grpc.unary_stream_rpc_method_handler(EventStream(session).serve)})
             admin_rpc.add_calls(ADMIN, admin_calls)
-            http.add_calls(meta_calls)
-            admin_http.add_calls(admin_calls)
-            by_name: dict[str, GrpcServer | HttpServer] = {
-                "rpc": rpc,
-                "http": http,
-                "admin_rpc": admin_rpc,
-                "admin_http": admin_http,
-            }
-            for server in set(by_name.values()):
+            for server in {rpc, admin_rpc}:
                 server.start()
+            http.start(meta_calls)
+            admin_http.start(admin_calls)
             self._servers = servers.pop_all()
-        self.endpoints = {name: join_address(host, server.port) for name, server in by_name.items()}
+        ports = {"rpc": rpc.port, "http": http.port, "admin_rpc": admin_rpc.port, "admin_http": admin_http.port}
+        self.endpoints = {name: join_address(host, port) for name, port in ports.items()}
         self.address = self.endpoints["rpc"]
 
     def stop(self) -> None:
