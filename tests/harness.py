@@ -10,9 +10,9 @@ import numpy as np
 from kvcluster import Cache, Config, ModelDeployment, Stub
 from kvcluster._client.admin.admin import Admin
 from kvcluster._core.run import Node, Run
-from kvcluster._manager.service import ManagerService
 from kvcluster._pool.memory.orphans import delete_unlocked_arenas
 from kvcluster._pool.service import PoolService
+from kvcluster._tair.leader.service import ManagerWithFiles
 
 MODEL = ModelDeployment(model_name="model", dtype="bf16")
 
@@ -111,7 +111,7 @@ class LocalCluster:
         wait_until(lambda: {pool.pool_id for pool in self.status().pools if pool.state == "serving"} == expected)
 
     def start_manager(self, index):
-        self.managers[index] = ManagerService(self.run, self.store, Node(f"node-{index}", "127.0.0.1"), index)
+        self.managers[index] = ManagerWithFiles(self.run, self.store, Node(f"node-{index}", "127.0.0.1"), index)
 
     def start_pool(self, index, memory_bytes=None):
         node = Node(f"node-{index}", "127.0.0.1")

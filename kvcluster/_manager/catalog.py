@@ -6,10 +6,11 @@ import numpy as np
 
 from kvcluster._core import limits
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
-from kvcluster._core.types import Int32Array, Records
+from kvcluster._core.types import Int32Array, Int64Array, Records
 from kvcluster._index.table import Table
 from kvcluster._index.writes import instances_of
 from kvcluster._manager.consensus.state import Instance, State
+from kvcluster._protocol.messages import Blob, KeysRequest, array
 
 
 @dataclass
@@ -57,11 +58,19 @@ def unknown_instance(instance_id: str) -> KVClusterError:
     )
 
 
+def checked_keys(data: Blob) -> Int64Array:
+    keys = array(data, np.int64)
+    if len(keys) > limits.MAX_KEYS_PER_CALL:
+        raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
+    return keys
+
+
 class Catalog:
     def __init__(self, table: Table) -> None:
         self.groups: dict[str, ListedGroup] = {}
         self.by_id: dict[str, ListedInstance] = {}
         self.by_uid: dict[int, ListedInstance] = {}
+        self.by_number: dict[int, ListedInstance] = {}
         # By group, and the id by which the group's secret knows it.
         self.by_own_id: dict[tuple[str, str], ListedInstance] = {}
         self.queue_of_instance = np.zeros(limits.MAX_INSTANCES + 1, np.int32)
@@ -77,9 +86,23 @@ class Catalog:
             raise unknown_instance(instance_id)
         return instance
 
+    def with_uid(self, uid: int) -> ListedInstance:
+        instance = self.by_uid.get(uid)
+        if instance is None:
+            raise KVClusterError("the instance has been removed", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+        return instance
+
+    def target(self, request: KeysRequest) -> tuple[ListedInstance, Int64Array]:
+        """The instance and the keys that a request is about. The instance then counts as used."""
+        instance = self.with_uid(request.uid)
+        instance.is_used = True
+        if not request.keys and request.num_tokens <= 0:
+            raise invalid_argument("keys and tokens are both empty")
+        return instance, checked_keys(request.keys)
+
     def update(self, state: State) -> list[ListedInstance]:
         """Follow the state. Returns the instances that have gone, whose numbers stay taken until `release`."""
-        uids = {instance.uid for instance in state.instances.values()}
+        uids = state.uids
         gone = [self.by_uid.pop(uid) for uid in list(self.by_uid) if uid not in uids]
         for instance in gone:
             del self.by_id[instance.definition.instance_id]
@@ -98,6 +121,7 @@ class Catalog:
                 sizes = self._spec_bytes[listed.number * limits.MAX_SPECS :][: limits.MAX_SPECS]
                 sizes[: listed.num_specs], sizes[listed.num_specs :] = listed.spec_bytes, 0
         self.by_own_id = {(each.group.name, each.own_id): each for each in self.by_uid.values()}
+        self.by_number = {each.number: each for each in self.by_uid.values()}
         self._sort_uids()
         return gone
 

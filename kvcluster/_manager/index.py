@@ -1,7 +1,7 @@
 """The leader's index: the block table and the eviction policy, kept in step. It does no I/O."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,9 @@ from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index import moves, queries, removal, tree, writes
 from kvcluster._index.eviction import new_policy
+from kvcluster._index.eviction.policy import Policy
 from kvcluster._index.removal import PartFilter
-from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
+from kvcluster._index.table import FIRST_QUEUE_USAGE, Table, new_table
 from kvcluster._manager.catalog import Catalog, ListedInstance
 
 _EVERY_PART = PartFilter()
@@ -44,27 +45,44 @@ class Allocation(NamedTuple):
     num_unplaced: int = 0
 
 
-class Index:
-    """Parts that leave the index go to `on_freed` as rows, so that their pools can be told."""
+class IndexMemory(NamedTuple):
+    """The large arrays of an empty index, which a standby can prepare before its term."""
 
-    def __init__(self, policy: PolicyName, max_parts: int, first_generation: int) -> None:
-        self.table = new_table(max_parts)
+    table: Table
+    policy: Policy
+    max_parts: int
+
+    @classmethod
+    def reserve(cls, policy: PolicyName, max_parts: int) -> "IndexMemory":
+        table = new_table(max_parts)
+        return cls(table, new_policy(policy, table.tree.blocks), max_parts)
+
+
+class Index:
+    """Parts that leave the index go to `on_freed` as rows. Before that, `on_evicted` gets the keys of any victims."""
+
+    def __init__(
+        self,
+        memory: IndexMemory,
+        first_generation: int,
+        on_freed: Callable[[Records], None] = lambda rows: None,
+        on_evicted: Callable[[ListedInstance, Int64Array], None] = lambda instance, keys: None,
+    ) -> None:
+        self.table, self._policy, self._max_parts = memory
         self.catalog = Catalog(self.table)
         self.next_generation = first_generation
-        self.on_freed: Callable[[Records], None] = lambda rows: None
-        self.on_evicting: Callable[[Int32Array], None] = lambda victims: None
+        self._on_freed, self._on_evicted = on_freed, on_evicted
         # Pool numbers are below `num_pools`, and their limits add up to `capacity_bytes`.
         self.num_pools = self.capacity_bytes = 0
         # A part that moves gets a new generation, and so could escape a sweep that is under way.
         self.num_sweeps = 0
         # Locations that have been superseded by a copy, found while loading: a `moves.LOCATION` each.
         self.found_twice: list[Records] = []
-        self._max_parts = max_parts
         self._has_held_back = False
         self._tree = self.table.tree
-        self._policy = new_policy(policy, self._tree.blocks)
+        self._block_keys, self._block_owners = self._tree.blocks["key"], self._tree.blocks["instance"]
         # The kernels that look-ups and writes wait for.
-        self.locate, self._match = bind(queries.locate, self.table), bind(queries.match, self._tree)
+        self.locate, self.match = bind(queries.locate, self.table), bind(queries.match, self._tree)
         self._begin, self._place = bind(writes.begin, self.table), bind(writes.place, self.table)
         self._serve, self._drop_parts = bind(writes.serve, self.table), bind(removal.drop, self.table)
         self._delete_blocks = bind(tree.delete, self._tree)
@@ -77,31 +95,23 @@ class Index:
     def num_parts(self) -> int:
         return int(self._num_parts[0])
 
-    def memory_for(self, start: int, stop: int) -> list[NDArray[Any]]:
-        """The rows that these parts, counted from 0, take in an index that is being loaded. They begin as zeros."""
-        tables = self._tree.blocks, self.table.parts, self._policy.links
-        return [*(rows[start:stop] for rows in tables), tree.buckets_for(self._tree, start, stop)]
-
     def group_bytes(self, queue: int) -> int:
         return int(self._used_bytes[FIRST_QUEUE_USAGE + queue])
 
-    def match(
-        self,
-        instance: ListedInstance,
-        keys: Int64Array,
-        query_type: int,
-        skipped: BoolArray,
-        window: int,
-        min_specs: int,
-    ) -> tuple[Int32Array, int]:
-        """The blocks that a query uses, and its number of hits. Call `note_uses` before the index next changes."""
-        return self._match(instance.number, keys, query_type, skipped, window, min_specs)
-
     def note_uses(self, chain: Int32Array) -> None:
+        """Tell the policy of the blocks that `match` has returned. Call it before the index next changes."""
         self._policy.on_lookup(chain)
 
     def find(self, instance: ListedInstance, keys: Int64Array) -> Int32Array:
         return tree.find_all(self._tree, instance.number, keys)
+
+    def parts_of(self, block: int) -> Iterator[int]:
+        """A block's rows in `table.parts`, except for those that are held back."""
+        part = int(self._tree.blocks["first_part"][block])
+        while part:
+            if not self.table.parts["is_held_back"][part]:
+                yield part
+            part = int(self.table.parts["next"][part])
 
     def allocate(self, instance: ListedInstance, request: WriteRequest, wall_s: float) -> Allocation:
         """List and place the parts that a write must make, evicting as needed. They are held until `serve`.
@@ -145,11 +155,11 @@ class Index:
         return self._evict_for(queue, missing_bytes, 0)
 
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
-        """Higher for the blocks that deserve more to stay, and highest for pinned ones."""
+        """Higher for the blocks that are more worth keeping, and highest for pinned ones."""
         return np.where(self._tree.blocks["num_holds"][blocks] > 0, np.inf, self._policy.heat(blocks))
 
     def _fit_limits(self, instance: ListedInstance, rows: Records, takes_any_prefix: bool) -> int:
-        """Evict what the quota and the index's size demand. Returns how many rows may stay."""
+        """Evict what the quota and the index's size demand. Returns how many of the rows fit."""
         queue, quota_bytes = instance.group.queue, instance.group.quota_bytes
         limit_bytes = self.capacity_bytes if quota_bytes is None else min(quota_bytes, self.capacity_bytes)
         num_rows = len(rows)
@@ -194,11 +204,15 @@ class Index:
         victims = self._policy.evict(queue, num_bytes, num_blocks)
         if not len(victims):
             return False
-        self.on_evicting(victims)
+        keys, owners = self._block_keys[victims], self._block_owners[victims]
+        numbers = set(owners.tolist())
+        for number in sorted(numbers):
+            if instance := self.catalog.by_number.get(number):
+                self._on_evicted(instance, keys if len(numbers) == 1 else keys[owners == number])
         rows, _ = self._drop_parts(victims, _ANY_GENERATION, _EVERY_PART)
         self._delete_blocks(victims)
         self.catalog.num_evicted[queue] += len(victims)
-        self.on_freed(rows)
+        self._on_freed(rows)
         return True
 
     def reclaim(self) -> Iterator[None]:
@@ -249,13 +263,19 @@ class Index:
         finally:
             self.num_sweeps -= 1
 
+    def sweep_out(self, instance: ListedInstance) -> Iterator[None]:
+        """Drop all parts of an instance that has left the catalog. Then its number can be used again."""
+        yield
+        yield from self.sweep(_EVERY_PART, instance)
+        self.catalog.release(instance)
+
     def _drop(self, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> int:
         rows, emptied = self._drop_parts(blocks, generations, only)
         if len(rows):
             self._policy.forget(emptied)
             self._delete_blocks(emptied)
             self._policy.on_release(blocks[self._tree.blocks["num_bytes"][blocks] > 0])
-            self.on_freed(rows[rows["pool"] != NO_POOL])
+            self._on_freed(rows[rows["pool"] != NO_POOL])
         return len(rows)
 
     def pin(self, instance: ListedInstance, keys: Int64Array, change: int) -> None:

@@ -1,6 +1,7 @@
 """A manager on real sockets."""
 
 import contextlib
+import functools
 import gc
 import os
 from random import SystemRandom
@@ -10,29 +11,24 @@ import numpy as np
 from kvcluster._core.announcements import Announcement, announce_manager, announced_managers, manager_name
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.run import Node, Run, Store
-from kvcluster._core.settings.config import Config, PolicyName, port_of_manager
+from kvcluster._core.settings.config import PolicyName, port_of_manager
 from kvcluster._core.types import QueryType
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
-from kvcluster._manager.consensus import journal
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.index import Index, WriteRequest
+from kvcluster._manager.index import Index, IndexMemory, WriteRequest
 from kvcluster._manager.manager import Manager
+from kvcluster._manager.plugin import PluginFactory
 from kvcluster._manager.pools.moves import compile_moves
 from kvcluster._manager.serving.removal_table import RemovalTable
 from kvcluster._net.reactor import SocketReactor
 from kvcluster._net.sockets import naming_the_port, split_address
-from kvcluster._tair.storage.claims import release_storages, wait_for_preset_storage
 
 
 class ManagerService:
     """Stands for election, and serves, from construction until `stop`."""
 
-    def __init__(self, run: Run, store: Store, node: Node, index: int) -> None:
-        compile_kernels(run.config)
-        self._run = run
-        # A run that served before it could read the last one's registry would lose that run's blocks.
-        if run.config.gateway and journal.is_empty(store):
-            wait_for_preset_storage(run.config, run.run_id)
+    def __init__(self, run: Run, store: Store, node: Node, index: int, new_plugin: PluginFactory) -> None:
+        compile_kernels(run.config.policy)
         # A full collection of what numba and Ray have loaded would stop look-ups for 50 ms.
         gc.collect()
         gc.freeze()
@@ -44,20 +40,17 @@ class ManagerService:
         except BaseException:
             self._reactor.stop()
             raise
-        self._manager = Manager(run, me, store, self._reactor, SystemRandom())
         # A term's parts refer to each other, and a standby allocates too little for Python to collect its index.
-        self._manager.after_term = gc.collect
+        self._manager = Manager(run, me, store, self._reactor, SystemRandom(), new_plugin, after_term=gc.collect)
         self._reactor.start(self._manager)
 
     @property
     def is_leader(self) -> bool:
         return self._manager.term is not None
 
-    def stop(self, is_run_over: bool = False) -> None:
+    def stop(self) -> None:
         self._reactor.stop()
         self._manager.term = None
-        if is_run_over:
-            release_storages(self._run.config, self._run.run_id, self._manager.state.files.storages.values())
 
 
 def _listen(run: Run, store: Store, node: Node, index: int) -> SocketReactor:
@@ -72,15 +65,10 @@ def _listen(run: Run, store: Store, node: Node, index: int) -> SocketReactor:
     return SocketReactor(node.host, run.secret)
 
 
-def compile_kernels(config: Config) -> None:
-    """Compiling on first use would stall heartbeats for seconds."""
-    _exercise_an_index(config.policy)
-    if config.gateway and config.policy != "lru":
-        _exercise_an_index("lru")  # That of shared files.
-
-
-def _exercise_an_index(policy: PolicyName) -> None:
-    index = Index(policy, max_parts=16, first_generation=1)
+@functools.cache
+def compile_kernels(policy: PolicyName) -> None:
+    """Run each of the leader's kernels once. Compiling on first use would stall heartbeats for seconds."""
+    index = Index(IndexMemory.reserve(policy, max_parts=16), first_generation=1)
     definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
     groups = {"": Group(), "other": Group()}  # Only with several does eviction ask what each one's victim is worth.
     index.catalog.update(State(run_id="", groups=groups, instances={"": Instance(1, definition)}))
@@ -92,7 +80,7 @@ def _exercise_an_index(policy: PolicyName) -> None:
         request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 1, 0, True)
         allocation = index.allocate(instance, request, 0.0)
         index.serve(instance, allocation.rows)
-        chain, _ = index.match(instance, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 0, 1)
+        chain, _ = index.match(instance.number, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 0, 1)
         index.note_uses(chain)
         index.locate(chain, nothing, np.zeros(1, np.int32))
         index.pin(instance, keys, 1)

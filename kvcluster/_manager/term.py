@@ -1,46 +1,40 @@
 """One term of leadership: everything that a manager builds when it is elected, and drops when it is deposed."""
 
-import json
-from collections.abc import Callable
 from functools import partial
 from random import Random
-from typing import Any
-
-from msgspec.structs import replace
 
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.records import GENERATION_EPOCH_SHIFT, ROW
 from kvcluster._core.run import Run
+from kvcluster._core.types import Records
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.admin.expiry import Expiry
 from kvcluster._manager.admin.explanations import Explanations
 from kvcluster._manager.admin.registry import Registry, check_group
-from kvcluster._manager.admin.report import build_status, seen_by_group
+from kvcluster._manager.admin.report import Reporter
 from kvcluster._manager.consensus.election import Election
-from kvcluster._manager.consensus.handover import HandingOver
-from kvcluster._manager.consensus.state import Group
-from kvcluster._manager.context import Context
+from kvcluster._manager.consensus.handover import Handover
 from kvcluster._manager.drain.drains import Drains
-from kvcluster._manager.feature import Feature
-from kvcluster._manager.pools.links import Links
+from kvcluster._manager.index import Index, IndexMemory
+from kvcluster._manager.plugin import Handlers, PluginFactory, PluginHost, SlowHandlers
+from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
+from kvcluster._manager.pools.discovery import PoolDiscovery
 from kvcluster._manager.pools.membership import Membership
 from kvcluster._manager.pools.restorer import Restorer
-from kvcluster._manager.serving.lookups import Lookups, target
+from kvcluster._manager.serving.lookups import Lookups, inspect, locations_of
+from kvcluster._manager.serving.open_writes import OpenWrites
 from kvcluster._manager.serving.pins import Pins
-from kvcluster._manager.serving.removals import Removals
+from kvcluster._manager.serving.removals import Removals, confirm_in_pools
 from kvcluster._manager.serving.replies import Replies
 from kvcluster._manager.serving.teams import Teams
 from kvcluster._manager.serving.writes import Writes
-from kvcluster._manager.spare_index import SpareIndex
-from kvcluster._manager.tasks import Chore, Task
-from kvcluster._manager.telemetry.gauges import TermGauges
-from kvcluster._manager.telemetry.outbox import Outbox
+from kvcluster._manager.tasks import Task, Tasks
+from kvcluster._manager.telemetry.outbox import Measured, Outbox
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._protocol import admin_messages as a
+from kvcluster._protocol import drain_messages as d
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.messages import array
-from kvcluster._tair.leader.feature import shared_files
 
 _RECLAIM_INTERVAL_S = 1.0
 # Far more than the writes between two ticks can take.
@@ -48,112 +42,123 @@ _SPARE_GENERATIONS = 1 << 36
 
 
 class Term:
+    """Builds the leader's parts, each with only what it uses, and routes messages and ticks to them."""
+
     def __init__(
         self,
         run: Run,
         election: Election,
+        discovery: PoolDiscovery,
         reactor: Reactor,
         random: Random,
-        old_lease_end_s: float,
         outbox: Outbox,
-        spare: SpareIndex,
+        new_plugin: PluginFactory,
+        memory: IndexMemory,
     ) -> None:
-        self.epoch = epoch = election.epoch
-        config = run.config
-        index = spare.take(first_generation=epoch << GENERATION_EPOCH_SHIFT)
-        self.links = Links(index, reactor, epoch, first_version=random.getrandbits(62))
-        self._outbox, self._recorder, self._now_s = outbox, Recorder(outbox, index, reactor, epoch), reactor.now_s
-        self.context = context = Context(config, epoch, reactor, random, election, index, self.links, self._recorder)
-        self._recorder.elected(election.me.name)
-        context.old_lease_end_s = old_lease_end_s
-        self._index, self._catalog, self._tasks = index, index.catalog, context.tasks
-        self._target = partial(target, self._catalog)
-        self._replies, self.teams = Replies(context), Teams(context, run.secret)
-        self._registry = Registry(context, run)
-        self._pins, self._removals = Pins(context), Removals(context)
-        self._lookups, self._writes = Lookups(context), Writes(context, self._replies)
-        self._restorer = Restorer(context)
-        self._membership = Membership(context, self._removals, self._restorer)
-        context.is_restoring = lambda: self._restorer.is_restoring
-        self._handing_over = HandingOver(context, self._writes.__len__)
+        config, epoch, store, lease, now_s = run.config, election.epoch, election.store, election.lease, reactor.now_s
+        self.epoch, self._election, self._outbox, self._now_s = epoch, election, outbox, now_s
         self._is_rebuilt = False
-        # A group can be over its quota after a pool has returned or a pin has ended.
-        self._reclaiming = Chore(self._tasks, self._reclaim, _RECLAIM_INTERVAL_S)
-        self._storage_configs = json.dumps(
-            [{"type": "kvcluster", "is_available": True, "global_unique_name": config.name, "storage_spec": {}}]
+        self._tasks = tasks = Tasks(reactor)
+        self._replies = replies = Replies(tasks, epoch)
+        self._recorder = recorder = Recorder(outbox, reactor, epoch)
+        recorder.elected(election.me.name)
+
+        freed: list[Records] = []
+        self.index = index = Index(memory, epoch << GENERATION_EPOCH_SHIFT, freed.append, recorder.evicted)
+        has_disks, forget_after_s = config.disk_path is not None, config.forget_pool_after_s
+        self.pools = pools = PoolConnections(index, freed, store, reactor, random.getrandbits(62), has_disks)
+        confirm_removal = partial(confirm_in_pools, pools, store, lease)
+        self._removals = removals = Removals(index, pools, store, tasks, recorder, confirm_removal)
+        self._restorer = restorer = Restorer(config, election, pools, discovery, tasks)
+        self.membership = Membership(
+            pools, discovery, index, store, lease, tasks, removals, restorer, forget_after_s, election.num_indexed_parts
         )
-        self._handlers: dict[type, Callable[[Channel, Any], m.Message | None]] = {
-            m.StartWrite: lambda channel, request: self._writes.start(channel, request, *self._target(request)),
-            m.FinishWrite: self._writes.finish,
-            m.Describe: lambda _, request: self._describe(request.instance_id, request.for_group),
+        self._drains = Drains(election, index, pools, tasks, forget_after_s)
+
+        self._lookups = Lookups(index, pools, recorder, epoch)
+        self._open_writes = OpenWrites(index, pools, replies, recorder, now_s)
+        writes = Writes(index, pools, self._open_writes, reactor.wall_s)
+        self._pins = pins = Pins(index, store, pools, reactor.wall_s)
+        self.teams = Teams(index.catalog, store, pools, recorder, random, run.secret)
+        self._handover = Handover(election, tasks, self._open_writes.__len__)
+
+        save_state, is_restoring = pools.save_state, restorer.is_restoring
+        self.plugin = plugin = new_plugin(
+            PluginHost(config, reactor, random, store, lease, tasks, index, replies, recorder, save_state, is_restoring)
+        )
+        self._registry = registry = Registry(run, index, pools, store, lease, tasks, recorder, plugin, random)
+        expiry = Expiry(index, pools, registry, now_s, config.forget_instance_after_s, self._is_kept_alive)
+        tasks.repeat(expiry.check, expiry.interval_s, delay_s=expiry.interval_s)
+        self._reporter = Reporter(config, election, index, pools, plugin, now_s)
+        outbox.measure(Measured(recorder.take_changes, self._reporter.gauges))
+        # A group can be over its quota after a pool has returned or a pin has ended.
+        tasks.repeat(self._reclaim, _RECLAIM_INTERVAL_S)
+
+        self._handlers: Handlers = {
+            m.StartPut: writes.start_put,
+            m.FinishPut: self._open_writes.finish_put,
+            m.StartWrite: writes.start_write,
+            m.FinishWrite: self._open_writes.finish_write,
+            m.Describe: lambda _, request: registry.describe(request.instance_id, request.for_group),
             m.ReportBad: self._forget_bad_parts,
-            m.ListPools: lambda *_: m.Located(
-                epoch=epoch, pools_version=self.links.version, pools=self.links.addresses
-            ),
+            m.ListPools: lambda *_: m.Located(pools_version=pools.version, pools=pools.addresses),
             m.GetStatus: self._report,
+            d.ListDrains: lambda *_: self._drains.progress(),
+            **plugin.handlers,
         }
-        self._slow_handlers: dict[type, Callable[[Any], Task[m.Message | None]]] = {
-            m.Register: self._register,
-            m.Inspect: lambda request: self._lookups.inspect(request, *self._target(request)),
-            m.Remove: self._remove,
-            m.Trim: self._trim,
-            m.Pin: lambda request: self._pins.set_pin(*self._target(request), request.ttl_s),
-            m.SetGroup: lambda r: self._registry.set_group(
-                r.name, Group(r.quota_bytes, r.key_hash), r.min_secret_version, r.is_configured
-            ),
-            a.RotateSecret: lambda request: self._registry.rotate_secret(request.name, request.version),
-            a.ListPins: lambda request: self._pins.list_pins(request.for_group),
-            a.ChangePins: self._change_pins,
-            m.RemoveGroup: lambda request: self._registry.remove_group(request.name),
-            m.RemoveInstance: lambda request: self._registry.remove_instance(request.instance_id),
+        self._slow_handlers: SlowHandlers = {
+            m.Register: registry.register,
+            m.Inspect: lambda request: inspect(index, request, partial(locations_of, index, pools)),
+            m.Remove: removals.remove,
+            m.Trim: lambda r: self._reclaim() if r.instance_id is None else removals.trim(r, r.instance_id),
+            m.Pin: lambda request: pins.set_pin(*index.catalog.target(request), request.ttl_s),
+            a.ListPins: lambda request: pins.list_pins(request.for_group),
+            a.ChangePins: pins.change_pins,
+            m.SetGroup: registry.set_group,
+            a.RotateSecret: lambda request: registry.rotate_secret(request.name, request.version),
+            m.RemoveGroup: lambda request: registry.remove_group(request.name),
+            m.RemoveInstance: lambda request: registry.remove_instance(request.instance_id),
+            a.Explain: Explanations(index, pools, self._has_blocks_elsewhere).explain,
+            a.HandOver: self._handover.hand_over,
+            d.StartDrain: self._drains.start,
+            d.UndoDrain: self._drains.undo,
+            **plugin.slow_handlers,
         }
-        self._features: list[Feature] = [
-            self._handing_over,
-            Drains(context),
-            shared_files(context, self._replies),
-            Expiry(context, lambda uid: self._pins.holds(uid) or self._has_blocks_elsewhere(uid)),
-            Explanations(context, self._has_blocks_elsewhere),
-        ]
-        for feature in self._features:
-            self._handlers.update(feature.handlers())
-            self._slow_handlers.update(feature.slow_handlers())
-        outbox.measure(TermGauges(context, self._features))
         self.on_state()
 
     @property
     def is_out_of_generations(self) -> bool:
-        """Generations that ran into the next epoch's would be repeated there, and would escape its removals."""
-        return (self._index.next_generation + _SPARE_GENERATIONS) >> GENERATION_EPOCH_SHIFT > self.epoch
+        """Whether this term must end. Generations of the next epoch would be used twice, and escape its removals."""
+        return (self.index.next_generation + _SPARE_GENERATIONS) >> GENERATION_EPOCH_SHIFT > self.epoch
 
     def not_ready_reason(self, request: m.Message | None = None) -> str:
         """Why the request must wait, if it must."""
         if not self._is_rebuilt:
-            if self._membership.is_rebuilding():
+            if self.membership.is_rebuilding():
                 return "the leader is reading the pools' directories"
-            for feature in self._features:
-                if reason := feature.not_ready_reason():
-                    return reason
+            if reason := self.plugin.not_ready_reason():
+                return reason
             self._is_rebuilt = True
-        if self._restorer.is_restoring and not isinstance(request, m.GetStatus):
+        if self._restorer.is_restoring() and not isinstance(request, m.GetStatus):
             return "the leader is waiting for the disk tiers of the cluster's last run"
-        if type(request) is m.StartWrite:
-            if self._handing_over.holds_back_writes:
+        if type(request) is m.StartPut or type(request) is m.StartWrite:
+            if self._handover.holds_back_writes:
                 return "the leader is handing over to a standby"
             if not self._restorer.admits_write(request.uid):
                 return "the leader is recording the first write to a restored instance"
-        return "" if self.context.election.has_lease() else "the leader cannot confirm that it still leads"
+        return "" if self._election.lease.is_valid() else "the leader cannot confirm that it still leads"
 
     def on_request(self, channel: Channel, request: m.Message, claim: bytes | None = None) -> None:
-        """`claim` is that of a group's secret, and None for the admin secret."""
+        """Answer a client. `claim` identifies the group secret that it used, and is None for the admin secret."""
         try:
             if claim is not None:
                 self.teams.confine(claim, request)
             if type(request) is m.Query:
-                self._lookups.answer(channel, request)
+                self._lookups.answer(channel, request, self._now_s())
             elif handle := self._handlers.get(type(request)):
                 started_s = self._now_s()
                 if reply := handle(channel, request):
-                    channel.send(reply)
+                    self._replies.send(None, channel, reply)
                 self._recorder.served(request, reply, started_s)
             elif begin := self._slow_handlers.get(type(request)):
                 self._replies.send_after(getattr(request, "call_id", None), channel, begin(request))
@@ -164,100 +169,78 @@ class Term:
         except KVClusterError as error:
             channel.send(m.Failure(epoch=self.epoch, code=error.code, text=str(error)))
 
+    def on_pool_message(self, pool: PoolConnection, message: m.Message) -> None:
+        self.pools.on_message(pool, message)
+        if type(message) is m.Entries:
+            self.membership.on_entries(pool, message)
+        elif type(message) is m.PoolInfo:
+            self.teams.tell(pool)
+        elif type(message) is m.Fenced:
+            self._election.learn_of_epoch(message.epoch)
+
+    def on_counts(self, channel: Channel, counts: m.Counts) -> None:
+        pool = self.pools.by_channel.get(channel)
+        self._recorder.counted(counts, pool.announcement.node_id if pool else None)
+
     def on_close(self, channel: Channel) -> None:
-        if link := self.links.by_channel.get(channel):
-            self.links.close(link, "its connection closed")
+        if pool := self.pools.by_channel.get(channel):
+            self.pools.close(pool, "its connection closed")
         else:
-            self._writes.on_close(channel)
+            self._open_writes.on_close(channel)
 
     def on_state(self) -> None:
         self.teams.on_state()
         self._registry.on_state()
         self._pins.on_state()
-        self._membership.on_state()
-        for feature in self._features:
-            feature.on_state()
+        self.membership.on_state()
+        self._drains.on_state()
+        self.plugin.on_state()
 
     def on_tick(self) -> None:
-        self.links.on_tick()
-        self._membership.on_tick()
+        self.pools.on_tick()
+        self.membership.on_tick()
         self._restorer.on_tick()
         self._removals.on_tick()
         self._pins.on_tick()
-        self._writes.expire()
-        for feature in self._features:
-            feature.on_tick()
-        self._reclaiming.start_if_due(self._now_s())
+        self._open_writes.expire()
+        self._drains.on_tick()
+        self.plugin.on_tick()
+        self._tasks.on_tick()
 
     def work(self) -> bool:
         has_worked = self._tasks.work()
-        self.links.flush()
+        self.pools.flush()
         return has_worked
 
     def end(self) -> None:
         self._tasks.cancel_all()
         self._outbox.measure(None)
-        self._membership.end()
-        for feature in self._features:
-            feature.end()
-        for channel in [*self.links.by_channel, *self._replies.waiting_channels()]:
+        self.membership.end()
+        self.plugin.end()
+        for channel in [*self.pools.by_channel, *self._replies.waiting_channels()]:
             channel.close()
 
+    def _is_kept_alive(self, uid: int) -> bool:
+        return self._pins.holds(uid) or self._has_blocks_elsewhere(uid)
+
     def _has_blocks_elsewhere(self, uid: int) -> bool:
-        # Also while the gateway is turned off, or its instances' files would be deleted when it returns.
-        is_kept = uid in self.context.election.state.files.kept_uids
-        return is_kept or any(feature.keeps_alive(uid) for feature in self._features)
-
-    def _describe(self, instance_id: str, for_group: str) -> m.Registration:
-        instance = self._catalog.named(instance_id, for_group)
-        definition = replace(instance.definition, instance_id=instance_id)
-        return m.Registration(
-            epoch=self.epoch,
-            uid=instance.uid,
-            key_hash=instance.group.key_hash,
-            definition=definition,
-            storage_configs=self._storage_configs,
-        )
-
-    def _register(self, request: m.Register) -> Task[m.Message]:
-        instance = self._catalog.named(
-            (yield from self._registry.register(request.definition, bool(request.for_group)))
-        )
-        instance.is_used = True
-        return self._describe(instance.id_for(request.for_group), request.for_group)
-
-    def _change_pins(self, request: a.ChangePins) -> Task[m.Message]:
-        return (
-            yield from self._pins.change_pins(self._catalog.named(request.instance_id), request.last_key, request.ttl_s)
-        )
-
-    def _remove(self, request: m.Remove) -> Task[None]:
-        yield from self._removals.on_remove(request, *self._target(request))
-
-    def _trim(self, request: m.Trim) -> Task[None]:
-        if request.instance_id is None:
-            yield from self._reclaim()
-        else:
-            instance = self._catalog.named(request.instance_id)
-            instance.was_trimmed = True
-            yield from self._removals.on_trim(request, instance)
+        # `kept_uids` counts even while the gateway is turned off, or its instances' files would go when it returns.
+        return uid in self._election.store.state.files.kept_uids or self.plugin.may_have_blocks(uid)
 
     def _reclaim(self) -> Task[None]:
-        self._writes.expire()
-        yield from self._index.reclaim()
+        self._open_writes.expire()
+        yield from self.index.reclaim()
 
     def _forget_bad_parts(self, _: Channel, request: m.ReportBad) -> m.Done:
-        if instance := self._catalog.by_uid.get(request.uid):
-            self._index.drop_generations(instance, array(request.rows, ROW), PartFilter(only_serving=1))
-        return m.Done(epoch=self.epoch)
+        if instance := self.index.catalog.by_uid.get(request.uid):
+            self.index.drop_generations(instance, m.array(request.rows, ROW), PartFilter(only_serving=1))
+        return m.Done()
 
     def _report(self, _: Channel, request: m.GetStatus) -> m.StatusReport:
-        status = build_status(
-            self.context, self._pins.bytes_by_group(), len(self._writes), self._restorer.unheard_nodes()
-        )
-        status.warnings += [text for feature in self._features for text in feature.warnings()]
+        pinned_bytes, unheard_nodes = self._pins.bytes_by_group(), self._restorer.unheard_nodes()
+        status = self._reporter.status(pinned_bytes, len(self._open_writes), unheard_nodes)
         self._outbox.describe(status)
         if request.for_group:
-            check_group(self.context.election.state, request.for_group)
-            status = seen_by_group(self.context, status, request.for_group)
-        return m.StatusReport(epoch=self.epoch, json=status.model_dump_json())
+            check_group(self._election.store.state, request.for_group)
+            status = self._reporter.seen_by_group(status, request.for_group)
+        return m.StatusReport(json=status.model_dump_json())

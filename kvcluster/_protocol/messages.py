@@ -153,29 +153,48 @@ class Located(Message, kw_only=True):
     num_unplaced: int = 0
 
 
+class StartPut(KeysRequest, kw_only=True):
+    """`Cache`'s write: these specs of the keys from `offset` on, as far as there is room. It ends with its connection.
+
+    The client chooses `write_id`, so that repeating the request repeats the reply.
+    """
+
+    write_id: str
+    timeout_s: float
+    specs: list[int]
+    offset: int = 0
+    pools_version: int = 0
+    node_id: str = ""
+
+
+class FinishPut(Message, kw_only=True):
+    """The pools have stored the parts as they were written. `success` is a mask of its blocks, or None for all."""
+
+    instance_id: str
+    write_id: str
+    success: bytes | None = None
+    call_id: int
+
+
 class StartWrite(KeysRequest, kw_only=True):
-    """The client chooses `write_id`, so that repeating the request repeats the reply."""
+    """The `Stub`'s and the gateway's write, which gets all missing blocks or none. `write_id` is as in `StartPut`."""
 
     write_id: str
     timeout_s: float
     pools_version: int = 0
     node_id: str = ""
-    # The Stub's spec group for each key, if any.
+    # The spec group of each key, if any.
     spec_groups: list[str] = []
-    # Cache's form: these specs, from `offset` on, as far as there is room, and tied to this connection.
-    specs: list[int] | None = None
-    offset: int = 0
 
 
 class FinishWrite(Message, kw_only=True):
+    """The leader has the parts stored before it replies. `success` is a mask of the write's blocks, or None for all."""
+
     trace_id: str = ""
     instance_id: str
     write_id: str
-    # A mask of the write's blocks. None means all.
     success: int | bytes | None = None
     call_id: int
-    # Cache has its pools store the parts as it writes them.
-    is_stored: bool = False
 
 
 class Inspect(KeysRequest, kw_only=True):

@@ -3,7 +3,7 @@
 import msgspec
 
 from kvcluster._metrics.tally import Sample
-from kvcluster._protocol.messages import Query, StartWrite
+from kvcluster._protocol.messages import Query, StartPut, StartWrite
 
 
 class Source(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -32,7 +32,7 @@ class Queried(Record):
 
 class WriteStarted(Record):
     source: Source
-    request: StartWrite
+    request: StartPut | StartWrite
     # Of each part to write, as int32.
     positions: bytes
     num_unplaced: int

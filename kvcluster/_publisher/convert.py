@@ -10,6 +10,7 @@ from kvcluster._core.events import EVENT_VERSION, Event
 from kvcluster._core.records import ROW
 from kvcluster._core.types import Int64Array, QueryType
 from kvcluster._protocol import telemetry as t
+from kvcluster._protocol.messages import StartWrite
 
 _QUERY_TYPES = {int(member): member.name.removeprefix("QT_").lower() for member in QueryType}
 _WINDOW = int(QueryType.QT_REVERSE_ROLL_SW_MATCH)
@@ -76,7 +77,7 @@ def _write_started(record: t.WriteStarted) -> dict[str, Any]:
         "num_tokens": max(0, request.num_tokens),
         "write_session_id": request.write_id,
         "block_mask": masks.simplest_mask(is_skipped),
-        "location_spec_group_names": request.spec_groups,
+        "location_spec_group_names": request.spec_groups if isinstance(request, StartWrite) else [],
         "write_timeout_seconds": max(0.0, min(request.timeout_s, 1e9)),
         "keys": keys,
         # A write that lacks room gets its leading blocks.

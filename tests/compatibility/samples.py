@@ -24,7 +24,6 @@ from kvcluster._core.settings.shared_files import GroupPolicy, Storage
 from kvcluster._manager.consensus import state
 from kvcluster._protocol import frames, handshake, messages
 from kvcluster._ray.runs import RunRecord
-from kvcluster._tair.leader.settings import FileSettings
 from kvcluster._tair.storage import paths as shared_paths
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.provenance import Origin
@@ -75,7 +74,7 @@ STATE = state.State(
     merged_runs=["earlier"],
     removed_ids=["gone"],
     restoration=state.Restoration("earlier", 6, frozenset({"pool"})),
-    files=FileSettings(
+    files=state.FileSettings(
         restored_in="run",
         storages={"fast": STORAGE},
         directory_ids={"fast": "id"},

@@ -27,7 +27,7 @@ def test_pools_clients_and_standbys_do_without_newer_constants(monkeypatch):
     monkeypatch.setattr(tempfile, "_O_TMPFILE_WORKS", False)
     spare = SpareIndex(Config())
     spare.grow_towards(1 << 15)
-    assert spare.take(5).next_generation == 5
+    assert spare.take().max_parts == Config().max_blocks
     with LocalCluster(memory_bytes=1 << 20) as cluster:
         cache, keys, out = cluster.cache(block_bytes=8), np.arange(3), np.zeros((3, 8), np.uint8)
         assert cache.put(keys, blocks_for(keys, 8)).num_stored == 3

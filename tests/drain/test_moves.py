@@ -167,7 +167,7 @@ def test_a_write_that_is_open_moves_once_it_has_finished():
     with World() as world:
         source, node = fill_a_follower(world)
         writer = world.client(f"host-{source}")
-        world.at_next(m.FinishWrite, lambda end: end.delay(3.0))
+        world.at_next(m.FinishPut, lambda end: end.delay(3.0))
         writer.begin(writer.put, "one", [7])
         world.run_for(0.5)
         assert world.client().drain(node).num_moved == 4
@@ -253,9 +253,9 @@ def test_no_block_escapes_a_trim_that_is_under_way(monkeypatch):
     monkeypatch.setattr(index, "_SWEEP_SLICE_BLOCKS", 1)
     with World() as world:
         _, node = fill_a_follower(world)
-        client, context = world.client(), world.roles[world.leader].term.context
-        instance = context.index.catalog.named("one")
-        sweep = context.index.sweep(index.PartFilter(before_generation=context.index.next_generation), instance)
+        client, term = world.client(), world.roles[world.leader].term
+        instance = term.index.catalog.named("one")
+        sweep = term.index.sweep(index.PartFilter(before_generation=term.index.next_generation), instance)
         next(sweep)
         report = begin_drain(world, node)
         world.run_for(3.0)

@@ -13,7 +13,7 @@ import pytest
 
 import kvcluster
 from kvcluster import ClientErrorCode
-from kvcluster._manager.consensus.election import LEASE_S
+from kvcluster._manager.consensus.lease import LEASE_S
 from kvcluster._ray.private_ray.local import LocalRay
 from tests.faults.client import BLOCK_BYTES, NUM_BLOCKS, get, keys_of, open_cache, put
 from tests.faults.hosts import ROOT

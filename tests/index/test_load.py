@@ -7,13 +7,13 @@ from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.records import ENTRY, HAS_PARENT
 from kvcluster._index.queries import locate
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.index import Index
+from kvcluster._manager.index import Index, IndexMemory
 
 NUM_POOLS = 3
 
 
 def new_index():
-    index = Index("lru", max_parts=1 << 16, first_generation=1 << 20)
+    index = Index(IndexMemory.reserve("lru", max_parts=1 << 16), first_generation=1 << 20)
     definition = InstanceDefinition("", "", 1, [("a", 64), ("b", 64)], {}, [], 0)
     index.catalog.update(State(run_id="", groups={"": Group()}, instances={"": Instance(1, definition)}))
     for pool in range(NUM_POOLS):

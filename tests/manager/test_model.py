@@ -97,13 +97,8 @@ class Machine(RuleBasedStateMachine):
         model.touch(names)
 
         write_id, node, owner = str(next(self.ids)), str(keys[0] % 4), Client() if "specs" in options else None
-        request = m.StartWrite(
-            **self.about(instance, keys),
-            write_id=write_id,
-            timeout_s=ttl_s,
-            node_id=node,
-            **{"spec_groups": []} | options,
-        )
+        start = m.StartWrite if owner is None else m.StartPut
+        request = start(**self.about(instance, keys), write_id=write_id, timeout_s=ttl_s, node_id=node, **options)
         reply = self.rig.ask(request, owner)
         group, quota = GROUP_OF[instance], self.quotas[GROUP_OF[instance]]
         is_over_quota = quota is not None and model.used_bytes(group) > quota
@@ -175,8 +170,9 @@ class Machine(RuleBasedStateMachine):
     def finish(self, which, success):
         write = self.writes.pop(which % len(self.writes))
         is_written = dict(zip(sorted({part.position for part in write.parts}), success, strict=False))
+        finish = m.FinishWrite if write.owner is None else m.FinishPut
         self.do(
-            m.FinishWrite(
+            finish(
                 instance_id=write.instance,
                 write_id=write.write_id,
                 success=bytes(is_written.values()),
@@ -333,7 +329,7 @@ class Machine(RuleBasedStateMachine):
             for group in self.quotas:
                 self.do(m.SetGroup(name=group, quota_bytes=0, key_hash="sha256"))
             assert not any(pool.parts for pool in self.rig.pools)
-            assert self.rig.manager.term.context.index.table.tree.totals["num_blocks"][0] == 0
+            assert self.rig.manager.term.index.table.tree.totals["num_blocks"][0] == 0
 
 
 def pinned_bytes(pins):

@@ -50,7 +50,7 @@ def test_a_term_ends_before_its_generations_do_and_its_index_is_freed():
     with LocalCluster() as cluster:
         cache, epoch = cluster.cache(), cluster.status().leader.epoch
         cache.put([1], blocks_for([1], 4096))
-        index = weakref.ref(cluster.managers[0]._manager.term.context.index)
+        index = weakref.ref(cluster.managers[0]._manager.term.index)
         gc.disable()
         try:
             index().next_generation = ((epoch + 1) << GENERATION_EPOCH_SHIFT) - 1000

@@ -27,7 +27,7 @@ def test_a_manager_that_cannot_hear_the_new_leader_lets_it_finish_reading(monkey
 
 
 def test_a_pool_has_longer_to_answer_the_more_parts_there_are(monkeypatch):
-    monkeypatch.setattr(membership, "_GREETING_PATIENCE_PER_PART_S", 1.0 / len(KEYS))
+    monkeypatch.setattr(membership, "_GREETING_TIMEOUT_PER_PART_S", 1.0 / len(KEYS))
     with World(num_hosts=1) as world:
         client = put_on(world, "host-0")
         world.run_for(1.0)

@@ -3,6 +3,7 @@ import psutil
 import pytest
 
 from kvcluster import Config
+from kvcluster._manager.index import Index
 from kvcluster._manager.spare_index import SpareIndex
 from tests.harness import LocalCluster, blocks_for, wait_until
 
@@ -14,7 +15,7 @@ def test_it_takes_the_memory_that_the_leader_has_and_no_more(policy):
     for _ in range(200):
         spare.grow_towards(1_000_000)
     assert 70 <= (process.memory_info().rss - before_bytes) / 1_000_000 <= 130
-    assert spare.take(5).next_generation == 5
+    assert Index(spare.take(), first_generation=5).next_generation == 5
 
 
 def test_a_standby_that_has_prepared_serves_every_block():

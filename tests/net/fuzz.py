@@ -32,6 +32,7 @@ SPARE_MEMORY_BYTES = 1 << 30
 MESSAGES = {info.cls: info for info in types.type_info(codec.decoder.type).types}
 TO_MANAGER = [m.Query, m.StartWrite, m.FinishWrite, m.Inspect, m.Remove, m.Trim, m.Pin, m.ReportBad, m.Register]
 TO_MANAGER += [admin_messages.Explain, admin_messages.ListPins, admin_messages.ChangePins, m.GetStatus]
+TO_MANAGER += [m.StartPut, m.FinishPut]
 TO_POOL = [m.Open, m.Close, m.Put, m.Read]
 ORDERS = [m.Change, m.Change, m.Commit, m.Scan, m.Sync, m.Heartbeat]
 EDGES = [sign * 2**bits + step for bits in (8, 15, 16, 20, 31, 32, 43, 62) for sign in (1, -1) for step in (-1, 0)]

@@ -257,6 +257,6 @@ class Client:
         if not isinstance(request, m.KeysRequest | m.Trim | m.RemoveInstance) or isinstance(reply, m.LeaderInfo):
             return
         self._uid, self._epoch = getattr(request, "uid", 0), reply.epoch
-        if self._grant and isinstance(request, m.StartWrite) and isinstance(reply, m.Located):
+        if self._grant and isinstance(request, m.StartPut | m.StartWrite) and isinstance(reply, m.Located):
             pools = reply.pools or self.stub.shared_session.pools.current.by_number.values()
             self._grant(np.frombuffer(reply.rows, ROW), {pool.number: pool for pool in pools})

@@ -22,6 +22,7 @@ _CHAIN_BLOCKS = 4
 _TINY_BYTES = 4096
 _STRUCK_MESSAGES = (m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close)
 _STRUCK_MESSAGES += (m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance, m.Register, m.Pin)
+_STRUCK_MESSAGES += (m.StartPut, m.FinishPut)
 
 
 class Outcome(NamedTuple):

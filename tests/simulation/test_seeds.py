@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from kvcluster._client.transfer import transfers
-from kvcluster._manager.consensus.election import Election
+from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
 from kvcluster._manager.index import Index
-from kvcluster._manager.serving.writes import Writes
+from kvcluster._manager.serving.open_writes import OpenWrites
 from kvcluster._pool.memory.directory import Directory
 from kvcluster._pool.pool import Pool
 from tests.simulation.scenario import run_seed
@@ -72,7 +72,7 @@ def without_checksums(patch):
 
 
 def without_the_lease(patch):
-    patch.setattr(Election, "has_lease", lambda _: True)
+    patch.setattr(Lease, "is_valid", lambda _: True)
 
 
 def without_the_writers_hold(patch):
@@ -92,7 +92,7 @@ def without_the_writers_hold(patch):
 
 
 def without_the_writes_timeout(patch):
-    patch.setattr(Writes, "expire", lambda _: None)
+    patch.setattr(OpenWrites, "expire", lambda _: None)
 
 
 @pytest.mark.parametrize(

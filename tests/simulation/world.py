@@ -35,6 +35,7 @@ from kvcluster._core.records import ROW, STORED
 from kvcluster._core.run import Node, Run
 from kvcluster._manager.manager import Manager
 from kvcluster._pool import service as pool_service
+from kvcluster._tair.leader.plugin import shared_files
 from tests.simulation.client import Client
 from tests.simulation.disks import Disks, saved_state
 from tests.simulation.fakes import STORE_HOST, FakeReactor, FakeStore, gather
@@ -138,16 +139,16 @@ class World:
         """Whether there is one leader, and it serves with every pool."""
         leaders = self.leaders()
         term = self.roles[leaders[0]].term if len(leaders) == 1 else None
-        return term is not None and len(term.links.serving()) == len(self.hosts) and not term.not_ready_reason()
+        return term is not None and len(term.pools.serving()) == len(self.hosts) and not term.not_ready_reason()
 
     @property
     def state(self):
         """The cluster's state, as the newest leader has it."""
-        return self.roles[self.leader].term.context.election.state
+        return self.roles[self.leader].state
 
     @property
     def index(self):
-        return self.roles[self.leader].term.context.index
+        return self.roles[self.leader].term.index
 
     def directory(self, index):
         service = self.roles.get(self.processes[f"pool-{index}"])
@@ -184,7 +185,7 @@ class World:
             reactor = FakeReactor(self.wires, process, port)
             me = Announcement(process.name, reactor.address, host.node_id, next(self._numbers))
             announce_manager(store, me)
-            manager = Manager(run, me, store, reactor, Random(self.random.getrandbits(64)))
+            manager = Manager(run, me, store, reactor, Random(self.random.getrandbits(64)), shared_files)
             reactor.start(manager)
             return manager
 

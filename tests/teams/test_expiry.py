@@ -4,7 +4,6 @@ import numpy as np
 
 from kvcluster import Config
 from kvcluster._core.definition import InstanceDefinition
-from kvcluster._manager.feature import Feature
 from kvcluster._protocol import messages as m
 from kvcluster._publisher.metrics import totals
 from tests.events.support import PublishedCluster, put
@@ -27,7 +26,7 @@ class Registry:
         for _ in range(4 * duration_s):
             meanwhile()
             self.rig.advance(0.25)
-        return set(self.rig.manager.term.context.election.state.instances)
+        return set(self.rig.manager.state.instances)
 
 
 def test_only_an_instance_with_no_blocks_pins_or_calls_expires():
@@ -36,9 +35,7 @@ def test_only_an_instance_with_no_blocks_pins_or_calls_expires():
     ask(m.StartWrite(uid=uids["filled"], keys=KEYS, write_id="write", timeout_s=60))
     ask(m.FinishWrite(instance_id="filled", write_id="write", call_id=1))
     ask(m.Pin(uid=uids["pinned"], keys=KEYS, ttl_s=10.0))
-    elsewhere = Feature()
-    elsewhere.keeps_alive = lambda uid: uid == uids["in files"]
-    registry.rig.manager.term._features.append(elsewhere)
+    registry.rig.manager.term.plugin.may_have_blocks = lambda uid: uid == uids["in files"]
 
     def query():
         assert ask(m.Query(uid=uids["asked"], keys=KEYS, query_type=2)).count == 0

@@ -14,7 +14,7 @@ from tests.harness import LocalCluster, blocks_for, wait_until
 
 
 def test_a_standby_takes_over_and_busy_clients_lose_nothing(monkeypatch):
-    monkeypatch.setattr(handover, "_WRITE_PATIENCE_S", 10.0)  # A loaded machine must not fail this.
+    monkeypatch.setattr(handover, "_WRITE_TIMEOUT_S", 10.0)  # A loaded machine must not fail this.
     with LocalCluster(num_managers=3, memory_bytes=16 << 20) as cluster:
         cache, is_done, results = cluster.cache(block_bytes=64), threading.Event(), []
 
@@ -49,10 +49,11 @@ def test_the_successor_can_be_named_and_a_standby_has_nothing_to_hand_over():
 
 def test_a_standby_on_a_draining_node_is_the_last_choice():
     peers = [Peer(Announcement(name, "", f"node of {name}", 0)) for name in "ab"]
-    election = SimpleNamespace(ready_standbys=lambda: peers, state=SimpleNamespace(drains={"node of a"}))
-    feature = handover.HandingOver(SimpleNamespace(election=election, reactor=SimpleNamespace(now_s=None)), int)
-    assert feature._standbys(HandOver(leader="", successor="", stay_out_s=0)) == peers[::-1]
-    assert feature._standbys(HandOver(leader="", successor="a", stay_out_s=0)) == peers[:1]
+    store = SimpleNamespace(state=SimpleNamespace(drains={"node of a"}))
+    election = SimpleNamespace(ready_standbys=lambda: peers, store=store)
+    handing_over = handover.Handover(election, float, int)
+    assert handing_over._standbys(HandOver(leader="", successor="", stay_out_s=0)) == peers[::-1]
+    assert handing_over._standbys(HandOver(leader="", successor="a", stay_out_s=0)) == peers[:1]
 
 
 def test_the_old_leader_stays_out_for_as_long_as_asked():
@@ -75,7 +76,7 @@ def test_the_leader_stays_and_takes_writes_again_if_the_standby_does_not_campaig
 
 
 def test_without_a_standby_the_leader_stays(monkeypatch):
-    monkeypatch.setattr(handover, "_STANDBY_PATIENCE_S", 0.0)
+    monkeypatch.setattr(handover, "_STANDBY_TIMEOUT_S", 0.0)
     with LocalCluster() as cluster:
         leader = cluster.status().leader
         with pytest.raises(KVClusterError, match="no standby can take over"):

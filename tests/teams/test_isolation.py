@@ -23,6 +23,7 @@ from tests.teams.support import Team
 KEYS = [1, 2, 3]
 OK, UNKNOWN = ClientErrorCode.ER_OK, ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
 OWN_DATA = {m.Query, m.StartWrite, m.FinishWrite, m.Inspect, m.Remove, m.Trim, m.Pin, m.ReportBad, m.Counts}
+OWN_DATA |= {m.StartPut, m.FinishPut}
 OWN_REGISTRY = {m.Register, m.Describe, m.RemoveInstance, m.GetStatus, a.ListPins, a.ChangePins, a.Explain}
 # All else must be refused, so a message that is added later fails here if it is let through.
 OPEN_TO_GROUPS = {
@@ -58,7 +59,7 @@ def test_no_message_of_any_type_reaches_another_group(cluster, server):
         **dict.fromkeys(("instance_id", "listed_id"), lambda: values.rng.choice([victim.listed_id, "private-model"])),
     }
     assert cluster.publisher.drain(60)
-    state = cluster.managers[int(status.leader.name[-1])]._manager._election.state
+    state = cluster.managers[int(status.leader.name[-1])]._manager.state
 
     for kind, info in MESSAGES.items():
         for _ in range(8 if kind in OPEN_TO_GROUPS[server] else 2):
@@ -79,7 +80,7 @@ def test_no_message_of_any_type_reaches_another_group(cluster, server):
                 assert not any(getattr(reply, "rows", b"")) and not any(getattr(reply, "found", b"")), (request, reply)
                 assert not getattr(reply, "cause", "")
 
-    assert cluster.managers[int(status.leader.name[-1])]._manager._election.state == state
+    assert cluster.managers[int(status.leader.name[-1])]._manager.state == state
     assert cluster.status().pools == status.pools and victim.num_readable(KEYS) == 3
     assert victim.stub.finish_write_cache("", "private-model", write_id, 1) is OK
 
@@ -174,16 +175,8 @@ def test_a_team_cannot_swell_the_events_that_it_shares_a_queue_with(cluster):
     claim = read_secret(team.secret).claim
     for request in (
         m.Query(trace_id=long, uid=team.uid, keys=keys, query_type=2, mask=long.encode()),
-        m.StartWrite(
-            trace_id=long,
-            uid=team.uid,
-            keys=keys,
-            write_id="swollen",
-            timeout_s=60,
-            node_id=long,
-            spec_groups=[long],
-            specs=[0],
-        ),
+        m.StartPut(trace_id=long, uid=team.uid, keys=keys, write_id="swollen", timeout_s=60, node_id=long, specs=[0]),
+        m.StartWrite(trace_id=long, uid=team.uid, keys=keys, write_id="swollen", timeout_s=60, node_id=long),
         m.FinishWrite(trace_id=long, instance_id="llama", write_id="swollen", call_id=1),
     ):
         term.teams.confine(claim, request)

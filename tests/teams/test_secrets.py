@@ -108,8 +108,7 @@ def test_a_group_cannot_swell_the_registry(cluster, monkeypatch):
 
 def test_raising_a_secrets_version_outlasts_the_last_leader_as_a_rotation_does():
     rig = Rig(Config(num_managers=1, policy="lru", max_blocks=64), [1 << 20])
-    context = rig.manager.term.context
-    context.old_lease_end_s = context.reactor.now_s() + 1
+    rig.manager._election.lease.old_lease_end_s = rig.now_s() + 1
     rig.manager.on_message(
         client := Client(),
         m.SetGroup(name="default", quota_bytes=None, key_hash="sha256", call_id=1, min_secret_version=1),

@@ -203,7 +203,7 @@ class Cache:
         session, deadline_s = self._session, self._deadline_s()
         known, write_id = session.pools.current, session.new_write_id()
         node_id = known.own_node_id if self._node_id is None else self._node_id
-        start = m.StartWrite(
+        start = m.StartPut(
             keys=blob(all_keys),
             write_id=write_id,
             timeout_s=self.call_timeout_s,
@@ -270,12 +270,11 @@ class Cache:
             self.meter.record_fault(transfer.problem or "a pool refused a write, which had expired or been cancelled")
             positions = rows["position"]
             success = (~np.isin(np.unique(positions), positions[outcomes != MOVED])).tobytes()
-        request = m.FinishWrite(
+        request = m.FinishPut(
             instance_id=self._registered_id,
             write_id=write_id,
             success=success,
             call_id=self._session.new_call_id(),
-            is_stored=True,
         )
         self._session.call(request, m.Done, deadline_s)
         return 0 if success is None else success.count(0)

@@ -41,7 +41,7 @@ class Policy(Protocol):
         """
 
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
-        """How much each of these live blocks deserves to stay. Only the order matters."""
+        """How much each of these live blocks is worth keeping. Only the order matters."""
 
     def worth(self, queue: int) -> float:
-        """How much the queue's next victim deserves to stay. Only the order among queues matters."""
+        """How much the queue's next victim is worth keeping. Only the order among queues matters."""

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvcluster._core.errors import KVClusterError
+from kvcluster._manager.admin.registry import Registry
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.consensus.state import State
-from kvcluster._manager.context import Context
-from kvcluster._manager.feature import Feature
-from kvcluster._manager.tasks import Chore, Task
+from kvcluster._manager.index import Index
+from kvcluster._manager.pools.connections import PoolConnections
+from kvcluster._manager.tasks import Task
 
 _LONGEST_INTERVAL_S = 60.0
 _INSTANCES_PER_SLICE = 256
@@ -22,21 +23,24 @@ class _Idle(NamedTuple):
     unseen_pools: frozenset[str]
 
 
-class Expiry(Feature):
-    """Idle time is not stored, so each term counts it from its own start."""
+class Expiry:
+    """`check` is a periodic task. Idle time is not stored, so each term counts it from its own start."""
 
-    def __init__(self, context: Context, is_kept_alive: Callable[[int], bool]) -> None:
-        self._context, self._index, self._now_s = context, context.index, context.reactor.now_s
-        self._is_kept_alive = is_kept_alive
-        self._patience_s = context.config.forget_instance_after_s
-        interval_s = min(_LONGEST_INTERVAL_S, self._patience_s / 4)
+    def __init__(
+        self,
+        index: Index,
+        pools: PoolConnections,
+        registry: Registry,
+        now_s: Callable[[], float],
+        timeout_s: float,
+        is_kept_alive: Callable[[int], bool],
+    ) -> None:
+        self._index, self._pools, self._registry = index, pools, registry
+        self._now_s, self._timeout_s, self._is_kept_alive = now_s, timeout_s, is_kept_alive
         self._idle: dict[int, _Idle] = {}
-        self._checking = Chore(context.tasks, self._check, interval_s, due_s=self._now_s() + interval_s)
+        self.interval_s = min(_LONGEST_INTERVAL_S, timeout_s / 4)
 
-    def on_tick(self) -> None:
-        self._checking.start_if_due(self._now_s())
-
-    def _check(self) -> Task[None]:
+    def check(self) -> Task[None]:
         instances = list(self._index.catalog.by_uid.values())
         earlier, self._idle = self._idle, {}
         for start in range(0, len(instances), _INSTANCES_PER_SLICE):
@@ -48,8 +52,7 @@ class Expiry(Feature):
                 yield from self._remove(overdue[start : start + _MAX_REMOVALS_PER_CHANGE])
 
     def _note_idle(self, instances: list[ListedInstance], earlier: dict[int, _Idle]) -> None:
-        serving = {link.pool_id for link in self._context.links.serving()}
-        fresh = _Idle(self._now_s(), frozenset(self._context.election.state.members.keys() - serving))
+        fresh = _Idle(self._now_s(), frozenset(self._pools.absent_members()))
         for instance in instances:
             if not self._is_alive(instance):
                 since_s, unseen_pools = earlier.get(instance.uid, fresh)
@@ -62,7 +65,7 @@ class Expiry(Feature):
 
     def _is_overdue(self, instance: ListedInstance) -> bool:
         idle = self._idle.get(instance.uid)
-        return idle is not None and not idle.unseen_pools and idle.since_s + self._patience_s <= self._now_s()
+        return idle is not None and not idle.unseen_pools and idle.since_s + self._timeout_s <= self._now_s()
 
     def _remove(self, instances: list[ListedInstance]) -> Task[None]:
         def edit(state: State) -> State:
@@ -71,5 +74,4 @@ class Expiry(Feature):
                     state = state.without_instance(instance.definition.instance_id)
             return state
 
-        yield from self._context.election.change_state(edit)
-        yield from self._context.save_registry()
+        return self._registry.change(edit)

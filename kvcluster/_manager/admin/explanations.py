@@ -4,46 +4,36 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvcluster._core import limits
-from kvcluster._core.errors import invalid_argument
 from kvcluster._core.types import Int64Array
-from kvcluster._manager.catalog import ListedInstance
-from kvcluster._manager.context import Context
-from kvcluster._manager.feature import Feature, SlowHandlers
+from kvcluster._manager.catalog import ListedInstance, checked_keys
+from kvcluster._manager.index import Index
+from kvcluster._manager.pools.connections import PoolConnections
 from kvcluster._manager.tasks import Task
 from kvcluster._protocol.admin_messages import Explain, Explained
-from kvcluster._protocol.messages import array
 
 _MAX_OTHER_INSTANCES = 8
 _INSTANCES_PER_SLICE = 64
 
 
-class Explanations(Feature):
-    def __init__(self, context: Context, has_blocks_elsewhere: Callable[[int], bool]) -> None:
-        self._context, self._index, self._has_blocks_elsewhere = context, context.index, has_blocks_elsewhere
+class Explanations:
+    def __init__(self, index: Index, pools: PoolConnections, has_blocks_elsewhere: Callable[[int], bool]) -> None:
+        self._index, self._pools, self._has_blocks_elsewhere = index, pools, has_blocks_elsewhere
 
-    def slow_handlers(self) -> SlowHandlers:
-        return {Explain: self._explain}
-
-    def _explain(self, request: Explain) -> Task[Explained]:
+    def explain(self, request: Explain) -> Task[Explained]:
         instance = self._index.catalog.named(request.instance_id, request.for_group)
-        keys = array(request.keys, np.int64)
-        if len(keys) > limits.MAX_KEYS_PER_CALL:
-            raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
+        keys = checked_keys(request.keys)
         blocks = self._index.find(instance, keys)
         is_hit = self._index.table.tree.blocks["num_serving_specs"][blocks] >= instance.num_specs
         num_hits = len(keys) if is_hit.all() else int(is_hit.argmin())
-        serving = {link.pool_id for link in self._context.links.serving()}
         stored, being_written = self._specs_of(instance, int(blocks[num_hits]) if num_hits < len(keys) else 0)
         reply = Explained(
-            epoch=self._context.epoch,
             listed_id=instance.definition.instance_id,
             num_hits=num_hits,
             num_cached_later=int(np.count_nonzero(is_hit[num_hits:])),
             stored_specs=stored,
             specs_being_written=being_written,
             other_instances=[],
-            num_absent_pools=len(self._context.election.state.members.keys() - serving),
+            num_absent_pools=len(self._pools.absent_members()),
             was_trimmed=instance.was_trimmed,
             has_blocks_elsewhere=self._has_blocks_elsewhere(instance.uid),
         )
@@ -53,15 +43,9 @@ class Explanations(Feature):
 
     def _specs_of(self, instance: ListedInstance, block: int) -> tuple[list[str], list[str]]:
         """The names of a block's specs that are stored, and of the others that are being written."""
-        table, stored, listed = self._index.table, set(), set()
-        part = int(table.tree.blocks["first_part"][block])
-        while part:
-            name = instance.definition.specs[int(table.parts["spec"][part])][0]
-            if not table.parts["is_held_back"][part]:
-                listed.add(name)
-            if table.parts["is_serving"][part]:
-                stored.add(name)
-            part = int(table.parts["next"][part])
+        parts, specs = self._index.table.parts[list(self._index.parts_of(block))], instance.definition.specs
+        listed = {specs[part["spec"]][0] for part in parts}
+        stored = {specs[part["spec"]][0] for part in parts if part["is_serving"]}
         return sorted(stored), sorted(listed - stored)
 
     def _others_with(self, key: Int64Array, instance: ListedInstance, for_group: str) -> Task[list[str]]:

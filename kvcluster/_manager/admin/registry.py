@@ -1,9 +1,11 @@
 """Changes to groups and instances."""
 
 import contextlib
+import json
 from collections.abc import Callable
 from functools import partial
 from itertools import chain, count
+from random import Random
 from typing import get_args
 
 from msgspec import msgpack
@@ -15,11 +17,16 @@ from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argu
 from kvcluster._core.group_secrets import SecretVersions, listed_id
 from kvcluster._core.run import Run
 from kvcluster._core.settings.config import DEFAULT_GROUP, KeyHash
-from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
+from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.context import Context
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.index import Index
+from kvcluster._manager.plugin import Plugin
+from kvcluster._manager.pools.connections import PoolConnections
+from kvcluster._manager.tasks import Task, Tasks
+from kvcluster._manager.telemetry.recorder import Recorder
+from kvcluster._protocol import messages as m
 
 # A definition's fields under the names that tair-kvcache's errors use.
 _IDENTITY = {
@@ -32,94 +39,123 @@ _IDENTITY = {
 
 
 class Registry:
-    def __init__(self, context: Context, run: Run) -> None:
-        self._context, self._election, self._catalog = context, context.election, context.index.catalog
+    def __init__(
+        self,
+        run: Run,
+        index: Index,
+        pools: PoolConnections,
+        store: StateStore,
+        lease: Lease,
+        tasks: Tasks,
+        recorder: Recorder,
+        plugin: Plugin,
+        random: Random,
+    ) -> None:
+        self._run, self._index, self._catalog, self._pools = run, index, index.catalog, pools
+        self._store, self._lease, self._tasks, self._recorder = store, lease, tasks, recorder
+        self._plugin, self._random = plugin, random
+        storage = {"type": "kvcluster", "is_available": True, "global_unique_name": run.config.name, "storage_spec": {}}
+        self._storage_configs = json.dumps([storage])
         self._num_being_swept = 0
-        self._record_secret_versions, self._is_secret_generated = run.record_secret_versions, run.is_secret_generated
         # The versions that this term has recorded for later runs, and those that it last saw in the state.
         self._recorded_versions: dict[str, int] = {}
         self._seen_versions: dict[str, int] = {}
 
     def on_state(self) -> None:
-        for instance in self._catalog.update(self._election.state):
-            self._context.tasks.start(self._sweep_out(instance))
-        self._context.recorder.on_state()
+        for instance in self._catalog.update(self._store.state):
+            self._tasks.start(self._sweep_out(instance))
+        self._recorder.follow(self._catalog.by_uid)
         # Under a new admin secret, the versions that a run inherits end no secret that anyone has had.
-        if not self._is_secret_generated and self._election.state.secret_versions != self._seen_versions:
-            self._seen_versions = self._election.state.secret_versions
-            self._context.tasks.start(self._record_if_possible())
+        if not self._run.is_secret_generated and self._store.state.secret_versions != self._seen_versions:
+            self._seen_versions = self._store.state.secret_versions
+            self._tasks.start(self._record_if_possible())
 
     def _record_if_possible(self) -> Task[None]:
-        """Versions also rise without a request: by the configuration, a disk tier's state or an earlier release."""
+        """Record versions that rose without a request, such as by the configuration or a disk tier's state."""
         with contextlib.suppress(OSError):
-            yield from self._record(self._election.state)
+            yield from self._record(self._store.state)
 
     def _record(self, state: State) -> Task[None]:
         """Raises `OSError` unless later runs will know which secrets have ended in this state."""
-        if self._record_secret_versions is None or state.secret_versions == self._recorded_versions:
+        if self._run.record_secret_versions is None or state.secret_versions == self._recorded_versions:
             return
         versions = SecretVersions(dict.fromkeys(state.groups, 0) | state.secret_versions, state.first_secret_version)
-        outcome: list[OSError | None] = []
-        job = partial(self._record_secret_versions, versions)
-        self._context.reactor.offload_apart(job, outcome.append, outcome.append)
-        yield outcome.__len__
-        if outcome[0] is not None:
-            raise outcome[0]
+        yield from self._tasks.offload(partial(self._run.record_secret_versions, versions), may_hang=True)
         self._recorded_versions = state.secret_versions
 
     def _sweep_out(self, instance: ListedInstance) -> Task[None]:
         self._num_being_swept += 1
-        yield None
-        yield from self._context.index.sweep(PartFilter(), instance)
+        yield from self._index.sweep_out(instance)
         self._num_being_swept -= 1
-        self._catalog.release(instance)
         self.on_state()
 
-    def register(self, definition: InstanceDefinition, is_by_group: bool) -> Task[str]:
-        """Returns the instance's listed id."""
+    def change(self, edit: Callable[[State], State]) -> Task[None]:
+        yield from self._store.change(edit)
+        yield from self._save()
+
+    def _save(self, must_succeed: bool = False) -> Task[None]:
+        """Save the registry in the places that outlive the GCS."""
+        yield from self._pools.save_state(must_succeed)
+        yield from self._plugin.save_registry(must_succeed)
+
+    def describe(self, instance_id: str, for_group: str) -> m.Registration:
+        instance = self._catalog.named(instance_id, for_group)
+        definition, key_hash = replace(instance.definition, instance_id=instance_id), instance.group.key_hash
+        return m.Registration(
+            uid=instance.uid, key_hash=key_hash, definition=definition, storage_configs=self._storage_configs
+        )
+
+    def register(self, request: m.Register) -> Task[m.Registration]:
+        definition, is_by_group = request.definition, bool(request.for_group)
         check_definition(definition)
 
         def edit(state: State) -> State:
-            return _with_instance(state, self._context.random.randrange(1, 1 << 62), definition, is_by_group)
+            return _with_instance(state, self._random.randrange(1, 1 << 62), definition, is_by_group)
 
         def listed() -> str:
-            existing = _registered_as(self._election.state, definition, is_by_group)
+            existing = _registered_as(self._store.state, definition, is_by_group)
             return "" if existing is None else existing.definition.instance_id
 
         # A removal that overtakes the registration counts as having come before it.
-        while edit(self._election.state) is not self._election.state:
-            yield from self._election.change_state(edit)
-            yield from self._context.save_registry()
+        while edit(self._store.state) is not self._store.state:
+            yield from self.change(edit)
             yield lambda: not self._num_being_swept or listed() in self._catalog.by_id
-        return listed()
+        instance = self._catalog.named(listed())
+        instance.is_used = True
+        return self.describe(instance.id_for(request.for_group), request.for_group)
 
     def remove_instance(self, instance_id: str) -> Task[None]:
-        state = self._election.state
+        state = self._store.state
         # A repeat after a failover finds the instance gone, and still has to see the removal through.
         if instance_id not in state.instances and instance_id not in state.removed_ids:
             raise unknown_instance(instance_id)
-        yield from self._election.change_state(lambda state: state.without_instance(instance_id))
+        yield from self._store.change(lambda state: state.without_instance(instance_id))
         yield lambda: not self._num_being_swept
-        confirmed = yield from self._context.links.sync()
-        yield from self._context.save_registry(must_succeed=True)
-        if self._election.state.members.keys() - confirmed:
-            yield from self._context.wait_for_old_lease()
+        confirmed = yield from self._pools.sync()
+        yield from self._save(must_succeed=True)
+        if self._store.state.members.keys() - confirmed:
+            yield from self._lease.wait_for_old_lease()
 
-    def set_group(self, name: str, group: Group, min_secret_version: int, is_configured: bool) -> Task[None]:
+    def set_group(self, request: m.SetGroup) -> Task[None]:
+        name, group, min_secret_version = (
+            request.name,
+            Group(request.quota_bytes, request.key_hash),
+            request.min_secret_version,
+        )
         _check_version(min_secret_version)
 
         def edit(state: State) -> State:
             return with_group(state, name, group).with_secret_versions({name: min_secret_version})
 
-        ends_a_secret = min_secret_version > self._election.state.secret_versions.get(name, 0)
-        if ends_a_secret and not is_configured:
+        ends_a_secret = min_secret_version > self._store.state.secret_versions.get(name, 0)
+        if ends_a_secret and not request.is_configured:
             yield from self._end_secret(name, edit)
         else:
-            yield from self._election.change_state(edit)
+            yield from self._store.change(edit)
             if ends_a_secret:
                 yield from self._record_if_possible()
-        yield from self._context.index.reclaim()
-        yield from self._see_rotation_through() if ends_a_secret else self._context.save_registry()
+        yield from self._index.reclaim()
+        yield from self._wait_for_rotation() if ends_a_secret else self._save()
 
     def rotate_secret(self, name: str, version: int) -> Task[None]:
         _check_version(version)
@@ -129,12 +165,12 @@ class Registry:
             return state.with_secret_versions({name: version})
 
         yield from self._end_secret(name, edit)
-        yield from self._see_rotation_through()
+        yield from self._wait_for_rotation()
 
     def remove_group(self, name: str) -> Task[None]:
         if name == DEFAULT_GROUP:
             raise invalid_argument(f"the group {DEFAULT_GROUP!r} cannot be removed")
-        check_group(self._election.state, name)
+        check_group(self._store.state, name)
 
         def edit(state: State) -> State:
             if instances := _instances_in(state, name):
@@ -142,16 +178,16 @@ class Registry:
             return state.without_group(name)
 
         yield from self._end_secret(name, edit)
-        yield from self._see_rotation_through()
+        yield from self._wait_for_rotation()
 
     def _end_secret(self, name: str, edit: Callable[[State], State]) -> Task[None]:
         """The end is recorded before it takes effect, so that no restart can undo one that has."""
-        edited = edit(self._election.state)
+        edited = edit(self._store.state)
         try:
             yield from self._record(edited)
-            yield from self._election.change_state(edit)
+            yield from self._store.change(edit)
             # Another change may have raised the version meanwhile.
-            yield from self._record(self._election.state)
+            yield from self._record(self._store.state)
         except OSError as error:
             raise KVClusterError(
                 f"the secret of group {name!r} would work again after a restart, because {error}; set state_path to a "
@@ -159,11 +195,11 @@ class Registry:
                 f"{edited.secret_versions.get(name, 0)} in the configuration and running `up --apply`"
             ) from None
 
-    def _see_rotation_through(self) -> Task[None]:
+    def _wait_for_rotation(self) -> Task[None]:
         """Wait until no pool that can be reached, and no earlier leader, admits the old secret."""
-        yield from self._context.links.sync()
-        yield from self._context.save_registry()
-        yield from self._context.wait_for_old_lease()
+        yield from self._pools.sync()
+        yield from self._save()
+        yield from self._lease.wait_for_old_lease()
 
 
 def with_group(state: State, name: str, group: Group) -> State:

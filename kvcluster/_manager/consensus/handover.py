@@ -7,55 +7,45 @@ reads the pools' directories, and nothing is lost if the standby fails instead.
 from collections.abc import Callable
 
 from kvcluster._core.errors import KVClusterError, invalid_argument
-from kvcluster._manager.consensus.election import INVITATION_S, Peer
-from kvcluster._manager.context import Context
-from kvcluster._manager.feature import Feature, SlowHandlers
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.consensus.election import INVITATION_S, Election, Peer
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol.admin_messages import HandOver
 
 MAX_STAY_OUT_S = 3600.0
 # A new leader fails the open writes, so they get this long to finish first.
-_WRITE_PATIENCE_S = 0.25
+_WRITE_TIMEOUT_S = 0.25
 # A standby that has only just started, or whose term has only just ended, has yet to answer in this epoch.
-_STANDBY_PATIENCE_S = 1.0
+_STANDBY_TIMEOUT_S = 1.0
 
 
-class HandingOver(Feature):
-    def __init__(self, context: Context, count_open_writes: Callable[[], int]) -> None:
+class Handover:
+    def __init__(self, election: Election, tasks: Tasks, count_open_writes: Callable[[], int]) -> None:
         self.holds_back_writes = False
-        self._election, self._now_s = context.election, context.reactor.now_s
-        self._count_open_writes = count_open_writes
+        self._election, self._tasks, self._count_open_writes = election, tasks, count_open_writes
 
-    def slow_handlers(self) -> SlowHandlers:
-        return {HandOver: self._hand_over}
-
-    def _hand_over(self, request: HandOver) -> Task[None]:
+    def hand_over(self, request: HandOver) -> Task[None]:
         election = self._election
         if not 0 <= request.stay_out_s <= MAX_STAY_OUT_S:
             raise invalid_argument(f"stay_out_s must be from 0 to {MAX_STAY_OUT_S:g}, got {request.stay_out_s}")
         if election.me.name != request.leader or election.me.name == request.successor:
             return
-        yield from self._wait(lambda: self._standbys(request), _STANDBY_PATIENCE_S)
+        yield from self._tasks.wait_until(lambda: self._standbys(request), _STANDBY_TIMEOUT_S)
         while self.holds_back_writes:
             yield lambda: not self.holds_back_writes
         if not (standbys := self._standbys(request)):
             wanted = f"{request.successor!r:.80} is not a standby that" if request.successor else "no standby"
             raise KVClusterError(f"{wanted} can take over, so {election.me.name} still leads")
         self.holds_back_writes = True
-        yield from self._wait(lambda: not self._count_open_writes(), _WRITE_PATIENCE_S)
+        yield from self._tasks.wait_until(lambda: not self._count_open_writes(), _WRITE_TIMEOUT_S)
         election.stay_out(request.stay_out_s)
         election.invite(standbys[0])
         # Success ends the term, and this task with it.
-        yield from self._wait(lambda: False, INVITATION_S)
+        yield from self._tasks.wait_until(lambda: False, INVITATION_S)
         self.holds_back_writes = False
         election.stay_out(0.0)
         raise KVClusterError(f"{standbys[0].announcement.name} did not take over, so {election.me.name} still leads")
 
     def _standbys(self, request: HandOver) -> list[Peer]:
-        """Those on a node that is being drained come last."""
+        """The standbys that could take over. Those on a node that is being drained come last."""
         peers = [peer for peer in self._election.ready_standbys() if request.successor in ("", peer.announcement.name)]
-        return sorted(peers, key=lambda peer: peer.announcement.node_id in self._election.state.drains)
-
-    def _wait(self, condition: Callable[[], object], patience_s: float) -> Task[None]:
-        give_up_at_s = self._now_s() + patience_s
-        yield lambda: condition() or self._now_s() > give_up_at_s
+        return sorted(peers, key=lambda peer: peer.announcement.node_id in self._election.store.state.drains)

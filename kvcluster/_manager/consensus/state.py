@@ -1,5 +1,6 @@
 """All that a leader cannot rebuild from the pools' directories. It is small, and is stored whole at each change."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import msgspec
@@ -11,8 +12,8 @@ from kvcluster._core.announcements import Announcement
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.run import Run
 from kvcluster._core.settings.config import DEFAULT_GROUP
+from kvcluster._core.settings.shared_files import GroupPolicy, Storage
 from kvcluster._core.types import Int64Array
-from kvcluster._tair.leader.settings import FileSettings
 
 FORMAT_VERSION = 1
 # The version of a state that holds blocks back. Releases that know only version 1 would serve them, and so refuse it.
@@ -22,6 +23,7 @@ MAX_MISSED_KEYS = 1 << 18
 MAX_MISSED_REMOVALS = 256
 _MAX_MERGED_RUNS = 256
 _MAX_REMOVED_GROUPS = 1024
+_PRESET_POLICY = GroupPolicy()
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -104,6 +106,30 @@ class Restoration(msgspec.Struct, frozen=True):
     unwritten_uids: frozenset[int] = frozenset()
 
 
+class FileSettings(msgspec.Struct, frozen=True):
+    """The settings for blocks in shared files. Only the plug-in in `_tair/leader` acts on them."""
+
+    # This run, once it has taken over the registry that the preset storage keeps.
+    restored_in: str = ""
+    # All but the preset one, which the configuration names.
+    storages: dict[str, Storage] = {}
+    # By storage. Another manifest at the same path, such as on a node without the mount, has missed removals.
+    directory_ids: dict[str, str] = {}
+    # A group without an entry has the preset policy.
+    policies: dict[str, GroupPolicy] = {}
+    # By group: storages that are no longer candidates, but may still have its blocks.
+    former_candidates: dict[str, list[str]] = {}
+    # The instances that the gateway has registered. Its clients do that only once, so these never expire.
+    kept_uids: frozenset[int] = frozenset()
+
+    def policy_of(self, group: str) -> GroupPolicy:
+        return self.policies.get(group, _PRESET_POLICY)
+
+    def storages_of(self, group: str) -> list[str]:
+        """The names of all storages that may have the group's blocks. Some may not exist."""
+        return self.policy_of(group).candidates + self.former_candidates.get(group, [])
+
+
 class State(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
     run_id: str
@@ -114,7 +140,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     # Tells the leader's process from an earlier or later one of the same name.
     leader_token: int = 0
     groups: dict[str, Group]
-    # Those above 0, also of removed groups, so that a new group of the same name does not revive a secret.
+    # Only versions above 0. A removed group's is kept, so that a new group of its name does not revive a secret.
     secret_versions: dict[str, int] = {}
     # Where a new group's versions begin, once the oldest removed groups have had to be forgotten.
     first_secret_version: int = 0
@@ -154,7 +180,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
         return frozenset() if self.restoration is None else self.restoration.awaited_pools
 
     def with_secret_versions(self, lowest: dict[str, int]) -> Self:
-        """Versions only rise."""
+        """Raise the groups' secret versions to at least these. A version never falls."""
         raised = {name: version for name, version in lowest.items() if version > self.secret_versions.get(name, 0)}
         versions, first = self.secret_versions | raised, self.first_secret_version
         for name in [name for name in versions if name not in self.groups][:-_MAX_REMOVED_GROUPS]:
@@ -167,6 +193,10 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_missed(self, *removals: Removal) -> Self:
         return replace(self, missed_removals=bounded_record([*self.missed_removals, *removals]))
+
+    def with_missed_by(self, removal: Removal, pool_ids: Iterable[str]) -> Self:
+        """Record that these pools have missed a removal, unless its instance has gone."""
+        return self.with_missed(replace(removal, pools=frozenset(pool_ids))) if removal.uid in self.uids else self
 
     def with_applied(self, applied: list[Removal], pools: set[str]) -> Self:
         """Note that these pools have applied these removals."""
@@ -182,6 +212,9 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
         )
         state = self.with_applied(self.missed_removals, pool_ids)
         return replace(state, members=members, has_forgotten_members=True, restoration=restoration)
+
+    def without_drains(self, node_ids: set[str]) -> Self:
+        return replace(self, drains={node_id: each for node_id, each in self.drains.items() if node_id not in node_ids})
 
     def without_instance(self, instance_id: str) -> Self:
         instances = {name: instance for name, instance in self.instances.items() if name != instance_id}

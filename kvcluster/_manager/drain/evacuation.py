@@ -1,22 +1,22 @@
 """Emptying one node's pool: which blocks move when, where to, and when to give up."""
 
-import contextlib
 import math
 from collections.abc import Callable, Container
 
 import numpy as np
 from msgspec.structs import replace
 
-from kvcluster._core.errors import KVClusterError
 from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import Int32Array, Records
 from kvcluster._index import moves
 from kvcluster._index.table import MAX_SPARE_PARTS
+from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
-from kvcluster._manager.context import Context
-from kvcluster._manager.pools.links import Link, Phase
+from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.index import Index
+from kvcluster._manager.pools.connections import Phase, PoolConnection, PoolConnections
 from kvcluster._manager.pools.moves import Moves
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol.drain_messages import DrainProgress
 
 _BATCH_PARTS = 512
@@ -25,33 +25,35 @@ _MAX_BATCHES_IN_FLIGHT = 4
 _SCAN_SLICE_BLOCKS = 8192
 _ORDER_SLICE_BLOCKS = 2048
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.1, 1.0
-# About as long as Ray takes to restart a pool.
-_ABSENCE_PATIENCE_S = 10.0
-# Open writes may hold the room for a moment.
+# An absent pool is waited for about as long as Ray takes to restart one.
+_ABSENCE_TIMEOUT_S = 10.0
+# A pass that found no room is tried this often, since open writes may hold the room for a moment.
 _MAX_FRUITLESS_PASSES = 5
-# A target that has failed rests for this many times as long as the failure took.
-_REST_FACTOR, _MIN_REST_S = 4, 0.5
-
-
-def nodes_with_pools(context: Context) -> set[str]:
-    """Whether those serve, are joining or may yet return."""
-    linked = (link.announcement.node_id for link in context.links.by_id.values())
-    return {*linked, *(member.node_id for member in context.election.state.members.values())}
+# A target that has failed is avoided for this many times as long as the failure took.
+_BACKOFF_FACTOR, _MIN_BACKOFF_S = 4, 0.5
 
 
 class Evacuation:
-    """Runs in passes. Each orders what is left, hottest first, and a failure ends it, so that the order holds."""
+    """Moves a pool's blocks in passes, hottest first. A failure ends the pass, so that the next keeps that order."""
 
-    def __init__(self, context: Context, mover: Moves, node_id: str) -> None:
-        self.until_s = context.election.state.drains[node_id].until_s
-        self._context, self._moves, self._node_id = context, mover, node_id
-        self._election, self._index, self._links = context.election, context.index, context.links
-        self._now_s, self._pools = context.reactor.now_s, context.index.table.pools
+    def __init__(
+        self,
+        index: Index,
+        pools: PoolConnections,
+        mover: Moves,
+        store: StateStore,
+        lease: Lease,
+        tasks: Tasks,
+        node_id: str,
+    ) -> None:
+        self.until_s = store.state.drains[node_id].until_s
+        self._index, self._pools, self._moves, self._store, self._lease = index, pools, mover, store, lease
+        self._tasks, self._now_s, self._node_id, self._spaces = tasks, tasks.now_s, node_id, index.table.pools
         self._progress = DrainProgress()
         self._num_in_flight = 0
         self._has_failed = False
-        self._rests_until_s: dict[Link, float] = {}
-        context.tasks.start(self._run())
+        self._backoff_until_s: dict[PoolConnection, float] = {}
+        tasks.start(self._run())
 
     @property
     def is_over(self) -> bool:
@@ -69,8 +71,8 @@ class Evacuation:
             return replace(progress, problem="the node's pool is absent")
         return replace(progress, problem=progress.problem if progress.num_left else "")
 
-    def _count_left(self, source: Link) -> None:
-        space = self._pools[source.number]
+    def _count_left(self, source: PoolConnection) -> None:
+        space = self._spaces[source.number]
         self._progress.num_left = int(space["num_parts"] - space["num_spare_parts"])
         self._progress.left_bytes = int(space["used_bytes"] - space["spare_bytes"])
 
@@ -83,19 +85,18 @@ class Evacuation:
             if (source := self._source()) is None:
                 if self._is_joining():
                     seen_at_s = started_s
-                if self._node_id not in nodes_with_pools(self._context) or started_s > seen_at_s + _ABSENCE_PATIENCE_S:
+                if self._node_id not in self._pools.node_ids() or started_s > seen_at_s + _ABSENCE_TIMEOUT_S:
                     break
-            elif not self._pools["num_parts"][source.number]:
+            elif not self._spaces["num_parts"][source.number]:
                 self._count_left(source)
-                with contextlib.suppress(KVClusterError):
-                    yield from self._election.change_state(self._with_emptied_pool)
+                yield from self._store.try_change(self._with_emptied_pool)
                 break
             else:
                 is_stuck = yield from self._pass(source)
                 seen_at_s, num_fruitless = self._now_s(), num_fruitless + 1 if is_stuck else 0
             # A pass reads the whole index, so one that found nothing to do is not repeated at once.
             idle_s = self._now_s() - started_s if self._progress.num_moved == num_moved else 0.0
-            yield from self._pause(min(_MAX_PAUSE_S, max(_MIN_PAUSE_S, _REST_FACTOR * idle_s)))
+            yield from self._pause(min(_MAX_PAUSE_S, max(_MIN_PAUSE_S, _BACKOFF_FACTOR * idle_s)))
         self._progress.is_over = True
 
     def _pause(self, duration_s: float) -> Task[None]:
@@ -103,40 +104,40 @@ class Evacuation:
         yield lambda: self._now_s() >= resume_at_s
 
     def _is_wanted(self) -> bool:
-        drain = self._election.state.drains.get(self._node_id)
+        drain = self._store.state.drains.get(self._node_id)
         self.until_s = -math.inf if drain is None else drain.until_s
-        return self._context.reactor.wall_s() < self.until_s
+        return self._tasks.wall_s() < self.until_s
 
     def _has_moved_all(self) -> bool:
-        """Then the pool is about to be empty, which is worth recording also when the time has run out."""
-        if (source := self._source()) is None or self._node_id not in self._election.state.drains:
+        """Whether only superseded originals are left. The pool is then recorded as empty even after the timeout."""
+        if (source := self._source()) is None or self._node_id not in self._store.state.drains:
             return False
-        return bool(self._pools["num_parts"][source.number] == self._pools["num_spare_parts"][source.number])
+        return bool(self._spaces["num_parts"][source.number] == self._spaces["num_spare_parts"][source.number])
 
     def _is_emptied(self) -> bool:
-        drain = self._election.state.drains.get(self._node_id)
+        drain = self._store.state.drains.get(self._node_id)
         return drain is not None and drain.emptied_pool != ""
 
     def _is_joining(self) -> bool:
-        """Reading a large cluster's directories takes longer than an absent pool is waited for."""
-        links = (link for link in self._links.by_id.values() if link.announcement.node_id == self._node_id)
-        return any(link.phase in (Phase.GREETED, Phase.SCANNING) for link in links)
+        """Whether the pool is being scanned, which in a large cluster can outlast the timeout for an absent one."""
+        pools = (pool for pool in self._pools.by_id.values() if pool.announcement.node_id == self._node_id)
+        return any(pool.phase in (Phase.GREETED, Phase.SCANNING) for pool in pools)
 
-    def _source(self) -> Link | None:
-        link = self._links.by_number.get(self._links.number_on_node.get(self._node_id, NO_POOL))
-        return link if link is not None and link.phase is Phase.SERVING else None
+    def _source(self) -> PoolConnection | None:
+        pool = self._pools.by_number.get(self._pools.number_on_node.get(self._node_id, NO_POOL))
+        return pool if pool is not None and pool.phase is Phase.SERVING else None
 
     def _with_emptied_pool(self, state: State) -> State:
         source = self._source()
-        if source is None or self._pools["num_parts"][source.number] or self._node_id not in state.drains:
+        if source is None or self._spaces["num_parts"][source.number] or self._node_id not in state.drains:
             return state
         emptied = replace(state.drains[self._node_id], emptied_pool=source.pool_id)
         return replace(state, drains=state.drains | {self._node_id: emptied})
 
-    def _pass(self, source: Link) -> Task[bool]:
+    def _pass(self, source: PoolConnection) -> Task[bool]:
         """Returns whether nothing moved, and nothing is likely to."""
         assert source.number is not None
-        table, space, num_moved = self._index.table, self._pools[source.number], self._progress.num_moved
+        table, space, num_moved = self._index.table, self._spaces[source.number], self._progress.num_moved
         if space["num_parts"] == space["num_spare_parts"]:
             return False
         if space["num_parts"] == space["num_held_back_parts"]:
@@ -155,10 +156,10 @@ class Evacuation:
         is_waiting = self._has_failed or space["num_spare_parts"] > 0
         return has_left_some and not is_waiting and self._progress.num_moved == num_moved
 
-    def _may_go_on(self, source: Link) -> bool:
+    def _may_go_on(self, source: PoolConnection) -> bool:
         return not self._has_failed and not source.is_closed and self._is_wanted()
 
-    def _hottest_first(self, source: Link) -> Task[Int32Array]:
+    def _hottest_first(self, source: PoolConnection) -> Task[Int32Array]:
         assert source.number is not None
         table, found, heats = self._index.table, [np.zeros(0, np.int32)], [np.zeros(0)]
         num_rows = int(table.tree.totals["num_rows"][0])
@@ -166,16 +167,13 @@ class Evacuation:
             found.append(moves.blocks_in(table, source.number, start, min(num_rows, start + _SCAN_SLICE_BLOCKS)))
             heats.append(self._index.heat(found[-1]))
             yield None
-        result: list[Int32Array] = []
-        self._context.reactor.offload(
-            lambda: np.concatenate(found)[np.argsort(-np.concatenate(heats), kind="stable")],
-            result.append,
-            lambda _: result.append(found[0]),
-        )
-        yield result.__len__
-        return result[0]
 
-    def _move_in_order(self, blocks: Int32Array, source: Link) -> Task[bool]:
+        def sort() -> Int32Array:
+            return np.concatenate(found)[np.argsort(-np.concatenate(heats), kind="stable")]
+
+        return (yield from self._tasks.offload(sort))
+
+    def _move_in_order(self, blocks: Int32Array, source: PoolConnection) -> Task[bool]:
         """Returns whether some were left for want of room."""
         assert source.number is not None
         has_left_some, num_evictions = False, 0
@@ -188,13 +186,13 @@ class Evacuation:
             if not len(parts):
                 blocks = blocks[num_blocks:]
                 continue
-            targets = [link for link in self._links.serving() if self._pools["limit_bytes"][link.number]]
-            rested = [link for link in targets if self._now_s() >= self._rests_until_s.get(link, 0.0)]
-            target = max(rested, key=self._free_bytes, default=None)
+            targets = [pool for pool in self._pools.serving() if self._spaces["limit_bytes"][pool.number]]
+            usable = [pool for pool in targets if self._now_s() >= self._backoff_until_s.get(pool, 0.0)]
+            target = max(usable, key=self._free_bytes, default=None)
             if target is not None and (count := self._num_fitting(parts, target, self._free_bytes(target))):
-                self._context.tasks.start(self._move(parts[:count], source, target))
+                self._tasks.start(self._move(parts[:count], source, target))
                 blocks, num_evictions = blocks[parts["position"][count - 1] + 1 :], 0
-            elif len(rested) < len(targets) or not self._links.is_settled(self._election.state.members):
+            elif len(usable) < len(targets) or not self._pools.is_settled():
                 # There may soon be room without evicting.
                 self._has_failed = True
             elif self._evict_for(parts, targets, num_evictions):
@@ -209,45 +207,45 @@ class Evacuation:
                 blocks = blocks[others[0] if len(others) else num_blocks :]
         return has_left_some
 
-    def _has_turn(self, source: Link) -> Callable[[], bool]:
+    def _has_turn(self, source: PoolConnection) -> Callable[[], bool]:
         index, totals = self._index, self._index.table.totals[0]
 
         def may_begin() -> bool:
             has_rows = totals["num_spare_parts"] < MAX_SPARE_PARTS // 2
-            return has_rows and not index.num_sweeps and self._election.has_lease()
+            return has_rows and not index.num_sweeps and self._lease.is_valid()
 
         return lambda: self._num_in_flight < _MAX_BATCHES_IN_FLIGHT and (may_begin() or not self._may_go_on(source))
 
-    def _free_bytes(self, link: Link) -> int:
-        space = self._pools[link.number]
+    def _free_bytes(self, pool: PoolConnection) -> int:
+        space = self._spaces[pool.number]
         return int(space["limit_bytes"] - space["used_bytes"])
 
-    def _sizes_in(self, parts: Records, target: Link) -> Records:
-        granule_bytes = self._pools["granule_bytes"][target.number]
+    def _sizes_in(self, parts: Records, target: PoolConnection) -> Records:
+        granule_bytes = self._spaces["granule_bytes"][target.number]
         sizes: Records = -(-parts["num_bytes"] // granule_bytes) * granule_bytes
         return sizes
 
-    def _num_fitting(self, parts: Records, target: Link, room_bytes: int) -> int:
+    def _num_fitting(self, parts: Records, target: PoolConnection, room_bytes: int) -> int:
         """How many leading parts fit, in whole blocks."""
         count = int(self._sizes_in(parts, target).cumsum().searchsorted(room_bytes, "right"))
         return count if count == len(parts) else int(parts["position"].searchsorted(parts["position"][count]))
 
-    def _evict_for(self, parts: Records, targets: list[Link], num_earlier_rounds: int) -> bool:
-        """A cache is usually full. The policy's victims are colder than these parts, or among them."""
+    def _evict_for(self, parts: Records, targets: list[PoolConnection], num_earlier_rounds: int) -> bool:
+        """Make room for these parts, and return whether anything went. The victims are no hotter than the parts."""
         first = parts[parts["position"] == parts["position"][0]]
-        limits = self._pools["limit_bytes"]
-        able = [link for link in targets if self._num_fitting(first, link, int(limits[link.number]))]
+        limits = self._spaces["limit_bytes"]
+        able = [pool for pool in targets if self._num_fitting(first, pool, int(limits[pool.number]))]
         if not able:
             return False
-        least_bytes = min(int(self._sizes_in(first, link).sum()) - self._free_bytes(link) for link in able)
-        batch_bytes = int(parts["num_bytes"].sum()) - sum(max(0, self._free_bytes(link)) for link in targets)
+        least_bytes = min(int(self._sizes_in(first, pool).sum()) - self._free_bytes(pool) for pool in able)
+        batch_bytes = int(parts["num_bytes"].sum()) - sum(max(0, self._free_bytes(pool)) for pool in targets)
         index = self._index
         queue, num_evicted = int(index.table.tree.blocks["queue"][first["block"][0]]), sum(index.catalog.num_evicted)
         has_evicted = index.make_room(queue, max(least_bytes, batch_bytes), num_earlier_rounds)
         self._progress.num_evicted += sum(index.catalog.num_evicted) - num_evicted
         return has_evicted
 
-    def _move(self, parts: Records, source: Link, target: Link) -> Task[None]:
+    def _move(self, parts: Records, source: PoolConnection, target: PoolConnection) -> Task[None]:
         self._num_in_flight += 1
         started_s, progress = self._now_s(), self._progress
         moved = yield from self._moves.move(parts, source, target)
@@ -258,5 +256,9 @@ class Evacuation:
         progress.problem = moved.problem or ("" if moved.num_parts and not self._has_failed else progress.problem)
         if moved.problem:
             self._has_failed = True
-            self._rests_until_s = {link: s for link, s in self._rests_until_s.items() if link.phase is Phase.SERVING}
-            self._rests_until_s[target] = self._now_s() + max(_MIN_REST_S, _REST_FACTOR * (self._now_s() - started_s))
+            self._backoff_until_s = {
+                pool: s for pool, s in self._backoff_until_s.items() if pool.phase is Phase.SERVING
+            }
+            self._backoff_until_s[target] = self._now_s() + max(
+                _MIN_BACKOFF_S, _BACKOFF_FACTOR * (self._now_s() - started_s)
+            )

@@ -9,20 +9,19 @@ from kvcluster._core.errors import KVClusterError
 from kvcluster._core.types import BoolArray, Records
 from kvcluster._index import moves
 from kvcluster._index.moves import LOCATION
-from kvcluster._manager.context import Context
 from kvcluster._manager.index import Index
-from kvcluster._manager.pools.links import Link
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol.drain_messages import COPIED, DAMAGED
 from kvcluster._protocol.messages import array
 
-# An original stays this long, for the readers that found it just before the switch.
+# An original is kept this long, for the readers that found it just before the switch.
 GRACE_S = 2.0
 _RETIRE_SLICE_LOCATIONS = 2048
 
 
 class Moved(NamedTuple):
-    """With a problem, some parts are still to be moved."""
+    """If `problem` is set, some parts are still to be moved."""
 
     num_parts: int = 0
     num_bytes: int = 0
@@ -31,13 +30,11 @@ class Moved(NamedTuple):
 
 
 class Moves:
-    def __init__(self, context: Context) -> None:
-        self._index, self._links, self._tasks = context.index, context.links, context.tasks
-        self._now_s = context.reactor.now_s
+    def __init__(self, index: Index, pools: PoolConnections, tasks: Tasks) -> None:
+        self._index, self._pools, self._tasks, self._now_s = index, pools, tasks, tasks.now_s
         self._superseded: deque[tuple[float, Records]] = deque()
-        self._is_retiring = False
 
-    def move(self, parts: Records, source: Link, target: Link) -> Task[Moved]:
+    def move(self, parts: Records, source: PoolConnection, target: PoolConnection) -> Task[Moved]:
         """Move whole locations, given as `MOVABLE`s that fit in the target. No sweep may be under way at the start."""
         index, table = self._index, self._index.table
         assert target.number is not None
@@ -56,7 +53,7 @@ class Moves:
         rows, new_rows, entries = moves.add_copies(table, parts, generations, target.number)
         numbers = table.tree.blocks["instance"][parts["block"]]
         entries["instance_uid"] = [uid_of.get(number, 0) for number in numbers.tolist()]
-        self._links.flush(new_rows, entries)
+        self._pools.flush(new_rows, entries)
 
         def locations_with(is_chosen: BoolArray) -> BoolArray:
             has_some: BoolArray = np.bincount(location_of[is_chosen], minlength=len(copies)) > 0
@@ -64,13 +61,13 @@ class Moves:
 
         is_stored, num_damaged = np.zeros(len(copies), np.bool_), 0
         try:
-            reply = yield from self._links.copy(source, rows, target, new_rows)
+            reply = yield from self._pools.copy(source, rows, target, new_rows)
             outcomes, problem = array(reply.outcomes, np.uint8), reply.problem
             num_damaged = index.drop_locations(originals[locations_with(outcomes == DAMAGED)])
             index.drop_locations(copies[locations_with(outcomes == DAMAGED)])
             is_copied = ~locations_with(outcomes != COPIED)
             # A copy that was removed meanwhile has been freed ahead of this, and is not stored.
-            missing = yield from self._links.commit({target.number: target}, new_rows[is_copied[location_of]])
+            missing = yield from self._pools.commit({target.number: target}, new_rows[is_copied[location_of]])
             is_stored = is_copied & ~np.isin(copies["generation"], missing["generation"])
         except KVClusterError as error:
             problem = str(error)
@@ -83,8 +80,8 @@ class Moves:
     def on_tick(self) -> None:
         while self._index.found_twice:
             self._supersede(self._index.found_twice.pop())
-        if self._is_due() and not self._is_retiring:
-            self._tasks.start(self._retire())
+        if self._is_due():
+            self._tasks.start_unless_running(self._retire)
 
     def _supersede(self, originals: Records) -> None:
         for start in range(0, len(originals), _RETIRE_SLICE_LOCATIONS):
@@ -94,12 +91,10 @@ class Moves:
         return bool(self._superseded) and self._superseded[0][0] <= self._now_s()
 
     def _retire(self) -> Task[None]:
-        self._is_retiring = True
         while self._is_due():
             originals = self._superseded.popleft()[1]
             self._index.drop_locations(originals[moves.retirable(self._index.table, originals)])
             yield None
-        self._is_retiring = False
 
 
 def compile_moves(index: Index) -> None:

@@ -35,7 +35,7 @@ class PoolReport(NamedTuple):
     last_epoch: int
 
 
-def is_news(state: State, saved: State | None) -> bool:
+def has_unmerged_changes(state: State, saved: State | None) -> bool:
     """Whether a pool's saved state is of an earlier run, and has changes that this run has not taken over."""
     if saved is None or saved.run_id == state.run_id:
         return False
@@ -48,8 +48,8 @@ def with_reports(state: State, reports: Collection[PoolReport]) -> State:
     # Where the disks have no run in common, most of them decide which are the foreign ones.
     sizes = Counter(map(_first_run, states))
     for saved in sorted(states, key=lambda each: (sizes[_first_run(each)], each.epoch, each.number), reverse=True):
-        if is_news(state, saved):
-            state = _with_news(state, saved)
+        if has_unmerged_changes(state, saved):
+            state = _with_unmerged_changes(state, saved)
     # A pool whose state is damaged can no longer say what was removed.
     state = without_pools(state, {each.pool.name for each in reports if each.saved is None} & state.awaited_pools)
     arrivals = [report for report in reports if report.pool.name in state.awaited_pools]
@@ -146,7 +146,7 @@ def _records_all_since(restoration: Restoration | None, numbers: Mapping[str, in
     return numbers.get(restoration.run_id, -1) >= restoration.number
 
 
-def _with_news(state: State, saved: State) -> State:
+def _with_unmerged_changes(state: State, saved: State) -> State:
     known, told = _taken_over(state), _taken_over(saved) | {saved.run_id: saved.number}
     if _has_only_its_registry(state, saved):
         known = {}

@@ -1,6 +1,7 @@
 """Pins: holds on a prefix's keys, for a time, that survive the leader."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,15 +13,17 @@ from kvcluster._core.status import PinStatus
 from kvcluster._core.types import Int64Array
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
 from kvcluster._manager.consensus.state import Pin, State, pack_keys, pins_fit
-from kvcluster._manager.context import Context
+from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.index import Index
+from kvcluster._manager.pools.connections import PoolConnections
 from kvcluster._manager.tasks import Task
-from kvcluster._protocol.admin_messages import PinList
+from kvcluster._protocol.admin_messages import ChangePins, PinList
 from kvcluster._protocol.messages import Count
 
 
 class Pins:
-    def __init__(self, context: Context) -> None:
-        self._context, self._index, self._wall_s = context, context.index, context.reactor.wall_s
+    def __init__(self, index: Index, store: StateStore, pools: PoolConnections, wall_s: Callable[[], float]) -> None:
+        self._index, self._store, self._pools, self._wall_s = index, store, pools, wall_s
         self._held: dict[str, tuple[Pin, ListedInstance]] = {}
         self._next_expiry_s = math.inf
 
@@ -30,7 +33,7 @@ class Pins:
 
     def on_state(self) -> None:
         """Make the index's holds those of the pins that are in force."""
-        wanted = self._in_force(self._context.election.state)
+        wanted = self._in_force(self._store.state)
         for name in [name for name, (pin, _) in self._held.items() if wanted.get(name) != pin]:
             pin, instance = self._held.pop(name)
             self._index.pin(instance, _keys_of(pin), -1)
@@ -44,7 +47,7 @@ class Pins:
     def bytes_by_group(self, pins: dict[str, Pin] | None = None) -> dict[str, int]:
         """What the pinned keys take when all are cached. A key that several pins share counts once."""
         keys_by_uid: dict[int, list[bytes]] = {}
-        for pin in (self._in_force(self._context.election.state) if pins is None else pins).values():
+        for pin in (self._in_force(self._store.state) if pins is None else pins).values():
             keys_by_uid.setdefault(pin.uid, []).append(pin.keys)
         totals = dict.fromkeys(self._index.catalog.groups, 0)
         for uid, keys in keys_by_uid.items():
@@ -73,13 +76,14 @@ class Pins:
                 )
                 listed.append(status.model_dump())
                 yield None
-        return PinList(epoch=self._context.epoch, pins=listed)
+        return PinList(pins=listed)
 
-    def change_pins(self, instance: ListedInstance, last_key: int | None, ttl_s: float) -> Task[Count]:
+    def change_pins(self, request: ChangePins) -> Task[Count]:
         """Give one of the instance's pins, or all, a new time limit. Returns how many there were."""
+        instance, last_key, ttl_s = self._index.catalog.named(request.instance_id), request.last_key, request.ttl_s
         if not 0 <= ttl_s <= limits.MAX_PIN_TTL_S:
             raise invalid_argument(f"a pin's time limit must be from 0 to {limits.MAX_PIN_TTL_S:g} s, got {ttl_s}")
-        reply, until_s = Count(epoch=self._context.epoch, count=0), self._wall_s() + ttl_s
+        reply, until_s = Count(count=0), self._wall_s() + ttl_s
 
         def edit(state: State) -> State:
             pins = self._in_force(state)
@@ -92,8 +96,8 @@ class Pins:
                     pins[name] = replace(pin, until_s=until_s)
             return replace(state, pins=pins)
 
-        yield from self._context.election.change_state(edit)
-        yield from self._context.save_state_in_pools()
+        yield from self._store.change(edit)
+        yield from self._pools.save_state()
         return reply
 
     def set_pin(self, instance: ListedInstance, keys: Int64Array, ttl_s: float) -> Task[None]:
@@ -112,8 +116,8 @@ class Pins:
                 self._check_room(instance, pins)
             return replace(state, pins=pins)
 
-        yield from self._context.election.change_state(edit)
-        yield from self._context.save_state_in_pools()
+        yield from self._store.change(edit)
+        yield from self._pools.save_state()
 
     def _check_room(self, instance: ListedInstance, pins: dict[str, Pin]) -> None:
         if not pins_fit(pins):

@@ -1,4 +1,4 @@
-"""Many removals as one table. A pass for each, over each chunk of a directory, kept a leader from its heartbeats."""
+"""Many removals as one table, since one pass over a directory for each would delay the leader's heartbeats."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ _RULE = np.dtype([("uid", "i8"), ("before_generation", "i8"), ("begin_us", "i8")
 
 
 class RemovalTable:
-    """It is built again only when the removals differ in more than their pools."""
+    """The table is built again only when the removals differ in more than their pools."""
 
     def __init__(self) -> None:
         self._contents: list[tuple[int, int, int, int, bytes | None]] | None = None
@@ -24,7 +24,7 @@ class RemovalTable:
             self._rules = np.array([each[:4] for each in contents], _RULE)
             self._by_key = _in_order([np.frombuffer(each.keys or b"", "<i8") for each in removals])
             self._by_uid = _in_order([np.array([each.uid] * (each.keys is None), np.int64) for each in removals])
-        # Also if they are equal, so that the next comparison meets the same objects.
+        # This is kept even if it is equal, since comparing the same objects next time is faster.
         self._contents = contents
         return _selects(entries, self._rules, np.array(applies, np.bool_), *self._by_key, *self._by_uid)
 

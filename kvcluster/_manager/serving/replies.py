@@ -4,8 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from kvcluster._core.errors import KVClusterError
-from kvcluster._manager.context import Context
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
 
@@ -16,8 +15,8 @@ _MAX_PENDING = 4096
 class Replies:
     """A client that repeats a call, under the same key, gets the first one's reply instead of a second effect."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, tasks: Tasks, epoch: int) -> None:
+        self._tasks, self._epoch = tasks, epoch
         self._sent: OrderedDict[Hashable, m.Message] = OrderedDict()
         # The connection that asked most recently, by key.
         self._pending: dict[Hashable, Channel] = {}
@@ -26,7 +25,7 @@ class Replies:
         return list(self._pending.values())
 
     def is_repeat(self, key: Hashable, channel: Channel) -> bool:
-        """If so, the reply has been sent or will be."""
+        """Whether this call has been seen before. If so, its reply is sent now, or once it is ready."""
         if key in self._sent:
             channel.send(self._sent[key])
         elif key in self._pending:
@@ -39,9 +38,12 @@ class Replies:
         if len(self._pending) >= _MAX_PENDING:
             raise KVClusterError(f"the leader is at its limit of {_MAX_PENDING} calls in progress")
 
-    def send(self, key: Hashable, channel: Channel, reply: m.Message) -> None:
+    def send(self, key: Hashable | None, channel: Channel, reply: m.Message) -> None:
+        """Send a reply under this term's epoch, and remember it if it has a key."""
+        reply.epoch = self._epoch
         channel.send(reply)
-        self._sent[key] = reply
+        if key is not None:
+            self._sent[key] = reply
         if len(self._sent) > _MAX_REMEMBERED:
             self._sent.popitem(last=False)
 
@@ -49,17 +51,13 @@ class Replies:
         """Run the task, and reply with its result, its error, or `Done`. Without a key, a repeat runs it again."""
         if key is None or not self.is_repeat(key, channel):
             self.check_room()
-            self._context.tasks.start(self._run(key, channel, task))
+            self._tasks.start(self._run(key, channel, task))
 
     def _run(self, key: Hashable | None, channel: Channel, task: Task[m.Message | None]) -> Task[None]:
         pending_key = object() if key is None else key
         self._pending[pending_key] = channel
         try:
-            reply = (yield from task) or m.Done(epoch=self._context.epoch)
+            reply = (yield from task) or m.Done()
         except KVClusterError as error:
-            reply = m.Failure(epoch=self._context.epoch, code=error.code, text=str(error))
-        channel = self._pending.pop(pending_key)
-        if key is None:
-            channel.send(reply)
-        else:
-            self.send(key, channel, reply)
+            reply = m.Failure(code=error.code, text=str(error))
+        self.send(key, self._pending.pop(pending_key), reply)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,15 +11,16 @@ from kvcluster._core import limits
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._core.group_secrets import claim_of, listed_id
 from kvcluster._core.settings.config import DEFAULT_GROUP
-from kvcluster._manager.catalog import unknown_instance
-from kvcluster._manager.context import Context
-from kvcluster._manager.pools.links import Link
+from kvcluster._manager.catalog import Catalog, unknown_instance
+from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
 from kvcluster._manager.telemetry.outbox import MAX_CHANGES_BYTES
+from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._metrics.tally import only_of_clients
 from kvcluster._protocol import admin_messages as a
 from kvcluster._protocol import messages as m
 
-# No instance has it, so another group's instance fails exactly as a removed one does.
+# No instance has this uid, so another group's instance fails exactly as a removed one does.
 _NO_UID = 0
 _CALL_ID_BITS = 63
 _MAX_SPEC_GROUP_CHARS = 16 << 20
@@ -32,17 +34,28 @@ class _Team:
 
 
 class Teams:
-    def __init__(self, context: Context, admin_secret: str) -> None:
-        self._context, self._catalog, self._admin_secret = context, context.index.catalog, admin_secret
+    def __init__(
+        self,
+        catalog: Catalog,
+        store: StateStore,
+        pools: PoolConnections,
+        recorder: Recorder,
+        random: Random,
+        admin_secret: str,
+    ) -> None:
+        self._catalog, self._store, self._pools, self._recorder = catalog, store, pools, recorder
+        self._random, self._admin_secret = random, admin_secret
         self._by_claim: dict[bytes, _Team] = {}
-        self._access = a.Access(epoch=context.epoch, uids_by_claim={})
+        self._access = a.Access(epoch=store.state.epoch, uids_by_claim={})
         self._rules: dict[type, tuple[Callable[[_Team, Any], None], ...]] = {
             m.Query: (self._own_uid, _cut_query),
-            m.StartWrite: (self._own_uid, _cut_write),
+            m.StartPut: (self._own_uid, _cut_start),
+            m.StartWrite: (self._own_uid, _cut_start, _check_spec_groups),
             m.Inspect: (self._own_uid,),
             m.ReportBad: (self._own_uid,),
             m.Remove: (self._own_uid, self._own_call),
             m.Pin: (self._own_uid, self._own_call),
+            m.FinishPut: (self._own_instance_id, self._own_call),
             m.FinishWrite: (self._own_instance_id, self._own_call, _cut_trace_id),
             m.Trim: (self._own_instance_id, self._own_call),
             m.RemoveInstance: (self._own_instance_id, self._own_call),
@@ -56,23 +69,23 @@ class Teams:
         }
 
     def on_state(self) -> None:
-        """Call it before the catalog follows the state."""
-        context, state = self._context, self._context.election.state
+        """Bring the groups' claims up to date. Call it before the catalog follows the state."""
+        state = self._store.state
         claims = {name: claim_of(self._admin_secret, name, state.secret_versions.get(name, 0)) for name in state.groups}
         self._by_claim = {claim: self._by_claim.get(claim) or _Team(name) for name, claim in claims.items()}
-        context.recorder.set_claims(claims)
+        self._recorder.set_claims(claims)
         uids_by_claim: dict[bytes, list[int]] = {}
         for instance in state.instances.values():
             uids_by_claim.setdefault(claims[instance.definition.group], []).append(instance.uid)
         if uids_by_claim != self._access.uids_by_claim:
-            self._access = a.Access(epoch=context.epoch, uids_by_claim=uids_by_claim)
-            for link in list(context.links.by_channel.values()):
-                self.tell(link)
+            self._access = a.Access(epoch=state.epoch, uids_by_claim=uids_by_claim)
+            for pool in list(self._pools.by_channel.values()):
+                self.tell(pool)
 
-    def tell(self, link: Link) -> None:
+    def tell(self, pool: PoolConnection) -> None:
         """Tell a pool that follows this leader what each group may read and write."""
-        if link.info is not None:
-            link.channel.send(self._access)
+        if pool.info is not None:
+            pool.channel.send(self._access)
 
     def confine(self, claim: bytes, request: m.Message) -> None:
         """Change a request so that it can only touch the claim's group, or raise."""
@@ -92,14 +105,14 @@ class Teams:
         instance = team and self._catalog.by_own_id.get((team.group, counts.instance_id))
         if instance and len(counts.changes) <= MAX_CHANGES_BYTES:
             changes = only_of_clients(counts.changes)
-            self._context.recorder.counted(m.Counts(changes=changes, instance_id=instance.definition.instance_id), None)
+            self._recorder.counted(m.Counts(changes=changes, instance_id=instance.definition.instance_id), None)
 
     def _own_uid(self, team: _Team, request: m.KeysRequest | m.ReportBad) -> None:
         instance = self._catalog.by_uid.get(request.uid)
         if instance is None or instance.group.name != team.group:
             request.uid = _NO_UID
 
-    def _own_instance_id(self, team: _Team, request: m.FinishWrite | m.Trim | m.RemoveInstance | a.ChangePins) -> None:
+    def _own_instance_id(self, team: _Team, request: Any) -> None:
         if request.instance_id is None:
             raise _needs_admin("a reclaim pass", team)
         if instance := self._catalog.by_own_id.get((team.group, request.instance_id)):
@@ -107,7 +120,7 @@ class Teams:
             return
         # The call may be the repeat of one that has succeeded, which only its handler can tell.
         request.instance_id = listed_id(team.group, request.instance_id)
-        if request.instance_id in self._context.election.state.instances:
+        if request.instance_id in self._store.state.instances:
             raise unknown_instance(request.instance_id)
 
     def _own_group(self, team: _Team, request: m.Register) -> None:
@@ -120,7 +133,7 @@ class Teams:
 
     def _own_call(self, team: _Team, request: Any) -> None:
         if team.call_mask is None:
-            team.call_mask = self._context.random.getrandbits(_CALL_ID_BITS)
+            team.call_mask = self._random.getrandbits(_CALL_ID_BITS)
         if request.call_id is not None:
             request.call_id ^= team.call_mask
 
@@ -129,7 +142,7 @@ def _own_view(team: _Team, request: m.Register | m.Describe | m.GetStatus | a.Li
     request.for_group = team.group
 
 
-# These requests become events as they are, in batches with other groups' events, which must fit in a frame.
+# These rules bound a request's size. It becomes an event, and shares a frame with other groups' events.
 
 
 def _cut_trace_id(_: _Team, request: m.KeysRequest | m.FinishWrite) -> None:
@@ -142,12 +155,13 @@ def _cut_query(team: _Team, request: m.Query) -> None:
         request.mask = request.mask[: limits.MAX_KEYS_PER_CALL]
 
 
-def _cut_write(team: _Team, request: m.StartWrite) -> None:
+def _cut_start(team: _Team, request: m.StartPut | m.StartWrite) -> None:
     _cut_trace_id(team, request)
     request.node_id = request.node_id[: limits.MAX_NAME_CHARS]
-    if request.specs is not None:
-        request.spec_groups = []
-    elif sum(map(len, request.spec_groups)) > _MAX_SPEC_GROUP_CHARS:
+
+
+def _check_spec_groups(_: _Team, request: m.StartWrite) -> None:
+    if sum(map(len, request.spec_groups)) > _MAX_SPEC_GROUP_CHARS:
         raise invalid_argument(f"a write's spec group names are limited to {_MAX_SPEC_GROUP_CHARS} characters together")
 
 

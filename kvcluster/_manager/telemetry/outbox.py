@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -28,12 +28,11 @@ _ROUND_INTERVAL_S = 1.0
 _PUBLISHER_SILENCE_S = 30.0
 
 
-class Measured(Protocol):
-    """The term that a manager serves."""
+class Measured(NamedTuple):
+    """Where the outbox gets the counts and gauges of the term that its manager serves."""
 
-    def take_changes(self) -> bytes: ...
-
-    def gauges(self) -> Iterator[Sample]: ...
+    take_changes: Callable[[], bytes]
+    gauges: Callable[[], Iterator[Sample]]
 
 
 class _Slice(NamedTuple):
@@ -64,8 +63,8 @@ class Outbox:
         self._round: Iterator[Sample] | None = None
         self._round_at_s = 0.0
         self._is_due = False
-        self._tap_number = self._answered_tap = 0
-        self._news, self._news_at_s = "", math.inf
+        self._poll_number = self._answered_poll = 0
+        self._publisher_json, self._polled_at_s = "", math.inf
         self._claims: list[bytes] | None = None
         self._are_claims_sent = False
 
@@ -98,9 +97,13 @@ class Outbox:
         if isinstance(message, m.PollTelemetry):
             if channel is not self.channel:
                 self._disconnect()
-                self.channel, self._round_at_s, self._answered_tap = channel, 0.0, 0
+                self.channel, self._round_at_s, self._answered_poll = channel, 0.0, 0
                 self._are_claims_sent = False
-            self._tap_number, self._news, self._news_at_s = message.number, message.status_json, self._reactor.now_s()
+            self._poll_number, self._publisher_json, self._polled_at_s = (
+                message.number,
+                message.status_json,
+                self._reactor.now_s(),
+            )
         elif self._unconfirmed:
             self._num_published += self._unconfirmed.popleft().num_events
 
@@ -113,8 +116,8 @@ class Outbox:
         self._epoch, self._is_serving = epoch, is_serving
         if self.channel is None:
             return
-        now_s, is_tapped = self._reactor.now_s(), self._tap_number != self._answered_tap
-        if self._round is None and (has_changed or is_tapped or now_s >= self._round_at_s):
+        now_s, is_polled = self._reactor.now_s(), self._poll_number != self._answered_poll
+        if self._round is None and (has_changed or is_polled or now_s >= self._round_at_s):
             self._round_at_s = now_s + _ROUND_INTERVAL_S
             self._round = iter(()) if self.measured is None else self.measured.gauges()
         if not self._slices:
@@ -140,9 +143,9 @@ class Outbox:
             self._round = None
         self._is_due = bool(self._slices or self._changes or self._round)
         if ends_round and not (self._is_due or self._records or self._num_unannounced):
-            self._answered_tap = self._tap_number
+            self._answered_poll = self._poll_number
         claims, self._are_claims_sent = None if self._are_claims_sent else self._claims, True
-        batch = Batch(piece.records, changes, gauges, ends_round, self._is_serving, self._answered_tap, claims)
+        batch = Batch(piece.records, changes, gauges, ends_round, self._is_serving, self._answered_poll, claims)
         self._unconfirmed.append(piece._replace(records=[]))
         channel.send(m.Telemetry(epoch=self._epoch, batch=encoder.encode(batch)))
         return True
@@ -154,11 +157,11 @@ class Outbox:
         status.events = EventsStatus(
             num_queued=num_queued, num_published=self._num_published, num_dropped=self._num_dropped
         )
-        if self._reactor.now_s() - self._news_at_s > _PUBLISHER_SILENCE_S:
+        if self._reactor.now_s() - self._polled_at_s > _PUBLISHER_SILENCE_S:
             status.warnings.append("the publisher is not running or is stuck, so events and metrics are being lost")
         elif self.channel is not None:
             try:
-                news = PublisherNews.model_validate_json(self._news)
+                news = PublisherNews.model_validate_json(self._publisher_json)
             except ValidationError:
                 status.warnings.append("the publisher belongs to another release of kvcluster")
             else:

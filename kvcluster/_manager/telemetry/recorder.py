@@ -1,22 +1,21 @@
 """What a term tells the publisher. On the serving path it only adds integers and queues bytes that exist already."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kvcluster._core.limits import MAX_NAME_CHARS
-from kvcluster._core.types import Int32Array, Int64Array, QueryType, Records
+from kvcluster._core.types import Int64Array, QueryType, Records
 from kvcluster._manager.catalog import ListedInstance
-from kvcluster._manager.index import Index
 from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._metrics import definitions as metric
-from kvcluster._metrics.tally import Sample, Tally
+from kvcluster._metrics.tally import Tally
 from kvcluster._net.interfaces import Reactor
 from kvcluster._protocol import messages as m
 from kvcluster._protocol import telemetry as t
 
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
-_CALLS: dict[type, str] = {m.Query: "query", m.StartWrite: "start_write", m.FinishWrite: "finish_write"}
+_CALLS: dict[type, str] = {m.Query: "query", m.StartPut: "start_write", m.StartWrite: "start_write"}
+_CALLS |= {m.FinishPut: "finish_write", m.FinishWrite: "finish_write"}
 _METERS_PER_TAKE = 64
 
 
@@ -33,42 +32,37 @@ class _Meter:
 
 
 class Recorder:
-    def __init__(self, outbox: Outbox, index: Index, reactor: Reactor, epoch: int) -> None:
-        self._outbox, self._index, self._epoch = outbox, index, epoch
+    def __init__(self, outbox: Outbox, reactor: Reactor, epoch: int) -> None:
+        self._outbox, self._epoch = outbox, epoch
         self._add, self._now_s, self._wall_s = outbox.add, reactor.now_s, reactor.wall_s
         self._tally = Tally()
-        self._timers = {kind: self._tally.timer(metric.REQUEST_SECONDS, call) for kind, call in _CALLS.items()}
+        timers = {call: self._tally.timer(metric.REQUEST_SECONDS, call) for call in dict.fromkeys(_CALLS.values())}
+        self._timers = {kind: timers[call] for kind, call in _CALLS.items()}
         self._by_uid: dict[int, _Meter] = {}
-        self._by_number: dict[int, _Meter] = {}
         self._queried: list[_Meter] = []
         self._claims: dict[str, bytes] = {}
-        blocks = index.table.tree.blocks
-        self._block_keys, self._block_owners = blocks["key"], blocks["instance"]
-        index.on_evicting = self._evicting
 
     def elected(self, name: str) -> None:
         self._add(t.Elected(self._wall_s(), self._epoch, name))
 
     def set_claims(self, claims: dict[str, bytes]) -> None:
-        """By group. An event carries its group's claim, by which the publisher knows who may see it."""
+        """Set each group's claim. An event carries its group's, by which the publisher knows who may see it."""
         if claims != self._claims:
             self._claims = claims
             self._outbox.set_claims(list(claims.values()))
             for meter in self._by_uid.values():
                 meter.source = self._new_source(meter.instance)
 
-    def on_state(self) -> None:
-        """Call it after each update of the catalog."""
-        listed = self._index.catalog.by_uid
+    def follow(self, listed: dict[int, ListedInstance]) -> None:
+        """Call it after each update of the catalog, with its instances by uid."""
         for uid in sorted(self._by_uid.keys() - listed.keys()):
             meter = self._by_uid.pop(uid)
-            del self._by_number[meter.instance.number]
             self._add(t.InstanceRemoved(self._wall_s(), self._epoch, meter.source))
         for uid in listed.keys() - self._by_uid.keys():
-            self._by_uid[uid] = self._by_number[listed[uid].number] = _Meter(listed[uid], self._new_source(listed[uid]))
+            self._by_uid[uid] = _Meter(listed[uid], self._new_source(listed[uid]))
 
     def served(self, request: Any, reply: Any, started_s: float) -> None:
-        """Call it once the reply is on its way."""
+        """Time a request, and count and record it if it is a query. Call it once the reply is on its way."""
         kind = type(request)
         if timer := self._timers.get(kind):
             timer.observe(self._now_s() - started_s)
@@ -103,15 +97,24 @@ class Recorder:
         record = t.Queried(self._wall_s(), self._epoch, meter.source, request, query_type, num_hits, is_repeat, names)
         self._add(record, 8 * num_keys + num_mask_bytes + len(request.trace_id))
 
-    def write_started(self, instance: ListedInstance, request: m.StartWrite, rows: Records, num_unplaced: int) -> None:
+    def write_started(
+        self, instance: ListedInstance, request: m.StartPut | m.StartWrite, rows: Records, num_unplaced: int
+    ) -> None:
         source, positions = self._source_of(instance), rows["position"].tobytes()
-        num_bytes = len(request.keys) + len(positions) + len(request.trace_id) + 64 * len(request.spec_groups)
+        num_bytes = len(request.keys) + len(positions) + len(request.trace_id)
+        if type(request) is m.StartWrite:
+            num_bytes += 64 * len(request.spec_groups)
         self._add(t.WriteStarted(self._wall_s(), self._epoch, source, request, positions, num_unplaced), num_bytes)
 
     def write_ended(
-        self, instance: ListedInstance, write_id: str, rows: Records, outcome: str, request: m.FinishWrite | None = None
+        self,
+        instance: ListedInstance,
+        write_id: str,
+        rows: Records,
+        outcome: str,
+        request: m.FinishPut | m.FinishWrite | None = None,
     ) -> None:
-        source, trace_id = self._source_of(instance), request.trace_id if request else ""
+        source, trace_id = self._source_of(instance), request.trace_id if type(request) is m.FinishWrite else ""
         success = request.success if request and outcome == "finished" else 0
         self._tally.add(metric.WRITES, source.instance_id, outcome)
         record = t.WriteEnded(self._wall_s(), self._epoch, source, trace_id, write_id, rows.tobytes(), success, outcome)
@@ -149,19 +152,6 @@ class Recorder:
         del self._queried[:_METERS_PER_TAKE]
         return self._tally.take()
 
-    def usage(self) -> Iterator[Sample]:
-        """It is read a slice at a time, so the catalog may change in between."""
-        index, usage = self._index, self._index.table.usage
-        yield metric.CAPACITY_BYTES, "", "", index.capacity_bytes
-        for group in list(index.catalog.groups.values()):
-            limit_bytes = index.capacity_bytes if group.quota_bytes is None else group.quota_bytes
-            yield metric.GROUP_USED_BYTES, group.name, "", index.group_bytes(group.queue)
-            yield metric.GROUP_LIMIT_BYTES, group.name, "", limit_bytes
-        for meter in list(self._by_uid.values()):
-            name, number = meter.source.instance_id, meter.instance.number
-            yield metric.INSTANCE_USED_BYTES, name, "", int(usage["used_bytes"][number])
-            yield metric.INSTANCE_BLOCKS, name, "", int(usage["num_blocks"][number])
-
     def _source_of(self, instance: ListedInstance) -> t.Source:
         meter = self._by_uid.get(instance.uid)
         return self._new_source(instance) if meter is None else meter.source
@@ -170,10 +160,3 @@ class Recorder:
         definition, claim = instance.definition, self._claims.get(instance.group.name, b"")
         own_id = "" if instance.own_id == definition.instance_id else instance.own_id
         return t.Source(definition.instance_id, definition.block_size, sum(instance.spec_bytes), claim, own_id)
-
-    def _evicting(self, victims: Int32Array) -> None:
-        keys, owners = self._block_keys[victims], self._block_owners[victims]
-        numbers = set(owners.tolist())
-        for number in sorted(numbers):
-            if meter := self._by_number.get(number):
-                self.evicted(meter.instance, keys if len(numbers) == 1 else keys[owners == number])

@@ -31,10 +31,10 @@ from kvcluster._ray.upgrade.changes import claim_default_files_folder, fingerpri
 from kvcluster._ray.upgrade.release import describe_environment, format_versions, this_release
 
 if TYPE_CHECKING:
-    from kvcluster._manager.service import ManagerService
     from kvcluster._pool.service import PoolService
     from kvcluster._publisher.service import PublisherService
     from kvcluster._tair.gateway.service import GatewayService
+    from kvcluster._tair.leader.service import ManagerWithFiles
 
 _RECONCILE_PERIOD_S = 1.0
 # Listing nodes holds the GIL for a time that grows with their number, so large clusters are listed less often.
@@ -45,7 +45,7 @@ _MAX_CRASHES = 3
 _RETIRED_TIMEOUT_S = 10.0
 _PUBLISHER_NICENESS = 15
 
-_Service = TypeVar("_Service", "ManagerService", "PoolService", "PublisherService", "GatewayService")
+_Service = TypeVar("_Service", "ManagerWithFiles", "PoolService", "PublisherService", "GatewayService")
 _log = logging.getLogger(__name__)
 
 
@@ -101,7 +101,7 @@ class _ServiceActor(Generic[_Service]):
         self._service.stop()
 
 
-class ManagerActor(_ServiceActor["ManagerService"]):
+class ManagerActor(_ServiceActor["ManagerWithFiles"]):
     """Has the methods of `Stub`, and on a standby too they reach the leader. The leader also reconciles."""
 
     def __init__(self, cluster_name: str, run_id: str, name: str, environment: Mapping[str, str]) -> None:
@@ -119,13 +119,13 @@ class ManagerActor(_ServiceActor["ManagerService"]):
         """Once it returns, this manager creates no more actors and writes nothing to the GCS."""
         self._stop(is_run_over=True)
 
-    def _start(self, run: Run, node: Node) -> "ManagerService":
-        from kvcluster._manager.service import ManagerService
+    def _start(self, run: Run, node: Node) -> "ManagerWithFiles":
+        from kvcluster._tair.leader.service import ManagerWithFiles
 
         claim_default_files_folder(run.config)
         run = dataclasses.replace(run, record_secret_versions=functools.partial(record_versions, self._roster.record))
         with compiling("manager"):
-            return ManagerService(run, self._roster.store, node, manager_index(self._name))
+            return ManagerWithFiles(run, self._roster.store, node, manager_index(self._name))
 
     def _details(self) -> dict[str, Any]:
         return {"formats": format_versions()}

@@ -13,7 +13,7 @@ from kvcluster._ray.actors.names import Role
 _COMPILE_WAIT_S = 120.0
 _POLL_S = 0.05
 _SERVICE_MODULES = {
-    "manager": "kvcluster._manager.service",
+    "manager": "kvcluster._tair.leader.service",
     "pool": "kvcluster._pool.service",
     "publisher": "kvcluster._publisher.service",
     "gateway": "kvcluster._tair.gateway.service",

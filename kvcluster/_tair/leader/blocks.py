@@ -2,54 +2,58 @@
 
 import numpy as np
 
-from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.records import ROW, split_by_pool
 from kvcluster._core.types import Int64Array
 from kvcluster._manager.catalog import ListedInstance
-from kvcluster._manager.context import Context
-from kvcluster._manager.serving.lookups import Lookups, target
+from kvcluster._manager.consensus.lease import Lease
+from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.serving.lookups import NOTHING_SKIPPED, inspect, locations_of, look_up
+from kvcluster._manager.serving.open_writes import OpenWrites
+from kvcluster._manager.serving.removals import Removals
 from kvcluster._manager.serving.replies import Replies
-from kvcluster._manager.tasks import Chore, Task
-from kvcluster._net.interfaces import Channel
+from kvcluster._manager.tasks import Task
+from kvcluster._manager.telemetry.recorder import Recorder
+from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import blob
 from kvcluster._tair import messages as f
-from kvcluster._tair.leader.home import Home
 from kvcluster._tair.leader.index import FileIndex
-from kvcluster._tair.leader.removals import FileRemovals
 from kvcluster._tair.leader.storages import Storages
 from kvcluster._tair.leader.writes import FileWrites
 
-_NOTHING_SKIPPED = np.zeros(0, np.bool_)
-_RECLAIM_INTERVAL_S = 0.1
-
 
 class Blocks:
-    def __init__(self, context: Context, replies: Replies, index: FileIndex, storages: Storages, home: Home) -> None:
-        self._context, self._replies, self._index, self._storages = context, replies, index, storages
-        self._now_s, self._recorder = context.reactor.now_s, context.recorder
-        self._lookups = Lookups(context, index, storages)
-        self._writes = FileWrites(context, replies, index, storages, self._lookups.locations)
-        self._removals = FileRemovals(context, index, storages, home)
-        storages.were_removed = self._removals.selects
-        self._reclaiming = Chore(context.tasks, self._reclaim, _RECLAIM_INTERVAL_S)
+    def __init__(
+        self,
+        index: FileIndex,
+        storages: Storages,
+        removals: Removals,
+        store: StateStore,
+        lease: Lease,
+        replies: Replies,
+        recorder: Recorder,
+        reactor: Reactor,
+    ) -> None:
+        self._index, self._storages, self._removals, self._store = index, storages, removals, store
+        self._lease, self._replies, self._recorder, self._now_s = lease, replies, recorder, reactor.now_s
+        self._open_writes = OpenWrites(index, storages, replies, recorder, reactor.now_s)
+        self._writes = FileWrites(index, storages, self._open_writes, store, reactor.wall_s)
 
     def on_request(self, channel: Channel, wrapped: f.InFiles) -> None:
         request, started_s = wrapped.request, self._now_s()
         match request:
             case m.Query():
-                instance, keys = self._target(request)
+                instance, keys = self._index.target(request)
                 if self._must_prepare(instance):
                     self._replies.send_after(None, channel, self._prepared_query(request, started_s))
                 else:
-                    channel.send(reply := self._query(request, instance, keys))
+                    self._replies.send(None, channel, reply := self._query(request, instance, keys))
                     self._recorder.served(request, reply, started_s)
             case m.StartWrite():
                 self._replies.send_after(None, channel, self._start(channel, request, wrapped.min_replicas, started_s))
             case m.FinishWrite():
-                if request.is_stored:
-                    raise invalid_argument("only the leader can record a write to shared files")
-                self._writes.finish(channel, request)
+                self._open_writes.finish_write(channel, request)
                 self._recorder.served(request, None, started_s)
             case m.Inspect():
                 self._replies.send_after(None, channel, self._inspect(request))
@@ -58,16 +62,10 @@ class Blocks:
             case m.Trim(instance_id=str(instance_id)):
                 self._replies.send_after(request.call_id, channel, self._trim(request, instance_id))
             case m.Trim():
-                self._replies.send_after(request.call_id, channel, self._reclaim())
-
-    def _target(self, request: m.KeysRequest) -> tuple[ListedInstance, Int64Array]:
-        found = target(self._index.catalog, request)
-        if listed := self._context.index.catalog.by_uid.get(request.uid):
-            listed.is_used = True
-        return found
+                self._replies.send_after(request.call_id, channel, self.reclaim())
 
     def _storages_of(self, instance: ListedInstance) -> list[str]:
-        return self._context.election.state.files.storages_of(instance.group.name)
+        return self._store.state.files.storages_of(instance.group.name)
 
     def _must_prepare(self, instance: ListedInstance) -> bool:
         names = self._storages_of(instance)
@@ -75,38 +73,39 @@ class Blocks:
 
     def _prepare(self, request: m.KeysRequest) -> Task[tuple[ListedInstance, Int64Array]]:
         """Wait for the instance's storages to be read, and drop the locations whose files are missing."""
-        instance, keys = self._target(request)
+        instance, keys = self._index.target(request)
         if self._must_prepare(instance):
             yield from self._storages.wait_for(self._storages_of(instance))
             # Each round may uncover an older location of the same block.
             while (yield from self._drop_missing(request)):
                 pass
-            if not self._context.election.has_lease():
+            if not self._lease.is_valid():
                 raise KVClusterError(
                     "the leader cannot confirm that it still leads", ClientErrorCode.ER_SERVICE_NOT_LEADER
                 )
-            instance, keys = self._target(request)
+            instance, keys = self._index.target(request)
         return instance, keys
 
     def _drop_missing(self, request: m.KeysRequest) -> Task[int]:
-        instance, keys = self._target(request)
+        instance, keys = self._index.target(request)
         specs = np.arange(instance.num_specs, dtype=np.int32)
-        rows = self._index.locate(self._index.find(instance, np.unique(keys)), _NOTHING_SKIPPED, specs)
+        rows = self._index.locate(self._index.find(instance, np.unique(keys)), NOTHING_SKIPPED, specs)
         mounts = ((self._storages.by_number[number], share) for number, share in split_by_pool(rows).items())
         checks = [mount.missing(share) for mount, share in mounts if mount.storage.name in self._storages.checked]
         num_dropped = 0
         for check in checks:
             missing = yield from check
             if len(missing):
-                num_dropped += self._index.drop_generations(self._target(request)[0], missing)
+                num_dropped += self._index.drop_generations(self._index.target(request)[0], missing)
         return num_dropped
 
     def _query(self, request: m.Query, instance: ListedInstance, keys: Int64Array) -> m.Count | f.Placed:
-        found = self._lookups.query(request, instance, keys)
-        if isinstance(found, m.Count):
-            return found
-        places = blob(self._storages.places(np.frombuffer(found.rows, ROW)))
-        return self._storages.placed(request.pools_version, found.count, places, found.hits)
+        chain, num_hits, rows, hits = look_up(self._index, request, instance, keys)
+        self._index.note_uses(chain)
+        if rows is None:
+            return m.Count(count=num_hits)
+        places = blob(self._storages.places(np.frombuffer(rows, ROW)))
+        return self._storages.placed(request.pools_version, num_hits, places, hits)
 
     def _prepared_query(self, request: m.Query, started_s: float) -> Task[m.Message]:
         reply = self._query(request, *(yield from self._prepare(request)))
@@ -115,36 +114,33 @@ class Blocks:
 
     def _start(self, channel: Channel, request: m.StartWrite, min_replicas: int, started_s: float) -> Task[m.Message]:
         instance, keys = yield from self._prepare(request)
-        reply = yield from self._writes.start_in_files(channel, request, instance, keys, min_replicas)
+        reply = yield from self._writes.start(channel, request, instance, keys, min_replicas)
         self._recorder.served(request, reply, started_s)
         return reply
 
     def _inspect(self, request: m.Inspect) -> Task[m.Message]:
-        yield from self._storages.wait_for(self._storages_of(self._target(request)[0]))
+        yield from self._storages.wait_for(self._storages_of(self._index.target(request)[0]))
         places = bytearray()
 
         def locations(block: int) -> list[m.InspectedLocation]:
-            found = self._lookups.locations(block)
+            found = locations_of(self._index, self._storages, block)
             for location in found:
-                ledger = self._storages.holder(location.pool_id).ledger
+                ledger = self._storages.with_id(location.pool_id).ledger
                 for index, (spec, slot) in enumerate(location.parts):
                     location.parts[index] = spec, len(places) // f.PLACE.itemsize
                     places.extend(ledger.places[slot].tobytes())
             return found
 
-        inspected = yield from self._lookups.inspect(request, *self._target(request), locations)
-        return f.InspectedFiles(
-            epoch=self._context.epoch, blocks=inspected.blocks, places=places, storages=self._storages.listed
-        )
+        inspected = yield from inspect(self._index, request, locations)
+        return f.InspectedFiles(blocks=inspected.blocks, places=places, storages=self._storages.listed)
 
     def _remove(self, request: m.Remove) -> Task[None]:
-        yield from self._storages.wait_for(self._storages_of(self._target(request)[0]))
-        yield from self._removals.on_remove(request, *self._target(request))
+        yield from self._storages.wait_for(self._storages_of(self._index.target(request)[0]))
+        yield from self._removals.remove(request)
 
     def _trim(self, request: m.Trim, instance_id: str) -> Task[None]:
-        named = self._index.catalog.named
-        yield from self._storages.wait_for(self._storages_of(named(instance_id)))
-        yield from self._removals.on_trim(request, named(instance_id))
+        yield from self._storages.wait_for(self._storages_of(self._index.catalog.named(instance_id)))
+        yield from self._removals.trim(request, instance_id)
 
     def may_have_blocks(self, uid: int) -> bool:
         instance = self._index.catalog.by_uid.get(uid)
@@ -155,13 +151,12 @@ class Blocks:
         )
 
     def on_tick(self) -> None:
-        self._writes.expire()
+        self._open_writes.expire()
         self._removals.on_tick()
-        self._reclaiming.start_if_due(self._now_s())
 
-    def _reclaim(self) -> Task[None]:
-        self._writes.expire()
+    def reclaim(self) -> Task[None]:
+        self._open_writes.expire()
         groups = self._index.catalog.groups
         for name in list(groups):
-            while name in groups and self._index.evict_to_watermark(groups[name], self._storages.staying_bytes):
+            while name in groups and self._index.evict_to_watermark(groups[name], self._storages.live_bytes):
                 yield None

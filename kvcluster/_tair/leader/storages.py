@@ -1,6 +1,5 @@
-"""A term's storages, which stand where pools do: each is mounted, used until it fails, and mounted again."""
+"""A term's file storages, which take the place of pools. Each is mounted, used until it fails, and mounted again."""
 
-import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
@@ -10,13 +9,13 @@ from msgspec.structs import replace
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.records import split_by_pool
 from kvcluster._core.settings.shared_files import Storage
-from kvcluster._core.types import BoolArray, Records
-from kvcluster._manager.context import Context
+from kvcluster._core.types import Records
+from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol.messages import NO_BYTES, Blob
 from kvcluster._tair.messages import PLACE, Placed
-from kvcluster._tair.storage.lane import PATIENCE_S
+from kvcluster._tair.storage.job_queue import HANG_TIMEOUT_S
 from kvcluster._tair.storage.manifest import OutrankedError
 from kvcluster._tair.storage.mount import Mount
 
@@ -26,44 +25,49 @@ _log = logging.getLogger(__name__)
 
 
 class Storages:
-    """A storage's number, in the index and in replies, is its place in `listed`."""
+    """A storage's number, in the index and in replies, is its place in `listed`.
 
-    def __init__(self, context: Context, index: Index) -> None:
+    `new_mount` makes a mount from a storage and its number, and `load` reads that mount's parts into the index.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        store: StateStore,
+        tasks: Tasks,
+        first_version: int,
+        new_mount: Callable[[Storage, int], Mount],
+        load: Callable[[Mount], Task[None]],
+    ) -> None:
         self.listed: list[Storage] = []
-        self.version = context.random.getrandbits(62) or 1
+        self.version = first_version
         self.by_number: dict[int, Mount] = {}
         self.by_name: dict[str, Mount] = {}
-        # Those whose files must exist to count.
+        # The storages whose blocks count as hits only if their files exist.
         self.checked: list[str] = []
-        # Set by the owner: which of a storage's entries were removed without it, and what precedes each mount.
-        self.were_removed: Callable[[str, Records], BoolArray | None] = lambda pool_id, entries: None
-        self.before_load: Callable[[Mount], Task[None]] | None = None
-        self._context, self._index, self._now_s = context, index, context.reactor.now_s
+        self._index, self._store, self._tasks, self._now_s = index, store, tasks, tasks.now_s
+        self._new_mount, self._load = new_mount, load
         self._problems: dict[str, str] = {}
         # Requests wait for a storage's first mount, but not beyond these times.
         self._awaited: dict[str, float] = {}
-        index.on_freed = self._free
 
     def add(self, storage: Storage) -> None:
         self.listed = [*self.listed, storage]
         self.version += 1
-        self._problems[storage.name], self._awaited[storage.name] = _OPENING, self._now_s() + PATIENCE_S
+        self._problems[storage.name], self._awaited[storage.name] = _OPENING, self._now_s() + HANG_TIMEOUT_S
         if storage.kind == "dummy":
             self.checked.append(storage.name)
-        self._context.tasks.start(self._mount(storage, len(self.listed) - 1))
+        self._tasks.start(self._mount(storage, len(self.listed) - 1))
 
     def _mount(self, storage: Storage, number: int) -> Task[None]:
-        mount = self.by_name[storage.name] = Mount(self._context, self._index, storage, number)
+        mount = self.by_name[storage.name] = self._new_mount(storage, number)
         self.by_number = self.by_number | {number: mount}
         try:
-            if self.before_load is not None:
-                yield from self.before_load(mount)
-            yield from mount.load(lambda entries: self.were_removed(mount.pool_id, entries))
+            yield from self._load(mount)
         except OutrankedError as error:
             # Either this leader has been deposed, and now finds out, or an earlier run had counted further.
             epoch = error.epoch + 1
-            with contextlib.suppress(KVClusterError):
-                yield from self._context.election.change_state(lambda state: replace(state, epoch=epoch))
+            yield from self._store.try_change(lambda state: replace(state, epoch=epoch))
             mount.close(error)
         except (OSError, KVClusterError) as error:
             mount.close(error if isinstance(error, OSError) else OSError(str(error)))
@@ -82,14 +86,14 @@ class Storages:
         yield from self._index.close_pool(mount.number)
         # A job that hangs would otherwise change the manifest under the next mount, and threads would pile up.
         yield lambda: self._now_s() >= due_s and not mount.has_jobs
-        self._context.tasks.start(self._mount(storage, mount.number))
+        self._tasks.start(self._mount(storage, mount.number))
 
     def on_tick(self) -> None:
         self._awaited = {name: until_s for name, until_s in self._awaited.items() if until_s > self._now_s()}
         for name, mount in list(self.by_name.items()):
             mount.on_tick()
             if mount.is_closed and not self._problems[name]:
-                self._context.tasks.start(self._remount(mount))
+                self._tasks.start(self._remount(mount))
 
     def end(self) -> None:
         for mount in self.by_name.values():
@@ -110,13 +114,16 @@ class Storages:
     def serving(self) -> list[Mount]:
         return [mount for name, mount in self.by_name.items() if not self.problem(name)]
 
-    def holder(self, pool_id: str) -> Mount:
+    def serving_ids(self) -> set[str]:
+        return {mount.pool_id for mount in self.serving()}
+
+    def with_id(self, pool_id: str) -> Mount:
         return next(mount for mount in self.by_name.values() if mount.pool_id == pool_id)
 
     def used_bytes(self, group: str, kind: str | None = None) -> int:
         return sum(mount.used_bytes[group] for mount in self._open(kind))
 
-    def staying_bytes(self, group: str, kind: str | None) -> int:
+    def live_bytes(self, group: str, kind: str | None) -> int:
         return sum(mount.used_bytes[group] - mount.leaving_bytes[group] for mount in self._open(kind))
 
     def _open(self, kind: str | None) -> Iterator[Mount]:
@@ -135,21 +142,14 @@ class Storages:
 
     def placed(self, known_version: int, count: int, places: Blob, hits: Blob = NO_BYTES) -> Placed:
         listed = None if known_version == self.version else self.listed
-        return Placed(
-            epoch=self._context.epoch,
-            count=count,
-            places=places,
-            storages_version=self.version,
-            storages=listed,
-            hits=hits,
-        )
+        return Placed(count=count, places=places, storages_version=self.version, storages=listed, hits=hits)
 
-    def _free(self, rows: Records) -> None:
+    def free(self, rows: Records) -> None:
         for number, share in split_by_pool(rows).items():
             self.by_number[number].free(share)
 
-    def commit(self, links: dict[int, Mount], rows: Records) -> Task[Records]:
-        mount = links[int(rows["pool"][0])]
+    def commit(self, mounts: dict[int, Mount], rows: Records) -> Task[Records]:
+        mount = mounts[int(rows["pool"][0])]
         is_listed = mount.ledger.has(rows)
         batch = mount.log.add(mount.ledger.store(rows["slot"][is_listed]))
         if mount.is_closed or not (yield from mount.log.wait_for(batch)):

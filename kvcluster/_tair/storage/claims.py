@@ -10,7 +10,7 @@ from typing import TypeVar
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
 from kvcluster._core.settings.shared_files import Storage, preset_storage
-from kvcluster._tair.storage.lane import PATIENCE_S
+from kvcluster._tair.storage.job_queue import HANG_TIMEOUT_S
 from kvcluster._tair.storage.manifest import Manifest
 
 # A clock that is off makes a live claim look old, so even an old one is watched for this long.
@@ -68,6 +68,6 @@ def _in_time(job: Callable[[], _Result]) -> _Result:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="kvcluster-apart", daemon=True).start()
-    if not wait([outcome], PATIENCE_S).done:
-        raise OSError(f"its file system has not answered for {PATIENCE_S:g} s")
+    if not wait([outcome], HANG_TIMEOUT_S).done:
+        raise OSError(f"its file system has not answered for {HANG_TIMEOUT_S:g} s")
     return outcome.result()

@@ -13,7 +13,7 @@ from kvcluster._core.limits import MAX_WRITE_TIMEOUT_S
 from kvcluster._core.records import FREE
 from kvcluster._core.types import BoolArray, Records
 from kvcluster._tair.storage.folders import delete_files
-from kvcluster._tair.storage.lane import Lane
+from kvcluster._tair.storage.job_queue import JobQueue
 from kvcluster._tair.storage.log import Batch, Log
 from kvcluster._tair.storage.records import ABANDONED, Folders
 
@@ -37,9 +37,9 @@ class _Deletion:
 
 
 class Deletions:
-    def __init__(self, lane: Lane, log: Log, root: str, folders: Folders, now_s: Callable[[], float]) -> None:
+    def __init__(self, queue: JobQueue, log: Log, root: str, folders: Folders, now_s: Callable[[], float]) -> None:
         self.num_files = 0
-        self._lane, self._log, self._root, self._folders, self._now_s = lane, log, root, folders, now_s
+        self._queue, self._log, self._root, self._folders, self._now_s = queue, log, root, folders, now_s
         self._waiting: list[_Deletion] = []
         self._running: list[_Deletion] = []
         self._numbers = itertools.count()
@@ -66,10 +66,10 @@ class Deletions:
             if num_files >= _FILES_PER_JOB or len(self._running) >= _DELETIONS_PER_JOB:
                 break
         if self._running:
-            self._lane.submit(partial(self._delete, [deletion.parts for deletion in self._running]), self._on_deleted)
+            self._queue.submit(partial(self._delete, [deletion.parts for deletion in self._running]), self._on_deleted)
 
     def _delete(self, pieces: list[Records]) -> list[BoolArray]:
-        return [delete_files(self._root, parts, self._folders, self._lane.step) for parts in pieces]
+        return [delete_files(self._root, parts, self._folders, self._queue.step) for parts in pieces]
 
     def _on_deleted(self, failures: list[BoolArray]) -> None:
         running, self._running = self._running, []
@@ -81,12 +81,12 @@ class Deletions:
         self.start_due()
 
     def _retry_or_forget(self, deletion: _Deletion, has_failed: BoolArray) -> None:
-        stays = has_failed | (deletion.parts["entry"]["state"] == ABANDONED)
+        is_retried = has_failed | (deletion.parts["entry"]["state"] == ABANDONED)
         if deletion.num_attempts == len(_RETRY_AFTER_S) or len(self._waiting) >= _MAX_RETRYING:
-            stays[:] = False
+            is_retried[:] = False
             if has_failed.any():
                 _log.warning("gave up deleting %d files under %s", np.count_nonzero(has_failed), self._root)
-        gone, deletion.parts = deletion.parts.compress(~stays), deletion.parts.compress(stays)
+        gone, deletion.parts = deletion.parts.compress(~is_retried), deletion.parts.compress(is_retried)
         if len(gone):
             gone["entry"]["state"] = FREE
             self._log.add(gone)

@@ -10,7 +10,7 @@ from kvcluster._core.records import GRANTED
 from kvcluster._core.types import Records
 from kvcluster._manager.tasks import Task
 from kvcluster._tair.storage.folders import make_folders
-from kvcluster._tair.storage.lane import Lane
+from kvcluster._tair.storage.job_queue import JobQueue
 from kvcluster._tair.storage.manifest import Manifest
 from kvcluster._tair.storage.records import FILE_PART, Folders, owners
 
@@ -28,8 +28,8 @@ class Batch:
 
 
 class Log:
-    def __init__(self, manifest: Manifest, lane: Lane, root: str, folders: Folders) -> None:
-        self._manifest, self._lane, self._root, self._folders = manifest, lane, root, folders
+    def __init__(self, manifest: Manifest, queue: JobQueue, root: str, folders: Folders) -> None:
+        self._manifest, self._queue, self._root, self._folders = manifest, queue, root, folders
         self._next: Batch | None = None
         self._num_unwritten = 0
 
@@ -44,7 +44,7 @@ class Log:
         return batch
 
     def wait_for(self, batch: Batch) -> Task[bool]:
-        yield lambda: batch.is_durable or self._lane.error
+        yield lambda: batch.is_durable or self._queue.error
         return batch.is_durable
 
     def _write_next(self) -> None:
@@ -59,13 +59,13 @@ class Log:
 
         self._next = None
         self._num_unwritten += 1
-        self._lane.submit(partial(self._write, batch.parts), done)
+        self._queue.submit(partial(self._write, batch.parts), done)
 
     def _write(self, pieces: list[Records]) -> dict[int, str]:
         parts = np.frombuffer(b"".join([piece.tobytes() for piece in pieces]), FILE_PART)
         self._manifest.append(parts, self._folders)
         granted = set(owners(parts[parts["entry"]["state"] == GRANTED]))
-        return make_folders(self._root, {owner: self._folders[owner] for owner in granted}, self._lane.step)
+        return make_folders(self._root, {owner: self._folders[owner] for owner in granted}, self._queue.step)
 
     def is_wasteful(self, num_live_parts: int) -> bool:
         segments = self._manifest.segments
@@ -74,7 +74,7 @@ class Log:
 
     def compact(self, live_parts: Callable[[], Iterator[Records]]) -> Task[None]:
         """Write all live parts again, amid the other changes, and then drop the earlier segments."""
-        yield from self._lane.run(partial(self._manifest.begin_segment, keep_all=True))
+        yield from self._queue.run(partial(self._manifest.begin_segment, keep_all=True))
         num_added = 0
         for parts in live_parts():
             batch, num_added = self.add(parts), num_added + len(parts)
@@ -85,4 +85,4 @@ class Log:
             else:
                 break
         yield from self.wait_for(self.add())
-        yield from self._lane.run(partial(self._manifest.begin_segment, keep_all=False))
+        yield from self._queue.run(partial(self._manifest.begin_segment, keep_all=False))

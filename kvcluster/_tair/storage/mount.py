@@ -1,4 +1,4 @@
-"""One stay of a storage in a term: from the reading of its manifest until its file system fails or hangs."""
+"""The leader's use of a file storage, from the reading of its manifest until its file system fails or hangs."""
 
 import contextlib
 from collections import Counter
@@ -10,15 +10,18 @@ from msgspec.structs import replace
 
 from kvcluster._core import limits
 from kvcluster._core.records import FREE, STORED
+from kvcluster._core.settings.config import Config
 from kvcluster._core.settings.shared_files import Storage
 from kvcluster._core.types import BoolArray, Int32Array, Records
+from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
-from kvcluster._manager.context import Context
+from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Task, Tasks
+from kvcluster._net.interfaces import Reactor
 from kvcluster._tair.storage.deletions import Deletions
 from kvcluster._tair.storage.folders import missing_files
-from kvcluster._tair.storage.lane import Lane
+from kvcluster._tair.storage.job_queue import JobQueue
 from kvcluster._tair.storage.ledger import Ledger
 from kvcluster._tair.storage.log import Batch, Log
 from kvcluster._tair.storage.manifest import RENEW_INTERVAL_S, Manifest
@@ -28,41 +31,50 @@ from kvcluster._tair.storage.records import Folders
 # Groups have quotas, and storages none. The limits of all storages together still fit 64 bits.
 _UNLIMITED_BYTES = 1 << 56
 _SLICE_PARTS = 2048
-_HOLDER_PREFIX = "storage:"
+_ID_PREFIX = "storage:"
 
 
-def holder_id(storage_name: str) -> str:
+def backend_id(storage_name: str) -> str:
     """What stands for the storage among the pools that have missed a removal."""
-    return _HOLDER_PREFIX + storage_name
+    return _ID_PREFIX + storage_name
 
 
 def is_storage(pool_id: str) -> bool:
-    return pool_id.startswith(_HOLDER_PREFIX)
+    return pool_id.startswith(_ID_PREFIX)
 
 
 class Mount:
     ledger: Ledger
 
-    def __init__(self, context: Context, index: Index, storage: Storage, number: int) -> None:
-        self.storage, self.number, self.pool_id = storage, number, holder_id(storage.name)
+    def __init__(
+        self,
+        config: Config,
+        index: Index,
+        store: StateStore,
+        lease: Lease,
+        tasks: Tasks,
+        reactor: Reactor,
+        storage: Storage,
+        number: int,
+    ) -> None:
+        self.storage, self.number, self.pool_id = storage, number, backend_id(storage.name)
         self.is_serving = False
         # By group: from allocation until deletion, and how much of that only waits to be deleted.
         self.used_bytes: Counter[str] = Counter()
         self.leaving_bytes: Counter[str] = Counter()
-        self._context, self._index, self._now_s = context, index, context.reactor.now_s
-        self._lanes = self.lane, deletion_lane, self._check_lane = [Lane(context.reactor) for _ in range(3)]
-        run_id = context.election.state.run_id
-        self.manifest = Manifest(storage, context.config.name, run_id, context.epoch)
+        self._index, self._store, self._lease, self._tasks = index, store, lease, tasks
+        self._max_parts, self._now_s = config.max_blocks + limits.MAX_PARTS_PER_CALL, reactor.now_s
+        self._queues = self.queue, deletion_queue, self._check_queue = [JobQueue(reactor) for _ in range(3)]
+        self.manifest = Manifest(storage, config.name, store.state.run_id, store.state.epoch)
         self._folders: Folders = {}
         self._group_of_uid: dict[int, str] = {}
-        self.log = Log(self.manifest, self.lane, storage.root_path, self._folders)
-        self._deletions = Deletions(deletion_lane, self.log, storage.root_path, self._folders, self._now_s)
+        self.log = Log(self.manifest, self.queue, storage.root_path, self._folders)
+        self._deletions = Deletions(deletion_queue, self.log, storage.root_path, self._folders, self._now_s)
         self._confirm_at_s = 0.0
-        self._is_compacting = False
 
     @property
     def error(self) -> OSError | None:
-        return self.lane.error or self._lanes[1].error or self._check_lane.error
+        return self.queue.error or self._queues[1].error or self._check_queue.error
 
     @property
     def is_closed(self) -> bool:
@@ -70,32 +82,31 @@ class Mount:
 
     @property
     def has_jobs(self) -> bool:
-        return any(lane.is_busy for lane in self._lanes)
+        return any(queue.is_busy for queue in self._queues)
 
     def close(self, error: OSError) -> None:
         self.is_serving = False
-        for lane in self._lanes:
-            lane.end(error)
+        for queue in self._queues:
+            queue.end(error)
 
     def load(self, were_removed: Callable[[Records], BoolArray | None]) -> Task[None]:
         """Take over the manifest, list its finished parts, and let go of all others."""
-        index, config, election = self._index, self._context.config, self._context.election
-        expected_id = election.state.files.directory_ids.get(self.storage.name)
+        index, expected_id = self._index, self._store.state.files.directory_ids.get(self.storage.name)
 
         def read() -> tuple[Ledger, Folders]:
             parts, folders = self.manifest.open(expected_id)
-            return Ledger(self.number, parts, config.max_blocks + limits.MAX_PARTS_PER_CALL), folders
+            return Ledger(self.number, parts, self._max_parts), folders
 
-        self.ledger, folders = yield from self.lane.run(read)
+        self.ledger, folders = yield from self.queue.run(read)
         self._folders.update(folders)
         if self.manifest.id != expected_id:
-            yield from election.change_state(self._with_directory_id)
+            yield from self._store.change(self._with_directory_id)
         num_slots = self.ledger.num_slots
         index.open_pool(self.number, 1, num_slots, num_slots)
         is_free = np.ones(num_slots, np.bool_)
         for start in range(0, num_slots, _SLICE_PARTS):
             entries = self.ledger.parts["entry"][start : min(num_slots, start + _SLICE_PARTS)].copy()
-            unwanted, removed = (entries["state"] != STORED) | self._are_strays(entries), were_removed(entries)
+            unwanted, removed = (entries["state"] != STORED) | self._are_unlisted(entries), were_removed(entries)
             taken = index.load(self.number, entries, unwanted if removed is None else unwanted | removed)
             is_free[entries["slot"]] = ~taken
             self._charge(entries)
@@ -111,12 +122,15 @@ class Mount:
         ids = state.files.directory_ids | {self.storage.name: self.manifest.id}
         return replace(state, files=replace(state.files, directory_ids=ids))
 
-    def _are_strays(self, entries: Records) -> BoolArray:
-        """A restart can undo a change of candidates that was never saved. Removals would then pass over us."""
-        files, by_uid = self._context.election.state.files, self._index.catalog.by_uid
+    def _are_unlisted(self, entries: Records) -> BoolArray:
+        """Which entries are of groups that do not list this storage.
+
+        A restart can undo a change of candidates that was never saved. Removals would then skip this storage.
+        """
+        files, by_uid = self._store.state.files, self._index.catalog.by_uid
         uids = [uid for uid in np.unique(entries["instance_uid"]).tolist() if uid in by_uid]
-        strays = [uid for uid in uids if self.storage.name not in files.storages_of(by_uid[uid].group.name)]
-        return np.isin(entries["instance_uid"], strays)
+        unlisted = [uid for uid in uids if self.storage.name not in files.storages_of(by_uid[uid].group.name)]
+        return np.isin(entries["instance_uid"], unlisted)
 
     def grant(self, entries: Records) -> Batch:
         """List one write's parts in the manifest, so that their files are deleted whatever becomes of it."""
@@ -136,9 +150,9 @@ class Mount:
         """Those of the rows that are still listed, but whose files do not exist."""
         rows = rows.compress(self.ledger.has(rows))
         parts = self.ledger.parts.take(rows["slot"])
-        job = partial(missing_files, self.storage.root_path, parts, self._folders, self._check_lane.step)
+        job = partial(missing_files, self.storage.root_path, parts, self._folders, self._check_queue.step)
         try:
-            return rows.compress((yield from self._check_lane.run(job)))
+            return rows.compress((yield from self._check_queue.run(job)))
         except OSError:
             return rows
 
@@ -146,8 +160,8 @@ class Mount:
         # Reading a large manifest may take any time.
         if not self.is_serving:
             return
-        for lane in self._lanes:
-            lane.on_tick()
+        for queue in self._queues:
+            queue.on_tick()
         if error := self.error:
             self.close(error)
             return
@@ -155,8 +169,8 @@ class Mount:
         if self._now_s() >= self._confirm_at_s:
             self._confirm_at_s = self._now_s() + RENEW_INTERVAL_S
             self.log.add()
-        if not self._is_compacting and self.log.is_wasteful(self.ledger.num_parts + self._deletions.num_files):
-            self._context.tasks.start(self._compact())
+        if self.log.is_wasteful(self.ledger.num_parts + self._deletions.num_files):
+            self._tasks.start_unless_running(self._compact)
 
     def _charge(self, entries: Records) -> None:
         for uid, is_own in _by_instance(entries):
@@ -167,14 +181,14 @@ class Mount:
     def _release(self, slots: Int32Array) -> None:
         if not len(slots):
             return
-        parts, context = self.ledger.release(slots), self._context
+        parts = self.ledger.release(slots)
         batch, entries = self.log.add(parts), parts["entry"]
         for uid, is_own in _by_instance(entries):
             group, num_bytes = self._group_of_uid[uid], int(entries["num_bytes"][is_own].sum())
             self.leaving_bytes[group] += num_bytes
             # The predecessor may be handing out these locations until it is gone.
-            hidden_at_s = max(self._now_s(), context.old_lease_end_s)
-            due_s = hidden_at_s + context.election.state.files.policy_of(group).delete_delay_ms / 1000
+            hidden_at_s = max(self._now_s(), self._lease.old_lease_end_s)
+            due_s = hidden_at_s + self._store.state.files.policy_of(group).delete_delay_ms / 1000
             doomed = parts.compress(is_own & (entries["state"] != FREE))
             self._deletions.add(doomed, batch, due_s, partial(self._on_deleted, group, num_bytes))
 
@@ -197,14 +211,12 @@ class Mount:
                 unused.difference_update(np.unique(parts["entry"]["instance_uid"]).tolist())
                 yield parts
 
-        self._is_compacting = True
-        with contextlib.suppress(OSError):  # The lane keeps it.
+        with contextlib.suppress(OSError):  # The queue keeps the error.
             yield from self.log.compact(noting_instances)
             for uid in unused:
                 del self._group_of_uid[uid]
             for owner in [owner for owner in self._folders if owner[0] in unused]:
                 del self._folders[owner]
-        self._is_compacting = False
 
 
 def _by_instance(entries: Records) -> Iterator[tuple[int, BoolArray]]:

@@ -21,6 +21,7 @@ from kvcluster._manager.manager import Manager
 from kvcluster._net.interfaces import TICK_S
 from kvcluster._protocol import messages as m
 from kvcluster._tair import messages as f
+from kvcluster._tair.leader.plugin import shared_files
 from kvcluster._tair.storage.manifest import CLAIM_LEASE_S
 from kvcluster._tair.storage.paths import uri, uri_prefixes
 from tests.harness import DictStore
@@ -63,7 +64,7 @@ class Leader:
     def __init__(self, cluster):
         self.cluster, self.jobs, self.hung_jobs = cluster, deque(), []
         me = Announcement("manager-0", "", "", 0)
-        self.manager = Manager(cluster.run, me, cluster.store, self, Random(next(_numbers)))
+        self.manager = Manager(cluster.run, me, cluster.store, self, Random(next(_numbers)), shared_files)
 
     def now_s(self):
         return self.cluster.time_s

@@ -164,7 +164,7 @@ def test_instance_with_files_does_not_expire(root, file_system):
     cluster.instance("full").put([1])
     cluster.instance("empty")
     cluster.advance(6)
-    assert list(cluster.leader.manager.term.context.election.state.instances) == ["full"]
+    assert list(cluster.leader.manager.state.instances) == ["full"]
 
 
 @pytest.mark.parametrize("is_home_late", [False, True])
@@ -177,7 +177,7 @@ def test_instance_of_a_gateway_client_never_expires(root, file_system, is_home_l
     cluster.restart()
     cluster.instance("other")
     cluster.advance(6)
-    assert list(cluster.leader.manager.term.context.election.state.instances) == ["kept"]
+    assert list(cluster.leader.manager.state.instances) == ["kept"]
 
 
 def test_an_instance_outlasts_a_time_with_the_gateway_turned_off(tmp_path):

@@ -166,7 +166,7 @@ def test_bad_file_system_costs_only_its_storage(cluster, second, file_system, fa
     cluster.advance(4.2)
     assert victim.read(range(6)) == [1]
     assert data_files(second) == paths_of({1: kept[1]})
-    assert cluster.leader.manager.term.context.election.state.missed_removals == []
+    assert cluster.leader.manager.state.missed_removals == []
 
 
 def test_removal_reaches_a_storage_that_is_no_longer_a_candidate(cluster, second, file_system):

@@ -8,8 +8,7 @@ import pytest
 
 from kvcluster import KVClusterError
 from kvcluster._net.interfaces import TICK_S
-from kvcluster._tair.leader.feature import SharedFiles
-from kvcluster._tair.storage.lane import PATIENCE_S
+from kvcluster._tair.storage.job_queue import HANG_TIMEOUT_S
 from kvcluster._tair.storage.paths import folder_name, is_folder_name
 from tests.tair.files.rig import data_files, paths_of
 
@@ -82,11 +81,11 @@ def test_folders_get_the_roots_owner_and_group(cluster, root):
 
 def test_making_many_folders_slowly_is_not_taken_for_a_hang(cluster, monkeypatch):
     instance, real_mkdir = cluster.instance(specs=["tp0", "tp1", "tp2"]), os.mkdir
-    (files,) = [each for each in cluster.leader.manager.term._features if isinstance(each, SharedFiles)]
+    files = cluster.leader.manager.term.plugin
 
     def slow_mkdir(*arguments, **options):
-        for _ in range(round(PATIENCE_S / 3 / TICK_S)):
-            files._storages.by_name["nfs_01"].lane.on_tick()
+        for _ in range(round(HANG_TIMEOUT_S / 3 / TICK_S)):
+            files._storages.by_name["nfs_01"].queue.on_tick()
         real_mkdir(*arguments, **options)
 
     monkeypatch.setattr(os, "mkdir", slow_mkdir)

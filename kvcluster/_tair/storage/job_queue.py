@@ -8,11 +8,11 @@ from kvcluster._manager.tasks import Task
 from kvcluster._net.interfaces import TICK_S, Reactor
 
 _Result = TypeVar("_Result")
-PATIENCE_S = 5.0
+HANG_TIMEOUT_S = 5.0
 
 
-class Lane:
-    """Runs jobs in order, on one thread at most. The first that fails, or stands still too long, ends the lane."""
+class JobQueue:
+    """Runs jobs in order, on one thread at most. The first that fails or hangs ends the queue."""
 
     def __init__(self, reactor: Reactor) -> None:
         self.error: OSError | None = None
@@ -20,11 +20,11 @@ class Lane:
         self._reactor = reactor
         self._waiting: deque[tuple[Callable[[], Any], Callable[[Any], None]]] = deque()
         # Ticks, unlike seconds, do not pass while this process is stopped.
-        self._num_still_ticks = 0
+        self._num_stalled_ticks = 0
 
     def step(self) -> None:
-        """A long job calls this, from its own thread, to show that it is getting on."""
-        self._num_still_ticks = 0
+        """A long job calls this, from its own thread, to show that it is making progress."""
+        self._num_stalled_ticks = 0
 
     def submit(self, job: Callable[[], _Result], done: Callable[[_Result], None]) -> None:
         if self.error is None:
@@ -45,9 +45,9 @@ class Lane:
         self._waiting.clear()
 
     def on_tick(self) -> None:
-        self._num_still_ticks += self.is_busy
-        if self._num_still_ticks * TICK_S > PATIENCE_S:
-            self.end(OSError(f"its file system has not answered for {PATIENCE_S:g} s"))
+        self._num_stalled_ticks += self.is_busy
+        if self._num_stalled_ticks * TICK_S > HANG_TIMEOUT_S:
+            self.end(OSError(f"its file system has not answered for {HANG_TIMEOUT_S:g} s"))
 
     def _start_next(self) -> None:
         if self.is_busy or not self._waiting:
@@ -64,5 +64,5 @@ class Lane:
             self.is_busy = False
             self.end(error)
 
-        self.is_busy, self._num_still_ticks = True, 0
+        self.is_busy, self._num_stalled_ticks = True, 0
         self._reactor.offload_apart(job, succeeded, failed)

@@ -1,0 +1,315 @@
+"""The leader's connections to its pools, and what it sends on them."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from kvcluster._core.announcements import Announcement
+from kvcluster._core.errors import KVClusterError
+from kvcluster._core.records import ENTRY, ROW, split_by_pool
+from kvcluster._core.types import BoolArray, Records
+from kvcluster._manager.consensus.state import encode_state
+from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.index import Index
+from kvcluster._manager.tasks import Task
+from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.drain_messages import Copied, Copy
+from kvcluster._protocol.messages import array, blob
+
+POOL_SILENCE_S = 2.0
+_HEARTBEAT_INTERVAL_S = 0.25
+# A pool whose disk takes longer than this to confirm is treated as having missed the message.
+_SYNC_TIMEOUT_S = 2.0
+# A pool that is missing may well be back within this time, so a drain does not evict for it yet.
+_SETTLE_S = 10.0
+_log = logging.getLogger(__name__)
+
+
+class Phase(Enum):
+    DIALLING = auto()
+    GREETED = auto()
+    SCANNING = auto()
+    SERVING = auto()
+    CLOSED = auto()
+
+
+@dataclass(eq=False)
+class PoolConnection:
+    """One connection to a pool. Reconnecting makes a new one, so writes opened on the old one fail."""
+
+    announcement: Announcement
+    channel: Channel
+    heard_at_s: float
+    # Called if the connection closes while the pool is serving.
+    on_lost: Callable[["PoolConnection"], None]
+    phase: Phase = Phase.DIALLING
+    info: m.PoolInfo | None = None
+    # The pool's number in the index, from the start of its scan until its parts are swept out.
+    number: int | None = None
+    usage: m.PoolUsage = field(default_factory=lambda: m.PoolUsage(held_bytes=0, reserved_bytes=0))
+    synced_number: int = 0
+    # The cluster's state as it was last sent. The pool retries until it has saved that.
+    sent_state: bytes = b""
+    commits: dict[int, BoolArray] = field(default_factory=dict)
+    # The replies to `Copy` by call id, which are None until they arrive.
+    copies: dict[int, Copied | None] = field(default_factory=dict)
+
+    @property
+    def pool_id(self) -> str:
+        return self.announcement.name
+
+    @property
+    def is_closed(self) -> bool:
+        return self.phase is Phase.CLOSED
+
+
+class PoolConnections:
+    """`freed` is the list to which the index adds the rows of the parts that it drops. `flush` sends them."""
+
+    def __init__(
+        self,
+        index: Index,
+        freed: list[Records],
+        store: StateStore,
+        reactor: Reactor,
+        first_version: int,
+        has_disks: bool,
+    ) -> None:
+        self.by_id: dict[str, PoolConnection] = {}
+        # Replaced rather than changed, so that an open write can keep the one that it began with.
+        self.by_number: dict[int, PoolConnection] = {}
+        self.by_channel: dict[Channel, PoolConnection] = {}
+        # What clients need to reach the pools, and a version that changes with it.
+        self.addresses: list[m.PoolAddress] = []
+        self.version = first_version
+        self.number_on_node: dict[str, int] = {}
+        self._index, self._unsent_frees, self._store, self._reactor = index, freed, store, reactor
+        self._epoch, self._has_disks = store.state.epoch, has_disks
+        self._last_call_id = 0
+        self._newest_state = b""
+        self._heartbeat_at_s = 0.0
+        self._changed_at_s = reactor.now_s()
+        self._drained_nodes: frozenset[str] = frozenset()
+
+    def serving(self) -> list[PoolConnection]:
+        return [pool for pool in self.by_number.values() if pool.phase is Phase.SERVING]
+
+    def serving_ids(self) -> set[str]:
+        return {pool.pool_id for pool in self.serving()}
+
+    def absent_members(self) -> set[str]:
+        return self._store.state.members.keys() - self.serving_ids()
+
+    def node_ids(self) -> set[str]:
+        """The nodes whose pools serve, are joining or may yet return."""
+        connected = (pool.announcement.node_id for pool in self.by_id.values())
+        return {*connected, *(member.node_id for member in self._store.state.members.values())}
+
+    def is_any_scanning(self) -> bool:
+        return any(pool.phase is Phase.SCANNING for pool in self.by_number.values())
+
+    def is_settled(self) -> bool:
+        """Whether the serving pools are all that can be expected for now."""
+        if not self.absent_members():
+            return True
+        return not self.is_any_scanning() and self._reactor.now_s() > self._changed_at_s + _SETTLE_S
+
+    def stop_placing_on(self, node_ids: Collection[str]) -> None:
+        """Place no new part on these nodes, and resume placing on all others."""
+        if self._drained_nodes != frozenset(node_ids):
+            self._drained_nodes = frozenset(node_ids)
+            for pool in self.serving():
+                self._apply_limit(pool)
+
+    def dial(self, announced: Announcement, on_lost: Callable[[PoolConnection], None]) -> PoolConnection:
+        pool = PoolConnection(announced, self._reactor.dial(announced.address), self._reactor.now_s(), on_lost)
+        self.by_id[pool.pool_id] = self.by_channel[pool.channel] = pool
+        pool.channel.send(m.Adopt(epoch=self._epoch))
+        return pool
+
+    def begin_scan(self, pool: PoolConnection, discard: bool) -> int:
+        """Ask for the pool's directory. Returns the number that the pool has in the index from now on."""
+        pool.number = next(number for number in range(len(self.by_number) + 1) if number not in self.by_number)
+        self.by_number = self.by_number | {pool.number: pool}
+        self._publish()
+        pool.phase = Phase.SCANNING
+        pool.channel.send(m.Scan(epoch=self._epoch, discard=discard))
+        return pool.number
+
+    def start_serving(self, pool: PoolConnection) -> None:
+        pool.phase, self._changed_at_s = Phase.SERVING, self._reactor.now_s()
+        self._apply_limit(pool)
+
+    def close(self, pool: PoolConnection, reason: str) -> None:
+        if was_serving := pool.phase is Phase.SERVING:
+            _log.warning("pool %s at %s is absent: %s", pool.pool_id, pool.announcement.address, reason)
+            self._changed_at_s = self._reactor.now_s()
+        if self.by_channel.pop(pool.channel, None):
+            pool.phase = Phase.CLOSED
+            pool.channel.close()
+            self._apply_limit(pool)
+            if was_serving:
+                pool.on_lost(pool)
+
+    def forget(self, pool: PoolConnection) -> None:
+        """Drop a closed connection whose parts have left the index."""
+        self.flush()  # Its number must not stand for another pool in rows that are still waiting.
+        del self.by_id[pool.pool_id]
+        if pool.number is not None:
+            self.by_number = {number: other for number, other in self.by_number.items() if other is not pool}
+            self._publish()
+
+    def on_message(self, pool: PoolConnection, message: m.Message) -> None:
+        pool.heard_at_s = self._reactor.now_s()
+        match message:
+            case m.PoolUsage():
+                pool.usage = message
+                self._apply_limit(pool)
+            case m.Committed():
+                pool.commits[message.call_id] = array(message.stored, np.bool_)
+            case Copied():
+                if message.call_id in pool.copies:
+                    pool.copies[message.call_id] = message
+            case m.Synced():
+                pool.synced_number = max(pool.synced_number, message.number)
+            case m.Entries():
+                pass  # `Membership` loads them.
+            case m.Lost():
+                self._drop_lost(array(message.entries, ENTRY))
+            case m.PoolInfo() if pool.phase is Phase.DIALLING and message.pool_id == pool.pool_id:
+                pool.info, pool.phase = message, Phase.GREETED
+            case _:
+                self.close(pool, f"it sent {type(message).__name__}")
+
+    def on_tick(self) -> None:
+        now_s = self._reactor.now_s()
+        if now_s < self._heartbeat_at_s:
+            return
+        self._heartbeat_at_s = now_s + _HEARTBEAT_INTERVAL_S
+        for pool in list(self.by_channel.values()):
+            if now_s - pool.heard_at_s > POOL_SILENCE_S:
+                self.close(pool, f"it has been silent for {POOL_SILENCE_S:g} s")
+            elif pool.info is not None:
+                pool.channel.send(m.Heartbeat(epoch=self._epoch))
+
+    def discount_stall(self, stall_s: float) -> None:
+        for pool in self.by_id.values():
+            pool.heard_at_s = min(self._reactor.now_s(), pool.heard_at_s + stall_s)
+
+    def located(
+        self, known_version: int, rows: m.Blob, count: int = 0, hits: m.Blob = m.NO_BYTES, num_unplaced: int = 0
+    ) -> m.Located:
+        """A reply with these rows, and with the pools' addresses unless the client's version of them is current."""
+        addresses = None if known_version == self.version else self.addresses
+        return m.Located(
+            epoch=self._epoch,
+            count=count,
+            rows=rows,
+            pools_version=self.version,
+            pools=addresses,
+            hits=hits,
+            num_unplaced=num_unplaced,
+        )
+
+    def flush(self, rows: Records | None = None, entries: Records | None = None) -> None:
+        """Send each pool the parts that have been freed, and then its share of these new ones."""
+        frees = self._unsent_frees
+        if not frees and rows is None:
+            return
+        freed = b"".join([each.tobytes() for each in frees])
+        frees.clear()
+        if len(self.by_number) == 1:
+            (pool,) = self.by_number.values()
+            granted = m.NO_BYTES if entries is None else blob(entries)
+            pool.channel.send(m.Change(epoch=self._epoch, freed=m.Blob(freed), granted=granted))
+            return
+        frees_by_pool = split_by_pool(np.frombuffer(freed, ROW))
+        grants_by_pool = {} if rows is None or entries is None else split_by_pool(rows, entries)
+        for number in frees_by_pool | grants_by_pool:
+            to_free, to_grant = (
+                blob(of[number]) if number in of else m.NO_BYTES for of in (frees_by_pool, grants_by_pool)
+            )
+            self.by_number[number].channel.send(m.Change(epoch=self._epoch, freed=to_free, granted=to_grant))
+
+    def commit(self, pools: dict[int, PoolConnection], rows: Records) -> Task[Records]:
+        """Have the pools that got these rows store them. Returns the rows that they do not have."""
+        self.flush()
+        call_id = self._last_call_id = self._last_call_id + 1
+        shares = {pools[number]: share for number, share in split_by_pool(rows).items()}
+        for pool, share in shares.items():
+            pool.channel.send(m.Commit(epoch=self._epoch, call_id=call_id, rows=blob(share)))
+        yield lambda: all(call_id in pool.commits or pool.is_closed for pool in shares)
+        answers = {pool: pool.commits.pop(call_id) for pool in shares if call_id in pool.commits}
+        missing = [rows[:0]]
+        for pool, share in shares.items():
+            if pool not in answers:
+                raise KVClusterError(f"pool {pool.pool_id} was lost during the write")
+            missing.append(share[~answers[pool]])
+        return np.concatenate(missing)
+
+    def copy(self, source: PoolConnection, rows: Records, target: PoolConnection, copies: Records) -> Task[Copied]:
+        """Have one pool fill parts that another has been granted."""
+        call_id = self._last_call_id = self._last_call_id + 1
+        source.copies[call_id] = None
+        source.channel.send(
+            Copy(
+                epoch=self._epoch,
+                call_id=call_id,
+                address=target.announcement.address,
+                rows=blob(rows),
+                copies=blob(copies),
+            )
+        )
+        yield lambda: source.copies[call_id] is not None or source.is_closed or target.is_closed
+        reply = source.copies.pop(call_id)
+        if reply is None or target.is_closed:
+            raise KVClusterError(f"pool {(target if target.is_closed else source).pool_id} was lost")
+        return reply
+
+    def sync(self, state: bytes = b"", only: PoolConnection | None = None) -> Task[set[str]]:
+        """Returns the serving pools that have durably applied all that was freed so far, and `state` if given."""
+        self.flush()
+        number = self._last_call_id = self._last_call_id + 1
+        pools = self.serving() if only is None else [only]
+        if state and state != self._newest_state:
+            self._newest_state = state
+        for pool in pools:
+            is_unsent = bool(state) and pool.sent_state is not self._newest_state
+            pool.channel.send(m.Sync(epoch=self._epoch, number=number, state=state if is_unsent else b""))
+            if is_unsent:
+                pool.sent_state = self._newest_state
+        now_s, deadline_s = self._reactor.now_s, self._reactor.now_s() + _SYNC_TIMEOUT_S
+        yield lambda: all(pool.synced_number >= number or pool.is_closed for pool in pools) or now_s() > deadline_s
+        return {pool.pool_id for pool in pools if pool.synced_number >= number}
+
+    def save_state(self, must_succeed: bool = False, only: PoolConnection | None = None) -> Task[None]:
+        """Have the disk tiers save the state. They outlive the GCS, and need it to give their blocks meaning."""
+        if self._has_disks:
+            saved_by = yield from self.sync(encode_state(self._store.state), only)
+            if must_succeed and not saved_by:
+                raise KVClusterError("no pool could save the removal, so a restart of Ray might undo it; try again")
+
+    def _drop_lost(self, entries: Records) -> None:
+        for uid in np.unique(entries["instance_uid"]).tolist():
+            if instance := self._index.catalog.by_uid.get(uid):
+                self._index.drop_generations(instance, entries[entries["instance_uid"] == uid])
+
+    def _apply_limit(self, pool: PoolConnection) -> None:
+        if pool.number is not None and pool.info is not None:
+            limit_bytes = max(0, pool.info.capacity_bytes - pool.usage.reserved_bytes)
+            is_open = pool.phase is Phase.SERVING and pool.announcement.node_id not in self._drained_nodes
+            self._index.set_limit(pool.number, limit_bytes if is_open else 0)
+
+    def _publish(self) -> None:
+        self.version += 1
+        self.addresses = []
+        for number, pool in self.by_number.items():
+            who, info = pool.announcement, pool.info
+            assert info is not None
+            arena = info.arena_path, info.arena_token
+            self.addresses.append(m.PoolAddress(number, who.name, who.node_id, who.address, *arena))
+        self.number_on_node = {pool.node_id: pool.number for pool in self.addresses}

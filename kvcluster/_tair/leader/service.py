@@ -1,0 +1,29 @@
+"""A manager with the plug-in for shared files. This is the one that a cluster runs."""
+
+from kvcluster._core.run import Node, Run, Store
+from kvcluster._core.settings.config import Config
+from kvcluster._manager import service
+from kvcluster._manager.consensus import state_store
+from kvcluster._tair.leader.plugin import shared_files
+from kvcluster._tair.storage.claims import release_storages, wait_for_preset_storage
+
+
+class ManagerWithFiles(service.ManagerService):
+    def __init__(self, run: Run, store: Store, node: Node, index: int) -> None:
+        compile_kernels(run.config)
+        # A run that served before it could read the last one's registry would lose that run's blocks.
+        if run.config.gateway and state_store.is_empty(store):
+            wait_for_preset_storage(run.config, run.run_id)
+        self._run = run
+        super().__init__(run, store, node, index, shared_files)
+
+    def stop(self, is_run_over: bool = False) -> None:
+        super().stop()
+        if is_run_over:
+            release_storages(self._run.config, self._run.run_id, self._manager.state.files.storages.values())
+
+
+def compile_kernels(config: Config) -> None:
+    service.compile_kernels(config.policy)
+    if config.gateway:
+        service.compile_kernels("lru")  # The index of shared files always has this policy.
