@@ -37,13 +37,8 @@ _REASONS: dict[Cause, str] = {
     "lost": "it was written, and has since been lost with a pool, damaged, or dropped with its instance",
     "unknown": "it is not cached, and the publisher, which keeps the history of blocks, cannot say why",
 }
-_CAUSE_OF_HISTORY: dict[str, Cause] = {
-    "never_stored": "never_stored",
-    "evicted": "evicted",
-    "removed": "removed",
-    "save_dropped": "save_dropped",
-    "other": "lost",
-}
+# The publisher's history has the same names for causes, except that it calls a lost block "other".
+_CAUSE_OF_HISTORY: dict[str, Cause] = {**{cause: cause for cause in _REASONS}, "other": "lost"}
 _PUBLISHER_TIMEOUT_S = 2.0
 _MAX_NAMED_SPECS = 8
 

@@ -23,9 +23,6 @@ class Registrations:
         self._session = session
         self._known: dict[str, m.Registration] = {}
 
-    def forget_all(self) -> None:
-        self._known.clear()
-
     def ask(
         self,
         trace_id: str,
@@ -49,7 +46,7 @@ class Registrations:
             check_num_keys(len(all_tokens) // instance.definition.block_size)
             all_keys = block_keys(all_tokens, instance.definition.block_size, instance.key_hash)
         check_num_keys(len(all_keys))
-        request.trace_id, request.uid = trace_label(trace_id), instance.uid
+        request.trace_id, request.uid = _trace_label(trace_id), instance.uid
         request.keys, request.num_tokens = blob(all_keys), len(all_tokens)
         if spec_names is not None:
             assert isinstance(request, m.Query)
@@ -89,6 +86,14 @@ class Registrations:
         return instance
 
 
-def trace_label(trace_id: object) -> str:
+def finish_request(
+    trace_id: str, instance_id: str, write_id: str, mask: int | bytes | None, call_id: int
+) -> m.FinishWrite:
+    # An absent mask is as invalid as a negative offset, and the leader says so once it has found the write.
+    label, success = _trace_label(trace_id), -1 if mask is None else mask
+    return m.FinishWrite(trace_id=label, instance_id=instance_id, write_id=write_id, success=success, call_id=call_id)
+
+
+def _trace_label(trace_id: object) -> str:
     label = str(trace_id)[: limits.MAX_TRACE_ID_CHARS]
     return label if label.isascii() else label.encode(errors="replace").decode()

@@ -21,7 +21,7 @@ from kvcluster._client.instances import (
 )
 from kvcluster._client.stub.inspection import detail_items, metas_of
 from kvcluster._client.stub.locations import Locations
-from kvcluster._client.stub.registrations import Registrations, trace_label
+from kvcluster._client.stub.registrations import Registrations, finish_request
 from kvcluster._core import masks
 from kvcluster._core.definition import check_name
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
@@ -171,7 +171,7 @@ class Stub:
 
     def remove_all_connections(self) -> None:
         self.shared_session.disconnect()
-        self._registrations.forget_all()
+        self._registrations = Registrations(self.shared_session)
 
     @_with_code(str)
     def register_instance(
@@ -299,15 +299,8 @@ class Stub:
         locations: Sequence[Location] | None = None,
     ) -> None:
         instance_id, write_id = check_text(instance_id, "instance_id"), check_text(write_session_id, "write_session_id")
-        # An absent mask is as invalid as a negative offset, and the manager says so once it has found the write.
-        success = -1 if success_block is None else masks.pack_mask(success_block)
-        request = m.FinishWrite(
-            trace_id=trace_label(trace_id),
-            instance_id=instance_id,
-            write_id=write_id,
-            success=success,
-            call_id=self.shared_session.new_call_id(),
-        )
+        mask = None if success_block is None else masks.pack_mask(success_block)
+        request = finish_request(trace_id, instance_id, write_id, mask, self.shared_session.new_call_id())
         self.shared_session.call(request, m.Done, self.shared_session.deadline_s())
 
     @_only_code

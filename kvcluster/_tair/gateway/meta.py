@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from kvcluster._client.connection.session import Session
-from kvcluster._client.stub.registrations import Registrations, trace_label
+from kvcluster._client.stub.registrations import Registrations, finish_request
 from kvcluster._core import masks
 from kvcluster._core.definition import check_name
 from kvcluster._core.errors import invalid_argument
@@ -96,15 +96,9 @@ class MetaCalls:
         }
 
     def _finish_write(self, request: Proto, caller: Caller) -> Fields:
-        # An absent mask is as invalid as a negative offset, and the leader says so once it has found the write.
-        success = _packed(request.success_blocks) if request.success_blocks.WhichOneof("info") else -1
-        finish = m.FinishWrite(
-            trace_id=trace_label(request.trace_id),
-            instance_id=request.instance_id,
-            write_id=request.write_session_id,
-            success=success,
-            call_id=self._session.new_call_id(),
-        )
+        mask = _packed(request.success_blocks) if request.success_blocks.WhichOneof("info") else None
+        call_id = self._session.new_call_id()
+        finish = finish_request(request.trace_id, request.instance_id, request.write_session_id, mask, call_id)
         self._session.call(f.InFiles(request=finish), m.Done, caller.deadline_s)
         return {}
 
