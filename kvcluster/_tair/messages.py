@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.settings.shared_files import GroupPolicy, Storage
 from kvcluster._protocol import codec
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import Blob, Message
-from kvcluster._tair.storage.settings import GroupPolicy, Storage
 
 # Where one spec of a block is. `position` is the block's place in the request, and `storage` a place in `storages`.
 # `_tair/storage/paths.py` makes a URI of it.

@@ -20,11 +20,11 @@ from kvcluster._core.announcements import Announcement
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.group_secrets import group_secret
 from kvcluster._core.keys import as_int64, block_keys
+from kvcluster._core.settings.shared_files import GroupPolicy, Storage
 from kvcluster._manager.consensus import state
 from kvcluster._protocol import frames, handshake, messages
 from kvcluster._ray.runs import RunRecord
 from kvcluster._tair.storage import paths as shared_paths
-from kvcluster._tair.storage.settings import GroupPolicy, Storage
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.provenance import Origin
 from kvcluster.integrations._vllm.keys import KeyChain

@@ -22,8 +22,9 @@ from pydantic import (
 )
 
 from kvcluster._core import limits
+from kvcluster._core.settings.shared_files import check_fits_a_uri
 from kvcluster._core.settings.text import read_text_file
-from kvcluster._core.settings.types import ANY_CASE, Count, LocalPath, Port, Seconds, Size, SmallSize, check_fits_a_uri
+from kvcluster._core.settings.types import ANY_CASE, Count, LocalPath, Port, Seconds, Size, SmallSize
 
 DEFAULT_GROUP = "default"
 ENV_PREFIX = "KVCLUSTER_"

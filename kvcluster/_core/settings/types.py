@@ -10,7 +10,6 @@ from kvcluster._core.settings.durations import parse_duration
 from kvcluster._core.settings.sizes import parse_capacity, parse_size
 
 _MIN_SIZE_BYTES = 1000
-_MAX_ROOT_BYTES = 2048
 # With at most two zeros after the point, since 100.000 is a hundred thousand in much of the world.
 _WHOLE_NUMBER = re.compile(r"[-+]?\d{1,20}(?:_\d+)*(?:\.00?)?", re.ASCII)
 _WITH_EXPONENT = re.compile(r"\d{1,20}(?:_\d+)*(?:\.\d+)?[eE]\+?\d{1,2}", re.ASCII)
@@ -59,15 +58,6 @@ def _check_path(path: str) -> str:
     if _NOT_A_PATH.match(path):
         raise ValueError(f"{path!r:.80} is not a local path; quotes, variables and URIs are not understood here")
     return path
-
-
-def check_fits_a_uri(root_path: str) -> None:
-    """Some clients decode URIs and others do not, and tair-kvcache's take all before an `@` for a user's name."""
-    if re.search(r"[?#%@\x00-\x1f\x7f]", root_path) or len(root_path.encode()) > _MAX_ROOT_BYTES:
-        raise ValueError(
-            f"it goes into URIs, so it must be at most {_MAX_ROOT_BYTES} bytes, without '?', '#', '%', '@' or "
-            f"control characters; got {root_path!r:.200}"
-        )
 
 
 def _in_lower_case(value: Any) -> Any:

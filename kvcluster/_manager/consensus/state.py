@@ -12,8 +12,8 @@ from kvcluster._core.announcements import Announcement
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.run import Run
 from kvcluster._core.settings.config import DEFAULT_GROUP
+from kvcluster._core.settings.shared_files import GroupPolicy, Storage
 from kvcluster._core.types import Int64Array
-from kvcluster._tair.storage.settings import GroupPolicy, Storage
 
 FORMAT_VERSION = 1
 # The version of a state that holds blocks back. Releases that know only version 1 would serve them, and so refuse it.

@@ -4,13 +4,13 @@ from kvcluster._client.admin.admin import Admin
 from kvcluster._client.connection.session import Session
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.settings.config import GroupConfig
+from kvcluster._core.settings.shared_files import Storage
 from kvcluster._protocol import messages as m
 from kvcluster._tair import messages as f
 from kvcluster._tair.gateway.calls import Caller, Fields, Handler, unsupported
 from kvcluster._tair.gateway.groups import group_of, policy_of
 from kvcluster._tair.gateway.instances import info_fields
 from kvcluster._tair.gateway.schema import Proto
-from kvcluster._tair.storage.settings import Storage
 
 
 class AdminCalls:

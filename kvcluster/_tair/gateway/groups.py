@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kvcluster._core.settings.shared_files import GroupPolicy
 from kvcluster._tair.gateway.schema import ADMIN, Proto, enum_name, methods_of
-from kvcluster._tair.storage.settings import GroupPolicy
 
 _GroupResponse = methods_of(ADMIN)["GetInstanceGroup"].response_class
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import cache
 
 from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.settings.shared_files import Storage
 from kvcluster._core.types import Records
 from kvcluster._tair.gateway.calls import Fields
 from kvcluster._tair.storage.paths import uri, uri_prefixes
-from kvcluster._tair.storage.settings import Storage
 
 
 class FileLocations:

@@ -12,6 +12,7 @@ from kvcluster._client.stub.registrations import Registrations, finish_request
 from kvcluster._core import masks
 from kvcluster._core.definition import check_name
 from kvcluster._core.errors import invalid_argument
+from kvcluster._core.settings.shared_files import URI_SCHEMES, Storage
 from kvcluster._core.types import Int64Array
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import array
@@ -22,7 +23,6 @@ from kvcluster._tair.gateway.inspection import detail_fields, meta_fields
 from kvcluster._tair.gateway.instances import definition_of, info_fields
 from kvcluster._tair.gateway.locations import FileLocations
 from kvcluster._tair.gateway.schema import Proto, enum_name
-from kvcluster._tair.storage.settings import URI_SCHEMES, Storage
 
 _Reply = TypeVar("_Reply", bound=m.Message)
 

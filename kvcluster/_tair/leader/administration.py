@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
+from kvcluster._core.settings.shared_files import MAX_STORAGES, PRESET_STORAGE, check_policy, checked_storage
 from kvcluster._manager.admin.registry import check_group, with_group
 from kvcluster._manager.catalog import Catalog
 from kvcluster._manager.consensus.state import Group, State
@@ -16,7 +17,6 @@ from kvcluster._tair.leader.saved_registry import SavedRegistry
 from kvcluster._tair.leader.storages import Storages
 from kvcluster._tair.storage.job_queue import JobQueue
 from kvcluster._tair.storage.manifest import Manifest
-from kvcluster._tair.storage.settings import MAX_STORAGES, PRESET_STORAGE, check_policy, checked_storage
 
 _MAX_TRIALS = 16
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from kvcluster._core.settings.shared_files import PRESET_STORAGE, preset_storage
 from kvcluster._core.types import Records
 from kvcluster._manager.plugin import Plugin, PluginHost
 from kvcluster._manager.serving.removals import Removals
@@ -16,7 +17,6 @@ from kvcluster._tair.leader.index import FileIndex
 from kvcluster._tair.leader.saved_registry import SavedRegistry
 from kvcluster._tair.leader.storages import Storages
 from kvcluster._tair.storage.mount import Mount
-from kvcluster._tair.storage.settings import PRESET_STORAGE, preset_storage
 
 _RECLAIM_INTERVAL_S = 0.1
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from kvcluster._core.errors import KVClusterError
+from kvcluster._core.settings.shared_files import PRESET_STORAGE
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import FileSettings, Removal, State, decode_state, encode_state
@@ -13,7 +14,6 @@ from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._tair.leader.storages import Storages
 from kvcluster._tair.storage.mount import Mount, backend_id, is_storage
-from kvcluster._tair.storage.settings import PRESET_STORAGE
 
 
 class SavedRegistry:

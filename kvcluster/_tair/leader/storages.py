@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.records import split_by_pool
+from kvcluster._core.settings.shared_files import Storage
 from kvcluster._core.types import Records
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
@@ -17,7 +18,6 @@ from kvcluster._tair.messages import PLACE, Placed
 from kvcluster._tair.storage.job_queue import HANG_TIMEOUT_S
 from kvcluster._tair.storage.manifest import OutrankedError
 from kvcluster._tair.storage.mount import Mount
-from kvcluster._tair.storage.settings import Storage
 
 _REMOUNT_INTERVAL_S = 1.0
 _OPENING = "its manifest has not been read yet"

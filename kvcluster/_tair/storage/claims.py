@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
+from kvcluster._core.settings.shared_files import Storage, preset_storage
 from kvcluster._tair.storage.job_queue import HANG_TIMEOUT_S
 from kvcluster._tair.storage.manifest import Manifest
-from kvcluster._tair.storage.settings import Storage, preset_storage
 
 # A clock that is off makes a live claim look old, so even an old one is watched for this long.
 MIN_WATCH_S = 3.0

@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from kvcluster._core.settings.shared_files import Storage
 from kvcluster._core.types import Records
 from kvcluster._tair.storage.folders import opened_folder
 from kvcluster._tair.storage.paths import folder_name
@@ -30,7 +31,6 @@ from kvcluster._tair.storage.records import (
     parse_frames,
     replay,
 )
-from kvcluster._tair.storage.settings import Storage
 
 RENEW_INTERVAL_S = 1.0
 # Longer than Ray takes to restart a cluster's only manager.

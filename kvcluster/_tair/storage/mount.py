@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from kvcluster._core import limits
 from kvcluster._core.records import FREE, STORED
 from kvcluster._core.settings.config import Config
+from kvcluster._core.settings.shared_files import Storage
 from kvcluster._core.types import BoolArray, Int32Array, Records
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
@@ -26,7 +27,6 @@ from kvcluster._tair.storage.log import Batch, Log
 from kvcluster._tair.storage.manifest import RENEW_INTERVAL_S, Manifest
 from kvcluster._tair.storage.paths import folder_name
 from kvcluster._tair.storage.records import Folders
-from kvcluster._tair.storage.settings import Storage
 
 # Groups have quotas, and storages none. The limits of all storages together still fit 64 bits.
 _UNLIMITED_BYTES = 1 << 56

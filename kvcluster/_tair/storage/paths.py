@@ -8,7 +8,7 @@ import hashlib
 import re
 
 from kvcluster._core.definition import InstanceDefinition
-from kvcluster._tair.storage.settings import URI_SCHEMES, Storage
+from kvcluster._core.settings.shared_files import URI_SCHEMES, Storage
 
 _MAX_FOLDER_CHARS = 200
 _UNSAFE_BYTE = re.compile(rb"^\.|[^A-Za-z0-9_.-]")

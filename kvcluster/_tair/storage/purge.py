@@ -6,12 +6,12 @@ import time
 
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
+from kvcluster._core.settings.shared_files import Storage, preset_storage
 from kvcluster._manager.consensus.state import decode_state
 from kvcluster._tair.storage.claims import wait_until_free
 from kvcluster._tair.storage.folders import delete_files
 from kvcluster._tair.storage.manifest import RENEW_INTERVAL_S, Manifest
 from kvcluster._tair.storage.records import DOOMED
-from kvcluster._tair.storage.settings import Storage, preset_storage
 
 
 def purge_shared_files(config: Config, ended_run_id: str = "") -> None:

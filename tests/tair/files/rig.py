@@ -16,6 +16,7 @@ from kvcluster import Config, KVClusterError
 from kvcluster._core.announcements import Announcement
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.run import Run
+from kvcluster._core.settings.shared_files import GroupPolicy, Storage
 from kvcluster._manager.manager import Manager
 from kvcluster._net.interfaces import TICK_S
 from kvcluster._protocol import messages as m
@@ -23,7 +24,6 @@ from kvcluster._tair import messages as f
 from kvcluster._tair.leader.plugin import shared_files
 from kvcluster._tair.storage.manifest import CLAIM_LEASE_S
 from kvcluster._tair.storage.paths import uri, uri_prefixes
-from kvcluster._tair.storage.settings import GroupPolicy, Storage
 from tests.harness import DictStore
 from tests.manager.rig import Client, over_the_wire
 

@@ -5,11 +5,11 @@ import os
 import pytest
 
 from kvcluster import KVClusterError
+from kvcluster._core.settings.shared_files import preset_storage
 from kvcluster._tair.storage import claims
 from kvcluster._tair.storage import manifest as shared_manifest
 from kvcluster._tair.storage.manifest import Manifest
 from kvcluster._tair.storage.purge import purge_shared_files
-from kvcluster._tair.storage.settings import preset_storage
 from tests.harness import LocalCluster
 from tests.tair.files.rig import data_files, paths_of
 from tests.tair.files.test_cluster import in_files

@@ -7,13 +7,13 @@ import pytest
 
 from kvcluster import KVClusterError
 from kvcluster._core.records import FREE, STORED
+from kvcluster._core.settings.shared_files import Storage
 from kvcluster._protocol import messages as m
 from kvcluster._tair import messages as f
 from kvcluster._tair.storage import manifest as shared_manifest
 from kvcluster._tair.storage.manifest import Manifest, OutrankedError
 from kvcluster._tair.storage.purge import purge_shared_files
 from kvcluster._tair.storage.records import frame
-from kvcluster._tair.storage.settings import Storage
 from tests.tair.files.rig import SPEC_BYTES, Cluster, Leader, data_files, let_claims_lapse, paths_of, segments
 
 

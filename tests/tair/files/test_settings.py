@@ -5,9 +5,9 @@ import math
 import pytest
 
 from kvcluster import ClientErrorCode, Config, KVClusterError
+from kvcluster._core.settings.shared_files import GroupPolicy
 from kvcluster._protocol import messages as m
 from kvcluster._tair import messages as f
-from kvcluster._tair.storage.settings import GroupPolicy
 from tests.manager.rig import Rig
 from tests.tair.files.rig import SPEC_BYTES, Cluster, data_files, paths_of
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from kvcluster._core.definition import InstanceDefinition
+from kvcluster._core.settings.shared_files import Storage
 from kvcluster._tair.gateway.json_codec import to_json
 from kvcluster._tair.gateway.locations import FileLocations
 from kvcluster._tair.gateway.schema import META, methods_of
 from kvcluster._tair.messages import PLACE
 from kvcluster._tair.storage.paths import uri, uri_prefixes
-from kvcluster._tair.storage.settings import Storage
 from tests.tair.gateway.support import as_json
 
 STORAGES = [

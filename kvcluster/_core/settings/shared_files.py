@@ -6,13 +6,13 @@ import re
 import msgspec
 
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
-from kvcluster._core.settings.types import check_fits_a_uri
 
 PRESET_STORAGE = "nfs_01"
 MAX_STORAGES = 64
 MAX_KEYS_PER_FILE = 1 << 16
+MAX_ROOT_BYTES = 2048
 MAX_POLICY_BYTES = 16 << 10
-# The scheme of each kind of storage.
+# By kind of storage.
 URI_SCHEMES = {"nfs": "file", "dummy": "dummy"}
 
 
@@ -44,6 +44,15 @@ class GroupPolicy(msgspec.Struct, frozen=True):
     delete_delay_ms: int = 1000
     # The settings as their author sent them. They are only given back.
     as_given: bytes = b""
+
+
+def check_fits_a_uri(root_path: str) -> None:
+    """Some clients decode URIs and others do not, and tair-kvcache's take all before an `@` for a user's name."""
+    if re.search(r"[?#%@\x00-\x1f\x7f]", root_path) or len(root_path.encode()) > MAX_ROOT_BYTES:
+        raise ValueError(
+            f"it goes into URIs, so it must be at most {MAX_ROOT_BYTES} bytes, without '?', '#', '%', '@' or control "
+            f"characters; got {root_path!r:.200}"
+        )
 
 
 def checked_storage(storage: Storage) -> Storage:
