@@ -102,9 +102,10 @@ class Manager:
         self._election.on_tick()
         if self.term is not None:
             self.term.on_tick()
+            self._outbox.on_tick(self._election.epoch, not self.term.not_ready_reason(), self.term.reporter.gauges())
         else:
             self._spare.grow_towards(self._election.num_indexed_parts)
-        self._outbox.on_tick(self._election.epoch, self.term is not None and not self.term.not_ready_reason())
+            self._outbox.on_tick(self._election.epoch, is_serving=False)
 
     def work(self) -> bool:
         return (self.term is not None and self.term.work()) | self._outbox.work()

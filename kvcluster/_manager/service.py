@@ -27,21 +27,21 @@ from kvcluster._net.sockets import naming_the_port, split_address
 class ManagerService:
     """Stands for election, and serves, from construction until `stop`."""
 
-    def __init__(self, run: Run, store: Store, node: Node, index: int, new_plugin: PluginFactory) -> None:
+    def __init__(self, run: Run, gcs: Store, node: Node, index: int, new_plugin: PluginFactory) -> None:
         compile_kernels(run.config.policy)
         # A full collection of what numba and Ray have loaded would stop look-ups for 50 ms.
         gc.collect()
         gc.freeze()
-        self._reactor = _listen(run, store, node, index)
+        self._reactor = _listen(run, gcs, node, index)
         self.address = self._reactor.address
         me = Announcement(manager_name(index), self.address, node.node_id, os.getpid())
         try:
-            announce_manager(store, me)
+            announce_manager(gcs, me)
         except BaseException:
             self._reactor.stop()
             raise
         # A term's parts refer to each other, and a standby allocates too little for Python to collect its index.
-        self._manager = Manager(run, me, store, self._reactor, SystemRandom(), new_plugin, after_term=gc.collect)
+        self._manager = Manager(run, me, gcs, self._reactor, SystemRandom(), new_plugin, after_term=gc.collect)
         self._reactor.start(self._manager)
 
     @property
@@ -53,12 +53,12 @@ class ManagerService:
         self._manager.term = None
 
 
-def _listen(run: Run, store: Store, node: Node, index: int) -> SocketReactor:
+def _listen(run: Run, gcs: Store, node: Node, index: int) -> SocketReactor:
     if port := port_of_manager(run.config, index):
         with naming_the_port("manager_port", node.host, port):
             return SocketReactor(node.host, run.secret, port)
     # Clients without Ray know only addresses, so a manager that restarts takes its old port if it can.
-    for earlier in announced_managers(store):
+    for earlier in announced_managers(gcs):
         if earlier.name == manager_name(index):
             with contextlib.suppress(OSError):
                 return SocketReactor(node.host, run.secret, split_address(earlier.address)[1])

@@ -29,7 +29,7 @@ from kvcluster._manager.serving.replies import Replies
 from kvcluster._manager.serving.teams import Teams
 from kvcluster._manager.serving.writes import Writes
 from kvcluster._manager.tasks import Task, Tasks
-from kvcluster._manager.telemetry.outbox import Measured, Outbox
+from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._protocol import admin_messages as a
@@ -61,6 +61,7 @@ class Term:
         self._tasks = tasks = Tasks(reactor)
         self._replies = replies = Replies(tasks, epoch)
         self._recorder = recorder = Recorder(outbox, reactor, epoch)
+        outbox.on_term_change()
         recorder.elected(election.me.name)
 
         freed: list[Records] = []
@@ -89,8 +90,7 @@ class Term:
         self._registry = registry = Registry(run, index, pools, store, lease, tasks, recorder, plugin, random)
         expiry = Expiry(index, pools, registry, now_s, config.forget_instance_after_s, self._is_kept_alive)
         tasks.repeat(expiry.check, expiry.interval_s, delay_s=expiry.interval_s)
-        self._reporter = Reporter(config, election, index, pools, plugin, now_s)
-        outbox.measure(Measured(recorder.take_changes, self._reporter.gauges))
+        self.reporter = Reporter(config, election, index, pools, plugin, now_s)
         # A group can be over its quota after a pool has returned or a pin has ended.
         tasks.repeat(self._reclaim, _RECLAIM_INTERVAL_S)
 
@@ -206,6 +206,8 @@ class Term:
         self._drains.on_tick()
         self.plugin.on_tick()
         self._tasks.on_tick()
+        if self._outbox.wants_counts:
+            self._outbox.add_counts(self._recorder.take_changes())
 
     def work(self) -> bool:
         has_worked = self._tasks.work()
@@ -214,7 +216,8 @@ class Term:
 
     def end(self) -> None:
         self._tasks.cancel_all()
-        self._outbox.measure(None)
+        self._outbox.add_counts(self._recorder.take_changes())
+        self._outbox.on_term_change()
         self.membership.end()
         self.plugin.end()
         for channel in [*self.pools.by_channel, *self._replies.waiting_channels()]:
@@ -238,9 +241,9 @@ class Term:
 
     def _report(self, _: Channel, request: m.GetStatus) -> m.StatusReport:
         pinned_bytes, unheard_nodes = self._pins.bytes_by_group(), self._restorer.unheard_nodes()
-        status = self._reporter.status(pinned_bytes, len(self._open_writes), unheard_nodes)
+        status = self.reporter.status(pinned_bytes, len(self._open_writes), unheard_nodes)
         self._outbox.describe(status)
         if request.for_group:
             check_group(self._election.store.state, request.for_group)
-            status = self._reporter.seen_by_group(status, request.for_group)
+            status = self.reporter.seen_by_group(status, request.for_group)
         return m.StatusReport(json=status.model_dump_json())

@@ -79,9 +79,24 @@ def test_every_event_is_published_in_order_or_counted_in_a_gap(seed):
 
 def test_clients_counts_do_not_hold_back_the_leaders_own():
     outbox, channel = Outbox(SimpleNamespace(now_s=lambda: 0.0)), Channel()
-    outbox.measure(SimpleNamespace(take_changes=lambda: b"own", gauges=lambda: iter(())))
+    assert not outbox.wants_counts
     outbox.on_message(channel, m.PollTelemetry(number=0, status_json=""))
     outbox.forward("model", b"client")
+    assert outbox.wants_counts
+    outbox.add_counts(b"own")
     outbox.on_tick(1, True)
     assert outbox.work()
     assert channel.unread[0].changes == [("model", b"client"), ("", b"own")]
+
+
+def test_an_ended_term_sends_its_last_counts_but_no_gauges_or_claims():
+    outbox, channel = Outbox(SimpleNamespace(now_s=lambda: 0.0)), Channel()
+    outbox.on_message(channel, m.PollTelemetry(number=0, status_json=""))
+    outbox.set_claims([b"claim"])
+    outbox.on_tick(1, True, [(0, "", "", 1)])
+    outbox.add_counts(b"last")
+    outbox.on_term_change()
+    outbox.on_tick(2, False)
+    assert outbox.work()
+    (batch,) = channel.unread
+    assert (batch.changes, batch.gauges, batch.claims) == ([("", b"last")], [], None)

@@ -175,7 +175,7 @@ class Election:
 
     def on_poll_failed(self, error: OSError) -> None:
         if not self.gcs_error:
-            _log.warning("%s cannot reach the store: %s", self.me.name, error)
+            _log.warning("%s cannot reach the GCS: %s", self.me.name, error)
         self._is_polling, self._has_polled, self.gcs_error = False, False, str(error) or repr(error)
 
     def _campaign_if_leaderless(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -28,13 +28,6 @@ _ROUND_INTERVAL_S = 1.0
 _PUBLISHER_SILENCE_S = 30.0
 
 
-class Measured(NamedTuple):
-    """Where the outbox gets the counts and gauges of the term that its manager serves."""
-
-    take_changes: Callable[[], bytes]
-    gauges: Callable[[], Iterator[Sample]]
-
-
 class _Slice(NamedTuple):
     records: list[AnyRecord]
     num_bytes: int
@@ -48,7 +41,6 @@ class Outbox:
 
     def __init__(self, reactor: Reactor, max_bytes: int = MAX_QUEUED_BYTES) -> None:
         self.channel: Channel | None = None
-        self.measured: Measured | None = None
         self._reactor, self._max_bytes = reactor, max_bytes
         self._epoch, self._is_serving = 0, False
         # Records are gathered into slices as they come, so that sending one takes no loop in Python.
@@ -78,6 +70,15 @@ class Outbox:
         if self._record_bytes >= _SLICE_BYTES:
             self._seal()
 
+    @property
+    def wants_counts(self) -> bool:
+        """Otherwise they cannot leave yet, and should keep adding up where they are."""
+        return self.channel is not None and len(self._changes) < _MAX_QUEUED_CHANGES // 2
+
+    def add_counts(self, changes: bytes) -> None:
+        if changes:
+            self._changes.append(("", changes))
+
     def forward(self, owner: str, changes: bytes) -> None:
         """Pass on a client's or a pool's counts."""
         if self.channel is not None and 0 < len(changes) <= MAX_CHANGES_BYTES:
@@ -88,10 +89,9 @@ class Outbox:
         if claims != self._claims:
             self._claims, self._are_claims_sent, self._is_due = claims, False, True
 
-    def measure(self, measured: Measured | None) -> None:
-        self._collect_changes()
-        self.measured, self._round, self._round_at_s = measured, None, 0.0
-        self._claims = None if measured is None else self._claims
+    def on_term_change(self) -> None:
+        """A term begins or ends, so the gauges and claims so far no longer hold."""
+        self._round, self._round_at_s, self._claims = None, 0.0, None
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
         if isinstance(message, m.PollTelemetry):
@@ -111,21 +111,18 @@ class Outbox:
         if channel is self.channel:
             self._disconnect()
 
-    def on_tick(self, epoch: int, is_serving: bool) -> None:
+    def on_tick(self, epoch: int, is_serving: bool, gauges: Iterable[Sample] = ()) -> None:
+        """`gauges` is read only if a round of them is due, and then a slice at a time."""
         has_changed = (epoch, is_serving) != (self._epoch, self._is_serving)
         self._epoch, self._is_serving = epoch, is_serving
         if self.channel is None:
             return
         now_s, is_polled = self._reactor.now_s(), self._poll_number != self._answered_poll
         if self._round is None and (has_changed or is_polled or now_s >= self._round_at_s):
-            self._round_at_s = now_s + _ROUND_INTERVAL_S
-            self._round = iter(()) if self.measured is None else self.measured.gauges()
+            self._round, self._round_at_s = iter(gauges), now_s + _ROUND_INTERVAL_S
         if not self._slices:
             self._announce_gap()
             self._seal()
-        # Counts that cannot leave yet keep adding up where they are.
-        if len(self._changes) < _MAX_QUEUED_CHANGES // 2:
-            self._collect_changes()
         self._is_due = bool(self._slices or self._changes or self._round)
 
     def work(self) -> bool:
@@ -167,10 +164,6 @@ class Outbox:
             else:
                 status.publisher, status.live_curve = news.publisher, news.live_curve
                 status.warnings += news.warnings
-
-    def _collect_changes(self) -> None:
-        if self.measured is not None and (changes := self.measured.take_changes()):
-            self._changes.append(("", changes))
 
     def _seal(self) -> None:
         if self._records:

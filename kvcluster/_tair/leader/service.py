@@ -9,13 +9,13 @@ from kvcluster._tair.storage.claims import release_storages, wait_for_preset_sto
 
 
 class ManagerWithFiles(service.ManagerService):
-    def __init__(self, run: Run, store: Store, node: Node, index: int) -> None:
+    def __init__(self, run: Run, gcs: Store, node: Node, index: int) -> None:
         compile_kernels(run.config)
         # A run that served before it could read the last one's registry would lose that run's blocks.
-        if run.config.gateway and state_store.is_empty(store):
+        if run.config.gateway and state_store.is_empty(gcs):
             wait_for_preset_storage(run.config, run.run_id)
         self._run = run
-        super().__init__(run, store, node, index, shared_files)
+        super().__init__(run, gcs, node, index, shared_files)
 
     def stop(self, is_run_over: bool = False) -> None:
         super().stop()
