@@ -140,7 +140,7 @@ class Pool:
         leader.send(m.Entries(epoch=self._epoch, entries=m.as_blob(entries.view(np.uint8)), is_last=is_last))
         return not is_last
 
-    # A put. Its parts have been granted by the leader (`_change`), which commits them afterwards (`_commit`).
+    # A write, whose parts the leader grants (`_change`). A put stores them at once, and any other waits for `_commit`.
 
     def _write(self, client: Channel, request: m.Open | m.Put) -> None:
         if client in self._holds or client in self._waiting_writes:
