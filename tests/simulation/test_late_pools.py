@@ -5,6 +5,7 @@ import pytest
 from kvcluster._manager.consensus import state
 from kvcluster._manager.consensus.state import decode_state, encode_state
 from tests.simulation.audit import audit
+from tests.simulation.scheduler import ViolationError
 from tests.simulation.scripting import KEYS, await_new_leader, put_on
 from tests.simulation.world import World
 
@@ -201,3 +202,17 @@ def test_a_release_that_would_serve_held_back_blocks_cannot_read_the_state():
         )
         audit(world)
         assert b"\xa7version\x01" in encode_state(world.state)
+
+
+@pytest.mark.xfail(strict=True, raises=ViolationError, reason="a known limit: the first registration to report wins")
+def test_an_id_registered_anew_stays_after_a_second_restart():
+    with World(**DISK) as world:
+        put_on(world, "host-0", [9], "two")
+        stop_pool(world, 0)
+        put_on(world, "host-1", [1, 2])  # Only pool 1 knows of this registration.
+        restart(world, 1)
+        assert put_on(world, "host-0", [5]).remove("one", [1])
+        (start,) = restart(world, 0)
+        start()
+        world.run_for(2 * SETTLE_S)
+        assert hits(world.client("host-0"), [1, 5]) == [0, 1]
