@@ -65,12 +65,13 @@ def stream(num_batches: int, buffer: Blocks) -> Iterator[tuple[Trial, Trial]]:
         yield (lambda: timed(fetch)[0]), (lambda: timed(send)[0])
 
 
-def memory_copies(num_batches: int, buffer: Blocks) -> tuple[dict[str, Trial], dict[str, Trial]]:
-    """Copies into and out of `buffer`, cycling through warm memory as the stores do.
+def memory_copies(num_batches: int, buffer: Blocks, is_read: bool) -> dict[str, Trial]:
+    """Copies into `buffer`, or else out of it, cycling through warm memory as the stores do.
 
     The C library picks its method by size, so one large copy and a copy per block can differ widely. Both are tried.
     """
-    batches = itertools.cycle(np.ones((num_batches, *buffer.shape), np.uint8))
+    batches = np.ones((num_batches, *buffer.shape), np.uint8)
+    ends = itertools.cycle((buffer, batch) if is_read else (batch, buffer) for batch in batches)
 
     def by_block(target: Blocks, source: Blocks) -> float:
         pairs = [(into.data, of.data) for into, of in zip(target, source, strict=True)]
@@ -79,15 +80,10 @@ def memory_copies(num_batches: int, buffer: Blocks) -> tuple[dict[str, Trial], d
             into[:] = of
         return time.perf_counter() - start_s
 
-    reads: dict[str, Trial] = {
-        "memory copy": lambda: timed(np.copyto, buffer, next(batches))[0],
-        "memory copy by block": lambda: by_block(buffer, next(batches)),
+    return {
+        "memory copy": lambda: timed(np.copyto, *next(ends))[0],
+        "memory copy by block": lambda: by_block(*next(ends)),
     }
-    writes: dict[str, Trial] = {
-        "memory copy": lambda: timed(np.copyto, next(batches), buffer)[0],
-        "memory copy by block": lambda: by_block(next(batches), buffer),
-    }
-    return reads, writes
 
 
 def _echo(pipe: Connection, polling: bool) -> None:

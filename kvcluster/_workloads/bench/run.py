@@ -82,7 +82,7 @@ def _child(prefix: list[str]) -> Iterator[Connection]:
 def _describe_machine() -> str:
     cpu_info = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.*)$", cpu_info.read_text() if cpu_info.exists() else "", re.MULTILINE)
-    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    num_cores = len(os.sched_getaffinity(0))
     processor = model[1] if model else platform.machine()
     return f"{processor}, {num_cores} cores, {format_size(psutil.virtual_memory().total)}, {platform.system()}"
 

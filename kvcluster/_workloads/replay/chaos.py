@@ -5,7 +5,6 @@ import random
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,13 +97,8 @@ class Chaos:
         )
 
     def _disturb_client(self, step: Step, status: Status) -> str:
-        shared_memory = step.pick % 4 > 0
-        with self._caught_writer(_pick(step, serving_pools(status)), shared_memory) as pid:
-            detail = _kill(pid) if step.fault == Fault.KILL_CLIENT else _stop(step, pid)
-        return f"{detail} in mid-write by {'shared memory' if shared_memory else 'TCP'}"
-
-    def _caught_writer(self, pool: PoolStatus, shared_memory: bool) -> AbstractContextManager[int]:
-        return writer_stopped_in_mid_write(
+        pool, shared_memory = _pick(step, serving_pools(status)), step.pick % 4 > 0
+        with writer_stopped_in_mid_write(
             self._stub,
             self._victim_id,
             self._block_bytes,
@@ -112,7 +106,9 @@ class Chaos:
             node_id=pool.node_id,
             host_node_id=self._private.head_node_id,
             shared_memory=shared_memory,
-        )
+        ) as pid:
+            detail = _kill(pid) if step.fault == Fault.KILL_CLIENT else _stop(step, pid)
+        return f"{detail} in mid-write by {'shared memory' if shared_memory else 'TCP'}"
 
     def _lose_node(self, step: Step, status: Status) -> str:
         """Local nodes share their folders, so the next node adopts the lost one's data unless that is deleted."""

@@ -24,6 +24,7 @@ from kvcluster._workloads.replay.memory import MemoryLog
 from kvcluster._workloads.replay.options import DEFAULT_NUM_REQUESTS, ReplayOptions
 from kvcluster._workloads.replay.private import PrivateCluster, private_cluster
 from kvcluster._workloads.replay.report import Latency, Report
+from kvcluster._workloads.replay.tally import Tally
 from kvcluster._workloads.testbed import connect, extent_bytes, serving_pools, temporary_instance
 
 # Takes what is going on, and the finished fraction if that is known.
@@ -91,11 +92,10 @@ class Replay:
         status = self._cluster.status()
         if self._private:
             self._memory.sample(status)
-        fields = self._workload_fields(load, duration_s) | self._cluster_fields(status)
+        report = self._report(load.tally, duration_s, status)
         if self._chaos and self._private:
-            fields |= self._chaos_fields(self._chaos, self._private)
-            fields["wrong_blocks"] += self._chaos.witness.num_wrong
-        return Report(**fields)
+            self._add_faults(report, self._chaos, self._private)
+        return report
 
     def _start_workers(self, instance_id: str, block_size: int) -> Load:
         # Local nodes share one machine, so all workers can live on the head, where no fault reaches them.
@@ -143,17 +143,19 @@ class Replay:
             fraction = len(self._chaos.history) / len(self._options.faults)
         self._on_progress(text, elapsed_s / self._options.duration_s if self._options.duration_s else fraction)
 
-    def _workload_fields(self, load: Load, duration_s: float) -> dict[str, Any]:
-        counts, timings = load.tally.counts, load.tally.timings
+    def _report(self, tally: Tally, duration_s: float, status: Status) -> Report:
+        counts, timings, block_bytes = tally.counts, tally.timings, self._options.block_bytes
+        sizes = [pool.memory_bytes for pool in serving_pools(self._first_status)]
         copied = ("requests", "wrong_blocks", "read_blocks", "stored_blocks", "unstored_blocks")
-        return {
-            **{name: counts[name] for name in (*copied, "mapped_bytes", "streamed_bytes")},
-            "hit_rate": round(counts["hit_tokens"] / max(1, counts["input_tokens"]), 6),
-            "failed_reads": counts["num_failed_reads"],
-            "client_faults": counts["num_faults"],
-            "duration_s": round(duration_s, 3),
-            "requests_per_s": round(counts["requests"] / duration_s, 1),
-            "latency_us": {
+        same_counts: dict[str, Any] = {name: counts[name] for name in (*copied, "mapped_bytes", "streamed_bytes")}
+        return Report(
+            **same_counts,
+            hit_rate=round(counts["hit_tokens"] / max(1, counts["input_tokens"]), 6),
+            failed_reads=counts["num_failed_reads"],
+            client_faults=counts["num_faults"],
+            duration_s=round(duration_s, 3),
+            requests_per_s=round(counts["requests"] / duration_s, 1),
+            latency_us={
                 call: Latency(
                     calls=each.buckets.total(),
                     p50=round(each.quantile_s(0.5) * 1e6, 1),
@@ -162,34 +164,27 @@ class Replay:
                 )
                 for call, each in timings.items()
             },
-            "bandwidth_gb_per_s": {
-                call: round(counts[blocks] * self._options.block_bytes / (timings[call].total_s or math.inf) / 1e9, 3)
+            bandwidth_gb_per_s={
+                call: round(counts[blocks] * block_bytes / (timings[call].total_s or math.inf) / 1e9, 3)
                 for call, blocks in (("get", "read_blocks"), ("put", "stored_blocks"))
             },
-        }
+            policy=status.policy,
+            capacity_blocks=sum(size // extent_bytes(block_bytes, size) for size in sizes),
+            block_bytes=block_bytes,
+            nodes=len(sizes),
+            workers=self._options.num_workers,
+            seed=self._options.seed,
+            elections=status.leader.epoch - self._first_status.leader.epoch,
+            memory=self._memory.samples,
+        )
 
-    def _cluster_fields(self, status: Status) -> dict[str, Any]:
-        block_bytes = self._options.block_bytes
-        sizes = [pool.memory_bytes for pool in serving_pools(self._first_status)]
-        return {
-            "policy": status.policy,
-            "capacity_blocks": sum(size // extent_bytes(block_bytes, size) for size in sizes),
-            "block_bytes": block_bytes,
-            "nodes": len(sizes),
-            "workers": self._options.num_workers,
-            "seed": self._options.seed,
-            "elections": status.leader.epoch - self._first_status.leader.epoch,
-            "memory": self._memory.samples,
-        }
-
-    def _chaos_fields(self, chaos: Chaos, private: PrivateCluster) -> dict[str, Any]:
+    def _add_faults(self, report: Report, chaos: Chaos, private: PrivateCluster) -> None:
         self._on_progress("Looking for leaked capacity", None)
         chaos.witness.close()
-        return {
-            "faults": chaos.history,
-            "longest_outage_s": max((fault.outage_s for fault in chaos.history), default=0.0),
-            "witness_blocks": chaos.witness.num_checked,
-            "lost_blocks": chaos.witness.num_lost,
-            "revived_blocks": chaos.witness.num_revived,
-            "leaked_bytes": count_leaked_bytes(private, self._stub, self._options.block_bytes),
-        }
+        report.faults = chaos.history
+        report.longest_outage_s = max((fault.outage_s for fault in chaos.history), default=0.0)
+        report.wrong_blocks += chaos.witness.num_wrong
+        report.witness_blocks = chaos.witness.num_checked
+        report.lost_blocks = chaos.witness.num_lost
+        report.revived_blocks = chaos.witness.num_revived
+        report.leaked_bytes = count_leaked_bytes(private, self._stub, self._options.block_bytes)

@@ -10,7 +10,7 @@ from kvcluster import Cluster
 from kvcluster._core.settings.sizes import format_size
 from kvcluster._core.types import Int64Array
 from kvcluster._workloads.bench.rig import Rig
-from kvcluster._workloads.bench.rows import Row, Unavailable, compared, median_rate
+from kvcluster._workloads.bench.rows import Row, compared, median_rate
 from kvcluster._workloads.bench.stores import CHAIN_BLOCKS, KVClusterStore, chain, kvcluster_store, warm_blocks
 from kvcluster._workloads.bench.timing import interleave, require, timed
 from kvcluster._workloads.content import Blocks
@@ -26,8 +26,6 @@ _QUIET_S = 0.1
 
 def measure_disk(rig: Rig) -> Iterator[Row]:
     rig.need_private_cluster()
-    if not hasattr(os, "posix_fadvise"):
-        raise Unavailable("this system cannot drop a file from its page cache")
     block_bytes = rig.sizes.disk_block_bytes
     buffer = warm_blocks(block_bytes)
     memory_bytes, data_bytes = _NUM_CHAINS_IN_MEMORY * buffer.nbytes, _NUM_CHAINS * buffer.nbytes

@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -125,26 +126,21 @@ def _burst(clients: list[Connection], burst_s: float, warm_up_s: float = _WARM_U
 
 @contextmanager
 def _writing(contender: _Contender) -> Iterator[None]:
-    is_over, errors = threading.Event(), []
+    is_over = threading.Event()
 
     def write() -> None:
         due_s = time.monotonic()
-        try:
-            while not is_over.wait(due_s - time.monotonic()):
-                contender.put()
-                due_s += 1 / _PUTS_PER_S
-        except Exception as error:
-            errors.append(error)
+        while not is_over.wait(due_s - time.monotonic()):
+            contender.put()
+            due_s += 1 / _PUTS_PER_S
 
-    thread = threading.Thread(target=write, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        thread.join()
-    if errors:
-        raise errors[0]
+    with ThreadPoolExecutor(1, "writer") as executor:
+        writing = executor.submit(write)
+        try:
+            yield
+        finally:
+            is_over.set()
+        writing.result()
 
 
 def _leader_costs(rig: Rig, ours: _Contender, clients: list[Connection]) -> Iterator[Row]:

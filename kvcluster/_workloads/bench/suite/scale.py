@@ -104,10 +104,7 @@ def _watch(pipe: Connection, stub: Stub, instance_id: str, echo_port: int) -> No
             duration_s, num_hits = timed(cache.match, keys)
             require(num_hits == len(keys), "a look-up during writes")
             time.sleep(_WATCH_PAUSE_S)
-            num_calls, longest_s, longest_bare_s = (
-                num_calls + 1,
-                max(longest_s, duration_s),
-                max(longest_bare_s, bare()),
-            )
+            num_calls += 1
+            longest_s, longest_bare_s = max(longest_s, duration_s), max(longest_bare_s, bare())
             time.sleep(_WATCH_PAUSE_S)
         pipe.send((num_calls, longest_s, longest_bare_s))

@@ -87,8 +87,7 @@ class _Contest(ExitStack):
         return {name: median_rate(name, each, self.source.nbytes) for name, each in self.measure(call).items()}
 
     def rates_beside_copy(self, call: str) -> dict[str, Figure]:
-        reads, writes = machine.memory_copies(self.num_chains, self.out if call == "get" else self.source)
-        copies = reads if call == "get" else writes
+        copies = machine.memory_copies(self.num_chains, self.out if call == "get" else self.source, call == "get")
         self.trials[call] |= copies
         figures = self.rates(call)
         return figures | {_COPY: max((figures[name] for name in copies), key=lambda figure: figure.value)}
