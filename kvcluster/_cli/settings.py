@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -46,17 +47,11 @@ def _flag(name: str) -> str:
 
 
 def _annotation(name: str) -> Any:
-    default = _FIELDS[name].default
+    default, description = _FIELDS[name].default, _FIELDS[name].description
+    option = partial(typer.Option, show_default=False, rich_help_panel="Settings")
     if isinstance(default, bool):
-        switch = f"{_flag(name)}/{_flag(f'no_{name}')}"
-        description = _FIELDS[name].description
-        return Annotated[
-            bool | None, typer.Option(switch, help=description, show_default=False, rich_help_panel="Settings")
-        ]
+        return Annotated[bool | None, option(f"{_flag(name)}/{_flag(f'no_{name}')}", help=description)]
     metavar = _METAVARS.get(name.rpartition("_")[2], "N" if isinstance(default, int) else "TEXT")
-    shown = default and (format_size(default) if metavar == "SIZE" else str(default))
-    description = f"{_FIELDS[name].description} Default: {shown}." if shown else _FIELDS[name].description
-    option = typer.Option(
-        _flag(name), metavar=metavar, help=description, show_default=False, rich_help_panel="Settings"
-    )
-    return Annotated[str | None, option]
+    if default:
+        description = f"{description} Default: {format_size(default) if metavar == 'SIZE' else default}."
+    return Annotated[str | None, option(_flag(name), metavar=metavar, help=description)]

@@ -33,10 +33,8 @@ def as_text(report: Report) -> str:
 
 
 def _capacity_cells(point: Point) -> list[str]:
-    return [
-        f"{point.capacity_blocks:,}",
-        *([] if point.capacity_bytes is None else [format_size(point.capacity_bytes)]),
-    ]
+    blocks = f"{point.capacity_blocks:,}"
+    return [blocks] if point.capacity_bytes is None else [blocks, format_size(point.capacity_bytes)]
 
 
 def _table(rows: list[list[str]]) -> str:

@@ -69,14 +69,12 @@ class PoolTeams:
         if type(request) not in _ALLOWED:
             raise ValueError(f"{type(request).__name__} needs the admin secret")
         # A writer that only claimed to have filled its parts could read back what their memory held before.
-        if type(request) is m.Open and request.mapping_id and not self._is_mapping_key(request.mapping_key):
+        key = request.mapping_key if type(request) is m.Open and request.mapping_id else None
+        if key is not None and not hmac.compare_digest(key, self._arena.mapping_key):
             raise ValueError("this client has not mapped the arena")
         if (client := self._channels.get(channel)) is None:
             client = self._channels[channel] = GroupChannel(channel, claim, self._sending)
         return client
-
-    def _is_mapping_key(self, key: bytes) -> bool:
-        return hmac.compare_digest(key, self._arena.mapping_key)
 
     def on_close(self, channel: Channel) -> Channel:
         """Returns the channel as the rest of the pool knows it."""

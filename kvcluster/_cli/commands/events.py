@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Callable
 from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +13,6 @@ from kvcluster._cli import options as o
 from kvcluster._cli.printing import printable
 
 if TYPE_CHECKING:
-    from kvcluster._client.admin.subscription import Subscription
     from kvcluster._core.events import Event
 
 
@@ -28,17 +26,14 @@ def events(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines on a terminal too.")] = False,
 ) -> None:
     """Print a cluster's events: a short line each on a terminal, and otherwise JSON Lines."""
+    as_line = _as_json if as_json or not sys.stdout.isatty() else _as_text
     with o.open_stub(name, config_file).subscribe(recent) as subscription:
         try:
-            _print(subscription, follow, _as_json if as_json or not sys.stdout.isatty() else _as_text)
+            for event in subscription if follow else islice(subscription, subscription.num_recent):
+                print(as_line(event), flush=True)
         except BrokenPipeError:
             # The reader has had enough, as `head` does. Python would complain again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _print(subscription: "Subscription", follow: bool, as_line: Callable[["Event"], str]) -> None:
-    for event in subscription if follow else islice(subscription, subscription.num_recent):
-        print(as_line(event), flush=True)
 
 
 def _as_json(event: "Event") -> str:

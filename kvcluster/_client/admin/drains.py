@@ -11,15 +11,8 @@ from kvcluster._client.instances import check_text
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.status import ManagerStatus, Status
 from kvcluster._net.sockets import split_address
+from kvcluster._protocol import drain_messages as d
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.drain_messages import (
-    MAX_DRAIN_TIMEOUT_S,
-    DrainList,
-    DrainProgress,
-    ListDrains,
-    StartDrain,
-    UndoDrain,
-)
 
 DEFAULT_TIMEOUT_S = 300.0
 _POLL_S = 0.1
@@ -47,10 +40,10 @@ class DrainReport(BaseModel):
 
 
 def drain(
-    admin: Admin, node: str, timeout_s: float, show: Callable[[DrainProgress], None] = lambda _: None
+    admin: Admin, node: str, timeout_s: float, show: Callable[[d.DrainProgress], None] = lambda _: None
 ) -> DrainReport:
-    if isinstance(timeout_s, bool) or not isinstance(timeout_s, Real) or not 0 <= timeout_s <= MAX_DRAIN_TIMEOUT_S:
-        raise ValueError(f"the timeout must be from 0 to {MAX_DRAIN_TIMEOUT_S:g} s, got {timeout_s!r:.80}")
+    if isinstance(timeout_s, bool) or not isinstance(timeout_s, Real) or not 0 <= timeout_s <= d.MAX_DRAIN_TIMEOUT_S:
+        raise ValueError(f"the timeout must be from 0 to {d.MAX_DRAIN_TIMEOUT_S:g} s, got {timeout_s!r:.80}")
     deadline_s = admin.session.now_s() + timeout_s
     before = admin.status()
     node_id = _find_node(node, before, list_drains(admin).by_node)
@@ -89,17 +82,17 @@ def drain_together(admin: Admin, node_ids: Sequence[str], timeout_s: float) -> I
 def undrain(admin: Admin, node: str) -> str:
     """Returns the node's id."""
     node_id = _find_node(node, admin.status(), list_drains(admin).by_node)
-    admin.call(UndoDrain(node_id=node_id, call_id=admin.session.new_call_id()), m.Done)
+    admin.call(d.UndoDrain(node_id=node_id, call_id=admin.session.new_call_id()), m.Done)
     return node_id
 
 
 def start_drain(admin: Admin, node_id: str, timeout_s: float) -> None:
-    request = StartDrain(node_id=node_id, timeout_s=float(timeout_s), call_id=admin.session.new_call_id())
+    request = d.StartDrain(node_id=node_id, timeout_s=float(timeout_s), call_id=admin.session.new_call_id())
     admin.call(request, m.Done)
 
 
-def list_drains(admin: Admin) -> DrainList:
-    return admin.call(ListDrains(), DrainList)
+def list_drains(admin: Admin) -> d.DrainList:
+    return admin.call(d.ListDrains(), d.DrainList)
 
 
 def move_leader_off(admin: Admin, node_ids: Collection[str], also_unfit: Collection[str]) -> ManagerStatus:
@@ -153,14 +146,14 @@ def _find_node(node: str, status: Status, drained: Collection[str]) -> str:
 
 
 def _follow(
-    admin: Admin, node_id: str, deadline_s: float, show: Callable[[DrainProgress], None]
-) -> list[DrainProgress]:
+    admin: Admin, node_id: str, deadline_s: float, show: Callable[[d.DrainProgress], None]
+) -> list[d.DrainProgress]:
     """Wait for the end of a drain. Returns the last progress that each leader reported during it."""
     session, by_epoch = admin.session, {}
     while True:
         is_last_poll = session.now_s() >= deadline_s
         try:
-            listed = session.call(ListDrains(), DrainList, session.now_s() + _POLL_TIMEOUT_S)
+            listed = session.call(d.ListDrains(), d.DrainList, session.now_s() + _POLL_TIMEOUT_S)
         except KVClusterError:
             # The next leader carries the drain on, so a time without a leader does not end the wait.
             if is_last_poll:

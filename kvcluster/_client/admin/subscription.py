@@ -7,6 +7,7 @@ from typing import Self
 
 from kvcluster._client.connection.session import Session
 from kvcluster._client.instances import check_integer
+from kvcluster._core.closing import Closing
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.events import Event, decode_events, dropped_event
 from kvcluster._net.interfaces import Connection
@@ -18,7 +19,7 @@ _WAIT_S = 0.25
 _RECONNECT_TIMEOUT_S = 60.0
 
 
-class Subscription:
+class Subscription(Closing):
     """An iterator of events, for one thread. It holds a connection until `close`, or the end of its `with` block.
 
     It follows the publisher through restarts, and raises `KVClusterError` once there has been none for a minute.
@@ -40,12 +41,6 @@ class Subscription:
             session.network.sleep(_RETRY_S)
         # How many of the first events are from before the subscription.
         self.num_recent = len(self._events)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __iter__(self) -> Self:
         return self

@@ -44,18 +44,9 @@ class AsyncCache:
         shared_memory: bool = True,
         timeout_s: float | None = None,
     ) -> None:
-        self._cache = cache = Cache(
-            stub,
-            instance_id,
-            block_size,
-            specs,
-            model,
-            group,
-            node_id=node_id,
-            shared_memory=shared_memory,
-            timeout_s=timeout_s,
-        )
-        self.instance_id, self.block_size = cache.instance_id, cache.block_size
+        options: dict[str, Any] = {"node_id": node_id, "shared_memory": shared_memory, "timeout_s": timeout_s}
+        self._cache = Cache(stub, instance_id, block_size, specs, model, group, **options)
+        self.instance_id, self.block_size = self._cache.instance_id, self._cache.block_size
 
     @property
     def counters(self) -> Counters:

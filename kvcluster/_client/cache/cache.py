@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from kvcluster._client.stub.stub import Stub
 from kvcluster._client.transfer.buffers import Buffers
 from kvcluster._client.transfer.transfers import BAD, MOVED, Outcomes, Transfer, compile_kernels
 from kvcluster._core import limits
+from kvcluster._core.closing import Closing
 from kvcluster._core.definition import check_definition
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.keys import as_int64, block_keys, check_num_keys
@@ -36,7 +37,7 @@ _MISTAKE_CODES = (ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY, ClientErrorCode.E
 _log = logging.getLogger("kvcluster")
 
 
-class Cache:
+class Cache(Closing):
     """One model's KV blocks in a cluster. docs/cache.md is the guide.
 
     It can be shared between threads, and pickled. It raises only `ValueError` and `TypeError`, for the caller's own
@@ -94,12 +95,6 @@ class Cache:
         )
         return make, (self._stub, self.instance_id, self.block_size, self._spec_bytes, model, group)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         """Let go of mappings and connections now, rather than when the `Stub` is collected. Later calls reopen them."""
         self.meter.report()
@@ -119,7 +114,7 @@ class Cache:
         The keywords only make hit rates true: the prompt's length, and whether this request has been counted before.
         """
         offset = check_integer(offset, "offset")
-        return self._match(_query(_checked(keys, offset), offset, num_tokens, is_repeat))
+        return self._match(_query(checked_keys(keys, offset), offset, num_tokens, is_repeat))
 
     def _match(self, query: m.Query) -> int:
         if not query.keys and not query.num_tokens:
@@ -136,7 +131,7 @@ class Cache:
 
     def locate(self, keys: Integers) -> dict[str, int]:
         """How many of the leading hits each Ray node holds, in whole or in part."""
-        all_keys, specs = _checked(keys, 0, len(self._spec_bytes)), list(range(len(self._spec_bytes)))
+        all_keys, specs = checked_keys(keys, 0, len(self._spec_bytes)), list(range(len(self._spec_bytes)))
         if not len(all_keys):
             return {}
         try:
@@ -243,7 +238,7 @@ class Cache:
         return self._set_pin(keys, 0.0)
 
     def _set_pin(self, keys: Integers, ttl_s: float) -> bool:
-        all_keys = _checked(keys)
+        all_keys = checked_keys(keys)
         try:
             if len(all_keys):
                 self._call(m.Pin(keys=blob(all_keys), ttl_s=ttl_s), m.Done, self._deadline_s())
@@ -254,7 +249,7 @@ class Cache:
 
     def _prepare(self, keys: Integers, given: Any, offset: int, writable: bool) -> tuple[Int64Array, int, Buffers]:
         offset = check_integer(offset, "offset")
-        all_keys = _checked(keys, offset, len(given) if isinstance(given, dict) else 1)
+        all_keys = checked_keys(keys, offset, len(given) if isinstance(given, dict) else 1)
         return all_keys, offset, Buffers(given, self._spec_bytes, offset, len(all_keys) - offset, writable)
 
     def _find(self, query: m.Query, specs: list[int], deadline_s: float) -> tuple[PoolList, Records]:
@@ -271,10 +266,7 @@ class Cache:
             positions = rows["position"]
             success = (~np.isin(np.unique(positions), positions[outcomes != MOVED])).tobytes()
         request = m.FinishPut(
-            instance_id=self._registered_id,
-            write_id=write_id,
-            success=success,
-            call_id=self._session.new_call_id(),
+            instance_id=self._registered_id, write_id=write_id, success=success, call_id=self._session.new_call_id()
         )
         self._session.call(request, m.Done, deadline_s)
         return 0 if success is None else success.count(0)
@@ -360,7 +352,7 @@ class ConnectorCache(Cache):
         self._match(query)
 
 
-def _checked(keys: Integers, offset: int = 0, num_specs: int = 1) -> Int64Array:
+def checked_keys(keys: Integers, offset: int = 0, num_specs: int = 1) -> Int64Array:
     all_keys = as_int64(keys, "keys")
     check_num_keys(len(all_keys))
     if not 0 <= offset <= len(all_keys):

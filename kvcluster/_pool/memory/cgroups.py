@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 from kvcluster._pool.memory.mounts import OWN_PROCESS, mount_points
 
+# The files with a cgroup's limit and usage, and the lines of memory.stat that count cached files.
+_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+_V2 = "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
+
 
 class MemoryRoom(NamedTuple):
     free_bytes: int
@@ -21,7 +25,7 @@ def memory_room(process: Path = OWN_PROCESS) -> MemoryRoom | None:
     for kind, cgroup in _memory_cgroups(process):
         # Some levels, such as the root, have no memory controller.
         with contextlib.suppress(OSError, ValueError):
-            rooms.append(_room_in_v2(cgroup) if kind == "cgroup2" else _room_in_v1(cgroup))
+            rooms.append(_room_in(cgroup, is_v2=kind == "cgroup2"))
     return min(rooms, default=None)
 
 
@@ -40,28 +44,15 @@ def _memory_cgroups(process: Path) -> Iterator[tuple[str, Path]]:
                 yield from ((mount.kind, mount.path / level) for level in (inner, *inner.parents))
 
 
-def _room_in_v2(cgroup: Path) -> MemoryRoom:
+def _room_in(cgroup: Path, is_v2: bool) -> MemoryRoom:
     """Raises `ValueError` for the limit `max`."""
-    limit_bytes, stat = _number(cgroup / "memory.max"), _stat(cgroup)
-    # The kernel drops cached files before it kills. Shared memory is not among these.
-    cached_bytes = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
-    return _room(cgroup, limit_bytes, _number(cgroup / "memory.current") - cached_bytes)
-
-
-def _room_in_v1(cgroup: Path) -> MemoryRoom:
-    limit_bytes, stat = _number(cgroup / "memory.limit_in_bytes"), _stat(cgroup)
-    # This also covers the levels that a container cannot see.
+    limit_file, usage_file, cached_names = _V2 if is_v2 else _V1
+    limit_bytes, stat = int((cgroup / limit_file).read_text()), _stat(cgroup)
+    # Only v1 has this, which also covers the levels that a container cannot see.
     limit_bytes = min(limit_bytes, stat.get("hierarchical_memory_limit", limit_bytes))
-    cached_bytes = sum(stat.get(name, 0) for name in ("total_active_file", "total_inactive_file"))
-    return _room(cgroup, limit_bytes, _number(cgroup / "memory.usage_in_bytes") - cached_bytes)
-
-
-def _room(cgroup: Path, limit_bytes: int, used_bytes: int) -> MemoryRoom:
+    # The kernel drops cached files before it kills. Shared memory is not among these.
+    used_bytes = int((cgroup / usage_file).read_text()) - sum(stat.get(name, 0) for name in cached_names)
     return MemoryRoom(max(0, limit_bytes - max(0, used_bytes)), limit_bytes, cgroup)
-
-
-def _number(path: Path) -> int:
-    return int(path.read_text())
 
 
 def _stat(cgroup: Path) -> dict[str, int]:

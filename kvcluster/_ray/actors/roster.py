@@ -111,24 +111,21 @@ class ActorRoster:
     def create(self, name: str, node_id: str) -> Handle:
         """Start an actor, unless it exists. It inherits the caller's runtime_env, and keeps that from being deleted."""
         is_manager = name.startswith(MANAGER_PREFIX)
-        return (
-            self._classes[role_of(name)]
-            .options(
-                name=name,
-                namespace=self.namespace,
-                get_if_exists=True,
-                lifetime="detached",
-                num_cpus=0,
-                # Ray ignores a soft preference, and picks a node at random, for an actor that asks for no resource.
-                memory=_TOKEN_MEMORY_BYTES if is_manager else 0,
-                runtime_env=_RUNTIME_ENV,
-                max_restarts=-1,
-                max_concurrency=_MANAGER_THREADS if is_manager else 1,
-                # A manager must come back elsewhere when its node dies, since there may be no other to replace it.
-                scheduling_strategy=on_node(node_id, soft=is_manager),
-            )
-            .remote(self.record.config.name, self.record.run_id, name, self._environment)
+        actor = self._classes[role_of(name)].options(
+            name=name,
+            namespace=self.namespace,
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            # Ray ignores a soft preference, and picks a node at random, for an actor that asks for no resource.
+            memory=_TOKEN_MEMORY_BYTES if is_manager else 0,
+            runtime_env=_RUNTIME_ENV,
+            max_restarts=-1,
+            max_concurrency=_MANAGER_THREADS if is_manager else 1,
+            # A manager must come back elsewhere when its node dies, since there may be no other to replace it.
+            scheduling_strategy=on_node(node_id, soft=is_manager),
         )
+        return actor.remote(self.record.config.name, self.record.run_id, name, self._environment)
 
     def kill(self, name: str) -> None:
         if (handle := self.handle(name)) is not None:

@@ -43,15 +43,12 @@ def raise_versions(path: Path, versions: SecretVersions, is_generated: bool) -> 
     """Add these versions to the file, durably. Raises `OSError`."""
     folder = path.parent
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with open(os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         known = _read(path) if path.exists() else _VersionsFile(FORMAT_VERSION, is_generated, SecretVersions())
         raised = known.secret_versions.raised_to(versions)
         _write(path, _VersionsFile(FORMAT_VERSION, is_generated and known.is_generated, raised))
         _forget_old_generated(folder)
-    finally:
-        os.close(descriptor)
 
 
 def _read(path: Path) -> _VersionsFile:

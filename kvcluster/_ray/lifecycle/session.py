@@ -31,7 +31,10 @@ def connect(fallback: Fallback) -> bool:
         address = discovery.configured_ray_address() or discovery.enclosing_ray_address()
         is_lasting = address is None and discovery.has_lasting_ray()
         if not is_lasting and (address := address or discovery.started_ray_address()):
-            _join(address)
+            try:
+                loopback.become_driver(address)
+            except Exception as error:  # Ray raises several unrelated types, which vary by release.
+                raise KVClusterError(f"cannot join the Ray at {address}: {describe_error(error)}") from error
         elif is_lasting or fallback != "none":
             _local = LocalRay(lasting=is_lasting or fallback == "lasting", quiet=False).start()
         return bool(ray.is_initialized())
@@ -41,17 +44,8 @@ def stop_ray_if_unused(gcs: Gcs) -> None:
     """Stop a Ray that was started only to hold clusters, once it holds none."""
     global _local
     with _lock:
-        if _local is not None and ray.is_initialized() and _is_connected_to(_local) and not gcs.keys(""):
+        if _local is None or not ray.is_initialized():
+            return
+        if ray.get_runtime_context().gcs_address == _local.address and not gcs.keys(""):
             local, _local = _local, None
             local.stop()
-
-
-def _is_connected_to(local: LocalRay) -> bool:
-    return bool(ray.get_runtime_context().gcs_address == local.address)
-
-
-def _join(address: str) -> None:
-    try:
-        loopback.become_driver(address)
-    except Exception as error:  # Ray raises several unrelated types, which vary by release.
-        raise KVClusterError(f"cannot join the Ray at {address}: {describe_error(error)}") from error

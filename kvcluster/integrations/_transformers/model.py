@@ -3,13 +3,14 @@
 import logging
 import threading
 from contextlib import ExitStack, closing, nullcontext
-from typing import Any, Self
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from kvcluster._client.instances import check_text
 from kvcluster._client.stub.stub import Stub
+from kvcluster._core.closing import Closing
 from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster.integrations._transformers import identity
 from kvcluster.integrations._transformers.binding import Binding, Bound
@@ -27,7 +28,7 @@ from kvcluster.worker._tree.prompts import Salt
 _log = logging.getLogger("kvcluster")
 
 
-class CachedModel:
+class CachedModel(Closing):
     """Wraps a causal language model, which it leaves as it is. Without a `stub`, blocks stay in this process.
 
     Raises `ValueError`, with the reason, for a model whose KV cannot be cached. It can be shared between threads.
@@ -72,12 +73,6 @@ class CachedModel:
         self._warnings: set[str] = set()
         # A long call to such a model swaps its RoPE frequencies, under the other threads' feet.
         self._turn = nullcontext() if self._binding.latest.layers.kv.stable_tokens is None else threading.RLock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def tree(self) -> PrefixTree:

@@ -55,13 +55,7 @@ class Identity:
         from kvcluster._client.cache.cache import ConnectorCache  # This loads numba.
 
         return ConnectorCache(
-            stub,
-            self.instance_id,
-            self.block_size,
-            self.specs,
-            self.model,
-            group=self.group,
-            shared_memory=moves_blocks,
+            stub, self.instance_id, self.block_size, self.specs, self.model, self.group, shared_memory=moves_blocks
         )
 
 

@@ -13,6 +13,7 @@ from kvcluster._core.errors import KVClusterError
 from kvcluster.worker._arrays import as_numpy, as_tensor, is_tensor
 from kvcluster.worker._checks import check_count, check_type
 from kvcluster.worker._shape import KVShape
+from kvcluster.worker._slots.layouts import Extents
 from kvcluster.worker._slots.moves import Move, ShiftMode, discarding_move, plan_moves, unknown_sequence
 from kvcluster.worker._slots.rope import Rope
 from kvcluster.worker._slots.rotation import KeyMover, Rounding
@@ -63,7 +64,8 @@ class SlotManager:
             importlib.import_module("torch")
         self.shape, self.num_slots, self.max_seq_len = shape, int(num_slots), int(max_seq_len)
         self._as_torch = as_torch or is_tensor(keys) or is_tensor(values)
-        self._storage = Storage(shape, self.num_slots, self.max_seq_len, value_dtype, tile_width, keys, values)
+        extents = Extents(shape.num_layers, self.num_slots, shape.num_kv_heads, self.max_seq_len, shape.head_dim)
+        self._storage = Storage(shape, extents, value_dtype, tile_width, keys, values)
         self._key_mover = KeyMover(shape, self._storage.keys, rope, rounding)
         self._free_slots = deque(range(num_slots))
         self._sequences: dict[Hashable, _Sequence] = {}

@@ -15,14 +15,7 @@ _INT8_MAX = 127
 
 class Storage:
     def __init__(
-        self,
-        shape: KVShape,
-        num_slots: int,
-        max_seq_len: int,
-        value_dtype: Any,
-        tile_width: int | None,
-        keys: Any,
-        values: Any,
+        self, shape: KVShape, extents: Extents, value_dtype: Any, tile_width: int | None, keys: Any, values: Any
     ) -> None:
         value_dtype = shape.dtype if value_dtype is None else dtype_name(value_dtype)
         is_quantized = value_dtype != shape.dtype
@@ -30,7 +23,6 @@ class Storage:
             raise ValueError("MLA has no separate V, so it takes neither values nor value_dtype")
         if is_quantized and (value_dtype != "int8" or shape.dtype not in _FLOATS):
             raise ValueError(f"{shape.dtype} keys cannot have {value_dtype} values: V is like K, or int8 beside floats")
-        extents = Extents(shape.num_layers, num_slots, shape.num_kv_heads, max_seq_len, shape.head_dim)
 
         def plane(dtype: str, given: Any, name: str, tiles_slots: bool) -> Plane:
             if tile_width is None:
@@ -39,7 +31,7 @@ class Storage:
 
         self._shape = shape
         self.keys = plane(shape.dtype, keys, "keys", False)
-        self.values = None if shape.attention == "mla" else plane(value_dtype, values, "values", num_slots > 1)
+        self.values = None if shape.attention == "mla" else plane(value_dtype, values, "values", extents.slots > 1)
         self.scales = PlainPlane(extents._replace(channels=1), np.dtype(np.float32)) if is_quantized else None
         if self.values is not None and np.may_share_memory(self.keys.array, self.values.array):
             raise ValueError("keys and values must not share memory")

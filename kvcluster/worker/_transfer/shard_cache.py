@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from kvcluster._client.cache.cache import checked_keys
 from kvcluster._client.stub.stub import Stub
-from kvcluster._core.keys import as_int64, check_num_keys
 from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._core.types import Int64Array, Integers, PutResult
 from kvcluster.worker._checks import check_count, check_type
@@ -54,7 +54,7 @@ class ShardCache(StoreOwner):
 
     def match(self, keys: Integers, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
         """How many leading blocks all ranks have stored. A hybrid model's end where RNN state was stored too."""
-        all_keys = _checked(keys)
+        all_keys = checked_keys(keys)
         num_hits = self._store.kv.match(all_keys, num_tokens=num_tokens, is_repeat=is_repeat)
         return self._store.last_state(all_keys[:num_hits]) if self._store.state and num_hits else num_hits
 
@@ -63,7 +63,7 @@ class ShardCache(StoreOwner):
         check_can_send(self.layout)
         if not self._store.can_store(self.layout):
             raise ValueError("this layout cannot store: its stages cut through specs, which follow those of stored_by")
-        all_keys = _checked(keys)
+        all_keys = checked_keys(keys)
         memory = ShardMemory(view, self.shard, len(all_keys), to_fill=False, has_state=True)
         result = self._store.put_kv(all_keys, self.shard, memory)
         if result.num_failed or not len(all_keys) or self._store.put_state(all_keys, self.shard, memory):
@@ -79,7 +79,7 @@ class ShardCache(StoreOwner):
         Returns the length of the prefix that this rank now has, so the least result of all ranks is ready. A hybrid
         model's rank gets all of `keys` with the RNN state at their end, or returns 0.
         """
-        all_keys, shard = _checked(keys), self.shard
+        all_keys, shard = checked_keys(keys), self.shard
         check_count(first_block, "first_block", minimum=0)
         if first_block > len(all_keys):
             raise ValueError(f"first_block must be at most the number of keys ({len(all_keys)}), got {first_block}")
@@ -89,9 +89,3 @@ class ShardCache(StoreOwner):
             return num_ready
         is_complete = 0 < num_ready == len(all_keys) and self._store.get_state(all_keys, shard, memory)
         return num_ready if is_complete else 0
-
-
-def _checked(keys: Integers) -> Int64Array:
-    all_keys = as_int64(keys, "keys")
-    check_num_keys(len(all_keys))
-    return all_keys

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from kvcluster._client.cache.cache import Cache
 from kvcluster._client.cache.meter import Counters
 from kvcluster._client.instances import check_text
 from kvcluster._client.stub.stub import Stub
+from kvcluster._core.closing import Closing
 from kvcluster._core.keys import parent_keys
 from kvcluster._core.limits import MAX_PARTS_PER_CALL
 from kvcluster._core.types import Int64Array, ModelDeployment, PutResult, QueryType
@@ -197,16 +198,10 @@ def _state_parent(keys: Int64Array) -> int:
     return ~int(keys[-2:][0])
 
 
-class StoreOwner:
+class StoreOwner(Closing):
     """What `RequestRelay` and `ShardCache` have in common."""
 
     _store: ShardStore
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         """Let go of the staging buffer, mappings and connections. Later calls reopen them."""

@@ -36,13 +36,7 @@ class ShardView:
     """
 
     def __init__(
-        self,
-        kv: Any = (),
-        block_ids: Integers | None = None,
-        *,
-        axes: str | None = None,
-        ssm: Any = (),
-        conv: Any = (),
+        self, kv: Any = (), block_ids: Integers | None = None, *, axes: str | None = None, ssm: Any = (), conv: Any = ()
     ) -> None:
         self._pools: list[_Pool] = []
         self._kv_dtypes: set[str] = set()
@@ -148,11 +142,12 @@ class ShardMemory:
 
 
 def _parse_axes(axes: str | None, implied: Sequence[str]) -> list[str]:
+    allowed = [axis for axis in _AXES if axis not in implied]
     if axes is None:
-        return [axis for axis in _AXES if axis not in implied]
+        return allowed
     if not isinstance(axes, str):
         raise TypeError(f"axes must be text such as {' '.join(_AXES)!r}, got {type(axes).__name__}")
-    names, allowed = axes.replace(",", " ").split(), [axis for axis in _AXES if axis not in implied]
+    names = axes.replace(",", " ").split()
     if len(set(names)) < len(names) or not _REQUIRED_AXES <= set(names) <= set(allowed):
         raise ValueError(
             f"axes must name block, token and dim, and nothing twice or outside {' '.join(allowed)!r}, got {axes!r:.80}"

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge
@@ -93,8 +93,7 @@ class Meter:
 
     def count_request(self, num_tokens: int, hits: Hits) -> None:
         stats, metrics = self.stats, self._metrics
-        self.stats = replace(
-            stats,
+        self.stats = TreeStats(
             num_requests=stats.num_requests + 1,
             num_hit_requests=stats.num_hit_requests + any(hits),
             num_input_tokens=stats.num_input_tokens + num_tokens,

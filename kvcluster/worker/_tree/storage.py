@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from typing import Any
 
 from kvcluster._client.cache.cache import Cache
@@ -101,9 +102,7 @@ class StorageTier:
         self._cache.close()
 
     def _calls(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        return (
-            (first, min(first + self._blocks_per_call, stop)) for first in range(start, stop, self._blocks_per_call)
-        )
+        return pairwise([*range(start, stop, self._blocks_per_call), stop])
 
     def _buffers(self, block_ids: Sequence[int]) -> dict[str, list[Any]]:
         return {spec: [pool.block(block_id) for block_id in block_ids] for spec, pool in self._pools.items()}

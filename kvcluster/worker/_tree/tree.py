@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 import numpy as np
 
+from kvcluster._core.closing import Closing
 from kvcluster._core.types import Integers
 from kvcluster.worker._checks import as_tokens, check_choice, check_count, check_timeout, check_type
 from kvcluster.worker._shape import KVShape
@@ -23,7 +24,7 @@ from kvcluster.worker._tree.tiers import Tiers
 _DECODE_BLOCKS = 2
 
 
-class PrefixTree:
+class PrefixTree(Closing):
     """docs/prefix-tree.md is the guide. It can be shared between threads, but not pickled or used after a fork.
 
     `shape` is one rank's. `device` and `host` are each a number of blocks to allocate, an array or tensor
@@ -46,7 +47,15 @@ class PrefixTree:
         timeout_s: float = 10.0,
         name: str = "default",
     ) -> None:
-        _check_settings(shape, write_policy, write_threshold, timeout_s, name)
+        check_type(shape, KVShape, "shape")
+        if shape.rnn is not None:
+            raise ValueError(
+                "a prefix tree cannot serve a model with recurrent state, which a block of KV does not restore"
+            )
+        check_choice(write_policy, get_args(WritePolicy), "write_policy")
+        check_count(write_threshold, "write_threshold")
+        check_timeout(timeout_s)
+        check_type(name, str, "name")
         self.shape, self.ranks = shape, _own_ranks(num_ranks, ranks)
         self._timeout_s = timeout_s
         self._parts = make_parts(shape, device, host, list(aux), self.ranks)
@@ -58,12 +67,6 @@ class PrefixTree:
         tier = None if storage is None else StorageTier(storage, shape, self._parts, num_ranks, timeout_s / 2)
         self._meter = Meter(name, tiers)
         self._mover = Mover(TreeCore(tiers), list(self._parts.values()), tier, self._meter)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def acquire(
         self,
@@ -224,18 +227,6 @@ class PrefixTree:
     def _check_open(self) -> None:
         if self._mover.is_closed:
             raise ValueError("this tree is closed")
-
-
-def _check_settings(shape: KVShape, write_policy: str, write_threshold: int, timeout_s: float, name: str) -> None:
-    check_type(shape, KVShape, "shape")
-    if shape.rnn is not None:
-        raise ValueError(
-            "a prefix tree cannot serve a model with recurrent state, which a block of KV does not restore"
-        )
-    check_choice(write_policy, get_args(WritePolicy), "write_policy")
-    check_count(write_threshold, "write_threshold")
-    check_timeout(timeout_s)
-    check_type(name, str, "name")
 
 
 def _own_ranks(num_ranks: int, ranks: Sequence[int] | None) -> tuple[int, ...]:
