@@ -87,7 +87,9 @@ class Term:
         self.plugin = plugin = new_plugin(
             PluginHost(config, reactor, random, store, lease, tasks, index, replies, recorder, save_state, is_restoring)
         )
-        self._registry = registry = Registry(run, index, pools, store, lease, tasks, recorder, plugin, random)
+        self._registry = registry = Registry(
+            run, index, pools, store, lease, tasks, recorder, plugin, random, reactor.wall_s
+        )
         expiry = Expiry(index, pools, registry, now_s, config.forget_instance_after_s, self._is_kept_alive)
         tasks.repeat(expiry.check, expiry.interval_s, delay_s=expiry.interval_s)
         self.reporter = Reporter(config, election, index, pools, plugin, now_s)

@@ -5,7 +5,6 @@ import pytest
 from kvcluster._manager.consensus import state
 from kvcluster._manager.consensus.state import decode_state, encode_state
 from tests.simulation.audit import audit
-from tests.simulation.scheduler import ViolationError
 from tests.simulation.scripting import KEYS, await_new_leader, put_on
 from tests.simulation.world import World
 
@@ -204,8 +203,8 @@ def test_a_release_that_would_serve_held_back_blocks_cannot_read_the_state():
         assert b"\xa7version\x01" in encode_state(world.state)
 
 
-@pytest.mark.xfail(strict=True, raises=ViolationError, reason="a known limit: the first registration to report wins")
-def test_an_id_registered_anew_stays_after_a_second_restart():
+@pytest.mark.parametrize("is_written_meanwhile", [False, True])
+def test_an_id_registered_anew_stays_after_a_second_restart(is_written_meanwhile):
     with World(**DISK) as world:
         put_on(world, "host-0", [9], "two")
         stop_pool(world, 0)
@@ -213,6 +212,8 @@ def test_an_id_registered_anew_stays_after_a_second_restart():
         restart(world, 1)
         assert put_on(world, "host-0", [5]).remove("one", [1])
         (start,) = restart(world, 0)
+        if is_written_meanwhile:
+            put_on(world, "host-1", [7])
         start()
         world.run_for(2 * SETTLE_S)
-        assert hits(world.client("host-0"), [1, 5]) == [0, 1]
+        assert hits(world.client("host-0"), [1, 5, 7]) == ([0, 0, 1] if is_written_meanwhile else [0, 1, 0])

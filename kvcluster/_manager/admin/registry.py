@@ -50,10 +50,11 @@ class Registry:
         recorder: Recorder,
         plugin: Plugin,
         random: Random,
+        wall_s: Callable[[], float],
     ) -> None:
         self._run, self._index, self._catalog, self._pools = run, index, index.catalog, pools
         self._store, self._lease, self._tasks, self._recorder = store, lease, tasks, recorder
-        self._plugin, self._random = plugin, random
+        self._plugin, self._random, self._wall_s = plugin, random, wall_s
         storage = {"type": "kvcluster", "is_available": True, "global_unique_name": run.config.name, "storage_spec": {}}
         self._storage_configs = json.dumps([storage])
         self._num_being_swept = 0
@@ -110,7 +111,7 @@ class Registry:
         check_definition(definition)
 
         def edit(state: State) -> State:
-            return _with_instance(state, self._random.randrange(1, 1 << 62), definition, is_by_group)
+            return _with_instance(state, self._random.randrange(1, 1 << 62), definition, is_by_group, self._wall_s())
 
         def listed() -> str:
             existing = _registered_as(self._store.state, definition, is_by_group)
@@ -253,7 +254,7 @@ def _own_instance(state: State, uid: int, new: InstanceDefinition) -> Instance:
     return Instance(uid, replace(new, instance_id=instance_id), new.instance_id)
 
 
-def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group: bool) -> State:
+def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group: bool, now_s: float) -> State:
     if existing := _registered_as(state, new, is_by_group):
         old = existing.definition
         differing = [label for name, label in _IDENTITY.items() if getattr(old, name) != getattr(new, name)]
@@ -273,4 +274,6 @@ def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group:
     if len(msgpack.encode([*definitions, new])) > limits.MAX_INSTANCES_BYTES:
         raise KVClusterError(f"all instances' definitions are limited to {limits.MAX_INSTANCES_BYTES} bytes together")
     instance = _own_instance(state, uid, new) if is_by_group else Instance(uid, new)
-    return replace(state, instances=state.instances | {instance.definition.instance_id: instance})
+    return replace(
+        state, instances=state.instances | {instance.definition.instance_id: replace(instance, registered_s=now_s)}
+    )

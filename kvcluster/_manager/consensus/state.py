@@ -36,6 +36,8 @@ class Instance(msgspec.Struct, frozen=True):
     definition: InstanceDefinition
     # The id that a group's secret has registered it under. The definition then has the listed id.
     own_id: str = ""
+    # Wall-clock time. It orders two registrations of one id by runs that did not know of each other's.
+    registered_s: float = 0.0
 
     @property
     def name_in_group(self) -> tuple[str, str]:

@@ -170,7 +170,7 @@ def _with_unmerged_changes(state: State, saved: State) -> State:
         *_naming(theirs.pending_removals if theirs else [], only_ours),
     ]
 
-    removed_uids = _removed_by(saved, state, is_successor) if is_related else set()
+    removed_uids = _removed_by(saved, state, is_successor) | _superseded_by(saved, state) if is_related else set()
     unwritten_uids = ours.unwritten_uids if ours else frozenset()
     for name in [name for name, instance in state.instances.items() if instance.uid in removed_uids & unwritten_uids]:
         state = replace(state.without_instance(name), removed_ids=state.removed_ids)
@@ -224,6 +224,15 @@ def _removed_by(saved: State, state: State, is_successor: bool) -> set[int]:
     names, kept_uids = {*saved.removed_ids, *_inherited_removed_ids(saved)}, saved.uids
     instances = (instance for name, instance in state.instances.items() if is_successor or name in names)
     return {instance.uid for instance in instances} - kept_uids
+
+
+def _superseded_by(saved: State, state: State) -> set[int]:
+    """The uids of this run's instances whose ids the saved state has registered later, and may have removed keys of."""
+    by_name = {instance.name_in_group: instance for instance in saved.instances.values()}
+    pairs = (
+        (ours, by_name.get(ours.name_in_group) or saved.instances.get(name)) for name, ours in state.instances.items()
+    )
+    return {ours.uid for ours, theirs in pairs if theirs and theirs.registered_s > ours.registered_s}
 
 
 def _without_removed(saved: State, state: State, is_successor: bool) -> State:
