@@ -119,7 +119,7 @@ def _copy_parts(
                 if len(target):
                     xxh3.absorb_and_copy(lanes, round_secret, read_at, ahead, copy_to, new_stripes)
                 else:
-                    xxh3.absorb(lanes, round_secret, read_at, ahead, 0, new_stripes)
+                    xxh3.absorb(lanes, round_secret, read_at, ahead, new_stripes)
             else:
                 if not num_gathered:
                     for lane in range(8, 16):
@@ -131,7 +131,7 @@ def _copy_parts(
                 num_gathered += step
                 new_stripes = int(num_gathered == STRIPE_BYTES or step == left)
                 if new_stripes:
-                    xxh3.absorb(lanes, round_secret, stripe, stripe, 0, 1)
+                    xxh3.absorb(lanes, round_secret, stripe, stripe, 1)
                     num_gathered = 0
             if is_streamed:
                 num_waiting = _stream(staged, write_at, step, num_waiting, step == writable)
@@ -144,7 +144,7 @@ def _copy_parts(
         row = rows[index]
         scratch[8], scratch[9], scratch[10], scratch[11] = instance_uid, row.key, row.spec, row.num_bytes
         scratch[12] = scratch[13] = scratch[14] = scratch[15] = 0
-        xxh3.absorb(lanes, secret + xxh3.LAST_STRIPE_OFFSET, stripe, stripe, 0, 1)
+        xxh3.absorb(lanes, secret + xxh3.LAST_STRIPE_OFFSET, stripe, stripe, 1)
         checksums[index] = xxh3.merge(lanes, secret + xxh3.MERGE_OFFSET, (num_stripes + 1) * STRIPE_BYTES)
     xxh3.finish_stores()
     return checksums

@@ -147,14 +147,17 @@ def reserve(length: int, dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(memory, dtype, length)
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    int32 = ir.IntType(32)
+    function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+    function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), int32(0), int32(3), int32(1)])
+
+
 def _prefetch(_typing_context: Any, array_type: Any, index_type: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         array = context.make_array(array_type)(context, builder, arguments[0])
-        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), cgutils.voidptr_t)
-        int32 = ir.IntType(32)
-        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        builder.call(function, [address, int32(0), int32(3), int32(1)])
+        emit_prefetch(builder, builder.gep(array.data, [arguments[1]]))
         return context.get_dummy_value()
 
     return numba.void(array_type, numba.int64), generate
