@@ -6,20 +6,16 @@ belongs to; prefetching across the jumps; and not reading the lines that are ove
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from kvcluster._arena.xxh3 import copy_bytes, finish_stores
-from kvcluster._core.kernels import nogil_kernel, prefetch
+from kvcluster._arena.xxh3 import LINE_BYTES, copy_bytes, finish_stores, move_line, prefetch, stream_lines
+from kvcluster._core.kernels import nogil_kernel
 from kvcluster._core.types import Int64Array
 
-_LINE_BYTES = 64
 # numpy copies shorter runs faster, since it does not call memcpy for each.
 _MIN_RUN_BYTES = 32
 # Large enough that sorting tiles costs little beside copying them.
@@ -40,7 +36,7 @@ class _Tiling(NamedTuple):
     tile_axes: tuple[tuple[int, int, int], ...]
     run_axes: tuple[tuple[int, int, int], ...]
     run_bytes: int
-    # What the targets' addresses must be multiples of, to bypass the cache.
+    # What the targets' addresses and the runs' length must be multiples of, to bypass the cache.
     alignment: int
 
 
@@ -77,7 +73,7 @@ def _copy_with_numpy(copies: list[BlockRows], into_pool: bool) -> None:
 
 def compile_copy() -> None:
     """Compile, or load from numba's cache. On first use it would eat a call's deadline."""
-    _copy_tiles(np.empty(0, np.int64), np.empty(0, np.int64), _offsets(()), _LINE_BYTES, False)
+    _copy_tiles(np.empty(0, np.int64), np.empty(0, np.int64), _offsets(()), LINE_BYTES, False)
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,7 +91,7 @@ def _tile(
         count, target_stride, _ = axes[split]
         tile_bytes *= count
         stretch_bytes *= count if target_stride == stretch_bytes else 1
-    alignment = 16 if stretch_bytes >= _MIN_UNALIGNED_STRETCH_BYTES else _LINE_BYTES
+    alignment = 1 if stretch_bytes >= _MIN_UNALIGNED_STRETCH_BYTES and run_bytes >= LINE_BYTES else LINE_BYTES
     return _Tiling(tuple(axes[:split]), tuple(axes[split:]), run_bytes, alignment)
 
 
@@ -113,50 +109,44 @@ def _copy_rows(targets: Int64Array, sources: Int64Array, tiling: _Tiling, in_tar
     order = np.argsort(targets if in_target_order else sources)
     address_bits = int(np.bitwise_or.reduce(targets) | np.bitwise_or.reduce(runs[:, 0]))
     is_large = len(targets) * len(runs) * run_bytes >= _BYPASS_CACHE_BYTES
-    bypass_cache = is_large and not address_bits % tiling.alignment and not run_bytes % _LINE_BYTES
+    bypass_cache = is_large and not (address_bits | run_bytes) % tiling.alignment
     _copy_tiles(targets[order], sources[order], runs, run_bytes, bypass_cache)
-
-
-def _stream_line(_typing_context: Any, target: Any, source: Any) -> Any:
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        line = ir.VectorType(ir.IntType(64), _LINE_BYTES // 8).as_pointer()
-        target, source = (builder.inttoptr(address, line) for address in arguments)
-        store = builder.store(builder.load(source, align=1), target, align=16)
-        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64, numba.int64), generate
-
-
-# Copies 64 bytes past the cache, to an address that is a multiple of 16. `finish_stores` must follow.
-stream_line: Callable[[int, int], None] = intrinsic(_stream_line)
 
 
 @nogil_kernel
 def _copy_tiles(targets: Int64Array, sources: Int64Array, runs: Int64Array, run_bytes: int, bypass_cache: bool) -> None:
-    # `prefetch` takes an index into an array, so addresses are counted from this one.
-    anchor = np.empty(1, np.uint8)
-    origin = int(np.int64(anchor.ctypes.data))
+    seam, was_continued = np.empty(2 * LINE_BYTES, np.uint8), False
     # Within long runs the processor prefetches by itself.
     num_ahead = _PREFETCH_AHEAD_BYTES // run_bytes
     next_tile, next_run = num_ahead // len(runs), num_ahead % len(runs)
     for tile in range(len(targets)):
         for run in range(len(runs)):
             if num_ahead and next_tile < len(targets):
-                next_target = targets[next_tile] + runs[next_run, 0] - origin
-                next_source = sources[next_tile] + runs[next_run, 1] - origin
-                for offset in range(0, run_bytes, _LINE_BYTES):
-                    prefetch(anchor, next_source + offset)
+                next_target = targets[next_tile] + runs[next_run, 0]
+                next_source = sources[next_tile] + runs[next_run, 1]
+                for offset in range(0, run_bytes, LINE_BYTES):
+                    prefetch(next_source + offset)
                     if not bypass_cache:
-                        prefetch(anchor, next_target + offset)
-                prefetch(anchor, next_source + run_bytes - 1)
+                        prefetch(next_target + offset)
+                prefetch(next_source + run_bytes - 1)
                 next_run += 1
                 if next_run == len(runs):
                     next_tile, next_run = next_tile + 1, 0
             target, source = targets[tile] + runs[run, 0], sources[tile] + runs[run, 1]
-            if bypass_cache:
-                for offset in range(0, run_bytes, _LINE_BYTES):
-                    stream_line(target + offset, source + offset)
-            else:
+            if not bypass_cache:
                 copy_bytes(target, source, run_bytes)
+                continue
+            # Streaming stores must fill a line at once. One that two runs share is put together in `seam`.
+            start, tail_bytes = -target & (LINE_BYTES - 1), (target + run_bytes) % LINE_BYTES
+            if start and was_continued:
+                move_line(seam.ctypes.data + LINE_BYTES, source)
+                stream_lines(target + start - LINE_BYTES, seam.ctypes.data + start, 1)
+            elif start:
+                copy_bytes(target, source, start)
+            stream_lines(target + start, source + start, (run_bytes - start) // LINE_BYTES)
+            was_continued = run + 1 < len(runs) and runs[run + 1, 0] == runs[run, 0] + run_bytes
+            if tail_bytes and was_continued:
+                move_line(seam.ctypes.data, source + run_bytes - LINE_BYTES)
+            elif tail_bytes:
+                copy_bytes(target + run_bytes - tail_bytes, source + run_bytes - tail_bytes, tail_bytes)
     finish_stores()

@@ -172,3 +172,15 @@ def test_a_rank_outside_the_requests_group_is_refused():
         resharder.unformat(0, {}, State(whole_request(DENSE, 1).kv).view())
     with pytest.raises(ValueError, match="rank must be below"):
         resharder.incoming_bytes(2, 1)
+
+
+@pytest.mark.parametrize("run_bytes", [48, 64, 80, 256, 1001])
+def test_a_streamed_copy_is_exact_at_every_alignment(run_bytes, monkeypatch):
+    monkeypatch.setattr(strided, "_BYPASS_CACHE_BYTES", 0)
+    pool, block_ids = np.random.default_rng(0).integers(1, 256, (5, 16, 3, run_bytes), np.uint8), np.array([4, 0, 2])
+    expected = pool.swapaxes(1, 2)[block_ids]
+    for offset in range(64):
+        memory = np.zeros(expected.size + 64, np.uint8)
+        rows = memory[offset : offset + expected.size].reshape(expected.shape)
+        strided.copy_all([(pool.swapaxes(1, 2), block_ids, rows)], into_pool=False)
+        assert np.array_equal(rows, expected) and np.count_nonzero(memory) == expected.size
