@@ -10,7 +10,8 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 def pytest_collection_modifyitems(items):
     """Long files first, so that parallel workers end together."""
-    items.sort(key=lambda item: not {"workloads", "ray", "faults"} & set(item.nodeid.split("/")))
+    for folders in ({"simulation", "pool", "net"}, {"workloads", "ray", "faults"}):
+        items.sort(key=lambda item: folders.isdisjoint(item.nodeid.split("/")))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -108,8 +108,10 @@ def without_the_writes_timeout(patch):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_the_seeds_find_a_missing_safeguard(take_out, promises):
-    for seed in range(_MAX_SEEDS_TO_FIND_A_FAULT):
+def test_the_seeds_find_a_missing_safeguard(take_out, promises, cache):
+    # The seed that noticed it in the last run nearly always does again.
+    name = f"simulation/{take_out.__name__}"
+    for seed in dict.fromkeys([cache.get(name, 0), *range(_MAX_SEEDS_TO_FIND_A_FAULT)]):
         with pytest.MonkeyPatch.context() as patch:
             take_out(patch)
             try:
@@ -119,5 +121,6 @@ def test_the_seeds_find_a_missing_safeguard(take_out, promises):
                 if violation.promise not in promises:
                     continue
         run_seed(seed)  # With the safeguard, the same seed passes.
+        cache.set(name, seed)
         return
     pytest.fail("no seed noticed")

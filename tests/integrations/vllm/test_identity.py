@@ -321,6 +321,7 @@ def test_an_image_is_named_by_its_tensors_alone():
 
 
 def test_keys_end_before_an_image_whose_content_is_not_at_hand():
+    pytest.importorskip("torch", reason="needs the torch extra")
     (handle := image(0, 5)).data = {name: Fields(data=7) for name in ("address", "monotonic_id", "signature")}
     for unknown in (image(None, 5), image(object(), 5), handle):
         assert keys_of(mm_features=[unknown]) == keys_of()[:1]
