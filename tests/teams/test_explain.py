@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kvcluster import GroupConfig, KVClusterError, ModelDeployment
-from kvcluster._core.identity import identity_note
+from kvcluster._client.admin.identity import identity_note
 from kvcluster._metrics import definitions as metric
 from tests.events.support import put
 from tests.harness import MODEL, LocalCluster, blocks_for, wait_until

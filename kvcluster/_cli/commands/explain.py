@@ -10,7 +10,7 @@ from kvcluster._cli.printing import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from kvcluster._client.admin.explanation import Explanation
-    from kvcluster._core.identity import Difference
+    from kvcluster._client.admin.identity import Difference
 
 
 def explain(

@@ -8,11 +8,11 @@ from types import EllipsisType
 from typing import Any, TypeVar
 
 from kvcluster._client.admin.explanation import Explanation, explain
+from kvcluster._client.admin.identity import Difference, differences
 from kvcluster._client.connection.session import Session
 from kvcluster._client.instances import check_integer, check_text, trim_request
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.group_secrets import group_secret
-from kvcluster._core.identity import Difference, differences
 from kvcluster._core.keys import as_int64, block_keys, check_num_keys
 from kvcluster._core.settings.config import GroupConfig, group_config
 from kvcluster._core.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus, Status

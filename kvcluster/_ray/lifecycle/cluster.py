@@ -12,10 +12,10 @@ import ray
 from kvcluster._client.admin import drains
 from kvcluster._client.admin.admin import Admin
 from kvcluster._client.admin.explanation import Explanation
+from kvcluster._client.admin.identity import Difference
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.group_secrets import metrics_token
-from kvcluster._core.identity import Difference
 from kvcluster._core.settings.config import Config, KeyHash, cluster_name
 from kvcluster._core.status import GatewayStatus, GroupStatus, InstanceStatus, ManagerStatus, PinStatus, Status
 from kvcluster._core.types import Integers

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
+from kvcluster._client.admin.identity import identity_note
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.errors import KVClusterError
-from kvcluster._core.identity import identity_note
 from kvcluster._core.types import ModelDeployment
 from kvcluster.integrations._hf_config import without_local_fields
 

@@ -15,8 +15,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from kvcluster._client.admin.identity import differences
 from kvcluster._client.instances import define_instance
-from kvcluster._core.identity import differences
 from kvcluster._core.keys import block_keys
 from kvcluster.integrations._vllm.content import digests
 from kvcluster.integrations._vllm.content.adapters import Adapters, Claim
