@@ -164,7 +164,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         if (identity := self._identify(greetings)) is not None:
             cache = identity.open(self._stub, moves_blocks=False)
             self._lookups.start(lambda: cache)
-            self._lookups.probe()
+            self._lookups.probe(self._settings.lookup_timeout_s)
         else:
             prepare_for_instance(self._stub, self._group)
             _log.info("kvcluster: requests miss until every rank has reported the fingerprint of its weights")

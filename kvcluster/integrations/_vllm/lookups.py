@@ -49,9 +49,9 @@ class Lookups:
         self.is_started = self.is_up = True
         threading.Thread(target=self._serve, args=(open_cache,), name="kvcluster-lookups", daemon=True).start()
 
-    def probe(self) -> None:
+    def probe(self, lookup_timeout_s: float) -> None:
         """Find out before the first request whether the cluster answers."""
-        if wait([self.ask(_PROBE_KEYS)], _FIRST_PROBE_S).not_done:
+        if wait([self.ask(_PROBE_KEYS)], max(_FIRST_PROBE_S, lookup_timeout_s)).not_done:
             self.suspect()
 
     def ask(self, keys: Int64Array) -> Answer:

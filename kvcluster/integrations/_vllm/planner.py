@@ -200,7 +200,8 @@ class Planner:
         if progress.pending is not None:
             progress.pending.settle()
         elif progress.answer is not None:
-            self._count_lookup(progress)
+            # An answer that is still on its way is not late, since the request did not wait for it.
+            self._count_lookup(progress, is_unanswered=progress.answer.done() and progress.num_hits is None)
         elif progress.chain is None and not progress.is_counted:
             self._ledger.counts["uncacheable_requests"] += 1
         num_computed = min(progress.num_run_tokens, request.num_computed_tokens - request.num_in_flight_tokens)
@@ -290,7 +291,7 @@ class Planner:
             if self._now_s() <= progress.asked_at_s + self._timeout_s:
                 return False
             self._lookups.suspect()
-        self._count_lookup(progress)
+        self._count_lookup(progress, is_unanswered=progress.num_hits is None)
         return True
 
     def _wait_for(self, future: "futures.Future[Any]") -> bool:
@@ -300,10 +301,10 @@ class Planner:
             self._wait_left_s -= time.monotonic() - started_s
         return future.done()
 
-    def _count_lookup(self, progress: _Progress) -> None:
+    def _count_lookup(self, progress: _Progress, is_unanswered: bool) -> None:
         if not progress.is_counted:
             progress.is_counted = True
-            self._ledger.counts.update(lookups=1, unanswered_lookups=int(progress.num_hits is None))
+            self._ledger.counts.update(lookups=1, unanswered_lookups=int(is_unanswered))
 
     def _run(self, progress: _Progress, num_tokens: int) -> None:
         """Keep track of what the request builds on in this step, and of the pages that it writes."""

@@ -214,6 +214,8 @@ class _Driver:
         self._take_stats, scheduler.get_kv_connector_stats = scheduler.get_kv_connector_stats, self._count
         self._start_load, worker.start_load_kv = worker.start_load_kv, self._pause_and_load
         self._worker = worker
+        # Requests miss until then.
+        worker._weights.result()
 
     def generate(self, tokens, num_tokens, pauses, keep_own_cache, options):
         import vllm

@@ -118,6 +118,7 @@ class Rig:
     ):
         tolerates_faults = extra.pop("tolerates_faults", False)
         connectors = extra.pop("connectors", None)
+        waits_for_weights = extra.pop("waits_for_weights", True)
         transfer = transfer_config(cluster, **extra.pop("settings", {})) | extra
         if connectors is not None:
             transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"} | {
@@ -136,6 +137,10 @@ class Rig:
             config, scheduler_cache_config, StructuredOutputManager(config), self.block_size, hash_size
         )
         self.connector = self.scheduler.connector
+        for worker in self.workers * waits_for_weights:
+            for each in getattr(worker, "sub_connectors", [worker]):
+                if hasattr(each, "_weights"):
+                    each._weights.result()
         hellos = {(0, rank): _sent(worker.get_handshake_metadata()) for rank, worker in enumerate(self.workers)}
         self.connector.set_xfer_handshake_metadata_pp_aware({at: hello for at, hello in hellos.items() if hello})
         kv_cache_utils.init_none_hash(sha256)

@@ -119,6 +119,14 @@ def test_a_full_hit_in_vllm_refreshes_the_prefix_without_waiting(scheduler):
     assert len(keys) == 2
 
 
+def test_a_look_up_that_nobody_waited_for_is_not_unanswered(scheduler):
+    scheduler.cache.may_answer.clear()
+    request = make_request(range(9))
+    assert scheduler.planner.num_loadable_tokens(request, 8) == 0
+    scheduler.planner.finish(request)
+    assert +scheduler.ledger.counts == {"lookups": 1}
+
+
 def test_only_the_first_request_waits_for_a_cluster_that_hangs(scheduler):
     scheduler.cache.num_hits, (first, second, third) = 1, (make_request(range(9), name) for name in "abc")
     scheduler.cache.may_answer.clear()

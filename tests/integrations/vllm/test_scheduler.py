@@ -141,8 +141,8 @@ def test_an_engine_serves_and_misses_until_every_rank_knows_its_weights(start):
     start(num_ranks=2).run(tokens)
     with mock.patch.object(Checkpoint, "fingerprint", lambda checkpoint: may_read.wait() and read(checkpoint)):
         with pytest.raises(ValueError, match="'nobody' does not exist"):
-            start(settings={"group": "nobody"})
-        rig = start(num_ranks=2)
+            start(settings={"group": "nobody"}, waits_for_weights=False)
+        rig = start(num_ranks=2, waits_for_weights=False)
         assert rig.run(tokens) == {"lookups": 1, "unanswered_lookups": 1, "computed_tokens": 41, "unsaved_tokens": 32}
         may_read.set()
         wait_until(lambda: all(worker._weights.done() for worker in rig.workers))
