@@ -75,6 +75,8 @@ class Catalog:
         self.by_own_id: dict[tuple[str, str], ListedInstance] = {}
         self.queue_of_instance = np.zeros(limits.MAX_INSTANCES + 1, np.int32)
         self.num_evicted = [0] * limits.MAX_GROUPS
+        # Negative for a group without a quota.
+        self.quota_of_queue = np.full(limits.MAX_GROUPS, -1, np.int64)
         self._spec_bytes = table.spec_bytes
         self._free_numbers = list(range(limits.MAX_INSTANCES, 0, -1))
         self._free_queues = list(range(limits.MAX_GROUPS))[::-1]
@@ -113,6 +115,8 @@ class Catalog:
                 self.groups[name] = ListedGroup(name, self._free_queues.pop(), None, "")
                 self.num_evicted[self.groups[name].queue] = 0
             self.groups[name].quota_bytes, self.groups[name].key_hash = group.quota_bytes, group.key_hash
+            quota_bytes = -1 if group.quota_bytes is None else min(group.quota_bytes, 1 << 62)
+            self.quota_of_queue[self.groups[name].queue] = quota_bytes
         for instance_id, stored in state.instances.items():
             if stored.uid not in self.by_uid and self._free_numbers:
                 listed = ListedInstance(stored, self._free_numbers.pop(), self.groups[stored.definition.group])

@@ -116,6 +116,8 @@ class Query(KeysRequest, kw_only=True):
     # The specs to locate. None asks only for the count.
     specs: list[int] | None = None
     pools_version: int = 0
+    # The reader's node, whose copy of a block is preferred.
+    node_id: str = ""
     # The remaining fields change no reply. They let the hit rate count each of an engine's requests once.
     # Whether another look-up counts this request.
     is_repeat: bool = False
@@ -165,6 +167,8 @@ class StartPut(KeysRequest, kw_only=True):
     offset: int = 0
     pools_version: int = 0
     node_id: str = ""
+    # The ids of the pools that the writer cannot reach.
+    avoided_pools: list[str] = []
 
 
 class FinishPut(Message, kw_only=True):
