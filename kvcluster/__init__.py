@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kvcluster._client.cache.async_cache import AsyncCache
     from kvcluster._client.cache.cache import Cache
+    from kvcluster._client.cache.plans import Found, PutPlan, Receipt
     from kvcluster._client.stub.stub import Stub
     from kvcluster._connect import connect
     from kvcluster._core.errors import ClientErrorCode, KVClusterError
@@ -24,11 +25,14 @@ __all__ = [
     "ClientErrorCode",
     "Cluster",
     "Config",
+    "Found",
     "GroupConfig",
     "KVClusterError",
     "ModelDeployment",
+    "PutPlan",
     "PutResult",
     "QueryType",
+    "Receipt",
     "Status",
     "Stub",
     "attach",
@@ -40,6 +44,7 @@ __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
     "_client.cache.async_cache": ("AsyncCache",),
     "_client.cache.cache": ("Cache",),
+    "_client.cache.plans": ("Found", "PutPlan", "Receipt"),
     "_client.stub.stub": ("Stub",),
     "_connect": ("connect",),
     "_core.settings.config": ("Config", "GroupConfig"),

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from kvcluster._client.cache.cache import Cache
 from kvcluster._client.cache.meter import Counters
+from kvcluster._client.cache.plans import Found, Parts, PutPlan, Receipt
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._core.types import Int64Array, Integers, ModelDeployment, PutResult
 from kvcluster._net.connection import submit
+from kvcluster._protocol.messages import NO_BYTES
 
 _Result = TypeVar("_Result")
 _MAX_THREADS = 16
@@ -90,6 +92,40 @@ class AsyncCache:
     async def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
         call = functools.partial(self._cache.put, keys, blocks, offset)
         return await self._on_thread(call, lambda: PutResult(0, 0, len(keys) - offset))
+
+    async def find(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> Found:
+        call = functools.partial(self._cache.find, keys, offset, num_tokens=num_tokens, is_repeat=is_repeat)
+        return await self._on_thread(call, lambda: Found(offset, 0, NO_BYTES, Parts(self._cache.owner), False))
+
+    async def read(
+        self,
+        found: Found,
+        out: Any,
+        start: int | None = None,
+        *,
+        parents: Integers | None = None,
+        max_threads: int = 1,
+    ) -> int:
+        call = functools.partial(self._cache.read, found, out, start, parents=parents, max_threads=max_threads)
+        return await self._on_thread(call, int)
+
+    async def count_request(self, keys: Integers, offset: int, num_loaded: int, num_tokens: int) -> None:
+        call = functools.partial(self._cache.count_request, keys, offset, num_loaded, num_tokens)
+        await self._on_thread(call, lambda: None)
+
+    async def begin_put(self, keys: Integers, offset: int = 0, *, timeout_s: float | None = None) -> PutPlan:
+        call = functools.partial(self._cache.begin_put, keys, offset, timeout_s=timeout_s)
+        return await self._on_thread(
+            call, lambda: PutPlan(offset, len(keys) - offset, 0, 0, "", Parts(self._cache.owner))
+        )
+
+    async def write(self, plan: PutPlan, blocks: Any, start: int | None = None) -> Receipt:
+        call = functools.partial(self._cache.write, plan, blocks, start)
+        return await self._on_thread(call, lambda: Receipt(0, plan.num_wanted, plan.write_id))
+
+    async def finish_put(self, plan: PutPlan, receipts: Iterable[Receipt]) -> PutResult:
+        call = functools.partial(self._cache.finish_put, plan, receipts)
+        return await self._on_thread(call, lambda: PutResult(0, plan.num_skipped, plan.num_blocks - plan.num_skipped))
 
     async def pin(self, keys: Integers, ttl_s: float) -> bool:
         return await self._on_thread(functools.partial(self._cache.pin, keys, ttl_s), bool)

@@ -2,36 +2,30 @@
 
 import functools
 import logging
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import numpy as np
-
+from kvcluster._client.cache.link import Link
 from kvcluster._client.cache.meter import Counters, Meter
-from kvcluster._client.connection.pools import PoolList
+from kvcluster._client.cache.plans import Found, Owner, PutPlan, Receipt
+from kvcluster._client.cache.reader import Reader
+from kvcluster._client.cache.writer import Writer, count_blocks
 from kvcluster._client.instances import check_integer, check_text, define_instance
 from kvcluster._client.stub.stub import Stub
-from kvcluster._client.transfer.buffers import Buffers
-from kvcluster._client.transfer.transfers import BAD, MOVED, Outcomes, Transfer, compile_kernels
+from kvcluster._client.transfer.buffers import Buffers, count_buffers
+from kvcluster._client.transfer.deadline import Deadline, timeout_for
+from kvcluster._client.transfer.transfers import compile_kernels
 from kvcluster._core import limits
 from kvcluster._core.closing import Closing
 from kvcluster._core.definition import check_definition
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.keys import as_int64, block_keys, check_num_keys
-from kvcluster._core.records import ROW
 from kvcluster._core.settings.config import DEFAULT_GROUP
-from kvcluster._core.types import Int64Array, Integers, ModelDeployment, PutResult, Records
+from kvcluster._core.types import Int64Array, Integers, ModelDeployment, PutResult
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.messages import array, blob
+from kvcluster._protocol.messages import blob
 
-_Reply = TypeVar("_Reply", bound=m.Message)
 _FIRST_REGISTRATION_TIMEOUT_S = 2.0
-# Once the cluster has failed to answer, only one call in each interval waits for it, and only briefly.
-_OUTAGE_RETRY_INTERVAL_S = 0.25
-_OUTAGE_TIMEOUT_S = 0.02
-# A transfer leaves this share of the call's time for telling the leader how it went.
-_REPORTING_SHARE = 0.1
-_OUTAGE_CODES = (ClientErrorCode.ER_INVALID_GRPCSTATUS, ClientErrorCode.ER_SERVICE_NOT_LEADER)
 # At registration, these are the caller's mistakes and not faults of the cluster.
 _MISTAKE_CODES = (ClientErrorCode.ER_SERVICE_DUPLICATE_ENTITY, ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
 _log = logging.getLogger("kvcluster")
@@ -62,34 +56,34 @@ class Cache(Closing):
         if not isinstance(stub, Stub):
             raise TypeError(f"a Cache needs a Stub, such as kvcluster.connect() returns, got {type(stub).__name__}")
         instance_id = check_text(instance_id, "instance_id")
-        self._definition = define_instance(group, instance_id, block_size, specs, model)
-        self.call_timeout_s = min(stub.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if timeout_s is None else float(timeout_s)
+        definition = define_instance(group, instance_id, block_size, specs, model)
         try:
-            check_definition(self._definition)
+            check_definition(definition)
         except KVClusterError as error:
             raise ValueError(str(error)) from None
-        if not 0 < self.call_timeout_s <= limits.MAX_WRITE_TIMEOUT_S:
-            raise ValueError(f"timeout_s must be above 0 and at most {limits.MAX_WRITE_TIMEOUT_S:g}, got {timeout_s}")
-        self.instance_id, self.block_size, self.counters = instance_id, self._definition.block_size, Counters()
+        self.call_timeout_s = _checked_timeout(
+            min(stub.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if timeout_s is None else timeout_s
+        )
+        self.instance_id, self.block_size, self.counters = instance_id, definition.block_size, Counters()
         self._stub, self._session, self._shared_memory = stub, stub.shared_session, shared_memory
         self._node_id = None if node_id is None else check_text(node_id, "node_id")
-        self._spec_bytes = dict(self._definition.specs)
-        self.meter = Meter(self._session, instance_id, self.block_size, self.counters, self._COUNTS_HITS_EARLY)
-        self._instance: m.Registration | None = None
-        # The leader has another id for it if the admin secret joins an instance that a group's secret has registered.
-        self._registered_id = instance_id
-        self._key_hash = "sha256"
-        self._retry_at_s: float | None = None
+        self._spec_bytes = dict(definition.specs)
+        self._all_specs, self._block_bytes = list(range(len(self._spec_bytes))), sum(self._spec_bytes.values())
+        self.owner = Owner(instance_id, tuple(self._spec_bytes.values()))
+        self._link = link = Link(self._session, definition, self._node_id, shared_memory)
+        self.meter = Meter(link, self.counters, self._COUNTS_HITS_EARLY)
+        self._reader = Reader(link, self.owner, self.meter, self.counters)
+        self._writer = Writer(link, self.owner, self.meter, self.counters)
         compile_kernels()
         try:
-            self._register(self._session.now_s() + min(self.call_timeout_s, _FIRST_REGISTRATION_TIMEOUT_S))
+            link.register(self._session.now_s() + min(self.call_timeout_s, _FIRST_REGISTRATION_TIMEOUT_S))
         except KVClusterError as error:
             if error.code in _MISTAKE_CODES:
                 raise ValueError(str(error)) from None
             _log.warning("instance %r will be registered once the cluster answers: %s", instance_id, error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        model, group = self._definition.model, self._definition.group
+        model, group = self._link.definition.model, self._link.definition.group
         make = functools.partial(
             Cache, node_id=self._node_id, shared_memory=self._shared_memory, timeout_s=self.call_timeout_s
         )
@@ -105,7 +99,7 @@ class Cache(Closing):
         self, tokens: Integers, salt: str | bytes | None = None, extra_keys: Mapping[int, bytes] | None = None
     ) -> Int64Array:
         """A key for each full block. `extra_keys` adds bytes, such as an image's hash, at block positions."""
-        return block_keys(as_int64(tokens, "tokens"), self.block_size, self._key_hash, salt, extra_keys)
+        return block_keys(as_int64(tokens, "tokens"), self.block_size, self._link.key_hash, salt, extra_keys)
 
     def match(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
         """How many blocks in a row, from `keys[offset]` on, are cached with every spec.
@@ -121,7 +115,7 @@ class Cache(Closing):
             return 0
         started_s = self._session.now_s()
         try:
-            num_hits = self._call(query, m.Count, started_s + self.call_timeout_s).count
+            num_hits = self._link.call(query, m.Count, started_s + self.call_timeout_s).count
         except KVClusterError as error:
             self.meter.record_fault(error)
             self.meter.record_timeout(query)
@@ -131,15 +125,16 @@ class Cache(Closing):
 
     def locate(self, keys: Integers) -> dict[str, int]:
         """How many of the leading hits each Ray node holds, in whole or in part."""
-        all_keys, specs = checked_keys(keys, 0, len(self._spec_bytes)), list(range(len(self._spec_bytes)))
+        all_keys = checked_keys(keys, 0, len(self._all_specs))
         if not len(all_keys):
             return {}
         try:
-            pools, rows = self._find(_query(all_keys, 0, 0, is_repeat=True), specs, self._deadline_s())
+            parts = self._reader.locate(_query(all_keys, 0, 0, is_repeat=True), self._all_specs, self._deadline_s())
         except KVClusterError as error:
             self.meter.record_fault(error)
             return {}
-        counts = {pool.node_id: _num_blocks(rows[rows["pool"] == number]) for number, pool in pools.by_number.items()}
+        rows = parts.rows
+        counts = {pool.node_id: count_blocks(rows[rows["pool"] == number]) for number, pool in parts.pools.items()}
         return {node_id: count for node_id, count in counts.items() if count}
 
     def get(
@@ -161,8 +156,7 @@ class Cache(Closing):
         The other keywords are as for `match`. A `get` that follows this `Cache`'s `match` is a repeat by itself.
         """
         all_keys, offset, buffers = self._prepare(keys, out, offset, writable=True)
-        if check_integer(max_threads, "max_threads") < 1:
-            raise ValueError(f"max_threads must be at least 1, got {max_threads}")
+        _check_threads(max_threads)
         all_parents = None if parents is None else as_int64(parents, "parents")
         if all_parents is not None and len(all_parents) != len(all_keys):
             raise ValueError(f"parents must have an entry for each of the {len(all_keys)} keys, got {len(all_parents)}")
@@ -171,60 +165,108 @@ class Cache(Closing):
             return 0
         if not is_repeat:
             self.meter.link_to_match(query, buffers.specs)
-        deadline_s = self._deadline_s()
-        try:
-            pools, rows = self._find(query, buffers.specs, deadline_s)
-        except KVClusterError as error:
-            self.meter.record_fault(error)
-            self.meter.record_timeout(query)
-            self.meter.record_get(query, 0, 0, deadline_s - self.call_timeout_s)
-            return 0
-        num_hits = num_located = len(rows) // len(buffers.specs)
-        if num_hits:
-            transfer = self._transfer(query.uid, pools, buffers, deadline_s, all_parents)
-            if (outcomes := transfer.read(rows, max_threads)) is not None:
-                num_hits = int(np.flatnonzero(outcomes)[0]) // len(buffers.specs)
-                self._report_failed_reads(transfer, rows, outcomes, deadline_s)
-            buffers.write_back(num_hits)
-        self.meter.record_get(query, num_located, num_hits, deadline_s - self.call_timeout_s)
+        deadline = Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
+        found = self._reader.find(query, buffers.specs, deadline.end_s)
+        num_hits = self._reader.read(found, found.parts.rows, buffers, deadline, all_parents, max_threads)
+        self.meter.record_get(query, found.num_blocks, num_hits, deadline.end_s - self.call_timeout_s)
         return num_hits
 
     def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
         """Store the blocks of `keys[offset:]` that are not cached yet. Once this returns, any client can get them."""
         all_keys, offset, buffers = self._prepare(keys, blocks, offset, writable=False)
-        num_blocks = len(all_keys) - offset
-        if not num_blocks:
+        if offset == len(all_keys):
             return PutResult(0, 0, 0)
-        session, deadline_s = self._session, self._deadline_s()
-        known, write_id = session.pools.current, session.new_write_id()
-        node_id = known.own_node_id if self._node_id is None else self._node_id
-        start = m.StartPut(
-            keys=blob(all_keys),
-            write_id=write_id,
-            timeout_s=self.call_timeout_s,
-            pools_version=known.version,
-            node_id=node_id,
-            specs=buffers.specs,
-            offset=offset,
-        )
-        num_skipped = num_stored = 0
+        writer, deadline = self._writer, Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
         try:
-            reply = self._call(start, m.Located, deadline_s)
-            rows = array(reply.rows, ROW)
-            num_begun = len(rows) if len(buffers.specs) == 1 else _num_blocks(rows)
-            num_skipped = num_blocks - num_begun - reply.num_unplaced
-            if num_begun:
-                transfer = self._transfer(start.uid, session.pools.list_for(known, reply), buffers, deadline_s)
-                num_stored = num_begun - self._finish(write_id, transfer, rows, deadline_s)
-            if reply.num_unplaced:
-                self.meter.record_fault("there is no room for all blocks of a put")
-        except BaseException as error:
-            session.disconnect_thread()
-            if not isinstance(error, KVClusterError):
-                raise
-            self.meter.record_fault(error)
-        result = PutResult(num_stored, num_skipped, num_blocks - num_stored - num_skipped)
-        self.meter.record_put(result, deadline_s - self.call_timeout_s)
+            plan = writer.begin(all_keys, offset, buffers.specs, self.call_timeout_s, deadline.end_s)
+            result = writer.finish(plan, writer.write(plan, plan.parts.rows, buffers, deadline), deadline.end_s)
+        except BaseException:
+            self._session.disconnect_thread()  # That ends the write.
+            raise
+        self.meter.record_put(result, deadline.end_s - self.call_timeout_s)
+        return result
+
+    # The calls per request. A scheduler calls the leader once for all ranks, and they only move bytes.
+
+    def find(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> Found:
+        """Like `match`, and also learn where the hits are, so that any rank can `read` them."""
+        offset = check_integer(offset, "offset")
+        query = _query(checked_keys(keys, offset, len(self._all_specs)), offset, num_tokens, is_repeat)
+        started_s = self._session.now_s()
+        found = self._reader.find(query, self._all_specs, started_s + self.call_timeout_s)
+        self.meter.record_find(started_s)
+        return found
+
+    def read(
+        self,
+        found: Found,
+        out: Any,
+        start: int | None = None,
+        *,
+        parents: Integers | None = None,
+        max_threads: int = 1,
+    ) -> int:
+        """Fill `out` with the hits from position `start` of the keys on, and return how many leading ones arrived.
+
+        It reads the specs that `out` names, for as many hits as `out` has room for. The keywords are as for `get`.
+        It goes on for as long as bytes move.
+        """
+        start = self._checked_start(found, Found, start)
+        stop = min(start + count_buffers(out, self._spec_bytes), found.offset + found.num_blocks)
+        buffers = Buffers(out, self._spec_bytes, start, stop - start, writable=True)
+        _check_threads(max_threads)
+        all_parents = None if parents is None else as_int64(parents, "parents")
+        if all_parents is not None and len(all_parents) < stop:
+            raise ValueError(f"parents must have an entry for each of the first {stop} keys, got {len(all_parents)}")
+        started_s, rows = self._session.now_s(), found.parts.rows[found.parts.select(buffers.specs, start, stop)]
+        num_read = self._reader.read(found, rows, buffers, self._deadline_for(stop - start), all_parents, max_threads)
+        self.meter.record_read(stop - start, num_read, found.is_counted and 0 in buffers.specs, started_s)
+        return num_read
+
+    def count_request(self, keys: Integers, offset: int, num_loaded: int, num_tokens: int) -> None:
+        """Count a request whose look-ups were repeats. Its engine had `offset` blocks, and loaded `num_loaded` more."""
+        offset = check_integer(offset, "offset")
+        query = _query(checked_keys(keys, offset), offset, num_tokens, is_repeat=False)
+        query.num_loaded = check_integer(num_loaded, "num_loaded")
+        if not 0 <= query.num_loaded <= limits.MAX_KEYS_PER_CALL:
+            raise ValueError(f"num_loaded must be from 0 to {limits.MAX_KEYS_PER_CALL}, got {num_loaded}")
+        self._match(query)
+
+    def begin_put(self, keys: Integers, offset: int = 0, *, timeout_s: float | None = None) -> PutPlan:
+        """Open a write of every spec of the blocks of `keys[offset:]` that are not cached yet.
+
+        Unless `finish_put` comes within `timeout_s`, which by default grows with its size, the write is dropped.
+        """
+        offset = check_integer(offset, "offset")
+        all_keys = checked_keys(keys, offset, len(self._all_specs))
+        if timeout_s is None:
+            timeout_s = timeout_for((len(all_keys) - offset) * self._block_bytes, self.call_timeout_s)
+        return self._writer.begin(all_keys, offset, self._all_specs, _checked_timeout(timeout_s), self._deadline_s())
+
+    def write(self, plan: PutPlan, blocks: Any, start: int | None = None) -> Receipt:
+        """Write the specs that `blocks` names, for the blocks from position `start` of the keys on.
+
+        The buffers of blocks that the plan does not want are not read. It goes on for as long as bytes move.
+        """
+        start = self._checked_start(plan, PutPlan, start)
+        stop = min(start + count_buffers(blocks, self._spec_bytes), plan.offset + plan.num_blocks)
+        buffers = Buffers(blocks, self._spec_bytes, start, stop - start, writable=False)
+        started_s, indices = self._session.now_s(), plan.parts.select(buffers.specs, start, stop)
+        receipt = self._writer.write_share(plan, indices, buffers, self._deadline_for(stop - start))
+        self.meter.record_write(started_s)
+        return receipt
+
+    def finish_put(self, plan: PutPlan, receipts: Iterable[Receipt]) -> PutResult:
+        """End the write. The blocks that the receipts cover in full can then be read by any client."""
+        self._checked_start(plan, PutPlan, None)
+        receipts = list(receipts)
+        for receipt in receipts:
+            if not isinstance(receipt, Receipt):
+                raise TypeError(f"receipts are what `write` returns, got {type(receipt).__name__}")
+            if receipt.write_id != plan.write_id:
+                raise ValueError("a receipt belongs to another plan")
+        result = self._writer.finish_shares(plan, receipts, self._deadline_s())
+        self.meter.record_put(result)
         return result
 
     def pin(self, keys: Integers, ttl_s: float) -> bool:
@@ -241,7 +283,7 @@ class Cache(Closing):
         all_keys = checked_keys(keys)
         try:
             if len(all_keys):
-                self._call(m.Pin(keys=blob(all_keys), ttl_s=ttl_s), m.Done, self._deadline_s())
+                self._link.call(m.Pin(keys=blob(all_keys), ttl_s=ttl_s), m.Done, self._deadline_s())
         except KVClusterError as error:
             self.meter.record_fault(error)
             return False
@@ -252,104 +294,31 @@ class Cache(Closing):
         all_keys = checked_keys(keys, offset, len(given) if isinstance(given, dict) else 1)
         return all_keys, offset, Buffers(given, self._spec_bytes, offset, len(all_keys) - offset, writable)
 
-    def _find(self, query: m.Query, specs: list[int], deadline_s: float) -> tuple[PoolList, Records]:
-        known = self._session.pools.current
-        query.specs, query.pools_version = specs, known.version
-        reply = self._call(query, m.Located, deadline_s)
-        return self._session.pools.list_for(known, reply), array(reply.rows, ROW)
-
-    def _finish(self, write_id: str, transfer: Transfer, rows: Records, deadline_s: float) -> int:
-        """Write the rows and end the write. Returns how many blocks failed."""
-        success, outcomes = None, transfer.write(rows, store=True)
-        if outcomes is not None:
-            self.meter.record_fault(transfer.problem or "a pool refused a write, which had expired or been cancelled")
-            positions = rows["position"]
-            success = (~np.isin(np.unique(positions), positions[outcomes != MOVED])).tobytes()
-        request = m.FinishPut(
-            instance_id=self._registered_id, write_id=write_id, success=success, call_id=self._session.new_call_id()
-        )
-        self._session.call(request, m.Done, deadline_s)
-        return 0 if success is None else success.count(0)
-
-    def _report_failed_reads(self, transfer: Transfer, rows: Records, outcomes: Outcomes, deadline_s: float) -> None:
-        assert outcomes is not None
-        self.counters.num_failed_reads += int(np.count_nonzero(outcomes))
-        self.meter.record_fault(
-            transfer.problem or "a block was evicted in mid-read, or had the wrong checksum or parent"
-        )
-        if (outcomes == BAD).any():
-            try:
-                self._session.call(m.ReportBad(uid=transfer.uid, rows=blob(rows[outcomes == BAD])), m.Done, deadline_s)
-            except KVClusterError as error:
-                _log.debug("could not report failed reads: %s", error)
-
-    def _transfer(
-        self, uid: int, pools: PoolList, buffers: Buffers, deadline_s: float, parents: Int64Array | None = None
-    ) -> Transfer:
-        deadline_s -= _REPORTING_SHARE * self.call_timeout_s
-        return Transfer(self._session, pools, uid, buffers.spans_of, self._may_map, self.counters, deadline_s, parents)
-
-    def _may_map(self, pool: m.PoolAddress) -> bool:
-        return self._shared_memory and self._node_id in (None, pool.node_id)
+    def _checked_start(self, given: Found | PutPlan, expected: type, start: int | None) -> int:
+        if not isinstance(given, expected):
+            raise TypeError(f"expected a {expected.__name__}, got {type(given).__name__}")
+        if given.parts.owner != self.owner:
+            raise ValueError(
+                f"this {expected.__name__} is for the instance {given.parts.owner.instance_id!r} with specs of "
+                f"{given.parts.owner.spec_bytes} bytes, not for {self.instance_id!r} with {self.owner.spec_bytes}"
+            )
+        start, stop = given.offset if start is None else check_integer(start, "start"), given.offset + given.num_blocks
+        if not given.offset <= start <= stop:
+            raise ValueError(f"start must be from {given.offset} to {stop}, got {start}")
+        return start
 
     def _deadline_s(self) -> float:
         return self._session.now_s() + self.call_timeout_s
 
-    def _call(self, request: m.KeysRequest, reply_type: type[_Reply], deadline_s: float) -> _Reply:
-        """Call the leader. During an outage most calls fail at once, so that the engine does not wait for them."""
-        session = self._session
-        if self._retry_at_s is not None and not session.finder.is_serving:
-            now_s = session.now_s()
-            if now_s < self._retry_at_s:
-                raise KVClusterError(f"the cluster is not answering ({session.finder.last_problem})")
-            self._retry_at_s = now_s + _OUTAGE_RETRY_INTERVAL_S
-            deadline_s = min(deadline_s, now_s + _OUTAGE_TIMEOUT_S)
-        try:
-            reply = self._call_registered(request, reply_type, deadline_s)
-        except KVClusterError as error:
-            self._retry_at_s = session.now_s() + _OUTAGE_RETRY_INTERVAL_S if error.code in _OUTAGE_CODES else None
-            raise
-        self._retry_at_s = None
-        return reply
-
-    def _call_registered(self, request: m.KeysRequest, reply_type: type[_Reply], deadline_s: float) -> _Reply:
-        """Register the instance first if the leader does not know it, as after its expiry or a restart."""
-        if (instance := self._instance) is not None:
-            try:
-                request.uid = instance.uid
-                return self._session.call(request, reply_type, deadline_s)
-            except KVClusterError as error:
-                if error.code is not ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST:
-                    raise
-                self._instance = None
-        request.uid = self._register(deadline_s).uid
-        return self._session.call(request, reply_type, deadline_s)
-
-    def _register(self, deadline_s: float) -> m.Registration:
-        instance = self._session.call(m.Register(definition=self._definition), m.Registration, deadline_s)
-        self._instance, self._key_hash = instance, instance.key_hash
-        self._registered_id = self.meter.instance_id = instance.definition.instance_id
-        # Mapping now lets the pages be faulted in before the first block arrives.
-        for pool in self._session.list_pools(deadline_s).by_number.values():
-            if self._may_map(pool):
-                self._session.pools.mapping_of(pool)
-        return instance
+    def _deadline_for(self, num_blocks: int) -> Deadline:
+        """All specs count, because the other ranks share the network and the pools."""
+        return Deadline.of_progress(self._session.now_s, self.call_timeout_s, num_blocks * self._block_bytes)
 
 
 class ConnectorCache(Cache):
-    """A `Cache` for an engine that counts each request itself, after its load, as the vLLM connector does.
-
-    Its `match` and `get` calls must be repeats. A block that fails to load is never counted as a hit, so it is not
-    taken back as a `failed_load` either.
-    """
+    """A `Cache` whose `match` and `get` calls are all repeats, so that a failed load is not taken back."""
 
     _COUNTS_HITS_EARLY = False
-
-    def count_request(self, keys: Int64Array, offset: int, num_loaded: int, num_tokens: int) -> None:
-        """Count a request whose engine had `offset` blocks itself, and has loaded `num_loaded` more."""
-        query = _query(keys, offset, num_tokens, is_repeat=False)
-        query.num_loaded = num_loaded
-        self._match(query)
 
 
 def checked_keys(keys: Integers, offset: int = 0, num_specs: int = 1) -> Int64Array:
@@ -370,5 +339,12 @@ def _query(keys: Int64Array, offset: int, num_tokens: int, is_repeat: bool) -> m
     return m.Query(keys=blob(keys), num_tokens=num_tokens, mask=offset, is_repeat=bool(is_repeat))
 
 
-def _num_blocks(rows: Records) -> int:
-    return len(set(rows["position"].tolist()))
+def _checked_timeout(timeout_s: float) -> float:
+    if not 0 < float(timeout_s) <= limits.MAX_WRITE_TIMEOUT_S:
+        raise ValueError(f"timeout_s must be above 0 and at most {limits.MAX_WRITE_TIMEOUT_S:g}, got {timeout_s}")
+    return float(timeout_s)
+
+
+def _check_threads(max_threads: int) -> None:
+    if check_integer(max_threads, "max_threads") < 1:
+        raise ValueError(f"max_threads must be at least 1, got {max_threads}")

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from kvcluster._client.connection.session import Session
+from kvcluster._client.cache.link import Link
 from kvcluster._client.transfer.transfers import Traffic
 from kvcluster._core.types import PutResult
 from kvcluster._metrics import definitions as metric
@@ -35,12 +35,9 @@ class Meter:
     With `counts_hits_early`, a hit is counted when it is looked up, so one that then fails to load is taken back.
     """
 
-    def __init__(
-        self, session: Session, instance_id: str, block_size: int, counters: Counters, counts_hits_early: bool
-    ) -> None:
-        self._session, self.instance_id, self._block_size = session, instance_id, block_size
-        # `instance_id` becomes the leader's id for the instance, while the log keeps the one that the caller gave.
-        self._given_id, self._counts_hits_early = instance_id, counts_hits_early
+    def __init__(self, link: Link, counters: Counters, counts_hits_early: bool) -> None:
+        self._link, self._session, self._block_size = link, link.session, link.definition.block_size
+        self._counts_hits_early = counts_hits_early
         self._tally = tally = Tally()
         self._match_timer, self._get_timer, self._put_timer = (
             tally.timer(metric.CLIENT_SECONDS, call) for call in ("match", "get", "put")
@@ -71,23 +68,35 @@ class Meter:
                 query.num_matched = num_matched
                 return
 
+    def record_find(self, started_s: float) -> None:
+        self._observe(self._match_timer, started_s)
+
     def record_get(self, query: m.Query, num_located: int, num_loaded: int, started_s: float) -> None:
-        self._add(metric.CLIENT_BLOCKS, "loaded", num_loaded)
         num_promised = num_located
         if query.num_matched is not None:
             # Blocks may have gone between the `match` and now.
             num_promised = max(num_located, min(query.num_matched, len(query.keys) // 8) - int(query.mask))
+        self.record_read(num_promised, num_loaded, self._counts_hits_early and 0 in (query.specs or ()), started_s)
+
+    def record_read(self, num_promised: int, num_loaded: int, takes_hits_back: bool, started_s: float) -> None:
+        """With `takes_hits_back`, the promised blocks have been counted as hits, and this rank speaks for all."""
+        self._add(metric.CLIENT_BLOCKS, "loaded", num_loaded)
         if num_loaded < num_promised:
             self._add(metric.CLIENT_BLOCKS, "failed_load", num_promised - num_loaded)
-            if self._counts_hits_early and query.specs and 0 in query.specs:
+            if takes_hits_back:
                 self._add(metric.MISS_TOKENS, "failed_load", (num_promised - num_loaded) * self._block_size)
         self._observe(self._get_timer, started_s)
 
-    def record_put(self, result: PutResult, started_s: float) -> None:
+    def record_write(self, started_s: float) -> None:
+        self._observe(self._put_timer, started_s)
+
+    def record_put(self, result: PutResult, started_s: float | None = None) -> None:
+        """Without `started_s`, the ranks have timed their own writes."""
         self._add(metric.CLIENT_BLOCKS, "stored", result.num_stored)
         self._add(metric.CLIENT_BLOCKS, "skipped", result.num_skipped)
         self._add(metric.CLIENT_BLOCKS, "save_dropped", result.num_failed)
-        self._observe(self._put_timer, started_s)
+        if started_s is not None:
+            self._observe(self._put_timer, started_s)
 
     def record_timeout(self, query: m.Query) -> None:
         """No leader has counted this look-up, so its tokens are counted here."""
@@ -109,7 +118,9 @@ class Meter:
             self._report_at_s, self._hurry_at_s = now_s, now_s + _REPORT_INTERVAL_S
         if now_s >= self._log_at_s:
             self._log_at_s = now_s + _LOG_INTERVAL_S
-            _log.warning("cache %r, fault %d: %s", self._given_id, self._counters.num_faults, problem)
+            _log.warning(
+                "cache %r, fault %d: %s", self._link.definition.instance_id, self._counters.num_faults, problem
+            )
 
     def report(self) -> None:
         """Send the counts, unless this thread has no connection to a serving leader."""
@@ -122,7 +133,7 @@ class Meter:
         self._add(metric.CHECKSUM_FAILURES, "", now.num_checksum_failures - before.num_checksum_failures)
         self._report_at_s = self._session.now_s() + _REPORT_INTERVAL_S
         if changes := self._tally.take():
-            self._session.post(m.Counts(changes=changes, instance_id=self.instance_id))
+            self._session.post(m.Counts(changes=changes, instance_id=self._link.registered_id))
 
     def _add(self, name: str, variant: str = "", amount: int = 1) -> None:
         self._tally.counts[name, "", variant] += float(amount)

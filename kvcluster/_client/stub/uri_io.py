@@ -8,6 +8,7 @@ import numpy as np
 from kvcluster._client.connection.session import Session
 from kvcluster._client.stub.locations import PartUri
 from kvcluster._client.transfer.buffers import Buffers
+from kvcluster._client.transfer.deadline import Deadline
 from kvcluster._client.transfer.transfers import BAD, Outcomes, Traffic, Transfer, compile_kernels
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.types import Records
@@ -50,7 +51,8 @@ def _move(
 
     # With a group's secret the bytes go through the pool, which alone can refuse the URI of another group's part.
     may_map = session.own_group is None
-    transfer = Transfer(session, pools, part.uid, spans_of, lambda _: may_map, Traffic(), deadline_s)
+    deadline = Deadline(session.now_s, session.timeout_s, deadline_s)
+    transfer = Transfer(session, pools.by_number, part.uid, spans_of, lambda _: may_map, Traffic(), deadline)
     outcomes = move(transfer, part.row(number))
     if outcomes is not None and outcomes[0] != BAD:
         raise KVClusterError(transfer.problem, ClientErrorCode.ER_INVALID_GRPCSTATUS)

@@ -138,6 +138,14 @@ class Buffers:
         return staged
 
 
+def count_buffers(given: Any, spec_bytes: dict[str, int]) -> int:
+    """How many blocks all the given specs have buffers for. `Buffers` finds fault with what is no list of them."""
+    return min(
+        len(blocks) if isinstance(blocks, Sequence) or (_is_array(blocks) and blocks.shape) else 0
+        for blocks in _by_spec(given, spec_bytes).values()
+    )
+
+
 def _by_spec(given: Any, spec_bytes: dict[str, int]) -> Mapping[str, Any]:
     if type(given) is np.ndarray or not isinstance(given, Mapping):
         if len(spec_bytes) > 1:

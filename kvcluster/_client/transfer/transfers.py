@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from kvcluster._arena.checksum import copy_parts, hash_parts
 from kvcluster._arena.lookup import compile_lookup, find_parts, stored_parents
-from kvcluster._client.connection.pools import Mapping, PoolList
+from kvcluster._client.connection.pools import Mapping
 from kvcluster._client.connection.session import Session
 from kvcluster._client.transfer.buffers import Buffers
+from kvcluster._client.transfer.deadline import Deadline
 from kvcluster._core.records import GRANTED, ROW, STORED, split_by_pool
 from kvcluster._core.types import BoolArray, Int64Array, Records
 from kvcluster._net.interfaces import Connection, Spans
@@ -52,24 +53,25 @@ class Transfer:
     """One call's reads or writes. `spans_of` gives the caller's memory for some rows."""
 
     session: Session
-    pools: PoolList
+    pools: dict[int, m.PoolAddress]
     uid: int
     spans_of: Callable[[Records], Spans]
     may_map: Callable[[m.PoolAddress], bool]
     traffic: Traffic
-    deadline_s: float
+    deadline: Deadline
     # By position, the keys that the parts to read must have been written behind.
     parents: Int64Array | None = None
     problem: str = ""
 
-    def read(self, rows: Records, max_threads: int = 1) -> Outcomes:
+    def read(self, rows: Records, parents: Int64Array | None = None, max_threads: int = 1) -> Outcomes:
+        self.parents = parents
         num_threads = (
             1 if max_threads == 1 else min(max_threads, _total_bytes(rows) // _MIN_BYTES_PER_THREAD, len(rows))
         )
         if num_threads <= 1:
             return self._with_each_pool(self._read_from, rows)
         shares = np.array_split(rows, num_threads)
-        results = self.session.network.run_together([functools.partial(self.read, share) for share in shares])
+        results = self.session.network.run_together([functools.partial(self.read, share, parents) for share in shares])
         if all(result is None for result in results):
             return None
         pairs = zip(shares, results, strict=True)
@@ -80,7 +82,7 @@ class Transfer:
         return self._with_each_pool(functools.partial(self._write_to, store), rows)
 
     def _with_each_pool(self, move: Callable[[m.PoolAddress, Records], Outcomes], rows: Records) -> Outcomes:
-        pools = self.pools.by_number
+        pools = self.pools
         if len(pools) == 1:
             (pool,) = pools.values()
             return move(pool, rows)
@@ -173,7 +175,7 @@ class Transfer:
                     found &= self._have_parents(rows[: len(found)], array(reply.parents, np.int64))
             return reply
 
-        reply = self.session.pools.exchange(pool, talk, self.deadline_s)
+        reply = self.session.pools.exchange(pool, talk, self.deadline.at_s)
         found = _per_row(reply.found, rows)
         if mapping is None or not reply.is_mapped:
             return found
@@ -205,7 +207,7 @@ class Transfer:
             return _per_row(closed.rows, rows)
 
         talk = put_inline if num_bytes <= _INLINE_BYTES else open_and_close
-        accepted = self.session.pools.exchange(pool, talk, self.deadline_s)
+        accepted = self.session.pools.exchange(pool, talk, self.deadline.at_s)
         if len(accepted) < len(rows):
             num_bytes = _total_bytes(rows[: len(accepted)])
         if mapping is None:
@@ -229,14 +231,15 @@ class Transfer:
         for start in range(0, len(rows), step):
             piece = rows[start : start + step]
             spans = self.spans_of(piece)
-            move_bytes(spans, self.deadline_s)
+            move_bytes(spans, self.deadline.at_s)
+            self.deadline.note_progress()
             checksums.append(hash_parts(piece, self.uid, spans))
         return np.concatenate(checksums)
 
     def _ask(self, connection: Connection, request: m.Message, reply_type: type[_Reply]) -> _Reply:
         request.epoch = self.session.finder.epoch
-        connection.send(request, self.deadline_s)
-        reply = connection.receive(self.deadline_s)
+        connection.send(request, self.deadline.at_s)
+        reply = connection.receive(self.deadline.at_s)
         if type(reply) is reply_type:
             return reply
         if reply is None:

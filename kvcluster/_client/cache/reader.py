@@ -1,0 +1,127 @@
+"""Finding a request's blocks and reading them, for `Cache.get` and for `find` and `read`."""
+
+import logging
+
+import numpy as np
+
+from kvcluster._client.cache.link import Link
+from kvcluster._client.cache.meter import Counters, Meter
+from kvcluster._client.cache.plans import Found, Owner, Parts
+from kvcluster._client.transfer.buffers import Buffers
+from kvcluster._client.transfer.deadline import Deadline
+from kvcluster._client.transfer.transfers import BAD, Transfer
+from kvcluster._core.errors import KVClusterError
+from kvcluster._core.records import ROW
+from kvcluster._core.types import BoolArray, Int64Array, Records
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.messages import array, blob
+
+# A part is tried in at most this many places in one call.
+_MAX_ATTEMPTS = 4
+_log = logging.getLogger("kvcluster")
+
+
+class Reader:
+    def __init__(self, link: Link, owner: Owner, meter: Meter, counters: Counters) -> None:
+        self._link, self._session, self._owner = link, link.session, owner
+        self._meter, self._counters = meter, counters
+
+    def find(self, query: m.Query, specs: list[int], deadline_s: float) -> Found:
+        """A fault is recorded, and finds nothing."""
+        try:
+            parts = self.locate(query, specs, deadline_s)
+        except KVClusterError as error:
+            self._meter.record_fault(error)
+            self._meter.record_timeout(query)
+            parts = Parts(self._owner)
+        offset, num_blocks = int(query.mask), len(parts.rows) // len(specs)
+        return Found(offset, num_blocks, query.keys[: 8 * (offset + num_blocks)], parts, not query.is_repeat)
+
+    def locate(self, query: m.Query, specs: list[int], deadline_s: float) -> Parts:
+        """A row for each of these specs of each hit."""
+        pools = self._session.pools
+        known = pools.current
+        query.specs, query.pools_version = specs, known.version
+        reply = self._link.call(query, m.Located, deadline_s)
+        return Parts(self._owner, query.uid, array(reply.rows, ROW), pools.list_for(known, reply).by_number)
+
+    def read(
+        self,
+        found: Found,
+        rows: Records,
+        buffers: Buffers,
+        deadline: Deadline,
+        parents: Int64Array | None,
+        max_threads: int,
+    ) -> int:
+        """Read these rows, which are the buffers' specs of a run of blocks. Returns how many leading blocks arrived.
+
+        Rows grow old all the time, as blocks are moved and copies are dropped. So only a part that cannot be had
+        anywhere is a fault.
+        """
+        if not len(rows):
+            return 0
+        link, num_specs, uid, pools = self._link, len(buffers.specs), found.parts.uid, found.parts.pools
+        start, num_blocks = int(rows[0]["position"]), len(rows) // num_specs
+        problem, num_failed = "", 0
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            transfer = Transfer(link.session, pools, uid, buffers.spans_of, link.may_map, self._counters, deadline)
+            if (outcomes := transfer.read(rows, parents, max_threads)) is None:
+                break
+            self._report_bad(uid, rows[outcomes == BAD], deadline)
+            failed, rows = rows[outcomes != 0], rows[:0]
+            if attempt < _MAX_ATTEMPTS and deadline.left_s() > 0:
+                rows, pools = self._other_rows(found, failed, pools, buffers.specs, deadline)
+            if len(rows) < len(failed):
+                num_blocks, num_failed = (
+                    int(failed["position"][len(rows)]) - start,
+                    num_failed + len(failed) - len(rows),
+                )
+                problem = transfer.problem or "a block was evicted before its read, or had the wrong checksum or parent"
+            if not len(rows):
+                break
+        if num_failed:
+            self._counters.num_failed_reads += num_failed
+            self._meter.record_fault(problem)
+        buffers.write_back(num_blocks)
+        return num_blocks
+
+    def _report_bad(self, uid: int, rows: Records, deadline: Deadline) -> None:
+        try:
+            if len(rows):
+                self._link.call(m.ReportBad(uid=uid, rows=blob(rows)), m.Done, deadline.for_call_s())
+        except KVClusterError as error:
+            _log.debug("could not report failed reads: %s", error)
+
+    def _other_rows(
+        self, found: Found, failed: Records, pools: dict[int, m.PoolAddress], specs: list[int], deadline: Deadline
+    ) -> tuple[Records, dict[int, m.PoolAddress]]:
+        """Look the failed parts up again. Returns new rows for the leading ones, up to a block that has none."""
+        positions = failed["position"]
+        start, stop = int(positions[0]), int(positions[-1]) + 1
+        query = m.Query(keys=found.key_bytes[: 8 * stop], mask=start, is_repeat=True)
+        try:
+            parts = self.locate(query, specs, deadline.for_call_s())
+        except KVClusterError as error:
+            _log.debug("could not look failed reads up again: %s", error)
+            return failed[:0], pools
+        if parts.uid != found.parts.uid:
+            return failed[:0], pools
+        indices = (positions.astype(np.int64) - start) * len(specs) + np.searchsorted(specs, failed["spec"])
+        rows = parts.rows[indices[indices < len(parts.rows)]]
+        is_same = _are_same_places(rows, parts.pools, failed[: len(rows)], pools)
+        if is_same.any():
+            rows = rows[: positions.searchsorted(positions[is_same.argmax()])]
+        return rows, parts.pools
+
+
+def _are_same_places(
+    rows: Records, pools: dict[int, m.PoolAddress], old_rows: Records, old_pools: dict[int, m.PoolAddress]
+) -> BoolArray:
+    """Pools are compared by address, since each leader numbers them anew and a restarted one listens elsewhere."""
+    number_at = {pool.address: number for number, pool in pools.items()}
+    renumbered = np.full(max(old_pools) + 1, -1)
+    for number, pool in old_pools.items():
+        renumbered[number] = number_at.get(pool.address, -1)
+    is_same: BoolArray = (rows["generation"] == old_rows["generation"]) & (rows["pool"] == renumbered[old_rows["pool"]])
+    return is_same

@@ -1,0 +1,51 @@
+"""How long a transfer may take."""
+
+import math
+from collections.abc import Callable
+
+from kvcluster._core.limits import MAX_WRITE_TIMEOUT_S
+
+# A request that moves at least this fast, over all its ranks, is never cut short.
+_MIN_BYTES_PER_S = 64 << 20
+# A transfer leaves this share of its call's timeout for telling the pools and the leader how far it got.
+_REPORTING_SHARE = 0.1
+
+
+def timeout_for(num_bytes: int, timeout_s: float) -> float:
+    """The time that a request of this size is given, as long as it keeps moving."""
+    return min(timeout_s + num_bytes / _MIN_BYTES_PER_S, MAX_WRITE_TIMEOUT_S)
+
+
+class Deadline:
+    """Bytes must move by `at_s`, which progress puts off by up to `stall_s`. The whole call ends at `end_s`."""
+
+    __slots__ = ("_last_s", "_now_s", "_stall_s", "at_s", "end_s", "timeout_s")
+
+    def __init__(self, now_s: Callable[[], float], timeout_s: float, end_s: float, stall_s: float = math.inf) -> None:
+        self._now_s, self._stall_s, self.timeout_s, self.end_s = now_s, stall_s, timeout_s, end_s
+        self.at_s = self._last_s = end_s - _REPORTING_SHARE * timeout_s
+        if stall_s < math.inf:
+            self.note_progress()
+
+    @classmethod
+    def of_progress(cls, now_s: Callable[[], float], timeout_s: float, num_bytes: int) -> "Deadline":
+        return cls(now_s, timeout_s, now_s() + timeout_for(num_bytes, timeout_s), timeout_s)
+
+    def for_one_pool(self) -> "Deadline":
+        """One pool's progress must not excuse another's silence."""
+        return self if self._stall_s == math.inf else Deadline(self._now_s, self.timeout_s, self.end_s, self._stall_s)
+
+    def note_progress(self) -> None:
+        self.at_s = min(self._last_s, self._now_s() + self._stall_s)
+
+    def left_s(self) -> float:
+        """How much longer bytes may go on moving."""
+        return self._last_s - self._now_s()
+
+    def for_call_s(self) -> float:
+        """The deadline of a call to the leader that begins now."""
+        return min(self.end_s, self._now_s() + self.timeout_s)
+
+    def for_closing_s(self) -> float:
+        """The deadline for a pool to confirm the bytes that it has got."""
+        return self.at_s + _REPORTING_SHARE / 2 * self.timeout_s
