@@ -46,6 +46,19 @@ ENTRY = np.dtype(
     align=True,
 )
 
+# A part that a pool has stored or freed.
+CHANGE = np.dtype(
+    [
+        ("key", "<i8"),
+        ("generation", "<i8"),
+        ("instance_uid", "<i8"),
+        ("slot", "<i4"),
+        ("spec", "<u2"),
+        ("is_freed", "?"),
+    ],
+    align=True,
+)
+
 # ENTRY.flags
 HAS_PARENT = 1
 HAS_PREVIOUS = 2

@@ -10,21 +10,21 @@ from kvcluster._arena.lookup import find_parts
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.limits import MAX_PARTS_PER_CALL
 from kvcluster._core.records import ENTRY, GENERATION_EPOCH_SHIFT, GRANTED, ROW
-from kvcluster._core.types import Int32Array, Records
+from kvcluster._core.types import Records
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._net.stalls import Stalls
 from kvcluster._pool.copier import Copier, hash_open_parts
-from kvcluster._pool.memory.directory import STREAM_HOLDER, Directory, Hold
+from kvcluster._pool.feed import Feeds
+from kvcluster._pool.memory.directory import STREAM_HOLDER, Directory, Hold, stored_slots
 from kvcluster._pool.meter import PoolMeter
-from kvcluster._pool.scan_order import oldest_first
 from kvcluster._pool.teams import PoolTeams
 from kvcluster._pool.tier import STUCK_S, MemoryTier, TierEvents
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Access
 from kvcluster._protocol.drain_messages import Copy, HashOpen
+from kvcluster._protocol.feed_messages import Fetch, Follow
 from kvcluster._protocol.messages import array, blob
 
-_SCAN_CHUNK_ENTRIES = 8192
 # A client can arrive before the leader's grant does, since they come on different connections.
 _GRANT_TIMEOUT_S = 1.0
 # A writer waits this long for the tier to make room. By then a tier that hangs has been found out.
@@ -52,14 +52,14 @@ class Pool:
         self._reactor = reactor
         self._epoch = int(self._arena.header["epoch"][0])
         self._leader: Channel | None = None
+        # The generation of the newest part that the pool started with.
+        self._newest_part = int(self._arena.entries["generation"].max(initial=0))
         self._newest_generation = 0
         self._holds: dict[Channel, Hold] = {}
         self._waiting_writes: dict[Channel, _WaitingWrite] = {}
         self._is_short_of_memory = False
         self._stalls = Stalls(reactor.now_s())
-        # The stored parts when the leader adopted the pool, and then the slots that are still to be sent to it.
-        self._stored = (np.empty(0, np.int32), np.empty(0, np.int64))
-        self._unsent_slots: Int32Array | None = None
+        self._feeds = Feeds(directory, reactor)
         self._warning = ""
         self._meter, self._teams = PoolMeter(), PoolTeams(self._arena)
         events = TierEvents(self._report_lost, self._meter.count_disk_reads, self._resume_waiting_writes)
@@ -70,12 +70,15 @@ class Pool:
             Access: self._teams.set_access,
             m.Change: self._change,
             m.Commit: self._commit,
+            Fetch: self._feeds.fetch,
             m.Heartbeat: self._report_usage,
             m.Scan: self._scan,
             m.Sync: self._sync,
         }
         self._requests: dict[type, Callable[[Channel, Any], None]] = {
             m.Adopt: self._adopt,
+            Follow: self._feeds.follow,
+            Fetch: self._feeds.fetch,
             m.Open: self._write,
             m.Put: self._write,
             m.Close: self._close,
@@ -112,13 +115,15 @@ class Pool:
         if hold := self._holds.pop(channel, None):
             self._directory.let_go(hold)
         self.tier.on_close(channel)
+        self._feeds.on_close(channel)
         if channel is self._leader:
-            self._leader = self._unsent_slots = None
+            self._leader = None
 
     def on_tick(self) -> None:
         self._discount_stall()
         self._directory.release_dead_holders()
         self._copier.on_tick()
+        self._feeds.on_tick()
         self._teams.on_tick(self._leader is not None, self._reactor.now_s())
         self._meter.on_tick(self._leader, self._epoch, self._reactor.now_s())
         self.tier.on_tick()
@@ -130,15 +135,7 @@ class Pool:
                 self._reactor.offload(self._announce, lambda _: None, lambda _: None)
 
     def work(self) -> bool:
-        """Send the leader the next chunk of a scan."""
-        slots, leader = self._unsent_slots, self._leader
-        if slots is None or leader is None or leader.backlog_bytes:
-            return False
-        is_last = len(slots) <= _SCAN_CHUNK_ENTRIES
-        self._unsent_slots = None if is_last else slots[_SCAN_CHUNK_ENTRIES:]
-        entries = self._directory.stored_entries(slots[:_SCAN_CHUNK_ENTRIES])
-        leader.send(m.Entries(epoch=self._epoch, entries=m.as_blob(entries.view(np.uint8)), is_last=is_last))
-        return not is_last
+        return False
 
     # A write, whose parts the leader grants (`_change`). A put stores them at once, and any other waits for `_commit`.
 
@@ -239,18 +236,20 @@ class Pool:
         if self._leader is not None:
             self._leader.send(m.Fenced(epoch=self._epoch))
             self._leader.close()
-        self._leader, self._unsent_slots = channel, None
-        self._stored = slots, generations = self._directory.fail_open_writes()
-        arena, num_slots = self._arena, int(slots[-1]) + 1 if len(slots) else 0
-        saved_state, newest_part_epoch = self.tier.saved_state(generations)
+        self._leader = channel
+        self._directory.fail_open_writes()
+        if not self._feeds.end_changes(channel):
+            return
+        arena = self._arena
+        saved_state, newest_part_epoch = self.tier.saved_state(self._newest_part)
         info = m.PoolInfo(
             epoch=self._epoch,
             pool_id=arena.pool_id,
             memory_bytes=arena.memory_bytes,
             capacity_bytes=self._directory.capacity_bytes,
             granule_bytes=self._directory.granule_bytes,
-            num_slots=num_slots,
-            num_parts=len(slots),
+            num_slots=len(arena.entries),
+            num_parts=0,
             arena_path=str(arena.path.absolute()),
             arena_token=arena.token,
             saved_state=saved_state,
@@ -260,21 +259,15 @@ class Pool:
         self._report_usage(channel)
 
     def _scan(self, leader: Channel, order: m.Scan) -> None:
-        slots, generations = self._stored
-        self._stored = slots[:0].copy(), generations[:0].copy()
-
-        def send(sorted_slots: Int32Array) -> None:
-            if leader is self._leader:
-                self._unsent_slots = sorted_slots
-
-        if order.discard:
-            rows = np.zeros(len(slots), ROW)
-            rows["slot"], rows["generation"] = slots, generations
-            self._directory.free(rows)
-            self._teams.on_freed()
-            self.tier.sync(b"", lambda: send(slots[:0]))
-        else:
-            self._reactor.offload(lambda: oldest_first(slots, generations), send, lambda _: leader.close())
+        if not order.discard:
+            self._feeds.scan(leader)
+            return
+        slots, generations = stored_slots(self._arena.entries)
+        rows = np.zeros(len(slots), ROW)
+        rows["slot"], rows["generation"] = slots, generations
+        self._directory.free(rows)
+        self._teams.on_freed()
+        self.tier.sync(b"", lambda: leader.send(m.Entries(entries=m.NO_BYTES, is_last=True)))
 
     def _change(self, leader: Channel, order: m.Change) -> None:
         if order.freed:

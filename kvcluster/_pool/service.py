@@ -127,7 +127,7 @@ def _compile_kernels(directory: Directory) -> None:
     directory.put(rows, np.zeros(0, np.uint8), np.zeros(0, np.uint64), store=True)
     directory.commit(rows)
     directory.free(rows)
-    directory.stored_entries(directory.fail_open_writes()[0][:0])
+    directory.stored_entries(np.zeros(0, np.int32))
     compile_lookup()
     hash_parts(rows, 0, np.zeros((0, 2), np.int64))
     if isinstance(directory, TieredDirectory):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvcluster._arena.arena import Arena
 from kvcluster._arena.lookup import find_parts, stored_parents
 from kvcluster._core.records import STORED
-from kvcluster._core.types import Int64Array, Records
+from kvcluster._core.types import Records
 from kvcluster._net.interfaces import Channel, Reactor, Spans
 from kvcluster._pool.memory.directory import Directory
 from kvcluster._protocol import messages as m
@@ -42,7 +42,7 @@ class MemoryTier:
         """Call `done` once a restart would undo neither the frees so far nor the leader's `state`, if there is one."""
         done()
 
-    def saved_state(self, generations: Int64Array) -> tuple[bytes, int]:
+    def saved_state(self, newest_generation: int) -> tuple[bytes, int]:
         """For a leader after a restart: the state that outlives a run, and the newest epoch of the parts that do."""
         return b"", 0
 

@@ -315,7 +315,11 @@ class Scan(Message, kw_only=True):
 
 
 class Entries(Message, kw_only=True):
+    """The pool no longer has the parts in `freed`, and now has `entries`. `is_last` says that the scan is over."""
+
+    freed: Blob = NO_BYTES
     entries: Blob
+    num_unscanned: int = 0
     is_last: bool
 
 

@@ -1,7 +1,7 @@
 """A failover with directories so large that reading them takes seconds, on the simulated world."""
 
 from kvcluster._manager.pools import membership
-from kvcluster._pool.pool import Pool
+from kvcluster._pool.feed import Feeds
 from kvcluster._protocol import messages as m
 from tests.simulation.audit import audit
 from tests.simulation.scripting import KEYS, put_on, sent
@@ -9,8 +9,12 @@ from tests.simulation.world import World
 
 
 def test_a_manager_that_cannot_hear_the_new_leader_lets_it_finish_reading(monkeypatch):
-    send_entries, held_until_s = Pool.work, [0.0]
-    monkeypatch.setattr(Pool, "work", lambda pool: pool._reactor.now_s() >= held_until_s[-1] and send_entries(pool))
+    answer, held_until_s = Feeds._answer_if_due, [0.0]
+    monkeypatch.setattr(
+        Feeds,
+        "_answer_if_due",
+        lambda feeds, *feed: feeds._reactor.now_s() >= held_until_s[-1] and answer(feeds, *feed),
+    )
     with World(num_hosts=3) as world:
         client, scheduler = put_on(world, "host-2"), world.scheduler
         world.run_for(1.0)

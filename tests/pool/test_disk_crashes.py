@@ -143,7 +143,6 @@ class Rig:
         self.tell(m.Scan(epoch=self.epoch, discard=False))
         while self.steps:
             self.steps.pop()()
-        self.pool.work()
         self.saved_state = self.leader.messages[0].saved_state
         return {int(entry["generation"]): entry for entry in np.frombuffer(self.leader.messages[-1].entries, ENTRY)}
 

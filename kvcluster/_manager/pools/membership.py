@@ -23,6 +23,7 @@ from kvcluster._manager.pools.restorer import Restorer
 from kvcluster._manager.serving.removals import Removals
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol import messages as m
+from kvcluster._protocol.feed_messages import Fetch
 from kvcluster._protocol.messages import array, blob
 
 # How long a new leader keeps clients waiting for a pool that has not answered at all.
@@ -227,6 +228,8 @@ class Membership:
             pool.channel.send(m.Change(epoch=self._store.state.epoch, freed=blob(rows[~taken])))
         if message.is_last:
             del self._scans[pool]
+        else:
+            pool.channel.send(Fetch())
 
 
 def _with_member(state: State, pool: Announcement) -> State:

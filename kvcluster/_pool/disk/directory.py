@@ -57,6 +57,7 @@ class TieredDirectory(Directory):
         return super().capacity_bytes + disk_bytes - headroom_bytes(self.arena.memory_bytes, disk_bytes)
 
     def grant(self, granted: Records) -> bool:
+        self._open_slots.add(granted, self.arena.entries)
         has_grown = self.arena.grow(int(granted["slot"].max(initial=-1)) + 1)
         granted = granted[(granted["slot"] >= 0) & (granted["slot"] < len(self.arena.entries))]
         entries, slots = self.arena.entries, granted["slot"]
@@ -86,10 +87,6 @@ class TieredDirectory(Directory):
         if len(saved := filled[self.disk_space.chain_of_slot[filled["slot"]] != 0]):
             self.note_stored(saved)
         return super().commit(rows)
-
-    def fail_open_writes(self) -> tuple[Int32Array, Int64Array]:
-        self._forget(np.flatnonzero(self.arena.entries["state"] == FILLED).astype(np.int32))
-        return super().fail_open_writes()
 
     def states_of(self, rows: Records) -> NDArray[np.uint8]:
         """The state of each row's or entry's part, which is FREE if its slot has another by now."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from kvcluster._core.records import GENERATION_EPOCH_SHIFT
 from kvcluster._core.settings.sizes import format_size
-from kvcluster._core.types import Int64Array, Records
+from kvcluster._core.types import Records
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._pool.disk.directory import TieredDirectory, count_within
 from kvcluster._pool.disk.loader import Loader
@@ -50,8 +50,8 @@ class DiskTier(MemoryTier):
     def sync(self, state: bytes, done: Callable[[], None]) -> None:
         self.saver.sync(state, done)
 
-    def saved_state(self, generations: Int64Array) -> tuple[bytes, int]:
-        return self.saver.newest_state, int(generations.max(initial=0)) >> GENERATION_EPOCH_SHIFT
+    def saved_state(self, newest_generation: int) -> tuple[bytes, int]:
+        return self.saver.newest_state, newest_generation >> GENERATION_EPOCH_SHIFT
 
     def adjust(self, usage: m.PoolUsage) -> m.PoolUsage:
         directory, space, saver = self.directory, self.directory.disk_space, self.saver

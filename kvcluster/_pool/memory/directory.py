@@ -10,6 +10,7 @@ from kvcluster._arena.extents import Space, new_space
 from kvcluster._core.records import ENTRY, FILLED, ROW, STORED
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._pool.memory import entries
+from kvcluster._pool.memory.changes import OpenSlots, new_changes
 
 # The holder of parts that the pool itself is filling from a socket. Such a hold ends with the pool's process.
 STREAM_HOLDER = -1
@@ -34,6 +35,12 @@ def rows_of(parts: Records) -> Records:
     return rows
 
 
+def stored_slots(parts: Records) -> tuple[Int32Array, Int64Array]:
+    """The slots and generations of a directory's stored parts. It walks every slot, and lets other threads run."""
+    slots = np.flatnonzero(parts["state"] >= STORED)
+    return slots.astype(np.int32), parts["generation"][slots]
+
+
 def slack_bytes_of(space: Space) -> int:
     totals = space.totals[0]
     is_fragmented = totals["num_extents"] > _FRAGMENTED_EXTENTS_PER_PART * totals["num_chains"]
@@ -44,7 +51,8 @@ class Directory:
     """A part is granted, then filled with `put` or between `hold` and `let_go`, then committed, and at last freed."""
 
     def __init__(self, arena: Arena, has_disk: bool = False) -> None:
-        self.arena = arena
+        self.arena, self.changes = arena, new_changes(arena.max_slots)
+        self._open_slots = OpenSlots()
         self._space = new_space(arena.all_extents, arena.num_granules, arena.granule_bytes)
         self._totals = self._space.totals[0]
         self._totals["max_rows"] = len(arena.extents)
@@ -88,8 +96,9 @@ class Directory:
         Returns False if the directory could not grow.
         """
         arena = self.arena
+        self._open_slots.add(granted, arena.entries)
         index = 0
-        while (index := entries.grant(arena.entries, self._space, granted, index)) < len(granted):
+        while (index := entries.grant(arena.entries, self._space, self.changes, granted, index)) < len(granted):
             slot = int(granted["slot"][index])
             if slot < 0:
                 return False
@@ -103,7 +112,7 @@ class Directory:
         return has_grown
 
     def free(self, rows: Records) -> None:
-        entries.free(self.arena.entries, self._space, rows)
+        entries.free(self.arena.entries, self._space, self.changes, rows)
 
     def hold(self, rows: Records, holder: int) -> Hold:
         return Hold(rows, *entries.hold(self.arena.entries, self._space, rows, holder))
@@ -111,12 +120,13 @@ class Directory:
     def let_go(self, hold: Hold, checksums: NDArray[np.uint64] = NO_CHECKSUMS, store: bool = False) -> BoolArray:
         """End a hold. With a checksum for each accepted row, these are filled, or with `store` finished."""
         state = STORED if store else FILLED
-        return entries.let_go(self.arena.entries, self._space, hold.rows, hold.chains, checksums, state)
+        return entries.let_go(self.arena.entries, self._space, self.changes, hold.rows, hold.chains, checksums, state)
 
     def put(self, rows: Records, data: NDArray[np.uint8], checksums: NDArray[np.uint64], store: bool) -> BoolArray:
         """Fill parts from `data`, where they lie one after another. Returns which rows were taken."""
         state = STORED if store else FILLED
-        return entries.put(self.arena.entries, self._space, self.arena.data_address, rows, data, checksums, state)
+        arena = self.arena
+        return entries.put(arena.entries, self._space, self.changes, arena.data_address, rows, data, checksums, state)
 
     def release_dead_holders(self) -> None:
         for holder in [holder for holder in self._inherited if not self.arena.is_mapped_by(holder)]:
@@ -125,11 +135,16 @@ class Directory:
 
     def commit(self, rows: Records) -> BoolArray:
         """Finish these parts' writes. Returns which of them exist."""
-        return entries.commit(self.arena.entries, rows)
+        return entries.commit(self.arena.entries, self.changes, rows)
 
-    def fail_open_writes(self) -> tuple[Int32Array, Int64Array]:
-        """Free every unfinished part, and return the slots and generations of the others."""
-        return entries.fail_open_writes(self.arena.entries, self._space)
+    def fail_open_writes(self) -> None:
+        """Free every unfinished part."""
+        self.free(rows_of(self.arena.entries.take(self._open_slots.find(self.arena.entries))))
+
+    def still_stored(self, changes: Records) -> Records:
+        """The entries of those stored parts that have not been freed since."""
+        is_same = self.arena.entries["generation"][changes["slot"]] == changes["generation"]
+        return self.stored_entries(changes["slot"][is_same])
 
     def stored_entries(self, slots: Int32Array) -> Records:
         copies = np.empty(len(slots), ENTRY)

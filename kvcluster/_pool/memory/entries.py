@@ -11,7 +11,8 @@ from kvcluster._arena.extents import NEEDS_ROWS, Space, allocate, chain_length, 
 from kvcluster._arena.xxh3 import copy_bytes
 from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
 from kvcluster._core.records import FILLED, FREE, GRANTED, STORED, STORED_EMPTY
-from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._core.types import BoolArray, Int32Array, Records
+from kvcluster._pool.memory.changes import Changes, note_change
 
 
 @subroutine
@@ -20,8 +21,17 @@ def _state_of(entries: Records, slot: int, generation: int) -> int:
 
 
 @subroutine
-def _free(entries: Records, space: Space, slot: int) -> None:
+def _advance(changes: Changes, entry: np.record, state: int) -> None:
+    entry["state"] = state
+    if state >= STORED:
+        note_change(changes, entry, np.bool_(False))
+
+
+@subroutine
+def _free(entries: Records, space: Space, changes: Changes, slot: int) -> None:
     entry, totals = entries[slot], space.totals[0]
+    if entry.state >= STORED:
+        note_change(changes, entry, np.bool_(True))
     extent = i64(entry.first_extent)
     entry.state, entry.generation, entry.first_extent = FREE, 0, 0
     if space.extents[extent].holder:
@@ -31,23 +41,23 @@ def _free(entries: Records, space: Space, slot: int) -> None:
 
 
 @kernel
-def free(entries: Records, space: Space, rows: Records) -> None:
+def free(entries: Records, space: Space, changes: Changes, rows: Records) -> None:
     for row in rows:
         prefetch(entries, row.slot)
     for row in rows:
         if _state_of(entries, i64(row.slot), row.generation) != FREE:
-            _free(entries, space, i64(row.slot))
+            _free(entries, space, changes, i64(row.slot))
 
 
 @kernel
-def grant(entries: Records, space: Space, granted: Records, start: int) -> int:
+def grant(entries: Records, space: Space, changes: Changes, granted: Records, start: int) -> int:
     """Returns the index of the first entry for which the directory must grow, or the number of entries."""
     for index in range(start, len(granted)):
         slot = i64(granted[index].slot)
         if not 0 <= slot < len(entries):
             return index
         if entries[slot].state != FREE:
-            _free(entries, space, slot)
+            _free(entries, space, changes, slot)
         extent = allocate(space, i64(granted[index].num_bytes))
         if extent == NEEDS_ROWS:
             return index
@@ -72,6 +82,7 @@ def _fillable_chain(entries: Records, space: Space, rows: Records, index: int) -
 def put(
     entries: Records,
     space: Space,
+    changes: Changes,
     data_address: int,
     rows: Records,
     data: NDArray[np.uint8],
@@ -96,7 +107,7 @@ def put(
             start, extent = start + num_bytes, i64(piece.next)
         if accepted[index]:
             entries[rows[index].slot].checksum = checksums[index]
-            entries[rows[index].slot].state = state
+            _advance(changes, entries[rows[index].slot], state)
     return accepted
 
 
@@ -115,7 +126,13 @@ def hold(entries: Records, space: Space, rows: Records, holder: int) -> tuple[Bo
 
 @kernel
 def let_go(
-    entries: Records, space: Space, rows: Records, chains: Int32Array, checksums: NDArray[np.uint64], state: int
+    entries: Records,
+    space: Space,
+    changes: Changes,
+    rows: Records,
+    chains: Int32Array,
+    checksums: NDArray[np.uint64],
+    state: int,
 ) -> BoolArray:
     """End the holds. `checksums` has one for each held row, or none. Returns which rows have reached `state`."""
     accepted = np.empty(len(rows), np.bool_)
@@ -131,38 +148,22 @@ def let_go(
                 release(space, chain)
             elif current == GRANTED and num_held < len(checksums):
                 entries[row.slot].checksum = checksums[num_held]
-                entries[row.slot].state = state
+                _advance(changes, entries[row.slot], state)
                 accepted[index] = True
             num_held += 1
     return accepted
 
 
 @kernel
-def commit(entries: Records, rows: Records) -> BoolArray:
+def commit(entries: Records, changes: Changes, rows: Records) -> BoolArray:
     stored = np.empty(len(rows), np.bool_)
     for index in range(len(rows)):
         row = rows[index]
         state = _state_of(entries, i64(row.slot), row.generation)
-        if state == GRANTED:
-            entries[row.slot].state = STORED_EMPTY
-        elif state == FILLED:
-            entries[row.slot].state = STORED
+        if FREE < state < STORED:
+            _advance(changes, entries[row.slot], STORED if state == FILLED else STORED_EMPTY)
         stored[index] = state != FREE
     return stored
-
-
-@kernel
-def fail_open_writes(entries: Records, space: Space) -> tuple[Int32Array, Int64Array]:
-    """Returns the slots and generations of the parts that remain."""
-    slots, generations = np.empty(len(entries), np.int32), np.empty(len(entries), np.int64)
-    num_stored = 0
-    for slot in range(len(entries)):
-        if entries[slot].state >= STORED:
-            slots[num_stored], generations[num_stored] = slot, entries[slot].generation
-            num_stored += 1
-        elif entries[slot].state != FREE:
-            _free(entries, space, slot)
-    return slots[:num_stored], generations[:num_stored]
 
 
 @kernel
