@@ -20,14 +20,18 @@ from kvcluster._net.interfaces import Handler, Spans
 from kvcluster._net.polling import Polling, is_peer_on_this_core
 from kvcluster._net.sockets import send_all, transfer
 from kvcluster._protocol import handshake
-from kvcluster._protocol.frames import FrameParser, ProtocolError, encode_frame
-from kvcluster._protocol.messages import Failure, FindLeader, Heartbeat, LeaderInfo, Message, PoolUsage
+from kvcluster._protocol import messages as m
+from kvcluster._protocol.frames import FrameParser, ProtocolError, encode_frame, encode_pieces
+from kvcluster._protocol.messages import Message
 
 _MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
 # A stream fails once nothing has moved for this long.
 _IDLE_TIMEOUT_S = 10.0
 # No request follows these messages closely, so they are not worth polling after.
-_PERIODIC = (Heartbeat, PoolUsage, FindLeader, LeaderInfo)
+_PERIODIC = frozenset((m.Heartbeat, m.PoolUsage, m.FindLeader, m.LeaderInfo, m.Telemetry))
+# What one connection gets of the thread before the others have their turn.
+_TURN_S = 500e-6
+_TURN_BYTES = 1 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +46,11 @@ class _Loop(Protocol):
 
     def call_soon(self, callback: Callable[[], None]) -> None: ...
 
+    def resume_soon(self, channel: "SocketChannel") -> None: ...
+
     def forget(self, channel: "SocketChannel") -> None: ...
+
+    def set_idle(self, descriptor: int, is_idle: bool, claim: bytes) -> None: ...
 
 
 class SocketChannel:
@@ -56,6 +64,8 @@ class SocketChannel:
         self._parser = FrameParser()
         self._backlog: deque[bytes | memoryview] = deque()
         self._is_streaming = self._is_closed = self._is_interrupted = False
+        # Whether frames have arrived that wait for its next turn, and whether the loop has been told that it is idle.
+        self._has_more = self._is_idle = False
         # Until the handshake is over: how many bytes it waits for, and what takes them.
         self._awaited: tuple[int, Callable[[bytes], None]] | None = (handshake.HELLO.size, self._on_hello)
         self._early_bytes = b""
@@ -75,17 +85,22 @@ class SocketChannel:
             self.close(was_refused=connect_error == errno.ECONNREFUSED)
 
     def send(self, message: Message) -> None:
+        for piece in encode_pieces(message):
+            self.send_piece(piece)
+
+    def send_piece(self, piece: bytes | memoryview) -> None:
+        """Send a frame, or the next part of one."""
         if self._is_closed:
             return
-        frame: bytes | memoryview = encode_frame(message)
         if not (self._backlog or self._awaited or self._is_streaming):
-            num_sent = self._send_some(frame)
-            if num_sent == len(frame) or self._is_closed:
+            num_sent = self._send_some(piece)
+            if num_sent == len(piece) or self._is_closed:
                 return
-            frame = memoryview(frame)[num_sent:]
+            piece = memoryview(piece)[num_sent:]
             self._watch(select.EPOLLIN | select.EPOLLOUT)
-        self._backlog.append(frame)
-        self.backlog_bytes += len(frame)
+        self._backlog.append(piece)
+        self.backlog_bytes += len(piece)
+        self._tell_if_idle()
         if self.backlog_bytes > _MAX_BACKLOG_BYTES:
             _log.warning("closing a connection whose peer has stopped reading")
             self.close()
@@ -103,6 +118,7 @@ class SocketChannel:
             self._is_closed = True
             self._backlog.clear()
             self._watch(0)
+            self._tell_if_idle()
             self._loop.forget(self)
             self.socket.close()
             self._loop.call_soon(lambda: self._loop.handler.on_close(self, was_refused))
@@ -112,43 +128,71 @@ class SocketChannel:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
-    def on_event(self, event: int, polling: Polling) -> None:
-        """Begins polling if the peer is likely to send more soon."""
-        if self._is_streaming:
+    def on_event(self, event: int, polling: Polling | None, received: memoryview | None = None) -> None:
+        """`received` is what a step has read for this event. Begins polling if the peer may well send more soon."""
+        if self._is_streaming or self._is_closed:
             return
-        try:
-            if event & select.EPOLLOUT:
-                self._on_writable()
-            if event == select.EPOLLOUT or self._is_closed:
-                return
-            buffer = self._loop.receive_buffer
-            num_received = self.socket.recv_into(buffer)
-            if not num_received:
-                self.close()
-                return
-            shares_core = is_peer_on_this_core(self.socket)
-            data = self._shake_hands(buffer[:num_received]) if self._awaited else buffer[:num_received]
-            messages = self._parser.feed(data)
-        except BlockingIOError:
-            return
-        except OSError as error:
-            if isinstance(error, ProtocolError):
-                _log.warning("closing a connection: %s", error)
-                self.send(Failure(code=ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, text=str(error)))
-            self.close(was_refused=isinstance(error, ConnectionRefusedError))
-            return
-        for message in messages:
+        if event & select.EPOLLOUT:
+            self._on_writable()
+        if event != select.EPOLLOUT and not (self._is_closed or self._has_more):
+            last = self._handle(received)
+            if polling is not None and type(last) not in _PERIODIC and not self._is_closed:
+                if is_peer_on_this_core(self.socket):
+                    polling.end()
+                else:
+                    polling.begin()
+        self._tell_if_idle()
+
+    def resume(self) -> None:
+        """Handle the frames that its last turn had no time for."""
+        self._has_more = False
+        self._handle(b"")
+        self._tell_if_idle()
+
+    def _handle(self, data: bytes | memoryview | None) -> Message | None:
+        """Hand over the messages of one turn, and return the last. Without `data`, read the socket first."""
+        handler, last, turn_end_s = self._loop.handler, None, time.monotonic() + _TURN_S
+        while (message := self._take_message(data)) is not None:
             if self._is_streaming or self._is_closed:
                 self.close()
                 break
             if self._claim is None:
-                self._loop.handler.on_message(self, message)
+                handler.on_message(self, message)
             else:
-                self._loop.handler.on_group_message(self, self._claim, message)
-        if shares_core:
-            polling.end()
-        elif not messages or type(messages[-1]) not in _PERIODIC:
-            polling.begin()
+                handler.on_group_message(self, self._claim, message)
+            last, data = message, b""
+            if not self._parser.pending:
+                break
+            if time.monotonic() > turn_end_s and not self._is_streaming:
+                self._has_more = True
+                self._loop.resume_soon(self)
+                break
+        return last
+
+    def _take_message(self, data: bytes | memoryview | None) -> Message | None:
+        try:
+            if data is None:
+                buffer = self._loop.receive_buffer
+                if not (data := buffer[: self.socket.recv_into(buffer)]):
+                    self.close()
+                    return None
+            return self._parser.take(self._shake_hands(data) if self._awaited else data)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            if isinstance(error, ProtocolError):
+                _log.warning("closing a connection: %s", error)
+                self.send(m.Failure(code=ClientErrorCode.ER_SERVICE_INVALID_ARGUMENT, text=str(error)))
+            self.close(was_refused=isinstance(error, ConnectionRefusedError))
+            return None
+
+    def _tell_if_idle(self) -> None:
+        """A step may read and write the socket of a peer that has dialled, while the channel has nothing under way."""
+        is_busy = self._hello or self._awaited or self._parser.pending or self._backlog or self._is_streaming
+        is_idle = not (is_busy or self._is_closed)
+        if is_idle is not self._is_idle:
+            self._is_idle = is_idle
+            self._loop.set_idle(self.socket.fileno(), is_idle, self._claim or ADMIN_CLAIM)
 
     def _watch(self, events: int) -> None:
         if not events:
@@ -162,7 +206,7 @@ class SocketChannel:
 
     def _send_some(self, data: bytes | memoryview) -> int:
         try:
-            return self.socket.send(data, socket.MSG_NOSIGNAL)
+            return self.socket.send(data[:_TURN_BYTES], socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return 0
         except OSError as error:
@@ -174,20 +218,20 @@ class SocketChannel:
             self._watch(select.EPOLLIN)
             self._send_some(self._hello)
             return
-        while self._backlog:
-            frame = self._backlog[0]
-            num_sent = self._send_some(frame)
+        turn_end_s = time.monotonic() + _TURN_S
+        while self._backlog and time.monotonic() < turn_end_s:
+            piece = memoryview(self._backlog[0])
+            num_sent = self._send_some(piece)
             if self._is_closed:
                 return
             self.backlog_bytes -= num_sent
-            if num_sent < len(frame):
-                self._backlog[0] = memoryview(frame)[num_sent:]
-                self._watch(select.EPOLLIN | select.EPOLLOUT)
-                return
+            if num_sent < len(piece):
+                self._backlog[0] = piece[num_sent:]
+                break
             self._backlog.popleft()
-        self._watch(select.EPOLLIN)
+        self._watch(select.EPOLLIN | select.EPOLLOUT if self._backlog else select.EPOLLIN)
 
-    def _shake_hands(self, received: memoryview) -> bytes:
+    def _shake_hands(self, received: bytes | memoryview) -> bytes:
         """Return the bytes that follow the handshake."""
         data = self._early_bytes + received
         while self._awaited and len(data) >= self._awaited[0]:
@@ -253,4 +297,5 @@ class SocketChannel:
         frame = b"" if message is None else encode_frame(message)
         self._is_streaming = True
         self._watch(0)
+        self._tell_if_idle()
         self._loop.stream_threads.submit(run)

@@ -56,8 +56,8 @@ class SocketConnection:
     def receive(self, deadline_s: float) -> Message | None:
         if not self._fill(4, deadline_s):
             return None
-        end = 4 + check_length(LENGTH.unpack_from(self._buffer)[0])
-        if self._num_buffered < end and not self._fill(end, deadline_s):
+        end = 4 + LENGTH.unpack_from(self._buffer)[0]
+        if self._num_buffered < end and not self._fill(4 + check_length(end - 4), deadline_s):
             return None
         message = decode_body(self._buffer[4:end])
         self._consume(end)

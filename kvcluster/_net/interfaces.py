@@ -1,9 +1,10 @@
 """The I/O that managers, pools and clients are given. Sockets implement it, and so does the simulation."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from kvcluster._core.types import Int64Array
+from kvcluster._net.step_sockets import StepSockets
 from kvcluster._protocol.messages import Message
 
 _Result = TypeVar("_Result")
@@ -19,7 +20,8 @@ class Channel(Protocol):
     def backlog_bytes(self) -> int:
         """How much has been sent but not yet taken by the network."""
 
-    def send(self, message: Message) -> None: ...
+    def send(self, message: Message) -> None:
+        """The message's bytes may be read later, so they must not change."""
 
     def send_with_bytes(self, message: Message | None, spans: Spans, done: Callable[[], None] | None = None) -> None:
         """Send any message and then raw bytes. `done` runs once the memory is no longer read, whatever the outcome."""
@@ -48,6 +50,22 @@ class Handler(Protocol):
 
     def work(self) -> bool:
         """Do one slice of background work, under a millisecond. Return whether more is ready."""
+
+
+class Step(Protocol):
+    """Compiled code that answers a handler's most frequent requests. It leaves any other frame to the handler."""
+
+    def serve(self, sockets: StepSockets, timeout_s: float) -> int:
+        """Wait and answer until the time is up or Python has work. Returns how many events it has left."""
+
+    def answer(self, frame: bytes, claim: bytes) -> bytes | None:
+        """The reply's frame, if there is one. This is the same step, for a reactor without sockets."""
+
+
+@runtime_checkable
+class HandlerWithStep(Protocol):
+    def open_step(self) -> Step | None:
+        """The step, if it may answer now. It holds until the handler is next called."""
 
 
 TICK_S = 0.05

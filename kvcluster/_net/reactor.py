@@ -12,14 +12,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
 from kvcluster._core.limits import MAX_CONNECTIONS
 from kvcluster._net.channel import SocketChannel
-from kvcluster._net.interfaces import TICK_S, Handler
+from kvcluster._net.interfaces import TICK_S, Handler, HandlerWithStep, Step
 from kvcluster._net.polling import Polling
 from kvcluster._net.sockets import family_of, join_address, prepare, split_address
+from kvcluster._net.step_sockets import MAX_DESCRIPTORS, MAX_EVENTS, new_step_sockets
 from kvcluster._protocol import handshake
 
 _Result = TypeVar("_Result")
+# A channel, what has happened to its socket, and any bytes that have been read from that already.
+_Event = tuple[SocketChannel, int, memoryview | None]
+# After this long with sockets' events, ticks, callbacks and background work have their turn.
+_PASS_S = 2e-3
 _MAX_STREAM_THREADS = 32
 _MAX_JOB_THREADS = 8
 _SPARE_FILES = 2048
@@ -54,6 +61,12 @@ class SocketReactor:
         self.epoll.register(self._listener, select.EPOLLIN)
         self.epoll.register(self._wakeup, select.EPOLLIN)
         self._channels: dict[int, SocketChannel] = {}
+        self._unfinished: deque[SocketChannel] = deque()
+        self._step_sockets = new_step_sockets(self.epoll.fileno())
+        self._step_received, self._unsent_stop = (
+            self._step_sockets.received.data,
+            self._step_sockets.loop["unsent_stop"],
+        )
         self._callbacks: deque[Callable[[], None]] = deque()
         self._is_accepting = True
         self._is_stopping = False
@@ -120,6 +133,14 @@ class SocketReactor:
         else:
             self.call_soon(lambda: done(result))
 
+    def resume_soon(self, channel: SocketChannel) -> None:
+        self._unfinished.append(channel)
+
+    def set_idle(self, descriptor: int, is_idle: bool, claim: bytes) -> None:
+        if descriptor < MAX_DESCRIPTORS:
+            self._step_sockets.is_idle[descriptor] = is_idle
+            self._step_sockets.claims[descriptor] = np.frombuffer(claim, np.int64)
+
     def forget(self, channel: SocketChannel) -> None:
         del self._channels[channel.socket.fileno()]
 
@@ -132,27 +153,56 @@ class SocketReactor:
             os._exit(70)
 
     def _serve(self) -> None:
-        poll, channels, handler, clock = self.epoll.poll, self._channels, self.handler, time.monotonic
-        polling = Polling()
-        tick_at_s = 0.0
-        has_work = False
+        callbacks, unfinished, handler, clock = self._callbacks, self._unfinished, self.handler, time.monotonic
+        open_step = handler.open_step if isinstance(handler, HandlerWithStep) else None
+        # A step polls by itself.
+        polling = None if open_step else Polling()
+        events: deque[_Event] = deque()
+        tick_at_s, has_work = 0.0, False
         while not self._is_stopping:
             now_s = clock()
             if now_s >= tick_at_s:
-                tick_at_s = now_s + TICK_S
+                tick_at_s, has_work = now_s + TICK_S, True
                 self._tick(now_s)
-                has_work = True
-            events = poll(0 if has_work or polling.pause() else tick_at_s - now_s, 256)
-            for descriptor, event in events:
-                channel = channels.get(descriptor)
-                if channel is not None:
-                    channel.on_event(event, polling)
-                elif descriptor == self._wakeup.fileno():
-                    self._run_callbacks()
-                elif descriptor == self._listener.fileno():
-                    self._accept()
-            if events or has_work:
+            if not events:
+                timeout_s = 0.0 if has_work or unfinished or (polling and polling.pause()) else tick_at_s - now_s
+                if open_step and (step := open_step()):
+                    self._run_step(step, timeout_s, events)
+                    has_work = True
+                else:
+                    for descriptor, event in self.epoll.poll(timeout_s, MAX_EVENTS):
+                        self._take_event(descriptor, event, None, events)
+            if events or callbacks or unfinished or has_work:
+                pass_end_s = clock() + _PASS_S
+                while events:
+                    channel, event, received = events.popleft()
+                    channel.on_event(event, polling, received)
+                    if events and clock() > pass_end_s:
+                        break
+                for _ in range(len(callbacks)):
+                    callbacks.popleft()()
+                if unfinished:
+                    unfinished.popleft().resume()
                 has_work = handler.work()
+
+    def _run_step(self, step: Step, timeout_s: float, events: deque[_Event]) -> None:
+        """Adds the events that the step has left."""
+        sockets = self._step_sockets
+        num_left = step.serve(sockets, timeout_s)
+        for descriptor, event, start, stop in sockets.left[:num_left].tolist():
+            self._take_event(descriptor, event, self._step_received[start:stop] if stop else None, events)
+        if self._unsent_stop[0]:
+            descriptor, start, stop = sockets.loop[["descriptor", "unsent_start", "unsent_stop"]].item()
+            self._channels[descriptor].send_piece(sockets.reply[start:stop].tobytes())
+
+    def _take_event(self, descriptor: int, event: int, received: memoryview | None, events: deque[_Event]) -> None:
+        """Find the channel at once. By its turn it may be closed, and its descriptor be another socket's."""
+        if (channel := self._channels.get(descriptor)) is not None:
+            events.append((channel, event, received))
+        elif descriptor == self._wakeup.fileno():
+            self._wakeup.recv(4096)
+        elif descriptor == self._listener.fileno():
+            self._accept()
 
     def _tick(self, now_s: float) -> None:
         if not self._is_accepting:
@@ -163,11 +213,6 @@ class SocketReactor:
             for channel in [channel for channel in self._channels.values() if channel.handshake_deadline_s < now_s]:
                 channel.close()
         self.handler.on_tick()
-
-    def _run_callbacks(self) -> None:
-        self._wakeup.recv(4096)
-        for _ in range(len(self._callbacks)):
-            self._callbacks.popleft()()
 
     def _accept(self) -> None:
         try:

@@ -1,14 +1,20 @@
 """A frame is a message behind its length, as four little-endian bytes."""
 
+import functools
 import struct
 
 import msgspec
 
 from kvcluster._core.limits import MAX_FRAME_BYTES
 from kvcluster._protocol import codec
-from kvcluster._protocol.messages import Message
+from kvcluster._protocol.messages import Blob, Message
 
 LENGTH = struct.Struct("<I")
+# From this size on, a message's bytes are sent from where they lie.
+_LARGE_BYTES = 256 << 10
+# How MessagePack begins an array, and bytes.
+_ARRAY_HEAD, _ARRAY = struct.Struct(">BH"), 0xDC
+_BYTES_HEAD, _BYTES = struct.Struct(">BI"), 0xC6
 
 
 class ProtocolError(ConnectionError):
@@ -18,6 +24,31 @@ class ProtocolError(ConnectionError):
 def encode_frame(message: Message) -> bytes:
     body = codec.encoder.encode(message)
     return LENGTH.pack(len(body)) + body
+
+
+def encode_pieces(message: Message) -> list[bytes | memoryview]:
+    """A frame in pieces, among which the message's large fields are not copied. Copying 16 MiB takes 10 ms."""
+    large = [name for name in _fields_of_bytes(type(message)) if len(getattr(message, name)) >= _LARGE_BYTES]
+    if not large:
+        return [encode_frame(message)]
+    encode, names = codec.encoder.encode, message.__struct_fields__
+    head = _ARRAY_HEAD.pack(_ARRAY, 1 + len(names)) + encode(message.__struct_config__.tag)
+    pieces: list[bytes | memoryview] = []
+    for name in names:
+        value = getattr(message, name)
+        if name in large:
+            pieces += head + _BYTES_HEAD.pack(_BYTES, len(value)), memoryview(value)
+            head = b""
+        else:
+            head += encode(value)
+    pieces += [head] if head else []
+    pieces[0] = LENGTH.pack(sum(map(len, pieces))) + pieces[0]
+    return pieces
+
+
+@functools.cache
+def _fields_of_bytes(kind: type[Message]) -> list[str]:
+    return [field.name for field in msgspec.structs.fields(kind) if field.type in (bytes, Blob)]
 
 
 def check_length(num_bytes: int) -> int:
@@ -38,19 +69,25 @@ class FrameParser:
     """Cuts a byte stream into messages. It holds only bytes that have arrived, whatever a length claims."""
 
     def __init__(self) -> None:
-        self._pending = bytearray()
+        self.pending = bytearray()
+
+    def take(self, data: bytes | memoryview = b"") -> Message | None:
+        """Add bytes to the stream, and return its next message if that is whole."""
+        pending = self.pending
+        if not pending and len(data) > LENGTH.size and LENGTH.unpack_from(data)[0] == len(data) - LENGTH.size:
+            return decode_body(data[LENGTH.size :])
+        pending += data
+        if len(pending) < LENGTH.size:
+            return None
+        end = LENGTH.size + check_length(LENGTH.unpack_from(pending)[0])
+        if len(pending) < end:
+            return None
+        with memoryview(pending) as view, view[LENGTH.size : end] as body:
+            message = decode_body(body)
+        del pending[:end]
+        return message
 
     def feed(self, data: bytes | memoryview) -> list[Message]:
-        pending = self._pending
-        if not pending and len(data) > LENGTH.size and LENGTH.unpack_from(data)[0] == len(data) - LENGTH.size:
-            return [decode_body(data[LENGTH.size :])]
-        pending += data
-        messages = []
-        while len(pending) >= LENGTH.size:
-            end = LENGTH.size + check_length(LENGTH.unpack_from(pending)[0])
-            if len(pending) < end:
-                break
-            with memoryview(pending) as view, view[LENGTH.size : end] as body:
-                messages.append(decode_body(body))
-            del pending[:end]
-        return messages
+        """Add bytes to the stream, and return all its whole messages."""
+        first = self.take(data)
+        return [] if first is None else [first, *iter(self.take, None)]

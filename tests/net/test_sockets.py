@@ -179,3 +179,24 @@ def test_a_job_whose_submission_is_interrupted_never_runs_later():
     (queued,) = executor.submit.call_args.args
     queued()
     job.assert_not_called()
+
+
+def test_a_connection_that_floods_takes_turns_with_the_others(monkeypatch):
+    monkeypatch.setattr("kvcluster._net.channel._TURN_S", 1e-4)
+    handled, has_begun, may_go_on = [], threading.Event(), threading.Event()
+
+    def answer(request):
+        has_begun.set()
+        may_go_on.wait()
+        handled.append(request.epoch)
+        return request
+
+    with serving(answer) as address, dial(address) as other, socket.create_connection(split_address(address)) as flood:
+        shake_hands(flood, "secret")
+        flood.sendall(b"".join(encode_frame(m.Done(epoch=number)) for number in range(2000)))
+        has_begun.wait()
+        other.send(m.Done(epoch=-1), soon())
+        may_go_on.set()
+        wait_until(lambda: len(handled) == 2001)
+    assert handled.index(-1) < 1000
+    assert [number for number in handled if number >= 0] == list(range(2000))
