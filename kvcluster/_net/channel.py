@@ -28,7 +28,7 @@ _MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
 # A stream fails once nothing has moved for this long.
 _IDLE_TIMEOUT_S = 10.0
 # No request follows these messages closely, so they are not worth polling after.
-_PERIODIC = frozenset((m.Heartbeat, m.PoolUsage, m.FindLeader, m.LeaderInfo, m.Telemetry))
+_PERIODIC = frozenset((m.Heartbeat, m.PoolUsage, m.FindLeader, m.LeaderInfo, m.Telemetry, m.Entries))
 # What one connection gets of the thread before the others have their turn.
 _TURN_S = 500e-6
 _TURN_BYTES = 1 << 20

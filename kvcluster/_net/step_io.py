@@ -96,7 +96,7 @@ def leave(sockets: StepSockets, num_bytes: int) -> None:
 
 @subroutine
 def next_frame(sockets: StepSockets, may_wait: bool) -> np.ndarray:
-    """What an idle connection has sent, which may be more or less than a frame. Nothing means that it is time to return.
+    """What an idle connection has sent, which may be more or less than a frame. Nothing once it is time to return.
 
     Every event of a wait is looked at before that, or a busy connection could keep the later ones from their turn.
     """
