@@ -169,6 +169,8 @@ class StartPut(KeysRequest, kw_only=True):
     node_id: str = ""
     # The ids of the pools that the writer cannot reach.
     avoided_pools: list[str] = []
+    # This counts the keys as a request: the blocks that its engine had, those that it loaded, and its tokens.
+    usage: tuple[int, int, int] | None = None
 
 
 class FinishPut(Message, kw_only=True):
