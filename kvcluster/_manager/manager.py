@@ -13,6 +13,7 @@ from kvcluster._manager.plugin import Plugin, PluginFactory
 from kvcluster._manager.pools.discovery import PoolDiscovery
 from kvcluster._manager.spare_index import SpareIndex
 from kvcluster._manager.telemetry.outbox import Outbox
+from kvcluster._manager.telemetry.recorder import compile_recorder
 from kvcluster._manager.term import Term
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._net.stalls import Stalls
@@ -35,6 +36,7 @@ class Manager:
         new_plugin: PluginFactory = lambda host: Plugin(),
         after_term: Callable[[], object] = lambda: None,
     ) -> None:
+        compile_recorder()
         self.term: Term | None = None
         self._reactor, self._after_term, self._has_term_ended = reactor, after_term, False
         self._outbox, self._spare = Outbox(reactor), SpareIndex(run.config)

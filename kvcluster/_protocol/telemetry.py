@@ -3,7 +3,6 @@
 import msgspec
 
 from kvcluster._metrics.tally import Sample
-from kvcluster._protocol.messages import Query, StartPut, StartWrite
 
 
 class Source(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -20,20 +19,26 @@ class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
     epoch: int
 
 
-class Queried(Record):
-    source: Source
-    request: Query
-    query_type: int
-    num_hits: int
-    is_repeat: bool
-    # None if the request names all specs or none.
-    spec_names: list[str] | None
+class Queries(Record):
+    """Queries that followed each other, each an event. `rows` are `QUERY_ROW`s, which explains `keys` and `extras`."""
+
+    sources: list[Source]
+    # For each source: the names of its specs, if any of its queries names some.
+    spec_names: list[list[str]]
+    rows: bytes
+    keys: bytes
+    extras: bytes
 
 
 class WriteStarted(Record):
     source: Source
-    request: StartPut | StartWrite
-    # Of each part to write, as int32.
+    trace_id: str
+    write_id: str
+    keys: bytes
+    num_tokens: int
+    timeout_s: float
+    spec_groups: list[str]
+    # Of each block to write, as int32.
     positions: bytes
     num_unplaced: int
 
@@ -42,7 +47,8 @@ class WriteEnded(Record):
     source: Source
     trace_id: str
     write_id: str
-    rows: bytes
+    # Of the write's blocks.
+    keys: bytes
     # A mask of the write's blocks. None means all.
     success: int | bytes | None
     outcome: str
@@ -76,7 +82,7 @@ class Gap(Record):
     num_events: int
 
 
-AnyRecord = Queried | WriteStarted | WriteEnded | Evicted | Removed | Trimmed | InstanceRemoved | Elected | Gap
+AnyRecord = Queries | WriteStarted | WriteEnded | Evicted | Removed | Trimmed | InstanceRemoved | Elected | Gap
 
 
 class Batch(msgspec.Struct, array_like=True, gc=False):

@@ -1,5 +1,6 @@
 """A manager's records, as events."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,45 +8,55 @@ import numpy as np
 from kvcluster._core import events as e
 from kvcluster._core import masks
 from kvcluster._core.events import EVENT_VERSION, Event
-from kvcluster._core.records import ROW
 from kvcluster._core.types import Int64Array, QueryType
 from kvcluster._protocol import telemetry as t
-from kvcluster._protocol.messages import StartWrite
+from kvcluster._protocol.query_rows import QUERY_ROW
 
 _QUERY_TYPES = {int(member): member.name.removeprefix("QT_").lower() for member in QueryType}
-_WINDOW = int(QueryType.QT_REVERSE_ROLL_SW_MATCH)
 _COMPONENT = "manager"
 
 
-def to_event(record: t.AnyRecord, event_id: int) -> Event:
+def num_events_in(record: t.AnyRecord) -> int:
+    return len(record.rows) // QUERY_ROW.itemsize if type(record) is t.Queries else 1
+
+
+def to_events(record: t.AnyRecord, first_id: int) -> Iterator[tuple[Event, t.Source | None]]:
+    """Each event with its instance, or with None if it is about the whole cluster."""
     time_us = int(record.wall_s * 1e6)
-    if isinstance(record, t.Queried):
-        return _query(record, event_id, time_us)
-    if isinstance(record, t.Gap):
-        return e.dropped_event(event_id, _COMPONENT, time_us, record.epoch, record.num_events)
-    kind, fields = _describe(record)
-    source = "" if isinstance(record, t.Elected) else record.source.instance_id
-    return Event(EVENT_VERSION, event_id, kind, source, _COMPONENT, time_us, record.epoch, **fields)
+    if isinstance(record, t.Queries):
+        yield from _queries(record, first_id)
+    elif isinstance(record, t.Gap):
+        yield e.dropped_event(first_id, _COMPONENT, time_us, record.epoch, record.num_events), None
+    else:
+        (kind, fields), source = _describe(record), None if isinstance(record, t.Elected) else record.source
+        name = "" if source is None else source.instance_id
+        yield Event(EVENT_VERSION, first_id, kind, name, _COMPONENT, time_us, record.epoch, **fields), source
 
 
-def _query(record: t.Queried, event_id: int, time_us: int) -> Event:
-    request, source = record.request, record.source
-    keys = _keys(request.keys)
-    mask = request.mask
-    return Event(
-        *(EVENT_VERSION, event_id, e.QUERY, source.instance_id, _COMPONENT, time_us, record.epoch),
-        trace_id=request.trace_id,
-        block_size=source.block_size,
-        block_bytes=source.block_bytes,
-        query_type=_QUERY_TYPES[record.query_type],
-        num_tokens=max(0, request.num_tokens),
-        num_hits=record.num_hits,
-        is_repeat=record.is_repeat,
-        block_mask=masks.simplest_mask(masks.selected(mask, len(keys))) if mask else 0,
-        sw_size=request.window if record.query_type == _WINDOW else 0,
-        location_spec_names=record.spec_names or [],
-        keys=keys,
-    )
+def _queries(record: t.Queries, first_id: int) -> Iterator[tuple[Event, t.Source]]:
+    extras = record.extras
+    for event_id, row in enumerate(np.frombuffer(record.rows, QUERY_ROW).tolist(), first_id):
+        wall_s, _, _, num_tokens, number, first_key, num_keys, mask_at, num_mask_bytes, num_specs, *rest = row
+        num_trace_bytes, offset, _, window, num_hits, query_type, is_repeat = rest
+        source, specs_at = record.sources[number], mask_at + num_mask_bytes
+        mask, trace_at = extras[mask_at:specs_at], specs_at + 2 * num_specs
+        specs = np.frombuffer(extras[specs_at:trace_at], "<u2").tolist() if num_specs else ()
+        event = Event(
+            *(EVENT_VERSION, event_id, e.QUERY, source.instance_id, _COMPONENT, int(wall_s * 1e6), record.epoch),
+            trace_id=extras[trace_at : trace_at + num_trace_bytes].decode(),
+            block_size=source.block_size,
+            block_bytes=source.block_bytes,
+            query_type=_QUERY_TYPES[query_type],
+            num_tokens=num_tokens,
+            num_hits=num_hits,
+            is_repeat=is_repeat,
+            block_mask=masks.simplest_mask(masks.selected(mask, num_keys)) if mask else offset,
+            sw_size=window,
+            location_spec_names=[record.spec_names[number][spec] for spec in specs],
+            # A copy, so that a sink which keeps one event does not keep the keys of all.
+            keys=keys_in(record.keys[8 * first_key : 8 * (first_key + num_keys)]),
+        )
+        yield event, source
 
 
 def _describe(record: t.Record) -> tuple[str, dict[str, Any]]:
@@ -55,9 +66,9 @@ def _describe(record: t.Record) -> tuple[str, dict[str, Any]]:
         case t.WriteEnded():
             return e.FINISH_WRITE, _write_ended(record)
         case t.Evicted():
-            return e.RECLAIM, {"block_keys": _keys(record.keys)}
+            return e.RECLAIM, {"block_keys": keys_in(record.keys)}
         case t.Removed():
-            return e.REMOVE, {"block_keys": _keys(record.keys)}
+            return e.REMOVE, {"block_keys": keys_in(record.keys)}
         case t.Trimmed():
             return e.TRIM, {"begin_us": record.begin_us, "end_us": record.end_us}
         case t.Elected():
@@ -67,40 +78,46 @@ def _describe(record: t.Record) -> tuple[str, dict[str, Any]]:
 
 
 def _write_started(record: t.WriteStarted) -> dict[str, Any]:
-    request = record.request
-    keys = _keys(request.keys)
+    keys = keys_in(record.keys)
     is_skipped = np.ones(len(keys), np.bool_)
     is_skipped[np.frombuffer(record.positions, np.int32)] = False
     return {
-        "trace_id": request.trace_id,
+        "trace_id": record.trace_id,
         "block_size": record.source.block_size,
-        "num_tokens": max(0, request.num_tokens),
-        "write_session_id": request.write_id,
+        "num_tokens": max(0, record.num_tokens),
+        "write_session_id": record.write_id,
         "block_mask": masks.simplest_mask(is_skipped),
-        "location_spec_group_names": request.spec_groups if isinstance(request, StartWrite) else [],
-        "write_timeout_seconds": max(0.0, min(request.timeout_s, 1e9)),
+        "location_spec_group_names": record.spec_groups,
+        "write_timeout_seconds": max(0.0, min(record.timeout_s, 1e9)),
         "keys": keys,
-        # A write that lacks room gets its leading blocks.
-        "dropped_keys": keys[len(keys) - record.num_unplaced :],
+        "dropped_keys": unplaced_keys(record),
     }
 
 
 def _write_ended(record: t.WriteEnded) -> dict[str, Any]:
-    rows = np.frombuffer(record.rows, ROW)
-    positions = rows["position"]
-    is_first = np.ones(len(rows), np.bool_)
-    is_first[1:] = positions[1:] != positions[:-1]
-    keys = rows["key"][is_first]
-    is_written = masks.selected(len(keys) if record.success is None else record.success, len(keys))
+    num_blocks = len(record.keys) // 8
+    is_written = masks.selected(num_blocks if record.success is None else record.success, num_blocks)
     return {
         "trace_id": record.trace_id,
         "write_session_id": record.write_id,
         "success_block": masks.simplest_mask(is_written),
         "outcome": record.outcome,
-        "dropped_keys": _keys(keys[~is_written].tobytes()),
+        "dropped_keys": unwritten_keys(record),
     }
 
 
-def _keys(data: bytes | bytearray) -> Int64Array:
+def unplaced_keys(record: t.WriteStarted) -> Int64Array:
+    # A write that lacks room gets its leading blocks.
+    return keys_in(record.keys[len(record.keys) - 8 * record.num_unplaced :])
+
+
+def unwritten_keys(record: t.WriteEnded) -> Int64Array:
+    if record.success is None:
+        return keys_in(b"")
+    keys = keys_in(record.keys)
+    return keys_in(keys[~masks.selected(record.success, len(keys))].tobytes())
+
+
+def keys_in(data: bytes) -> Int64Array:
     # Every sink gets the same array, so none may change it.
-    return np.frombuffer(bytes(data), np.int64)
+    return np.frombuffer(data, np.int64)

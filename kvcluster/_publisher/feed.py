@@ -8,13 +8,15 @@ import pkgutil
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.events import DROPPED, Event, dropped_event
 from kvcluster._core.status import SinkStatus
 from kvcluster._metrics.definitions import SINK_OUTCOMES
+from kvcluster._publisher.convert import num_events_in
+from kvcluster._publisher.published import Published, RecordSink
 from kvcluster.events._sink import Sink
 
 MAX_QUEUED_EVENTS = 100_000
@@ -30,7 +32,7 @@ class _Chunk(NamedTuple):
     """Events that were offered together, after the note of any that were dropped before them."""
 
     gap: Event | None
-    events: list[Event]
+    events: Sequence[Event]
     num_bytes: int
 
 
@@ -56,7 +58,7 @@ class Gaps:
         self._num_missed = 0
         self._last: Event | None = None
 
-    def miss(self, events: list[Event]) -> None:
+    def miss(self, events: Sequence[Event]) -> None:
         self._num_missed += sum((event.num_events or 0) if event.type == DROPPED else 1 for event in events)
         self._last = events[-1]
 
@@ -93,7 +95,7 @@ class Feed:
     def problem(self) -> str:
         return self._problem if time.monotonic() < self._problem_at_s + _PROBLEM_S else ""
 
-    def offer(self, events: list[Event], num_bytes: int) -> None:
+    def offer(self, events: Sequence[Event], num_bytes: int) -> None:
         with self._changed:
             if self._is_ending or self._num_queued >= self._max_events or self._queued_bytes >= self._max_bytes:
                 self._counts["dropped"] += len(events)
@@ -158,7 +160,9 @@ class Feed:
                 self._changed.wait()
             return self._chunks.popleft()
 
-    def _deliver(self, sink: Sink, events: list[Event]) -> Counter[str]:
+    def _deliver(self, sink: Sink, events: Sequence[Event]) -> Counter[str]:
+        if isinstance(sink, RecordSink) and isinstance(events, Published):
+            return self._deliver_records(sink, events)
         types, num_refused, num_failed = sink.event_types, 0, 0
         wanted = events if types is None else [event for event in events if event.type in types]
         for event in wanted:
@@ -169,6 +173,17 @@ class Feed:
                 self._note(error)
         num_delivered, num_skipped = len(wanted) - num_refused - num_failed, len(events) - len(wanted)
         return Counter(delivered=num_delivered, skipped=num_skipped, refused=num_refused, failed=num_failed)
+
+    def _deliver_records(self, sink: RecordSink, published: Published) -> Counter[str]:
+        outcomes: Counter[str] = Counter()
+        for record in published.records:
+            try:
+                outcome = "delivered" if sink.take(record) else "skipped"
+            except Exception as error:
+                outcome = "failed"
+                self._note(error)
+            outcomes[outcome] += num_events_in(record)
+        return outcomes
 
     def _settle(self, chunk: _Chunk, outcomes: Counter[str]) -> None:
         self._num_queued -= len(chunk.events)

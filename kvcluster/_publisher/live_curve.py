@@ -13,11 +13,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kvcluster._core.events import QUERY, Event
 from kvcluster._core.kernels import i64, kernel, subroutine
 from kvcluster._core.types import Int64Array, Records
 from kvcluster._index.eviction.ranks import add_weight, append_weight, weight_before
-from kvcluster.events._sink import Sink
+from kvcluster._protocol import telemetry as t
+from kvcluster._protocol.query_rows import QUERY_ROW
+from kvcluster._publisher.published import RecordSink
 
 _NUM_LEVELS = 5
 _SAMPLE_BITS_PER_LEVEL = 3
@@ -25,6 +26,15 @@ _BINS_PER_DOUBLING = 64
 # The last bin is for keys that a level does not know.
 _NUM_BINS = 62 * _BINS_PER_DOUBLING + 1
 _FADES_PER_HALF_LIFE = 16
+_TOTALS = np.dtype(
+    [
+        ("num_queries", "i8"),
+        ("input_tokens", "f8"),
+        ("block_tokens", "f8"),
+        ("fade_interval", "i8"),
+        ("kept_by_fade", "f8"),
+    ]
+)
 
 
 def _level_dtype(num_keys: int) -> np.dtype[np.void]:
@@ -47,10 +57,8 @@ def _level_dtype(num_keys: int) -> np.dtype[np.void]:
     )
 
 
-class LiveOptimizer(Sink):
+class LiveOptimizer(RecordSink):
     """The sink that keeps the live curve."""
-
-    event_types = frozenset((QUERY,))
 
     def __init__(self) -> None:
         self._curve = LiveCurve()
@@ -58,11 +66,13 @@ class LiveOptimizer(Sink):
         # Compiling under the lock would keep `hit_rates` waiting.
         LiveCurve().add("", np.zeros(0, np.int64), 1, 1, 1)
 
-    def send(self, event: Event) -> None:
-        if not event.is_repeat and event.keys is not None:
-            sizes = event.num_tokens or 0, event.block_size or 1, event.block_bytes or 1
-            with self._lock:
-                self._curve.add(event.source, event.keys, *sizes)
+    def take(self, record: t.AnyRecord) -> bool:
+        if type(record) is not t.Queries:
+            return False
+        sources = [(salt_of(source.instance_id), source.block_bytes) for source in record.sources]
+        with self._lock:
+            self._curve.add_rows(record.rows, record.keys, sources)
+        return True
 
     def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]:
         """Any thread may ask. There are none before the first query."""
@@ -81,30 +91,31 @@ class LiveCurve:
         if half_life_queries < 1 or keys_per_level < 1:
             raise ValueError("half_life_queries and keys_per_level must be positive")
         self._levels = np.zeros(_NUM_LEVELS, _level_dtype(keys_per_level))
-        self._fade_interval = max(1, half_life_queries // _FADES_PER_HALF_LIFE)
-        self._kept_by_fade = 0.5 ** (self._fade_interval / half_life_queries)
-        self._input_tokens = self._block_tokens = 0.0
-        self.num_queries = 0
+        fade_interval = max(1, half_life_queries // _FADES_PER_HALF_LIFE)
+        self._totals = np.array([(0, 0, 0, fade_interval, 0.5 ** (fade_interval / half_life_queries))], _TOTALS)
+
+    @property
+    def num_queries(self) -> int:
+        return int(self._totals["num_queries"][0])
 
     def add(self, instance_id: str, keys: Int64Array, num_tokens: int, block_size: int, block_bytes: int) -> None:
         """Count a request, once: its repeated look-ups would pass for hits. `num_tokens` is 0 if unknown."""
         if block_size < 1 or block_bytes < 1:
             raise ValueError(f"block_size and block_bytes must be positive, got {block_size} and {block_bytes}")
-        if self.num_queries % self._fade_interval == 0:
-            self._levels["tokens_by_distance"] *= self._kept_by_fade
-            self._input_tokens *= self._kept_by_fade
-            self._block_tokens *= self._kept_by_fade
-        self.num_queries += 1
-        self._block_tokens += len(keys) * block_size
-        self._input_tokens += max(num_tokens, len(keys) * block_size)
-        # A copy, so that a read-only array does not need its own compiled code.
-        _add(self._levels, np.array(keys, np.int64), salt_of(instance_id), int(block_size), int(block_bytes))
+        row = np.zeros(1, QUERY_ROW)
+        row["num_keys"], row["num_tokens"], row["block_size"] = len(keys), num_tokens, block_size
+        self.add_rows(row.tobytes(), np.asarray(keys, np.int64).tobytes(), [(salt_of(instance_id), block_bytes)])
+
+    def add_rows(self, rows: bytes, keys: bytes, sources: list[tuple[int, int]]) -> None:
+        """Count the `QUERY_ROW`s that are not repeats. Each of their sources is a salt and the bytes of a block."""
+        arrays = np.frombuffer(rows, QUERY_ROW), np.frombuffer(keys, np.int64), np.array(sources, np.int64)
+        _add_rows(self._levels, self._totals, *arrays)
 
     def hit_rates(self, capacities_bytes: Sequence[float]) -> list[float]:
         """The estimate for each capacity, which may be infinite. All are 0 before the first query."""
         capacities = np.clip(np.asarray(capacities_bytes, np.float64), 1, 2.0**62)
         bins = np.minimum(np.ceil(np.log2(capacities) * _BINS_PER_DOUBLING), _NUM_BINS - 2).astype(np.int64)
-        rates: list[float] = (self._hit_tokens()[bins] / (self._input_tokens or 1)).tolist()
+        rates: list[float] = (self._hit_tokens()[bins] / (self._totals["input_tokens"][0] or 1)).tolist()
         return rates
 
     def _hit_tokens(self) -> NDArray[np.float64]:
@@ -116,7 +127,7 @@ class LiveCurve:
             missed_tokens = scale * np.cumsum(level["tokens_by_distance"][::-1])[::-1][1:]
             is_last = number == _NUM_LEVELS - 1 or not level["reach_bytes"]
             reached = bin_bytes <= (math.inf if is_last else float(level["reach_bytes"]) * scale)
-            hit_tokens[reached] = self._block_tokens - missed_tokens[reached]
+            hit_tokens[reached] = self._totals["block_tokens"][0] - missed_tokens[reached]
         # Where two levels meet, their estimates differ a little.
         return np.maximum.accumulate(np.maximum(hit_tokens, 0))
 
@@ -204,3 +215,23 @@ def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_by
                 level["total_bytes"] -= level["sizes"][moment]
                 level["sizes"][moment] = 0
             _append(level, hashes[position], block_bytes)
+
+
+@kernel
+def _add_rows(levels: Records, totals: Records, rows: Records, keys: Int64Array, sources: Int64Array) -> None:
+    total = totals[0]
+    for row in rows:
+        if row.is_repeat:
+            continue
+        if total.num_queries % total.fade_interval == 0:
+            total.input_tokens *= total.kept_by_fade
+            total.block_tokens *= total.kept_by_fade
+            for level in levels:
+                for distance_bin in range(_NUM_BINS):
+                    level["tokens_by_distance"][distance_bin] *= total.kept_by_fade
+        block_tokens = float(row.num_keys) * row.block_size
+        total.num_queries += 1
+        total.block_tokens += block_tokens
+        total.input_tokens += max(float(row.num_tokens), block_tokens)
+        own_keys = keys[row.first_key : row.first_key + row.num_keys]
+        _add(levels, own_keys, sources[row.source, 0], row.block_size, sources[row.source, 1])

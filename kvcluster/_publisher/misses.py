@@ -3,73 +3,74 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._core import events as e
-from kvcluster._core import masks
-from kvcluster._core.events import Event
-from kvcluster._core.kernels import kernel, reserve, subroutine
-from kvcluster._core.types import BoolArray, Int64Array
+from kvcluster._core.kernels import i64, kernel, reserve, subroutine
+from kvcluster._core.types import Int64Array, QueryType, Records
 from kvcluster._metrics.definitions import HISTORY_CAUSES, MISS_TOKENS
+from kvcluster._protocol import telemetry as t
+from kvcluster._protocol.query_rows import QUERY_ROW
+from kvcluster._publisher.convert import keys_in, unplaced_keys, unwritten_keys
 from kvcluster._publisher.live_curve import mix_key, salt_of
 from kvcluster._publisher.metrics.totals import Totals
-from kvcluster.events._sink import Sink
+from kvcluster._publisher.published import RecordSink
 
 # A key that was written, and misses though nothing was seen to take it, has the cause "other".
 _NEVER_STORED, _EVICTED, _REMOVED, _SAVE_DROPPED, _WRITTEN, _PARTIAL_BLOCK = range(len(HISTORY_CAUSES))
 _CAUSE_BITS = 3
-_NO_KEYS = np.frombuffer(b"", np.int64)
-_NO_MASK = np.zeros(0, np.bool_)
+_PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 
 
-class MissCauses(Sink):
+class MissCauses(RecordSink):
     """Each key has one place in the history, with a fingerprint and a cause. A later key there makes it unknown."""
-
-    event_types = frozenset((e.QUERY, e.START_WRITE, e.FINISH_WRITE, e.RECLAIM, e.REMOVE))
 
     def __init__(self, totals: Totals, num_places: int = 1 << 23) -> None:
         self._totals = totals
         self._history = reserve(num_places, np.uint32)
-        # For the instances of the current chunk of events: a salt for the keys, and tokens by cause.
-        self._instances: dict[str, tuple[int, NDArray[np.float64]]] = {}
-        _mark(self._history, 0, _NO_KEYS, _WRITTEN)
-        _count(self._history, 0, _NO_KEYS, _NO_MASK, 0, True, 1, 0, np.zeros(len(HISTORY_CAUSES)))
+        # Tokens by cause, for the instances of the current chunk of records.
+        self._tokens: dict[str, NDArray[np.float64]] = {}
+        _mark(self._history, 0, keys_in(b""), _WRITTEN)
+        self.recall("", 0)
 
-    def send(self, event: Event) -> None:
-        if event.source not in self._instances:
-            self._instances[event.source] = salt_of(event.source), np.zeros(len(HISTORY_CAUSES))
-        salt, tokens = self._instances[event.source]
-        if event.type == e.QUERY:
-            if not event.is_repeat and event.keys is not None:
-                self._explain(event, event.keys, salt, tokens)
-            return
-        if event.keys is not None:
-            _mark(self._history, salt, event.keys, _WRITTEN)
-        if event.dropped_keys is not None:
-            _mark(self._history, salt, event.dropped_keys, _SAVE_DROPPED)
-        if event.block_keys is not None:
-            _mark(self._history, salt, event.block_keys, _EVICTED if event.type == e.RECLAIM else _REMOVED)
+    def take(self, record: t.AnyRecord) -> bool:
+        if type(record) is t.Queries:
+            names = [source.instance_id for source in record.sources]
+            for name, tokens in zip(names, self._explain(names, record.rows, record.keys, record.extras), strict=True):
+                self._tokens[name] = self._tokens[name] + tokens if name in self._tokens else tokens
+        elif type(record) is t.WriteStarted:
+            self._mark(record.source, keys_in(record.keys), _WRITTEN)
+            self._mark(record.source, unplaced_keys(record), _SAVE_DROPPED)
+        elif type(record) is t.WriteEnded:
+            self._mark(record.source, unwritten_keys(record), _SAVE_DROPPED)
+        elif isinstance(record, t.Evicted | t.Removed):
+            self._mark(record.source, keys_in(record.keys), _EVICTED if type(record) is t.Evicted else _REMOVED)
+        else:
+            return False
+        return True
 
     def recall(self, instance_id: str, key: int) -> str:
         """The cause that a miss of this block would have. Any thread may ask."""
-        tokens, keys = np.zeros(len(HISTORY_CAUSES)), np.frombuffer(np.int64(key).tobytes(), np.int64)
-        _count(self._history, salt_of(instance_id), keys, _NO_MASK, 0, True, 1, 0, tokens)
-        return HISTORY_CAUSES[int(tokens.argmax())]
+        row = np.zeros(1, QUERY_ROW)
+        row["query_type"], row["num_keys"], row["block_size"] = _PREFIX_MATCH, 1, 1
+        return HISTORY_CAUSES[int(self._explain([instance_id], row.tobytes(), np.int64(key).tobytes(), b"").argmax())]
 
     def flush(self) -> None:
-        instances, self._instances = self._instances, {}
+        by_name, self._tokens = self._tokens, {}
         self._totals.add(
             (MISS_TOKENS, name, cause, num_tokens)
-            for name, (_, tokens) in instances.items()
+            for name, tokens in by_name.items()
             for cause, num_tokens in zip(HISTORY_CAUSES, tokens.tolist(), strict=True)
             if num_tokens
         )
 
-    def _explain(self, query: Event, keys: Int64Array, salt: int, tokens: NDArray[np.float64]) -> None:
-        is_prefix_match = query.query_type == "prefix_match"
-        masked = _NO_MASK
-        if query.block_mask and is_prefix_match:
-            masked = masks.selected(masks.pack_mask(query.block_mask), len(keys))
-        sizes = query.block_size or 1, query.num_tokens or 0
-        _count(self._history, salt, keys, masked, query.num_hits or 0, is_prefix_match, *sizes, tokens)
+    def _mark(self, source: t.Source, keys: Int64Array, cause: int) -> None:
+        if len(keys):
+            _mark(self._history, salt_of(source.instance_id), keys, cause)
+
+    def _explain(self, names: list[str], rows: bytes, keys: bytes, extras: bytes) -> NDArray[np.float64]:
+        """For each of the rows' instances, its missed tokens by cause."""
+        tokens, salts = np.zeros((len(names), len(HISTORY_CAUSES))), np.array([*map(salt_of, names)], np.int64)
+        arrays = np.frombuffer(rows, QUERY_ROW), keys_in(keys), np.frombuffer(extras, np.uint8)
+        _count_rows(self._history, salts, *arrays, tokens)
+        return tokens
 
 
 @subroutine
@@ -87,23 +88,40 @@ def _mark(history: NDArray[np.uint32], salt: int, keys: Int64Array, cause: int) 
 
 
 @kernel
+def _count_rows(
+    history: NDArray[np.uint32],
+    salts: Int64Array,
+    rows: Records,
+    keys: Int64Array,
+    extras: NDArray[np.uint8],
+    tokens: NDArray[np.float64],
+) -> None:
+    num_blocks = np.empty(tokens.shape[1], np.int64)
+    for row in rows:
+        if not row.is_repeat:
+            own_keys, mask = keys[row.first_key :][: row.num_keys], extras[row.first_extra :][: row.num_mask_bytes]
+            _count(history, salts[row.source], row, own_keys, mask, num_blocks, tokens[row.source])
+
+
+@subroutine
 def _count(
     history: NDArray[np.uint32],
     salt: int,
+    query: np.record,
     keys: Int64Array,
-    masked: BoolArray,
-    num_hits: int,
-    is_prefix_match: bool,
-    block_size: int,
-    num_tokens: int,
+    mask: NDArray[np.uint8],
+    num_blocks: Int64Array,
     tokens: NDArray[np.float64],
 ) -> None:
-    """Add every token of a query that is neither masked nor a hit to its cause."""
-    tokens[_PARTIAL_BLOCK] += max(0, num_tokens - len(keys) * block_size)
-    num_blocks = np.zeros(len(tokens), np.int64)
+    """Add every token of a query that is neither masked nor a hit to its cause. `num_blocks` is scratch."""
+    num_hits, block_size = i64(query["num_hits"]), float(query["block_size"])
+    is_prefix_match = query["query_type"] == _PREFIX_MATCH
+    tokens[_PARTIAL_BLOCK] += max(0.0, query["num_tokens"] - len(keys) * block_size)
+    for cause in range(len(num_blocks)):
+        num_blocks[cause] = 0
     first_cause = -1
     for position in range(len(keys)):
-        if position < len(masked) and masked[position]:
+        if is_prefix_match and (position < query["offset"] or (position < len(mask) and mask[position])):
             continue
         if is_prefix_match and num_hits:
             num_hits -= 1

@@ -17,13 +17,13 @@ from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Recall, Recalled
 from kvcluster._protocol.telemetry import Batch, Gap, decode_batch
-from kvcluster._publisher.convert import to_event
 from kvcluster._publisher.feed import Feed
 from kvcluster._publisher.managers import Managers
 from kvcluster._publisher.metrics.endpoint import MetricsEndpoint
 from kvcluster._publisher.metrics.totals import Totals
+from kvcluster._publisher.published import Published
 from kvcluster._publisher.subscribers import Subscribers
-from kvcluster._publisher.teams import Claims, Published
+from kvcluster._publisher.teams import Claims
 
 if TYPE_CHECKING:
     from kvcluster._publisher.live_curve import LiveOptimizer
@@ -120,15 +120,14 @@ class Publisher:
         self._managers.poll(self._refresh(), drain=True)
 
     def _publish(self, epoch: int, batch: Batch, num_bytes: int) -> None:
-        sources = [getattr(record, "source", None) for record in batch.records]
-        self._claims.on_batch(epoch, batch, sources)
+        self._claims.on_batch(epoch, batch)
         self._subscribers.keep_only(self._claims.valid)
         for owner, changes in batch.changes:
             with contextlib.suppress(msgspec.DecodeError):
                 self._totals.merge(decode_changes(changes), owner)
         if not batch.records:
             return
-        events = [to_event(record, event_id) for event_id, record in enumerate(batch.records, self._next_id)]
+        events = Published(batch.records, self._next_id)
         self._next_id += len(events)
         gaps = [record.num_events for record in batch.records if type(record) is Gap]
         self._totals.add(
@@ -136,7 +135,7 @@ class Publisher:
         )
         for feed in self._feeds.values():
             feed.offer(events, num_bytes)
-        self._subscribers.offer(Published(events, sources), num_bytes)
+        self._subscribers.offer(events, num_bytes)
 
     def _refresh(self) -> str:
         """Bring the gauges up to date, and return the news for the managers."""

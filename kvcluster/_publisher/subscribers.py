@@ -10,7 +10,7 @@ from kvcluster._metrics.definitions import SINK_OUTCOMES
 from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
 from kvcluster._publisher.feed import Gaps
-from kvcluster._publisher.teams import Published
+from kvcluster._publisher.published import Published
 
 # The first limit is for the admin secret. Subscribers with groups' secrets do not count towards it.
 MAX_SUBSCRIBERS = 16
@@ -98,11 +98,11 @@ class Subscribers:
     def _remember(self, published: Published, num_bytes: int) -> None:
         recent = self._recent
         recent.append((published, num_bytes))
-        self._num_recent += len(published.events)
+        self._num_recent += len(published)
         self._recent_bytes += num_bytes
         while recent and (
-            self._num_recent - len(recent[0][0].events) >= MAX_RECENT_EVENTS or self._recent_bytes > _MAX_RECENT_BYTES
+            self._num_recent - len(recent[0][0]) >= MAX_RECENT_EVENTS or self._recent_bytes > _MAX_RECENT_BYTES
         ):
             oldest, oldest_bytes = recent.popleft()
-            self._num_recent -= len(oldest.events)
+            self._num_recent -= len(oldest)
             self._recent_bytes -= oldest_bytes

@@ -16,7 +16,7 @@ from kvcluster._protocol.codec import encoder
 from kvcluster._protocol.telemetry import AnyRecord, Batch, Gap
 
 MAX_QUEUED_BYTES = 32 << 20
-# Each record counts as at least this much, which also bounds their number.
+# Each event counts as at least this much, which also bounds their number.
 RECORD_BYTES = 512
 _SLICE_BYTES = 128 << 10
 _MAX_UNCONFIRMED_BATCHES = 32
@@ -45,7 +45,7 @@ class Outbox:
         self._epoch, self._is_serving = 0, False
         # Records are gathered into slices as they come, so that sending one takes no loop in Python.
         self._records: list[AnyRecord] = []
-        self._record_bytes = self._num_in_gap = 0
+        self._record_bytes = self._num_events = self._num_in_gap = 0
         self._slices: deque[_Slice] = deque()
         self._slice_bytes = 0
         self._is_full = False
@@ -60,13 +60,14 @@ class Outbox:
         self._claims: list[bytes] | None = None
         self._are_claims_sent = False
 
-    def add(self, record: AnyRecord, num_bytes: int = 0) -> None:
+    def add(self, record: AnyRecord, num_bytes: int = 0, num_events: int = 1) -> None:
         if self._is_full:
-            self._num_dropped += 1
-            self._num_unannounced += 1
+            self._num_dropped += num_events
+            self._num_unannounced += num_events
             return
         self._records.append(record)
-        self._record_bytes += num_bytes + RECORD_BYTES
+        self._num_events += num_events
+        self._record_bytes += num_bytes + num_events * RECORD_BYTES
         if self._record_bytes >= _SLICE_BYTES:
             self._seal()
 
@@ -149,8 +150,7 @@ class Outbox:
 
     def describe(self, status: Status) -> None:
         """Add what this manager knows of events and of the publisher."""
-        num_queued = len(self._records) - bool(self._num_in_gap)
-        num_queued += sum(piece.num_events for piece in (*self._slices, *self._unconfirmed))
+        num_queued = self._num_events + sum(piece.num_events for piece in (*self._slices, *self._unconfirmed))
         status.events = EventsStatus(
             num_queued=num_queued, num_published=self._num_published, num_dropped=self._num_dropped
         )
@@ -167,10 +167,9 @@ class Outbox:
 
     def _seal(self) -> None:
         if self._records:
-            num_events = len(self._records) - bool(self._num_in_gap)
-            self._slices.append(_Slice(self._records, self._record_bytes, num_events, self._num_in_gap))
+            self._slices.append(_Slice(self._records, self._record_bytes, self._num_events, self._num_in_gap))
             self._slice_bytes += self._record_bytes
-            self._records, self._record_bytes, self._num_in_gap = [], 0, 0
+            self._records, self._record_bytes, self._num_events, self._num_in_gap = [], 0, 0, 0
             self._is_full, self._is_due = self._slice_bytes >= self._max_bytes, True
 
     def _take_slice(self) -> _Slice:
