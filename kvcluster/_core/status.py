@@ -46,6 +46,17 @@ class HeldBackStatus(BaseModel):
     awaited_nodes: list[str]
 
 
+class UnreachableStatus(BaseModel):
+    """A client, as HOST:PID, that cannot reach a serving pool. `group` is that of its secret, if it has one."""
+
+    client: str
+    group: str | None
+    pool_id: str
+    node_id: str
+    address: str
+    problem: str
+
+
 class GroupStatus(BaseModel):
     name: str
     quota_bytes: int | None
@@ -148,3 +159,4 @@ class Status(BaseModel):
     gateway: GatewayStatus | None = None
     live_curve: list[CurvePoint] = []
     held_back: HeldBackStatus | None = None
+    unreachable: list[UnreachableStatus] = []

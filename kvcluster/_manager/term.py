@@ -12,6 +12,7 @@ from kvcluster._manager.admin.expiry import Expiry
 from kvcluster._manager.admin.explanations import Explanations
 from kvcluster._manager.admin.registry import Registry, check_group
 from kvcluster._manager.admin.report import Reporter
+from kvcluster._manager.admin.unreachable import UnreachablePools
 from kvcluster._manager.consensus.election import Election
 from kvcluster._manager.consensus.handover import Handover
 from kvcluster._manager.drain.drains import Drains
@@ -93,6 +94,7 @@ class Term:
         expiry = Expiry(index, pools, registry, now_s, config.forget_instance_after_s, self._is_kept_alive)
         tasks.repeat(expiry.check, expiry.interval_s, delay_s=expiry.interval_s)
         self.reporter = Reporter(config, election, index, pools, plugin, now_s)
+        self._unreachable = UnreachablePools(pools, now_s)
         # A group can be over its quota after a pool has returned or a pin has ended.
         tasks.repeat(self._reclaim, _RECLAIM_INTERVAL_S)
 
@@ -105,6 +107,7 @@ class Term:
             m.ReportBad: self._forget_bad_parts,
             m.ListPools: lambda *_: m.Located(pools_version=pools.version, pools=pools.addresses),
             m.GetStatus: self._report,
+            a.ReportUnreachable: self._unreachable.on_report,
             d.ListDrains: lambda *_: self._drains.progress(),
             **plugin.handlers,
         }
@@ -248,4 +251,5 @@ class Term:
         if request.for_group:
             check_group(self._election.store.state, request.for_group)
             status = self.reporter.seen_by_group(status, request.for_group)
+        self._unreachable.describe(status, request.for_group)
         return m.StatusReport(json=status.model_dump_json())

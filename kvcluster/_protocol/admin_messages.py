@@ -77,3 +77,13 @@ class Recalled(Message, kw_only=True):
     """One of `HISTORY_CAUSES`, or nothing while the publisher has no history."""
 
     cause: str
+
+
+class ReportUnreachable(Message, kw_only=True):
+    """A client cannot reach the pool at this address, or without a `problem` can again. The reply is `Located`."""
+
+    client: str
+    address: str
+    problem: str
+    pools_version: int
+    for_group: str = ""

@@ -8,7 +8,7 @@ import numpy as np
 
 import kvcluster
 from kvcluster._client.admin.admin import Admin
-from kvcluster._client.transfer.transfers import Transfer
+from kvcluster._client.transfer.pool_write import PoolWrite
 from tests.harness import MODEL, blocks_for
 
 BLOCK_BYTES = 16 << 10
@@ -37,14 +37,14 @@ def get(cache, prefix):
 
 def stop_in_the_middle_of_a_put(cache, prefix):
     """Stop this process once it has its extents. If it is continued, it writes to them."""
-    copy_to = Transfer._copy_to
+    copy = PoolWrite._copy
 
-    def stop_first(transfer, mapping, rows):
-        spans_of = transfer.spans_of
-        transfer.spans_of = lambda some: (os.kill(os.getpid(), signal.SIGSTOP), spans_of(some))[1]
-        return copy_to(transfer, mapping, rows)
+    def stop_first(write, mapping, rows):
+        spans_of = write.call.spans_of
+        write.call.spans_of = lambda some: (os.kill(os.getpid(), signal.SIGSTOP), spans_of(some))[1]
+        return copy(write, mapping, rows)
 
-    Transfer._copy_to = stop_first
+    PoolWrite._copy = stop_first
     return put(cache, prefix)
 
 

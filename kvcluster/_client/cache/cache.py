@@ -92,6 +92,7 @@ class Cache(Closing):
     def close(self) -> None:
         """Let go of mappings and connections now, rather than when the `Stub` is collected. Later calls reopen them."""
         self.meter.report()
+        self._writer.let_go()
         self._session.pools.drop_all()
         self._session.disconnect_thread()
 
@@ -168,7 +169,8 @@ class Cache(Closing):
         deadline = Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
         found = self._reader.find(query, buffers.specs, deadline.end_s)
         num_hits = self._reader.read(found, found.parts.rows, buffers, deadline, all_parents, max_threads)
-        self.meter.record_get(query, found.num_blocks, num_hits, deadline.end_s - self.call_timeout_s)
+        num_located = found.num_blocks + found.num_unreachable
+        self.meter.record_get(query, num_located, num_hits, deadline.end_s - self.call_timeout_s)
         return num_hits
 
     def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
@@ -194,7 +196,7 @@ class Cache(Closing):
         query = _query(checked_keys(keys, offset, len(self._all_specs)), offset, num_tokens, is_repeat)
         started_s = self._session.now_s()
         found = self._reader.find(query, self._all_specs, started_s + self.call_timeout_s)
-        self.meter.record_find(started_s)
+        self.meter.record_find(query, found.num_unreachable, started_s)
         return found
 
     def read(
@@ -241,7 +243,7 @@ class Cache(Closing):
         all_keys = checked_keys(keys, offset, len(self._all_specs))
         if timeout_s is None:
             timeout_s = timeout_for((len(all_keys) - offset) * self._block_bytes, self.call_timeout_s)
-        return self._writer.begin(all_keys, offset, self._all_specs, _checked_timeout(timeout_s), self._deadline_s())
+        return self._writer.begin_shared(all_keys, offset, _checked_timeout(timeout_s), self._deadline_s())
 
     def write(self, plan: PutPlan, blocks: Any, start: int | None = None) -> Receipt:
         """Write the specs that `blocks` names, for the blocks from position `start` of the keys on.
@@ -265,7 +267,7 @@ class Cache(Closing):
                 raise TypeError(f"receipts are what `write` returns, got {type(receipt).__name__}")
             if receipt.write_id != plan.write_id:
                 raise ValueError("a receipt belongs to another plan")
-        result = self._writer.finish_shares(plan, receipts, self._deadline_s())
+        result = self._writer.finish_shared(plan, receipts, self._deadline_s())
         self.meter.record_put(result)
         return result
 

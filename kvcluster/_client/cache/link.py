@@ -1,5 +1,7 @@
 """A `Cache`'s calls to the leader: they register its instance as needed, and fail fast during an outage."""
 
+import math
+from collections.abc import Collection
 from typing import TypeVar
 
 from kvcluster._client.connection.session import Session
@@ -11,6 +13,8 @@ _Reply = TypeVar("_Reply", bound=m.Message)
 # Once the cluster has failed to answer, only one call in each interval waits for it, and only briefly.
 _OUTAGE_RETRY_INTERVAL_S = 0.25
 _OUTAGE_TIMEOUT_S = 0.02
+# Ranks send no receipts while all blocks hit, so for reads their word on a pool holds only this long.
+_RANKS_WORD_S = 10.0
 OUTAGE_CODES = (ClientErrorCode.ER_INVALID_GRPCSTATUS, ClientErrorCode.ER_SERVICE_NOT_LEADER)
 
 
@@ -23,6 +27,9 @@ class Link:
         self._node_id, self._may_map = node_id, may_map
         self._uid: int | None = None
         self._retry_at_s: float | None = None
+        # The addresses that the ranks could not reach at their last write. A scheduler itself never tries a pool.
+        self._unreachable_for_ranks: frozenset[str] = frozenset()
+        self._ranks_heard_s = -math.inf
 
     @property
     def node_id(self) -> str:
@@ -31,6 +38,23 @@ class Link:
 
     def may_map(self, pool: m.PoolAddress) -> bool:
         return self._may_map and self._node_id in (None, pool.node_id)
+
+    def hear_from_ranks(self, unreachable: Collection[str]) -> None:
+        self._unreachable_for_ranks, self._ranks_heard_s = frozenset(unreachable), self.session.now_s()
+
+    def avoided_pools(self, pools: dict[int, m.PoolAddress], is_write: bool = False) -> list[m.PoolAddress]:
+        """Those of the pools that this client or its ranks cannot reach."""
+        own, of_ranks = self.session.reachability.unreachable, self._unreachable_for_ranks
+        if not own and not of_ranks:
+            return []
+        if not is_write and self.session.now_s() > self._ranks_heard_s + _RANKS_WORD_S:
+            of_ranks = frozenset()
+        return [pool for pool in pools.values() if pool.address in own or pool.address in of_ranks]
+
+    def forget_what_ranks_said(self) -> None:
+        """A write without a place brings no receipt that could correct them, so their word must end by itself."""
+        if self.session.now_s() > self._ranks_heard_s + _RANKS_WORD_S:
+            self._unreachable_for_ranks = frozenset()
 
     def call(self, request: m.Message, reply_type: type[_Reply], deadline_s: float) -> _Reply:
         """During an outage most calls fail at once, so that the engine does not wait for them."""

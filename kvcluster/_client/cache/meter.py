@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvcluster._client.cache.link import Link
-from kvcluster._client.transfer.transfers import Traffic
+from kvcluster._client.transfer.exchange import Traffic
 from kvcluster._core.types import PutResult
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Tally, Timer
@@ -68,7 +68,9 @@ class Meter:
                 query.num_matched = num_matched
                 return
 
-    def record_find(self, started_s: float) -> None:
+    def record_find(self, query: m.Query, num_unreachable: int, started_s: float) -> None:
+        if num_unreachable and not query.is_repeat:
+            self._add(metric.MISS_TOKENS, "failed_load", num_unreachable * self._block_size)
         self._observe(self._match_timer, started_s)
 
     def record_get(self, query: m.Query, num_located: int, num_loaded: int, started_s: float) -> None:

@@ -74,6 +74,8 @@ class Found:
     key_bytes: m.Blob = field(repr=False)
     parts: Parts = field(repr=False)
     is_counted: bool = field(repr=False)
+    # How many more hits the leader has counted, which begin with a block that is out of reach.
+    num_unreachable: int = field(default=0, repr=False)
 
     @property
     def keys(self) -> Int64Array:
@@ -111,5 +113,5 @@ class Receipt:
     write_id: str = field(repr=False)
     first_row: int = field(default=0, repr=False)
     written_bits: bytes = field(default=b"", repr=False)
-    # The ids of the pools that the writer cannot reach.
-    avoided_pools: tuple[str, ...] = field(default=(), repr=False)
+    # The addresses of all pools that the writer cannot reach.
+    unreachable: tuple[str, ...] = field(default=(), repr=False)

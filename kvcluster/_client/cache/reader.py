@@ -9,7 +9,8 @@ from kvcluster._client.cache.meter import Counters, Meter
 from kvcluster._client.cache.plans import Found, Owner, Parts
 from kvcluster._client.transfer.buffers import Buffers
 from kvcluster._client.transfer.deadline import Deadline
-from kvcluster._client.transfer.transfers import BAD, Transfer
+from kvcluster._client.transfer.exchange import BAD
+from kvcluster._client.transfer.transfers import Transfer
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.records import ROW
 from kvcluster._core.types import BoolArray, Int64Array, Records
@@ -34,14 +35,23 @@ class Reader:
             self._meter.record_fault(error)
             self._meter.record_timeout(query)
             parts = Parts(self._owner)
-        offset, num_blocks = int(query.mask), len(parts.rows) // len(specs)
-        return Found(offset, num_blocks, query.keys[: 8 * (offset + num_blocks)], parts, not query.is_repeat)
+        offset, num_hits = int(query.mask), len(parts.rows) // len(specs)
+        num_blocks = num_hits
+        if avoided := self._link.avoided_pools(parts.pools):
+            is_avoided = np.isin(parts.rows["pool"], [pool.number for pool in avoided])
+            if is_avoided.any():
+                first = int(is_avoided.argmax())
+                pool, num_blocks = parts.pools[int(parts.rows["pool"][first])], first // len(specs)
+                self._meter.record_fault(f"pool {pool.pool_id} at {pool.address} cannot be reached")
+                parts.rows = parts.rows[: num_blocks * len(specs)]
+        keys = query.keys[: 8 * (offset + num_blocks)]
+        return Found(offset, num_blocks, keys, parts, not query.is_repeat, num_hits - num_blocks)
 
     def locate(self, query: m.Query, specs: list[int], deadline_s: float) -> Parts:
         """A row for each of these specs of each hit."""
         pools = self._session.pools
         known = pools.current
-        query.specs, query.pools_version = specs, known.version
+        query.specs, query.pools_version, query.node_id = specs, known.version, self._link.node_id
         reply = self._link.call(query, m.Located, deadline_s)
         return Parts(self._owner, query.uid, array(reply.rows, ROW), pools.list_for(known, reply).by_number)
 
@@ -73,10 +83,8 @@ class Reader:
             if attempt < _MAX_ATTEMPTS and deadline.left_s() > 0:
                 rows, pools = self._other_rows(found, failed, pools, buffers.specs, deadline)
             if len(rows) < len(failed):
-                num_blocks, num_failed = (
-                    int(failed["position"][len(rows)]) - start,
-                    num_failed + len(failed) - len(rows),
-                )
+                num_blocks = int(failed["position"][len(rows)]) - start
+                num_failed += len(failed) - len(rows)
                 problem = transfer.problem or "a block was evicted before its read, or had the wrong checksum or parent"
             if not len(rows):
                 break

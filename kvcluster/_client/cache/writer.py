@@ -1,20 +1,22 @@
 """The three steps of a write, for `Cache.put` and for `begin_put`, `write` and `finish_put`."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from kvcluster._client.cache.link import OUTAGE_CODES, Link
 from kvcluster._client.cache.meter import Counters, Meter
 from kvcluster._client.cache.plans import Owner, Parts, PutPlan, Receipt
+from kvcluster._client.connection.session import KeptConnection
 from kvcluster._client.transfer.buffers import Buffers
 from kvcluster._client.transfer.deadline import Deadline
-from kvcluster._client.transfer.transfers import MOVED, Transfer
+from kvcluster._client.transfer.exchange import MOVED
+from kvcluster._client.transfer.transfers import Transfer
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.records import ROW
 from kvcluster._core.types import BoolArray, Int64Array, PutResult, Records
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import array, blob
+
+_PRUNE_INTERVAL_S = 1.0
 
 
 class Writer:
@@ -23,6 +25,12 @@ class Writer:
     def __init__(self, link: Link, owner: Owner, meter: Meter, counters: Counters) -> None:
         self._link, self._session, self._owner = link, link.session, owner
         self._meter, self._counters = meter, counters
+        # By write id, the connection that each open plan would end with, and when the leader drops the plan anyway.
+        self._open: dict[str, tuple[KeptConnection, float]] = {}
+        self._prune_at_s = 0.0
+
+    def let_go(self) -> None:
+        self._open.clear()
 
     def begin(self, keys: Int64Array, offset: int, specs: list[int], timeout_s: float, deadline_s: float) -> PutPlan:
         """Open a write, which the leader drops after `timeout_s` or with this thread's connection."""
@@ -30,6 +38,7 @@ class Writer:
         if not num_blocks:
             return PutPlan(offset, 0, 0, 0, "", Parts(self._owner))
         known, write_id = session.pools.current, session.new_write_id()
+        avoided = self._link.avoided_pools(known.by_number, is_write=True)
         start = m.StartPut(
             keys=blob(keys),
             write_id=write_id,
@@ -38,16 +47,23 @@ class Writer:
             node_id=self._link.node_id,
             specs=specs,
             offset=offset,
+            avoided_pools=[pool.pool_id for pool in avoided],
         )
         try:
             reply = self._link.call(start, m.Located, deadline_s)
         except KVClusterError as error:
             self._meter.record_fault(error)
             return PutPlan(offset, num_blocks, 0, 0, write_id, Parts(self._owner))
+        rows, pools = array(reply.rows, ROW), session.pools.list_for(known, reply).by_number
         if reply.num_unplaced:
-            self._meter.record_fault("there is no room for all blocks of a put")
-        rows = array(reply.rows, ROW)
-        parts = Parts(self._owner, start.uid, rows, session.pools.list_for(known, reply).by_number)
+            if avoided and not len(rows):
+                self._link.forget_what_ranks_said()
+                if len(self._link.avoided_pools(pools, is_write=True)) < len(avoided):
+                    # One of them may be within reach by now, as after its restart at another address.
+                    return self.begin(keys, offset, specs, timeout_s, deadline_s)
+            where = " in the pools that can be reached" if avoided else ""
+            self._meter.record_fault(f"there is no room for all blocks of a put{where}")
+        parts = Parts(self._owner, start.uid, rows, pools)
         num_wanted = len(rows) if len(specs) == 1 else count_blocks(rows)
         return PutPlan(offset, num_blocks, num_wanted, num_blocks - num_wanted - reply.num_unplaced, write_id, parts)
 
@@ -64,26 +80,6 @@ class Writer:
         self._meter.record_fault(transfer.problem or "a pool refused a write, which had expired or been cancelled")
         is_written: BoolArray = outcomes == MOVED
         return is_written
-
-    def write_share(self, plan: PutPlan, indices: Int64Array, buffers: Buffers, deadline: Deadline) -> Receipt:
-        """Write some of the plan's rows."""
-        rows = plan.parts.rows[indices]
-        is_written = self.write(plan, rows, buffers, deadline)
-        num_failed = 0 if is_written is None else count_blocks(rows[~is_written])
-        receipt = Receipt(count_blocks(rows) - num_failed, num_failed, plan.write_id)
-        if len(written := indices if is_written is None else indices[is_written]):
-            bits = np.zeros(written[-1] + 1 - written[0], np.bool_)
-            bits[written - written[0]] = True
-            receipt.first_row, receipt.written_bits = int(written[0]), np.packbits(bits).tobytes()
-        return receipt
-
-    def finish_shares(self, plan: PutPlan, receipts: Iterable[Receipt], deadline_s: float) -> PutResult:
-        is_written = np.zeros(len(plan.parts.rows), np.bool_)
-        for receipt in receipts:
-            bits = np.unpackbits(np.frombuffer(receipt.written_bits, np.uint8)).view(np.bool_)
-            share = is_written[receipt.first_row : receipt.first_row + len(bits)]
-            share |= bits[: len(share)]
-        return self.finish(plan, None if is_written.all() else is_written, deadline_s)
 
     def finish(self, plan: PutPlan, is_written: BoolArray | None, deadline_s: float) -> PutResult:
         """Have the blocks served whose rows are all written, and the others dropped."""
@@ -107,6 +103,46 @@ class Writer:
                 self._meter.record_fault(error)
                 num_stored = 0
         return PutResult(num_stored, plan.num_skipped, plan.num_blocks - num_stored - plan.num_skipped)
+
+    # A write that ranks share. It stays open between calls, beside others.
+
+    def begin_shared(self, keys: Int64Array, offset: int, timeout_s: float, deadline_s: float) -> PutPlan:
+        plan = self.begin(keys, offset, list(range(len(self._owner.spec_bytes))), timeout_s, deadline_s)
+        now_s = self._session.now_s()
+        if plan.num_wanted:
+            self._open[plan.write_id] = self._session.keep_connection(), now_s + timeout_s
+        if now_s >= self._prune_at_s:
+            self._prune_at_s = now_s + _PRUNE_INTERVAL_S
+            for write_id, (_, until_s) in self._open.copy().items():
+                if until_s < now_s:
+                    self._open.pop(write_id, None)
+        return plan
+
+    def write_share(self, plan: PutPlan, indices: Int64Array, buffers: Buffers, deadline: Deadline) -> Receipt:
+        """Write some of the plan's rows."""
+        rows = plan.parts.rows[indices]
+        is_written = self.write(plan, rows, buffers, deadline)
+        num_failed = 0 if is_written is None else count_blocks(rows[~is_written])
+        receipt = Receipt(count_blocks(rows) - num_failed, num_failed, plan.write_id)
+        receipt.unreachable = tuple(self._session.reachability.unreachable)
+        if len(written := indices if is_written is None else indices[is_written]):
+            bits = np.zeros(written[-1] + 1 - written[0], np.bool_)
+            bits[written - written[0]] = True
+            receipt.first_row, receipt.written_bits = int(written[0]), np.packbits(bits).tobytes()
+        return receipt
+
+    def finish_shared(self, plan: PutPlan, receipts: list[Receipt], deadline_s: float) -> PutResult:
+        if receipts:
+            self._link.hear_from_ranks({address for receipt in receipts for address in receipt.unreachable})
+        is_written = np.zeros(len(plan.parts.rows), np.bool_)
+        for receipt in receipts:
+            bits = np.unpackbits(np.frombuffer(receipt.written_bits, np.uint8)).view(np.bool_)
+            share = is_written[receipt.first_row : receipt.first_row + len(bits)]
+            share |= bits[: len(share)]
+        try:
+            return self.finish(plan, None if is_written.all() else is_written, deadline_s)
+        finally:
+            self._open.pop(plan.write_id, None)
 
 
 def count_blocks(rows: Records) -> int:

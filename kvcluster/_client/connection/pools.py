@@ -17,9 +17,15 @@ if TYPE_CHECKING:
     from kvcluster._arena.arena import Arena
 
 _Result = TypeVar("_Result")
+# As long as the leader waits before it takes a pool for absent.
+SILENCE_S = 2.0
 _REMAP_INTERVAL_S = 1.0
 _WATCH_INTERVAL_S = 1.0
 _WATCH_CONNECT_TIMEOUT_S = 10.0
+
+
+class SilentPoolError(TimeoutError):
+    """A pool has left a new connection unanswered for `SILENCE_S`."""
 
 
 class PoolList(NamedTuple):
@@ -60,12 +66,13 @@ class Pools:
 
     def exchange(self, pool: m.PoolAddress, talk: Callable[[Connection], _Result], deadline_s: float) -> _Result:
         """Run `talk` on a connection of its own. It runs again if an idle connection turns out to be broken."""
-        idle = self._idle.get(pool.address, [])
+        # A rank may be told of a pool that is not on its own list.
+        idle = self._idle.setdefault(pool.address, [])
         while True:
             try:
                 connection, is_fresh = idle.pop(), False
             except IndexError:
-                connection, is_fresh = self._network.connect(pool.address, self._finder.secret, deadline_s), True
+                connection, is_fresh = self._connect(pool, deadline_s), True
             try:
                 result = talk(connection)
             except BaseException as error:
@@ -75,6 +82,15 @@ class Pools:
             else:
                 idle.append(connection)
                 return result
+
+    def _connect(self, pool: m.PoolAddress, deadline_s: float) -> Connection:
+        silent_at_s = self._network.now_s() + SILENCE_S
+        try:
+            return self._network.connect(pool.address, self._finder.secret, min(deadline_s, silent_at_s))
+        except TimeoutError:
+            if deadline_s < silent_at_s:
+                raise
+            raise SilentPoolError(f"no answer within {SILENCE_S:g} s") from None
 
     def mapping_of(self, pool: m.PoolAddress) -> Mapping | None:
         mapping = self._mappings.get(pool.pool_id)
@@ -105,7 +121,7 @@ class Pools:
 
     def drop_all(self) -> None:
         """Drop all connections and mappings. This takes no lock, because a fork may have copied it while held."""
-        self._idle, self._mappings, self._remap_at_s = {address: [] for address in self._idle}, {}, {}
+        self._idle, self._mappings, self._remap_at_s = {address: [] for address in list(self._idle)}, {}, {}
 
 
 class _MappingWatcher(NamedTuple):

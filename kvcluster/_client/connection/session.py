@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from kvcluster._client.connection.finder import Discover, LeaderFinder
 from kvcluster._client.connection.pools import PoolList, Pools
+from kvcluster._client.connection.reachability import Reachability
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.group_secrets import read_secret
 from kvcluster._core.settings.config import DEFAULT_GROUP
@@ -29,9 +30,17 @@ _SETTERS = (m.Register, m.Pin, m.SetGroup)
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
+class KeptConnection:
+    """Keeps a connection open, with the writes that were begun on it, for as long as this object lives."""
+
+    def __init__(self, connection: Connection | None) -> None:
+        self._connection = connection
+
+
 class _PerThread(threading.local):
     address: str | None = None
     connection: Connection | None = None
+    kept: "weakref.ref[KeptConnection] | None" = None
 
 
 class Session:
@@ -60,6 +69,7 @@ class Session:
         self._resolve = resolve if network is None else None
         self.finder = LeaderFinder(self.network, seeds, secret, discover, self._resolve)
         self.pools = Pools(self.network, self.finder)
+        self.reachability = Reachability(self)
         self.random = random.Random()
         self._thread = _PerThread()
 
@@ -146,11 +156,18 @@ class Session:
         return self.network.connect(address, self.finder.secret, deadline_s)
 
     def disconnect_thread(self) -> None:
-        """Close this thread's connection, which also ends the `Cache` write that it has open."""
+        """Close this thread's connection, which ends its `Cache` writes. One that is kept is only no longer used."""
         thread = self._thread
-        if thread.connection is not None:
+        if thread.connection is not None and not (thread.kept and thread.kept()):
             thread.connection.close()
-        thread.address = thread.connection = None
+        thread.address = thread.connection = thread.kept = None
+
+    def keep_connection(self) -> KeptConnection:
+        """Keep this thread's connection open, even if a later call on it fails or the thread ends."""
+        thread = self._thread
+        kept = (thread.kept and thread.kept()) or KeptConnection(thread.connection)
+        thread.kept = weakref.ref(kept)
+        return kept
 
     def _wait_to_retry(self, started_s: float, pause_s: float, deadline_s: float, was_answered: bool) -> None:
         finder = self.finder

@@ -9,7 +9,8 @@ from kvcluster._client.connection.session import Session
 from kvcluster._client.stub.locations import PartUri
 from kvcluster._client.transfer.buffers import Buffers
 from kvcluster._client.transfer.deadline import Deadline
-from kvcluster._client.transfer.transfers import BAD, Outcomes, Traffic, Transfer, compile_kernels
+from kvcluster._client.transfer.exchange import BAD, Outcomes, Traffic
+from kvcluster._client.transfer.transfers import Transfer, compile_kernels
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.types import Records
 from kvcluster._protocol import messages as m

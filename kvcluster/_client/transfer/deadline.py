@@ -7,8 +7,10 @@ from kvcluster._core.limits import MAX_WRITE_TIMEOUT_S
 
 # A request that moves at least this fast, over all its ranks, is never cut short.
 _MIN_BYTES_PER_S = 64 << 20
-# A transfer leaves this share of its call's timeout for telling the pools and the leader how far it got.
-_REPORTING_SHARE = 0.1
+# A transfer leaves time for telling the pools and the leader how far it got: a tenth of its call's timeout. Of a short
+# one it leaves up to a quarter, since a busy machine can hold up any message for milliseconds.
+_REPORTING_SHARE, _MAX_REPORTING_SHARE = 0.1, 0.25
+_MIN_REPORTING_S = 0.1
 
 
 def timeout_for(num_bytes: int, timeout_s: float) -> float:
@@ -19,11 +21,12 @@ def timeout_for(num_bytes: int, timeout_s: float) -> float:
 class Deadline:
     """Bytes must move by `at_s`, which progress puts off by up to `stall_s`. The whole call ends at `end_s`."""
 
-    __slots__ = ("_last_s", "_now_s", "_stall_s", "at_s", "end_s", "timeout_s")
+    __slots__ = ("_last_s", "_now_s", "_reporting_s", "_stall_s", "at_s", "end_s", "timeout_s")
 
     def __init__(self, now_s: Callable[[], float], timeout_s: float, end_s: float, stall_s: float = math.inf) -> None:
         self._now_s, self._stall_s, self.timeout_s, self.end_s = now_s, stall_s, timeout_s, end_s
-        self.at_s = self._last_s = end_s - _REPORTING_SHARE * timeout_s
+        self._reporting_s = max(_REPORTING_SHARE * timeout_s, min(_MAX_REPORTING_SHARE * timeout_s, _MIN_REPORTING_S))
+        self.at_s = self._last_s = end_s - self._reporting_s
         if stall_s < math.inf:
             self.note_progress()
 
@@ -48,4 +51,4 @@ class Deadline:
 
     def for_closing_s(self) -> float:
         """The deadline for a pool to confirm the bytes that it has got."""
-        return self.at_s + _REPORTING_SHARE / 2 * self.timeout_s
+        return self.at_s + self._reporting_s / 2
