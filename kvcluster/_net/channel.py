@@ -17,7 +17,6 @@ from kvcluster._core.errors import ClientErrorCode
 from kvcluster._core.group_secrets import ADMIN_CLAIM
 from kvcluster._core.limits import MAX_FRAME_BYTES
 from kvcluster._net.interfaces import Handler, Spans
-from kvcluster._net.polling import Polling, is_peer_on_this_core
 from kvcluster._net.sockets import send_all, transfer
 from kvcluster._protocol import handshake
 from kvcluster._protocol import messages as m
@@ -128,20 +127,16 @@ class SocketChannel:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
-    def on_event(self, event: int, polling: Polling | None, received: memoryview | None = None) -> None:
-        """`received` is what a step has read for this event. Begins polling if the peer may well send more soon."""
+    def on_event(self, event: int, received: memoryview | None = None) -> bool:
+        """`received` is what a step has read for this event. Returns whether the peer may well send more soon."""
         if self._is_streaming or self._is_closed:
-            return
+            return False
         if event & select.EPOLLOUT:
             self._on_writable()
-        if event != select.EPOLLOUT and not (self._is_closed or self._has_more):
-            last = self._handle(received)
-            if polling is not None and type(last) not in _PERIODIC and not self._is_closed:
-                if is_peer_on_this_core(self.socket):
-                    polling.end()
-                else:
-                    polling.begin()
+        may_read = event != select.EPOLLOUT and not (self._is_closed or self._has_more)
+        expects_more = may_read and type(self._handle(received)) not in _PERIODIC
         self._tell_if_idle()
+        return expects_more
 
     def resume(self) -> None:
         """Handle the frames that its last turn had no time for."""

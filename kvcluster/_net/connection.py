@@ -16,8 +16,8 @@ from kvcluster._core.errors import invalid_argument
 from kvcluster._core.limits import MAX_FRAME_BYTES
 from kvcluster._net.dns import open_connection
 from kvcluster._net.interfaces import Spans
-from kvcluster._net.polling import Polling, is_peer_on_this_core
-from kvcluster._net.sockets import prepare, send_all, transfer, wait_for
+from kvcluster._net.polling import Polling
+from kvcluster._net.sockets import prepare, send_all, transfer
 from kvcluster._protocol import handshake
 from kvcluster._protocol.frames import LENGTH, check_length, decode_body, encode_frame
 from kvcluster._protocol.messages import Message
@@ -25,6 +25,7 @@ from kvcluster._protocol.messages import Message
 _Result = TypeVar("_Result")
 _BUFFER_BYTES = 16 << 10
 _MAX_HELPER_THREADS = 16
+_LONGEST_SLEEP_S = 86400.0
 _open_connections: "weakref.WeakSet[SocketConnection]" = weakref.WeakSet()
 
 
@@ -35,7 +36,7 @@ class SocketConnection:
         self._poller.register(sock, select.POLLIN)
         self._usual_buffer = self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._num_buffered = 0
-        self._polling, self._is_worth_polling = Polling(), True
+        self._polling = Polling()
         _open_connections.add(self)
 
     def shake_hands(self, secret: str, deadline_s: float) -> None:
@@ -92,14 +93,11 @@ class SocketConnection:
             larger = memoryview(bytearray(num_bytes))
             larger[: self._num_buffered] = self._buffer[: self._num_buffered]
             self._buffer = larger
-        is_readable, polling = self._poller.poll, self._polling
+        poll = self._poller.poll
         while self._num_buffered < num_bytes:
-            if self._is_worth_polling:
-                polling.begin()
-            else:
-                polling.end()
-            while not is_readable(0):
-                if not polling.pause() and not wait_for(self._socket, select.POLLIN, deadline_s):
+            if not self._polling.poll(poll):
+                remaining_s = deadline_s - time.monotonic()
+                if not poll(1000 * min(remaining_s, _LONGEST_SLEEP_S) if remaining_s > 0 else 0):
                     return False
             try:
                 num_received = self._socket.recv_into(self._buffer[self._num_buffered :])
@@ -108,7 +106,6 @@ class SocketConnection:
             if not num_received:
                 raise ConnectionResetError("the peer closed the connection")
             self._num_buffered += num_received
-            self._is_worth_polling = not is_peer_on_this_core(self._socket)
         return True
 
     def _consume(self, num_bytes: int) -> None:

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -155,28 +156,29 @@ class SocketReactor:
     def _serve(self) -> None:
         callbacks, unfinished, handler, clock = self._callbacks, self._unfinished, self.handler, time.monotonic
         open_step = handler.open_step if isinstance(handler, HandlerWithStep) else None
-        # A step polls by itself.
-        polling = None if open_step else Polling()
+        poll, polling = partial(self.epoll.poll, maxevents=MAX_EVENTS), Polling()
         events: deque[_Event] = deque()
-        tick_at_s, has_work = 0.0, False
+        tick_at_s, has_work, expects_more = 0.0, False, False
         while not self._is_stopping:
             now_s = clock()
             if now_s >= tick_at_s:
                 tick_at_s, has_work = now_s + TICK_S, True
                 self._tick(now_s)
             if not events:
-                timeout_s = 0.0 if has_work or unfinished or (polling and polling.pause()) else tick_at_s - now_s
+                timeout_s = 0.0 if has_work or unfinished else tick_at_s - now_s
                 if open_step and (step := open_step()):
                     self._run_step(step, timeout_s, events)
                     has_work = True
                 else:
-                    for descriptor, event in self.epoll.poll(timeout_s, MAX_EVENTS):
+                    found = polling.poll(poll) if expects_more and timeout_s else []
+                    for descriptor, event in found or poll(timeout_s):
                         self._take_event(descriptor, event, None, events)
+                expects_more &= not timeout_s
             if events or callbacks or unfinished or has_work:
                 pass_end_s = clock() + _PASS_S
                 while events:
                     channel, event, received = events.popleft()
-                    channel.on_event(event, polling, received)
+                    expects_more |= channel.on_event(event, received)
                     if events and clock() > pass_end_s:
                         break
                 for _ in range(len(callbacks)):

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 
 from kvcluster._core.kernels import i64, subroutine
+from kvcluster._net.polling import LONGEST_REST_WAITS
 from kvcluster._net.step_sockets import EVENT_WORDS, MAX_DESCRIPTORS, MAX_EVENTS, MAX_REQUEST_BYTES, StepSockets
 
 _INT, _LONG, _ADDRESS = numba.int32, numba.int64, numba.uintp
@@ -24,7 +25,6 @@ _MONOTONIC, _WALL = time.CLOCK_MONOTONIC, time.CLOCK_REALTIME
 
 # About what falling asleep and being woken costs, so a poll that succeeds has cost no more than it has saved.
 _POLL_S = 50e-6
-_LONGEST_REST_WAITS = 256
 
 
 @subroutine
@@ -53,19 +53,21 @@ def _wait_for_events(sockets: StepSockets, timeout_ms: int) -> int:
 
 @subroutine
 def _wait(sockets: StepSockets) -> None:
-    """Polling helps only a lone caller whose calls follow each other. After each miss it rests twice as long."""
+    """Polling helps only a lone caller whose calls follow each other. It rests as `Polling` does."""
     loop, started_s = sockets.loop[0], now_s(sockets)
     if loop.has_one_caller and started_s < loop.until_s:
         loop.has_one_caller = False
         if loop.num_resting_waits:
             loop.num_resting_waits -= 1
+        elif _wait_for_events(sockets, 0):
+            return
         else:
             while now_s(sockets) < started_s + _POLL_S:
                 if _wait_for_events(sockets, 0):
                     loop.next_rest_waits >>= 1
                     return
             loop.num_resting_waits = loop.next_rest_waits
-            loop.next_rest_waits = min(2 * loop.next_rest_waits + 1, _LONGEST_REST_WAITS)
+            loop.next_rest_waits = min(2 * loop.next_rest_waits + 1, LONGEST_REST_WAITS)
     _wait_for_events(sockets, max(0, math.ceil(1000 * (loop.until_s - started_s))))
 
 

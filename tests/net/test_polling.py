@@ -1,56 +1,35 @@
-import os
-import socket
-
 import pytest
 
-from kvcluster._net.polling import Balance, Polling, is_peer_on_this_core
+from kvcluster._net.polling import Polling
 
 
 class Core:
     """A fake clock, on which each offer of the core takes `pause_s`."""
 
-    def __init__(self, num_connections):
-        self.now_s, self.pause_s, balance = 1.0, 0.0, Balance()
-        self._pollings = [Polling(balance, lambda: self.now_s, self._pause) for _ in range(num_connections)]
+    def __init__(self):
+        self.now_s, self.pause_s = 1.0, 0.0
+        self._polling = Polling(lambda: self.now_s, self._pause)
 
     def _pause(self):
         self.now_s += self.pause_s
 
-    def num_polled(self, num_waits, pause_s, gap_s=0.01):
+    def num_polled(self, num_waits, pause_s=1e-6, reply_s=30e-6):
         self.pause_s, count = pause_s, 0
-        for wait in range(num_waits):
-            polling = self._pollings[wait % len(self._pollings)]
-            polling.begin()
-            count += polling.pause()
-            self.now_s += gap_s
+        for _ in range(num_waits):
+            started_s = self.now_s
+            self._polling.poll(lambda _, due_s=started_s + reply_s: ["reply"] * (self.now_s >= due_s))
+            count += self.now_s > started_s
         return count
 
 
-def test_polling_all_but_stops_on_a_busy_core_however_rare_the_calls_and_resumes_on_a_free_one():
-    core = Core(num_connections=8)
-    assert core.num_polled(2000, pause_s=3e-3) < 30
-    assert core.num_polled(2000, pause_s=1e-6) >= 1800
+@pytest.mark.parametrize("in_vain", [{"pause_s": 3e-3}, {"pause_s": 40e-6}, {"reply_s": 1e-3}])
+def test_polling_all_but_stops_on_a_busy_core_or_for_slow_replies_and_resumes_when_it_pays(in_vain):
+    core = Core()
+    assert core.num_polled(2000, **in_vain) < 20
+    assert core.num_polled(2000) >= 1700
 
 
 def test_a_rare_long_pause_does_not_stop_polling():
-    core = Core(num_connections=1)
+    core = Core()
     for _ in range(50):
-        assert core.num_polled(1, pause_s=3e-3, gap_s=0) + core.num_polled(200, pause_s=1e-6, gap_s=0) == 201
-
-
-def test_a_sender_on_the_same_core_is_noticed():
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        pytest.skip("needs two cores")
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as sender:
-        receiver = listener.accept()[0]
-        try:
-            os.sched_setaffinity(0, cores[:1])
-            sender.sendall(b"x")
-            assert receiver.recv(1) == b"x"
-            assert is_peer_on_this_core(receiver)
-            os.sched_setaffinity(0, cores[1:2])
-            assert not is_peer_on_this_core(receiver)
-        finally:
-            os.sched_setaffinity(0, cores)
-            receiver.close()
+        assert core.num_polled(1, pause_s=3e-3) + core.num_polled(20) == 21
