@@ -14,8 +14,8 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
 from vllm.logger import init_logger
 
+from kvcluster._client.connection.pools import PoolList
 from kvcluster._client.stub.stub import Stub
-from kvcluster.integrations._vllm.backlogs import BATCH_TOKENS
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.origins import Origins
 from kvcluster.integrations._vllm.content.provenance import Provenance
@@ -48,6 +48,7 @@ plugin.register()
 @dataclass
 class _Hello(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     greeting: Greeting
+    node_id: str
 
 
 @dataclass
@@ -60,9 +61,16 @@ class _Report(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     outcomes: list[Outcome]
     verdicts: list[Verdict]
     greetings: list[Greeting]
+    # By a rank's token, the node of the pool beside it.
+    node_ids: dict[str, str]
 
     def aggregate(self, other: "_Report") -> "_Report":
-        return _Report(self.outcomes + other.outcomes, self.verdicts + other.verdicts, self.greetings + other.greetings)
+        return _Report(
+            self.outcomes + other.outcomes,
+            self.verdicts + other.verdicts,
+            self.greetings + other.greetings,
+            self.node_ids | other.node_ids,
+        )
 
 
 class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -119,13 +127,14 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
             loads=transfer.is_kv_consumer and not reason,
             saves=transfer.is_kv_producer and not reason,
             drops_last_block=config.speculative_config is not None,
-            batch_tokens=BATCH_TOKENS if _steps_while_idle() else 0,
+            steps_while_idle=_steps_while_idle(),
             is_in_multi_connector=self._is_in_multi_connector,
         )
         if self._own_role.loads:
             policies.make_loads_safe(config)
         self._roster, self._lookups = Roster(config.parallel_config.world_size), Lookups()
         self._unsent_identity: Identity | None = None
+        self._sent_pools: PoolList | None = None
         self._reachable_model: ReachableModel | None = None
         self._is_watching = False
         self._stub: Stub = self._settings.connect()
@@ -140,7 +149,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         super().bind_kv_cache_manager(kv_cache_manager)
         config, settings = self._vllm_config, self._settings
         self._geometry = geometry = Geometry(kv_cache_manager)
-        self._ledger = Ledger(geometry, config.parallel_config.world_size)
+        self._ledger = Ledger(geometry, config.parallel_config.world_size, self._lookups, settings.transfer_timeout_s)
         # Encoder outputs from another engine are of unknown content.
         encodes_own_media = not getattr(config.ec_transfer_config, "is_ec_consumer", False)
         origins = Origins(settings.weights_version_file, config.lora_config, encodes_own_media)
@@ -158,7 +167,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Place, Any]) -> None:
         # In vLLM 0.32, `MultiConnector` gives each of its connectors the handshake of the first that has one.
-        greetings = [hello.greeting._replace(place=at) for at, hello in metadata.items() if isinstance(hello, _Hello)]
+        hellos = {at: hello for at, hello in metadata.items() if isinstance(hello, _Hello)}
+        greetings = [hello.greeting._replace(place=at) for at, hello in hellos.items()]
+        self._note_nodes({hello.greeting.rank.token: hello.node_id for hello in hellos.values()})
         if 0 < len(greetings) < (num_ranks := self._vllm_config.parallel_config.world_size):
             raise unsupported(f"only {len(greetings)} of its {num_ranks} ranks report to this scheduler")
         if (identity := self._identify(greetings)) is not None:
@@ -168,6 +179,10 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         else:
             prepare_for_instance(self._stub, self._group)
             _log.info("kvcluster: requests miss until every rank has reported the fingerprint of its weights")
+
+    def _note_nodes(self, node_ids: dict[str, str]) -> None:
+        if node_ids:
+            self._lookups.prefer_node(self._roster.main_node(node_ids))
 
     def _identify(self, greetings: list[Greeting]) -> Identity | None:
         """The instance, if these greetings were the last that it needed."""
@@ -197,10 +212,13 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         if self._reachable_model is not None and not self._reachable_model.check_step(bool(step.loads or step.saves)):
             step.loads, step.saves = [job.voided() for job in step.loads], [job.voided() for job in step.saves]
         step.identity, self._unsent_identity = self._unsent_identity, None
+        if (pools := self._stub.shared_session.pools.current) is not self._sent_pools and pools.by_number:
+            step.pools = self._sent_pools = pools
         return _Orders(step)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if isinstance(report := connector_output.kv_connector_worker_meta, _Report):
+            self._note_nodes(report.node_ids)
             self._ledger.record(report.outcomes)
             self._plans.record_report(report.verdicts)
             if (identity := self._identify(report.greetings)) is not None:
@@ -242,6 +260,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._unbegun_step: Step | None = None
         self._unchecked_claims: set[Claim] = set()
         self._num_passes = 0
+        self._unsent_node_id: str | None = None
         # In vLLM 0.32, `MultiConnector` passes on one handshake, which must be left to a connector such as NIXL's.
         self._shakes_hands = not self._is_in_multi_connector or hasattr(
             multi_connector, "MultiKVConnectorHandshakeMetadata"
@@ -271,7 +290,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def get_handshake_metadata(self) -> _Hello | None:
         futures.wait([self._weights], _WEIGHTS_WAIT_S)
-        return _Hello(self._greet()) if self._shakes_hands else None
+        self._unsent_node_id = self._moves.find_node()
+        return _Hello(self._greet(), self._unsent_node_id) if self._shakes_hands else None
 
     def _greet(self) -> Greeting:
         rank, place = self._moves.rank, None if self._shakes_hands else _own_place()
@@ -289,6 +309,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._has_identity |= step.identity is not None
         self._unchecked_claims.update(step.claims)
         self._num_passes = step.num_passes
+        if step.pools is not None:
+            self._unsent_node_id = self._moves.find_node(step.pools)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._begin_step()
@@ -329,7 +351,10 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
             verdicts.append(Verdict(self._moves.rank.token, self._num_passes, wrong))
             self._unchecked_claims.clear()
         greetings = [] if self._has_identity else [self._greet()]
-        return _Report(outcomes, verdicts, greetings) if outcomes or verdicts or greetings else None
+        node_ids = {} if self._unsent_node_id is None else {self._moves.rank.token: self._unsent_node_id}
+        self._unsent_node_id = None
+        report = _Report(outcomes, verdicts, greetings, node_ids)
+        return report if outcomes or verdicts or greetings or node_ids else None
 
 
 def _checked_load(job: Job) -> Job:

@@ -1,6 +1,7 @@
 """One rank of an engine without vLLM: layers of random pages, the connector's mover, and a model that keeps busy."""
 
 import contextlib
+import itertools
 import secrets
 
 import numpy as np
@@ -12,6 +13,8 @@ from kvcluster.integrations._vllm.mover import Mover
 from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.settings import Settings
 from tests.integrations.vllm.fakes import make_config
+
+_numbers = itertools.count()
 
 
 def random_layers(device, num_layers, num_pages, page_bytes):
@@ -29,17 +32,20 @@ class Rank(contextlib.AbstractContextManager):
         self._mover = Mover(settings, [pages], {"test": secrets.token_hex(8)}, is_staged=True)
         identity = identify(make_config(), "default", 4, [1], {(0, 0): self._mover.rank})
         self._mover.begin_step(Step([], [], identity, True, 0))
+        self._scheduler, self._plans = identity.open(cluster.stub, moves_blocks=False), {}
 
     def __exit__(self, *_):
         self._mover.close()
 
     def begin(self, loads=(), saves=()):
         """Each job is a chain's number and its pages. It begins behind what the current stream has been given."""
-
-        def jobs(pairs):
-            return [Job(0, "", (n << 32) + np.arange(len(pages)), 0, [np.array(pages)[:, None]]) for n, pages in pairs]
-
-        self._mover.begin_step(step := Step(jobs(loads), jobs(saves), None, False, 0))
+        step = Step([], [], None, False, 0)
+        for job in map(_job, loads):
+            step.loads.append(job._replace(found=(self._scheduler.find(job.keys),)))
+        for job in map(_job, saves):
+            step.plans[job.number] = self._plans[job.number] = self._scheduler.begin_put(job.keys)
+            step.saves.append(job._replace(write_number=job.number))
+        self._mover.begin_step(step)
         self._mover.end_step(step)
 
     def finish(self):
@@ -47,7 +53,16 @@ class Rank(contextlib.AbstractContextManager):
         with self._mover._changed:
             assert self._mover._changed.wait_for(lambda: not self._mover._num_open, 120)
         self._mover.collect()
-        return sum(outcome.num_moved for outcome in self._mover.take_outcomes())
+        outcomes = self._mover.take_outcomes()
+        for outcome in outcomes:
+            if (plan := self._plans.pop(outcome.job_number, None)) is not None:
+                self._scheduler.finish_put(plan, outcome.receipts)
+        return sum(outcome.num_moved for outcome in outcomes)
+
+
+def _job(chain_and_pages):
+    chain, pages = chain_and_pages
+    return Job(next(_numbers), "", (chain << 32) + np.arange(len(pages)), 0, [np.array(pages)[:, None]])
 
 
 class Model:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kvcluster._client.cache.cache import ConnectorCache
+from kvcluster import Cache
 from kvcluster.worker import PrefixTree, TreeStorage
 from tests.events.support import BLOCK_BYTES, PublishedCluster, get, put, total
 from tests.harness import MODEL, blocks_for
@@ -17,7 +17,7 @@ def cluster():
 
 
 def connector_cache(cluster):
-    return ConnectorCache(cluster.stub, "instance", 4, {"kv": BLOCK_BYTES}, MODEL)
+    return Cache(cluster.stub, "instance", 4, {"kv": BLOCK_BYTES}, MODEL)
 
 
 def hit_tokens(cluster, num_queries):
@@ -45,6 +45,17 @@ def test_hits_that_an_engine_does_not_load_earn_nothing(cluster):
     cluster.wait_for_metric(60 - 32, "miss_tokens_total")
 
 
+@pytest.mark.parametrize("offset", [4, 5])
+def test_opening_a_write_can_count_its_request(cluster, offset):
+    cache, keys = connector_cache(cluster), np.arange(1, 6)
+    put(cache, keys[:4])
+    cache.finish_put(cache.begin_put(keys, offset, usage=(1, 3, 22)), [])
+    assert hit_tokens(cluster, 1) == (4, 12)
+    cluster.wait_for_metric(22 - 16, "miss_tokens_total")
+    with pytest.raises(ValueError, match="num_loaded must be from 0"):
+        cache.begin_put(keys, offset, usage=(1, -1, 22))
+
+
 def test_a_connectors_failed_load_lowers_the_hit_rate_once(cluster):
     cache, keys = connector_cache(cluster), np.arange(1, 4)
     put(cache, keys)
@@ -52,7 +63,7 @@ def test_a_connectors_failed_load_lowers_the_hit_rate_once(cluster):
         arena.seek(arena.read().index(blocks_for([2], BLOCK_BYTES).tobytes()))
         arena.write(b"damaged!")
     assert cache.match(keys, is_repeat=True) == 3
-    assert get(cache, keys, is_repeat=True) == 1
+    assert cache.read(cache.find(keys, is_repeat=True), np.empty((3, BLOCK_BYTES), np.uint8)) == 1
     cache.count_request(keys, 0, 1, 12)
     cluster.wait_for_metric(2, "client_blocks_total", outcome="failed_load")
     assert hit_tokens(cluster, 1) == (0, 4)

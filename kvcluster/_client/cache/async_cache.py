@@ -113,8 +113,18 @@ class AsyncCache:
         call = functools.partial(self._cache.count_request, keys, offset, num_loaded, num_tokens)
         await self._on_thread(call, lambda: None)
 
-    async def begin_put(self, keys: Integers, offset: int = 0, *, timeout_s: float | None = None) -> PutPlan:
-        call = functools.partial(self._cache.begin_put, keys, offset, timeout_s=timeout_s)
+    def prefer_node(self, node_id: str) -> None:
+        self._cache.prefer_node(node_id)
+
+    async def begin_put(
+        self,
+        keys: Integers,
+        offset: int = 0,
+        *,
+        timeout_s: float | None = None,
+        usage: tuple[int, int, int] | None = None,
+    ) -> PutPlan:
+        call = functools.partial(self._cache.begin_put, keys, offset, timeout_s=timeout_s, usage=usage)
         return await self._on_thread(
             call, lambda: PutPlan(offset, len(keys) - offset, 0, 0, "", Parts(self._cache.owner))
         )

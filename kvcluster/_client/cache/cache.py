@@ -9,7 +9,7 @@ from kvcluster._client.cache.link import Link
 from kvcluster._client.cache.meter import Counters, Meter
 from kvcluster._client.cache.plans import Found, Owner, PutPlan, Receipt
 from kvcluster._client.cache.reader import Reader
-from kvcluster._client.cache.writer import Writer, count_blocks
+from kvcluster._client.cache.writer import Usage, Writer, count_blocks
 from kvcluster._client.instances import check_integer, check_text, define_instance
 from kvcluster._client.stub.stub import Stub
 from kvcluster._client.transfer.buffers import Buffers, count_buffers
@@ -37,8 +37,6 @@ class Cache(Closing):
     It can be shared between threads, and pickled. It raises only `ValueError` and `TypeError`, for the caller's own
     mistakes. Any fault of the cluster is a miss or a failed put, and is logged and counted in `counters`.
     """
-
-    _COUNTS_HITS_EARLY = True
 
     def __init__(
         self,
@@ -71,7 +69,7 @@ class Cache(Closing):
         self._all_specs, self._block_bytes = list(range(len(self._spec_bytes))), sum(self._spec_bytes.values())
         self.owner = Owner(instance_id, tuple(self._spec_bytes.values()))
         self._link = link = Link(self._session, definition, self._node_id, shared_memory)
-        self.meter = Meter(link, self.counters, self._COUNTS_HITS_EARLY)
+        self.meter = Meter(link, self.counters)
         self._reader = Reader(link, self.owner, self.meter, self.counters)
         self._writer = Writer(link, self.owner, self.meter, self.counters)
         compile_kernels()
@@ -227,23 +225,31 @@ class Cache(Closing):
 
     def count_request(self, keys: Integers, offset: int, num_loaded: int, num_tokens: int) -> None:
         """Count a request whose look-ups were repeats. Its engine had `offset` blocks, and loaded `num_loaded` more."""
-        offset = check_integer(offset, "offset")
-        query = _query(checked_keys(keys, offset), offset, num_tokens, is_repeat=False)
-        query.num_loaded = check_integer(num_loaded, "num_loaded")
-        if not 0 <= query.num_loaded <= limits.MAX_KEYS_PER_CALL:
-            raise ValueError(f"num_loaded must be from 0 to {limits.MAX_KEYS_PER_CALL}, got {num_loaded}")
-        self._match(query)
+        self._match(_usage_query(checked_keys(keys), offset, num_loaded, num_tokens))
 
-    def begin_put(self, keys: Integers, offset: int = 0, *, timeout_s: float | None = None) -> PutPlan:
+    def prefer_node(self, node_id: str) -> None:
+        """From now on, act as if this had been the `node_id`. A scheduler names the node of its ranks."""
+        self._node_id = self._link.given_node_id = check_text(node_id, "node_id")
+
+    def begin_put(
+        self, keys: Integers, offset: int = 0, *, timeout_s: float | None = None, usage: Usage | None = None
+    ) -> PutPlan:
         """Open a write of every spec of the blocks of `keys[offset:]` that are not cached yet.
 
         Unless `finish_put` comes within `timeout_s`, which by default grows with its size, the write is dropped.
+        `usage` has the three numbers of `count_request`, which this call then stands for.
         """
         offset = check_integer(offset, "offset")
         all_keys = checked_keys(keys, offset, len(self._all_specs))
         if timeout_s is None:
             timeout_s = timeout_for((len(all_keys) - offset) * self._block_bytes, self.call_timeout_s)
-        return self._writer.begin_shared(all_keys, offset, _checked_timeout(timeout_s), self._deadline_s())
+        timeout_s = _checked_timeout(timeout_s)
+        if usage is not None:
+            query = _usage_query(all_keys, *usage)
+            usage = int(query.mask), query.num_loaded or 0, query.num_tokens
+            if offset == len(all_keys):
+                self._match(query)
+        return self._writer.begin_shared(all_keys, offset, timeout_s, self._deadline_s(), usage)
 
     def write(self, plan: PutPlan, blocks: Any, start: int | None = None) -> Receipt:
         """Write the specs that `blocks` names, for the blocks from position `start` of the keys on.
@@ -317,12 +323,6 @@ class Cache(Closing):
         return Deadline.of_progress(self._session.now_s, self.call_timeout_s, num_blocks * self._block_bytes)
 
 
-class ConnectorCache(Cache):
-    """A `Cache` whose `match` and `get` calls are all repeats, so that a failed load is not taken back."""
-
-    _COUNTS_HITS_EARLY = False
-
-
 def checked_keys(keys: Integers, offset: int = 0, num_specs: int = 1) -> Int64Array:
     all_keys = as_int64(keys, "keys")
     check_num_keys(len(all_keys))
@@ -339,6 +339,15 @@ def _query(keys: Int64Array, offset: int, num_tokens: int, is_repeat: bool) -> m
     if not 0 <= num_tokens <= limits.MAX_PROMPT_TOKENS:
         raise ValueError(f"num_tokens must be from 0 to {limits.MAX_PROMPT_TOKENS}, got {num_tokens}")
     return m.Query(keys=blob(keys), num_tokens=num_tokens, mask=offset, is_repeat=bool(is_repeat))
+
+
+def _usage_query(keys: Int64Array, offset: int, num_loaded: int, num_tokens: int) -> m.Query:
+    offset = check_integer(offset, "offset")
+    query = _query(checked_keys(keys, offset), offset, num_tokens, is_repeat=False)
+    query.num_loaded = check_integer(num_loaded, "num_loaded")
+    if not 0 <= query.num_loaded <= limits.MAX_KEYS_PER_CALL:
+        raise ValueError(f"num_loaded must be from 0 to {limits.MAX_KEYS_PER_CALL}, got {num_loaded}")
+    return query
 
 
 def _checked_timeout(timeout_s: float) -> float:

@@ -24,7 +24,7 @@ class Link:
         # The leader has another id for it if the admin secret joins an instance that a group's secret has registered.
         self.registered_id = definition.instance_id
         self.key_hash = "sha256"
-        self._node_id, self._may_map = node_id, may_map
+        self.given_node_id, self._may_map = node_id, may_map
         self._uid: int | None = None
         self._retry_at_s: float | None = None
         # The addresses that the ranks could not reach at their last write. A scheduler itself never tries a pool.
@@ -34,10 +34,10 @@ class Link:
     @property
     def node_id(self) -> str:
         """The node whose pool this client prefers."""
-        return self.session.pools.current.own_node_id if self._node_id is None else self._node_id
+        return self.session.pools.current.own_node_id if self.given_node_id is None else self.given_node_id
 
     def may_map(self, pool: m.PoolAddress) -> bool:
-        return self._may_map and self._node_id in (None, pool.node_id)
+        return self._may_map and self.given_node_id in (None, pool.node_id)
 
     def hear_from_ranks(self, unreachable: Collection[str]) -> None:
         self._unreachable_for_ranks, self._ranks_heard_s = frozenset(unreachable), self.session.now_s()

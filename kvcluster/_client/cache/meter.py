@@ -32,12 +32,11 @@ class Counters(Traffic):
 class Meter:
     """Counts a `Cache`'s calls. About once a second, a call sends the counts to the leader, which does not reply.
 
-    With `counts_hits_early`, a hit is counted when it is looked up, so one that then fails to load is taken back.
+    A hit that was counted when it was looked up, and then fails to load, is taken back.
     """
 
-    def __init__(self, link: Link, counters: Counters, counts_hits_early: bool) -> None:
+    def __init__(self, link: Link, counters: Counters) -> None:
         self._link, self._session, self._block_size = link, link.session, link.definition.block_size
-        self._counts_hits_early = counts_hits_early
         self._tally = tally = Tally()
         self._match_timer, self._get_timer, self._put_timer = (
             tally.timer(metric.CLIENT_SECONDS, call) for call in ("match", "get", "put")
@@ -78,7 +77,7 @@ class Meter:
         if query.num_matched is not None:
             # Blocks may have gone between the `match` and now.
             num_promised = max(num_located, min(query.num_matched, len(query.keys) // 8) - int(query.mask))
-        self.record_read(num_promised, num_loaded, self._counts_hits_early and 0 in (query.specs or ()), started_s)
+        self.record_read(num_promised, num_loaded, 0 in (query.specs or ()), started_s)
 
     def record_read(self, num_promised: int, num_loaded: int, takes_hits_back: bool, started_s: float) -> None:
         """With `takes_hits_back`, the promised blocks have been counted as hits, and this rank speaks for all."""

@@ -17,6 +17,8 @@ from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import array, blob
 
 _PRUNE_INTERVAL_S = 1.0
+# A request's blocks that its engine had, those that it loaded, and its tokens.
+Usage = tuple[int, int, int]
 
 
 class Writer:
@@ -32,7 +34,15 @@ class Writer:
     def let_go(self) -> None:
         self._open.clear()
 
-    def begin(self, keys: Int64Array, offset: int, specs: list[int], timeout_s: float, deadline_s: float) -> PutPlan:
+    def begin(
+        self,
+        keys: Int64Array,
+        offset: int,
+        specs: list[int],
+        timeout_s: float,
+        deadline_s: float,
+        usage: Usage | None = None,
+    ) -> PutPlan:
         """Open a write, which the leader drops after `timeout_s` or with this thread's connection."""
         session, num_blocks = self._session, len(keys) - offset
         if not num_blocks:
@@ -48,11 +58,14 @@ class Writer:
             specs=specs,
             offset=offset,
             avoided_pools=[pool.pool_id for pool in avoided],
+            usage=usage,
         )
         try:
             reply = self._link.call(start, m.Located, deadline_s)
         except KVClusterError as error:
             self._meter.record_fault(error)
+            if usage is not None:
+                self._meter.record_timeout(m.Query(keys=start.keys, mask=usage[0], num_tokens=usage[2]))
             return PutPlan(offset, num_blocks, 0, 0, write_id, Parts(self._owner))
         rows, pools = array(reply.rows, ROW), session.pools.list_for(known, reply).by_number
         if reply.num_unplaced:
@@ -106,8 +119,10 @@ class Writer:
 
     # A write that ranks share. It stays open between calls, beside others.
 
-    def begin_shared(self, keys: Int64Array, offset: int, timeout_s: float, deadline_s: float) -> PutPlan:
-        plan = self.begin(keys, offset, list(range(len(self._owner.spec_bytes))), timeout_s, deadline_s)
+    def begin_shared(
+        self, keys: Int64Array, offset: int, timeout_s: float, deadline_s: float, usage: Usage | None
+    ) -> PutPlan:
+        plan = self.begin(keys, offset, list(range(len(self._owner.spec_bytes))), timeout_s, deadline_s, usage)
         now_s = self._session.now_s()
         if plan.num_wanted:
             self._open[plan.write_id] = self._session.keep_connection(), now_s + timeout_s

@@ -15,7 +15,7 @@ from kvcluster._core.types import ModelDeployment
 from kvcluster.integrations._hf_config import without_local_fields
 
 if TYPE_CHECKING:
-    from kvcluster._client.cache.cache import ConnectorCache
+    from kvcluster._client.cache.cache import Cache
 
 # The version of the keys' recipe and of the order of a block's bytes.
 _FORMAT = 2
@@ -50,11 +50,11 @@ class Identity:
     # For each rank's token, the spec of each cache group that it has layers of.
     specs_by_token: dict[str, dict[int, str]]
 
-    def open(self, stub: Stub, moves_blocks: bool = True) -> "ConnectorCache":
+    def open(self, stub: Stub, moves_blocks: bool = True) -> "Cache":
         """A cache that only looks blocks up need not map the pools' memory."""
-        from kvcluster._client.cache.cache import ConnectorCache  # This loads numba.
+        from kvcluster._client.cache.cache import Cache  # This loads numba.
 
-        return ConnectorCache(
+        return Cache(
             stub, self.instance_id, self.block_size, self.specs, self.model, self.group, shared_memory=moves_blocks
         )
 

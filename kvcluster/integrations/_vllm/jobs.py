@@ -5,11 +5,17 @@ the groups' sizes differ: then a block is several pages of some groups.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.identity import Identity
+
+if TYPE_CHECKING:
+    from kvcluster._client.cache.plans import Found, PutPlan, Receipt
+    from kvcluster._client.connection.pools import PoolList
 
 # In place of a page that has left its sliding window.
 NO_PAGE = -1
@@ -27,6 +33,10 @@ class Job(NamedTuple):
     follows_gap: bool = False
     # The adapter that the keys name.
     claim: Claim | None = None
+    # Where a load's blocks are: in one piece, unless they have more rows than a reply can hold.
+    found: "tuple[Found, ...]" = ()
+    # The write that a save fills. Without one, each rank puts its own part.
+    write_number: int | None = None
 
     @property
     def num_blocks(self) -> int:
@@ -34,7 +44,7 @@ class Job(NamedTuple):
 
     def voided(self) -> "Job":
         """A job with no keys moves nothing, and fails."""
-        return self._replace(keys=self.keys[:0], start=0)
+        return self._replace(keys=self.keys[:0], start=0, found=())
 
     @property
     def may_end_early(self) -> bool:
@@ -43,11 +53,14 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """One rank's result, in blocks. The rest of a save was there already."""
+    """One rank's result, in blocks. The rest of a save was not wanted."""
 
     job_number: int
     num_moved: int
     num_failed: int
+    receipts: "tuple[Receipt, ...]" = ()
+    # The rank has not finished a pass, so it saves nothing any more.
+    is_refused: bool = False
 
 
 class Verdict(NamedTuple):
@@ -70,3 +83,13 @@ class Step:
     num_passes: int
     # The adapters that this pass is thought to run with.
     claims: list[Claim] = field(default_factory=list)
+    # A write's plan travels once, with its first save, and the ranks keep it until the write has ended.
+    plans: "dict[int, PutPlan]" = field(default_factory=dict)
+    ended_writes: list[int] = field(default_factory=list)
+    # Sent when they have changed. Each rank then reports which of them is on its node.
+    pools: "PoolList | None" = None
+
+
+def num_blocks_before_window(table: Int64Array) -> int:
+    """The leading blocks that have wholly left the window, which a load passes over."""
+    return int(np.count_nonzero(table[:, -1] == NO_PAGE))

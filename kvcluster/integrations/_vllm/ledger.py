@@ -1,15 +1,24 @@
-"""The scheduler's record of the jobs that are with the workers, and its counters."""
+"""The scheduler's record of the jobs that wait for the leader or are with the workers, and its counters."""
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kvcluster._core.limits import MAX_PARTS_PER_CALL
 from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.geometry import Geometry
-from kvcluster.integrations._vllm.jobs import Job, Outcome, Verdict
+from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, num_blocks_before_window
+from kvcluster.integrations._vllm.lookups import Lookups
+from kvcluster.integrations._vllm.saves.chunks import Chunks
+from kvcluster.integrations._vllm.saves.writes import Writes
+
+if TYPE_CHECKING:
+    from kvcluster._client.cache.plans import Found
 
 COUNTERS = {
     "lookups": "Requests that were looked up in kvcluster.",
@@ -20,93 +29,99 @@ COUNTERS = {
     "saved_tokens": "Tokens whose KV was stored in kvcluster.",
     "unsaved_tokens": "Tokens whose KV could not be stored in kvcluster.",
 }
-# Saves may hold this share of vLLM's cache. Further blocks wait, for as long as their request runs.
-MAX_HELD_SHARE = 0.5
+
+
+class _UnsentLoad(NamedTuple):
+    job: Job
+    rows: "Future[tuple[Found, ...]]"
+    answer_by_s: float
 
 
 @dataclass(slots=True)
-class _Open:
+class _Load:
     num_blocks: int
-    # None for a load, whose pages vLLM holds.
-    held: list[Any] | None
     outcomes: list[Outcome] = field(default_factory=list)
 
 
 class Ledger:
-    def __init__(self, geometry: Geometry, num_ranks: int) -> None:
-        self._geometry, self._num_ranks = geometry, num_ranks
+    def __init__(
+        self,
+        geometry: Geometry,
+        num_ranks: int,
+        lookups: Lookups,
+        timeout_s: float,
+        now_s: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`timeout_s` is how long a job waits for the leader."""
+        self._geometry, self._num_ranks, self._lookups = geometry, num_ranks, lookups
+        self._timeout_s, self._now_s = timeout_s, now_s
         self._numbers = itertools.count()
-        self._open: dict[int, _Open] = {}
-        self._loads: list[Job] = []
-        self._saves: list[Job] = []
-        # Saves with an adapter, each with the last pass that may have written its pages. One rank with other weights
-        # spoils the KV of all, so these wait for every rank's verdict.
-        self._unconfirmed: list[tuple[Job, int]] = []
-        self._num_checked_passes: dict[str, int] = {}
-        self._num_held = 0
         self.counts: Counter[str] = Counter()
+        self.max_blocks_per_call = max(1, MAX_PARTS_PER_CALL // (num_ranks * len(geometry.pages_per_block)))
+        self.chunks = Chunks(geometry, num_ranks, self._numbers, self.counts, now_s)
+        self.writes = Writes(lookups, self.counts, geometry.block_size, timeout_s, now_s)
+        self._unsent_loads: list[_UnsentLoad] = []
+        self._loads: dict[int, _Load] = {}
+        # The writes whose plans the ranks have.
+        self._known_writes: set[int] = set()
 
     @property
     def is_saving(self) -> bool:
-        return self._num_held > 0
+        return self.chunks.num_held_blocks > 0 or self.writes.is_finishing
 
     @property
-    def will_free_pages(self) -> bool:
-        return any(self._geometry.frees_any(job.held or []) for job in self._open.values())
-
-    @property
-    def num_savable_blocks(self) -> int:
-        geometry = self._geometry
-        return max(0, int(MAX_HELD_SHARE * geometry.num_pages) - self._num_held) // sum(geometry.pages_per_block)
+    def calls(self) -> list[Future[Any]]:
+        """The calls to the leader that jobs are waiting for."""
+        return [load.rows for load in self._unsent_loads] + self.writes.calls
 
     def add_load(
         self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array], claim: Claim | None = None
-    ) -> None:
+    ) -> Future[Any]:
+        """Its rows are asked for only now, so they are fresh however long the request has waited. Returns that call."""
         follows_gap = start > 0 and self._geometry.has_gap(request_id)
-        self._loads.append(job := Job(next(self._numbers), request_id, keys, start, pages, follows_gap, claim))
-        self._open[job.number] = _Open(job.num_blocks, None)
+        job = Job(next(self._numbers), request_id, keys, start, pages, follows_gap, claim)
+        first = start + min(map(num_blocks_before_window, pages), default=0)
+        rows = self._lookups.find(keys, first, self.max_blocks_per_call)
+        self._unsent_loads.append(_UnsentLoad(job, rows, self._now_s() + self._timeout_s))
+        self._loads[job.number] = _Load(job.num_blocks)
+        return rows
 
-    def add_save(
-        self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array], claim: Claim | None
-    ) -> None:
-        self._saves.append(job := Job(next(self._numbers), request_id, keys, start, pages, claim=claim))
-        held = self._geometry.hold(pages)
-        self._open[job.number] = _Open(job.num_blocks, held)
-        self._num_held += len(held)
-
-    def take_jobs(self, last_claiming_pass: int, stands: Callable[[Claim], bool]) -> tuple[list[Job], list[Job]]:
-        """The loads and the saves that can go to the workers now."""
-        loads, saves = self._loads, [job for job in self._saves if job.claim is None]
-        waiting = self._unconfirmed + [(job, last_claiming_pass) for job in self._saves if job.claim is not None]
-        self._loads, self._saves, self._unconfirmed = [], [], []
-        checked = self._num_checked_passes.values()
-        num_checked = min(checked) if len(checked) == self._num_ranks else 0
-        for job, last_pass in waiting:
-            if last_pass > num_checked:
-                self._unconfirmed.append((job, last_pass))
-            elif job.claim is not None and stands(job.claim):
-                saves.append(job)
+    def fill(self, step: Step, last_claiming_pass: int, stands: Callable[[Claim], bool]) -> None:
+        """Give the step the loads and the saves that can go to the workers now."""
+        unsent, self._unsent_loads = self._unsent_loads, []
+        for load in unsent:
+            if load.rows.done():
+                step.loads.append(_with_rows(load.job, load.rows.result()))
+            elif self._now_s() > load.answer_by_s:
+                step.loads.append(load.job.voided())
             else:
-                self.record([Outcome(job.number, 0, job.num_blocks)] * self._num_ranks)
-        return loads, saves
-
-    def record_verdict(self, verdict: Verdict) -> None:
-        self._num_checked_passes[verdict.rank_token] = verdict.num_passes
+                self._unsent_loads.append(load)
+        self.writes.advance()
+        for job, write in self.chunks.take_ready(last_claiming_pass, stands):
+            step.saves.append(job if write is None else job._replace(write_number=write.number))
+            if write is not None and write.plan is not None and write.number not in self._known_writes:
+                self._known_writes.add(write.number)
+                step.plans[write.number] = write.plan
+        step.ended_writes = [number for number in self.writes.take_ended_numbers() if number in self._known_writes]
+        self._known_writes.difference_update(step.ended_writes)
 
     def record(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:
-            job = self._open[outcome.job_number]
-            job.outcomes.append(outcome)
-            if len(job.outcomes) == self._num_ranks:
-                self._close(self._open.pop(outcome.job_number))
+            if (load := self._loads.get(outcome.job_number)) is None:
+                self.chunks.record(outcome)
+                continue
+            load.outcomes.append(outcome)
+            if len(load.outcomes) == self._num_ranks:
+                del self._loads[outcome.job_number]
+                # A block is of use only with every rank's part.
+                num_loaded = min(each.num_moved for each in load.outcomes)
+                self.counts["loaded_tokens"] += num_loaded * self._geometry.block_size
+                self.counts["failed_load_tokens"] += (load.num_blocks - num_loaded) * self._geometry.block_size
+        self.writes.advance()
 
-    def _close(self, job: _Open) -> None:
-        # A block is of use only with every rank's part.
-        num_failed = max(outcome.num_failed for outcome in job.outcomes)
-        num_moved = min(max(outcome.num_moved for outcome in job.outcomes), job.num_blocks - num_failed)
-        moved, failed = ("loaded", "failed_load") if job.held is None else ("saved", "unsaved")
-        self.counts[f"{moved}_tokens"] += num_moved * self._geometry.block_size
-        self.counts[f"{failed}_tokens"] += num_failed * self._geometry.block_size
-        if job.held is not None:
-            self._geometry.release(job.held)
-            self._num_held -= len(job.held)
+
+def _with_rows(job: Job, found: "tuple[Found, ...]") -> Job:
+    """Blocks may have gone since the request was looked up."""
+    stop = found[-1].offset + found[-1].num_blocks if found else 0
+    is_of_use = stop == len(job.keys) or (job.may_end_early and stop > job.start)
+    return job._replace(found=found) if is_of_use else job.voided()

@@ -3,7 +3,7 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +12,8 @@ import numpy as np
 from kvcluster._core.types import Int64Array
 
 if TYPE_CHECKING:
-    from kvcluster._client.cache.cache import ConnectorCache
+    from kvcluster._client.cache.cache import Cache
+    from kvcluster._client.cache.plans import Found
 
 _PROBE_INTERVAL_S = 0.25
 _FIRST_PROBE_S = 1.0
@@ -28,6 +29,13 @@ class _Question(NamedTuple):
     answer: Answer
 
 
+class _RowsQuestion(NamedTuple):
+    keys: Int64Array
+    offset: int
+    max_blocks_per_call: int
+    answer: "Future[tuple[Found, ...]]"
+
+
 class Usage(NamedTuple):
     """Where a request's prefix came from. Only this counts in the cluster's hit rate."""
 
@@ -38,13 +46,15 @@ class Usage(NamedTuple):
 
 
 class Lookups:
-    """The queue holds at most two entries per request, and takes none while the cluster is down."""
+    """The queue holds at most three entries per request. While the cluster is down, it takes only those of loads."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[_Question | Usage | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Question | _RowsQuestion | Usage | None] = queue.SimpleQueue()
         self.is_started = self.is_up = False
+        # The thread opens it. None if the cluster refuses the instance.
+        self.cache: Future[Cache | None] = Future()
 
-    def start(self, open_cache: "Callable[[], ConnectorCache]") -> None:
+    def start(self, open_cache: "Callable[[], Cache]") -> None:
         """The engine's instance is known. Until now, every look-up has missed."""
         self.is_started = self.is_up = True
         threading.Thread(target=self._serve, args=(open_cache,), name="kvcluster-lookups", daemon=True).start()
@@ -62,9 +72,24 @@ class Lookups:
             answer.set_result(None)
         return answer
 
+    def find(self, keys: Int64Array, offset: int, max_blocks_per_call: int) -> "Future[tuple[Found, ...]]":
+        """Where the blocks are that an answer has promised. That is worth a try even if the cluster seems down."""
+        answer: Future[tuple[Found, ...]] = Future()
+        self._queue.put(_RowsQuestion(keys, offset, max_blocks_per_call, answer))
+        return answer
+
     def count(self, usage: Usage) -> None:
         if self.is_up:
             self._queue.put(usage)
+
+    def prefer_node(self, node_id: str) -> None:
+        """Blocks are written to this node's pool, and read from there if it has a copy."""
+
+        def prefer(opened: "Future[Cache | None]") -> None:
+            if (cache := opened.result()) is not None:
+                cache.prefer_node(node_id)
+
+        self.cache.add_done_callback(prefer)
 
     def suspect(self) -> None:
         """An answer is overdue. Until the next one comes, nobody waits."""
@@ -73,13 +98,15 @@ class Lookups:
     def close(self) -> None:
         self._queue.put(None)
 
-    def _serve(self, open_cache: "Callable[[], ConnectorCache]") -> None:
+    def _serve(self, open_cache: "Callable[[], Cache]") -> None:
         try:
             cache = open_cache()
-        except ValueError as error:
+        except Exception as error:
             self.is_up = False
+            self.cache.set_result(None)
             _log.error("this engine serves without the cluster, which refuses its instance: %s", error)
             return
+        self.cache.set_result(cache)
         with cache:
             while True:
                 try:
@@ -92,13 +119,23 @@ class Lookups:
                     return
                 if isinstance(item, _Question):
                     item.answer.set_result(self._match(cache, item.keys) if self.is_up else None)
+                elif isinstance(item, _RowsQuestion):
+                    item.answer.set_result(tuple(_find(cache, item)))
                 elif self.is_up:
                     cache.count_request(*item)
 
-    def _match(self, cache: "ConnectorCache", keys: Int64Array) -> int | None:
+    def _match(self, cache: "Cache", keys: Int64Array) -> int | None:
         if not len(keys):
             return 0
         num_faults = cache.counters.num_faults
         num_hits = cache.match(keys, is_repeat=True)
         self.is_up = is_answered = cache.counters.num_faults == num_faults
         return num_hits if is_answered else None
+
+
+def _find(cache: "Cache", question: _RowsQuestion) -> "Iterator[Found]":
+    for offset in range(question.offset, len(question.keys), question.max_blocks_per_call):
+        keys = question.keys[: offset + question.max_blocks_per_call]
+        yield (found := cache.find(keys, offset, is_repeat=True))
+        if offset + found.num_blocks < len(keys):
+            return

@@ -8,22 +8,27 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kvcluster._client.transfer.deadline import timeout_for
+from kvcluster._core.errors import KVClusterError
 from kvcluster._core.keys import parent_keys
-from kvcluster._core.types import Int64Array
+from kvcluster._core.types import BoolArray, Int64Array
+from kvcluster._protocol import messages as m
 from kvcluster.integrations._vllm.identity import Identity, Rank
-from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Outcome, Step
+from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, num_blocks_before_window
 from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.routes import InPlace, Route, Staged, make_fence
 from kvcluster.integrations._vllm.settings import Settings
 
 if TYPE_CHECKING:
     from kvcluster._client.cache.cache import Cache
+    from kvcluster._client.cache.plans import PutPlan, Receipt
+    from kvcluster._client.connection.pools import PoolList
 
 # Two, so that one long load does not keep every short one waiting.
 _NUM_LOADERS = 2
@@ -32,14 +37,24 @@ _BUFFERS_PER_LOADER = 2
 _READ_THREADS = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
 # An idle engine polls without rest, and would take the GIL from the threads that it is waiting for.
 _IDLE_WAIT_S = 0.002
+# The start waits this long to hear which pool is on the rank's node.
+_FIND_NODE_S = 1.0
 _log = logging.getLogger("kvcluster")
 
 
 class _Task(NamedTuple):
     job: Job
     fence: Any
-    # A job that has not begun by then fails, so a slow cluster builds up no backlog.
-    begin_by_s: float
+    plan: PutPlan | None
+    queued_at_s: float
+    # Its queue's `moved_bytes` at that time.
+    earlier_bytes: int
+
+
+@dataclass
+class _Queue:
+    tasks: queue.SimpleQueue[_Task | None] = field(default_factory=queue.SimpleQueue)
+    moved_bytes: int = 0
 
 
 @dataclass
@@ -60,20 +75,21 @@ class Mover:
         self._settings, self._groups, self._stub = settings, groups, settings.connect()
         self.rank = Rank([group.page_bytes for group in groups], traits | {"layout": [g.layout for g in groups]})
         self._device = next(group.stacks[0].device for group in groups if group.stacks)
-        self._loads: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._saves: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._loads, self._saves = _Queue(), _Queue()
+        self._plans: dict[int, PutPlan] = {}
         self._threads: list[threading.Thread] = []
         self._unstarted_saves: list[Job] = []
         # It stops at the first pass that fails, since later ones build on that one's pages.
         self._num_good_passes = 0
         self._has_given_up = False
         self._specs: dict[int, str] = {}
+        self._num_ranks = 1
         self._batch_bytes = settings.staging_bytes // (_NUM_LOADERS * _BUFFERS_PER_LOADER + 1)
         is_staged = self._device.type != "cpu" if is_staged is None else is_staged
         # Made now, so that a lack of pinned memory stops the start and not the first request.
         self._lanes = [
-            (tasks, Staged(self._device, self._batch_bytes, num_buffers) if is_staged else InPlace())
-            for tasks, num_buffers in ((self._saves, 1), *[(self._loads, _BUFFERS_PER_LOADER)] * _NUM_LOADERS)
+            (jobs, Staged(self._device, self._batch_bytes, num_buffers) if is_staged else InPlace())
+            for jobs, num_buffers in ((self._saves, 1), *[(self._loads, _BUFFERS_PER_LOADER)] * _NUM_LOADERS)
         ]
         self._cache: Cache | None = None
         self._opening = threading.Lock()
@@ -86,9 +102,25 @@ class Mover:
 
         compile_kernels()
 
+    def find_node(self, pools: PoolList | None = None) -> str:
+        """The node of the pool beside this rank, or "". Without `pools`, it asks the leader for them."""
+        session = self._stub.shared_session
+        if pools is not None:
+            listed = m.Located(pools=list(pools.by_number.values()), pools_version=pools.version)
+            return session.pools.list_for(pools, listed).own_node_id
+        try:
+            return session.list_pools(session.now_s() + _FIND_NODE_S).own_node_id
+        except KVClusterError:
+            return ""
+        finally:
+            session.disconnect_thread()
+
     def begin_step(self, step: Step) -> None:
         if step.identity is not None:
             self._start_threads(step.identity)
+        self._plans |= step.plans
+        for number in step.ended_writes:
+            self._plans.pop(number, None)
         self._submit(step.loads, self._loads)
         # Any that are left belong to a step that never ended.
         self._give_up(self._unstarted_saves)
@@ -130,8 +162,8 @@ class Mover:
     def close(self) -> None:
         """Give the saves that are under way one timeout to finish."""
         deadline_s = time.monotonic() + self._settings.transfer_timeout_s
-        for tasks, _ in self._lanes:
-            tasks.put(None)
+        for jobs, _ in self._lanes:
+            jobs.tasks.put(None)
         for thread in self._threads:
             thread.join(max(0, deadline_s - time.monotonic()))
         self._is_closed = True
@@ -139,22 +171,23 @@ class Mover:
             self._cache.close()
 
     def _start_threads(self, identity: Identity) -> None:
-        self._specs = identity.specs_by_token[self.rank.token]
-        for tasks, route in self._lanes:
+        self._specs, self._num_ranks = identity.specs_by_token[self.rank.token], len(identity.specs_by_token)
+        for jobs, route in self._lanes:
             thread = threading.Thread(
-                target=self._serve, args=(tasks, route, identity), name="kvcluster-mover", daemon=True
+                target=self._serve, args=(jobs, route, identity), name="kvcluster-mover", daemon=True
             )
             thread.start()
             self._threads.append(thread)
 
-    def _submit(self, jobs: list[Job], tasks: queue.SimpleQueue[_Task | None]) -> None:
+    def _submit(self, jobs: list[Job], waiting: _Queue) -> None:
         if not jobs:
             return
-        fence, begin_by_s = make_fence(self._device), time.monotonic() + self._settings.transfer_timeout_s
+        fence, now_s = make_fence(self._device), time.monotonic()
         with self._changed:
             self._num_open += len(jobs)
         for job in jobs:
-            tasks.put(_Task(job, fence, begin_by_s))
+            plan = None if job.write_number is None else self._plans.get(job.write_number)
+            waiting.tasks.put(_Task(job, fence, plan, now_s, waiting.moved_bytes))
 
     def _give_up(self, saves: list[Job]) -> None:
         if not saves:
@@ -163,15 +196,15 @@ class Mover:
             self._has_given_up = True
             _log.error("a forward pass did not finish, so pages may hold wrong KV: this engine saves no more blocks")
         with self._changed:
-            self._ended += [(job, Outcome(job.number, 0, job.num_blocks), False) for job in saves]
+            self._ended += [(job, Outcome(job.number, 0, job.num_blocks, is_refused=True), False) for job in saves]
 
-    def _serve(self, tasks: queue.SimpleQueue[_Task | None], route: Route, identity: Identity) -> None:
-        is_load = tasks is self._loads
+    def _serve(self, waiting: _Queue, route: Route, identity: Identity) -> None:
+        is_load = waiting is self._loads
         move: Callable[[Cache, Route, _Task], Outcome] = self._load if is_load else self._save
-        while (task := tasks.get()) is not None:
-            outcome, is_late = Outcome(task.job.number, 0, task.job.num_blocks), time.monotonic() > task.begin_by_s
+        while (task := waiting.tasks.get()) is not None:
+            outcome = Outcome(task.job.number, 0, task.job.num_blocks)
             try:
-                if task.job.num_blocks and not is_late:
+                if task.job.num_blocks and not self._is_late(task, waiting):
                     try:
                         moved = move(self._open(identity), route, task)
                     finally:
@@ -185,6 +218,11 @@ class Mover:
                 self._num_open -= 1
                 self._changed.notify()
 
+    def _is_late(self, task: _Task, waiting: _Queue) -> bool:
+        """A job may wait for as long as those before it keep moving. A slow cluster builds up no backlog."""
+        bytes_ahead = (waiting.moved_bytes - task.earlier_bytes) * self._num_ranks
+        return time.monotonic() > task.queued_at_s + timeout_for(bytes_ahead, self._settings.transfer_timeout_s)
+
     def _open(self, identity: Identity) -> Cache:
         with self._opening:
             if self._cache is None:
@@ -192,40 +230,61 @@ class Mover:
             return self._cache
 
     def _load(self, cache: Cache, route: Route, task: _Task) -> Outcome:
-        job = task.job
+        job, parents = task.job, parent_keys(task.job.keys)
         for group, spec in self._specs.items():
-            step = self._blocks_per_batch(job, [group])
-            # Blocks that have wholly left the window are passed over.
-            for row in range(int(np.count_nonzero(job.pages[group][:, -1] == NO_PAGE)), job.num_blocks, step):
+            block_bytes = self._block_bytes(job, [group])
+            step = max(1, self._batch_bytes // block_bytes)
+            for row in range(num_blocks_before_window(job.pages[group]), job.num_blocks, step):
                 start, table = job.start + row, job.pages[group][row : row + step]
-                get = functools.partial(_get, cache, job.keys[: start + len(table)], spec, start)
-                num_filled = 0 if self._is_closed else route.fill(self._groups[group], table, task.fence, get)
+                read = functools.partial(_read, cache, job, parents, spec, start)
+                num_filled = 0 if self._is_closed else route.fill(self._groups[group], table, task.fence, read)
+                self._loads.moved_bytes += num_filled * block_bytes
                 if num_filled < len(table):
                     num_good = row + num_filled if job.may_end_early else 0
                     return Outcome(job.number, num_good, job.num_blocks - num_good)
         return Outcome(job.number, job.num_blocks, 0)
 
     def _save(self, cache: Cache, route: Route, task: _Task) -> Outcome:
-        """Each put has all of the rank's cache groups."""
-        job, num_stored, num_settled = task.job, 0, 0
-        step = self._blocks_per_batch(job, self._specs)
-        for row in range(0, job.num_blocks, step):
-            if self._is_closed or num_settled < row:
+        """Each batch has all of the rank's cache groups. Blocks that the leader does not want stay on the device."""
+        job, plan, block_bytes = task.job, task.plan, self._block_bytes(task.job, self._specs)
+        wanted = np.ones(job.num_blocks, np.bool_)
+        if plan is not None:
+            wanted = plan.wanted[job.start - plan.offset : len(job.keys) - plan.offset]
+        num_written, num_left = 0, int(np.count_nonzero(wanted))
+        receipts: list[Receipt] = []
+        for first, stop in _batches(wanted, max(1, self._batch_bytes // block_bytes)):
+            if self._is_closed:
                 break
-            parts = [(self._groups[group], job.pages[group][row : row + step]) for group in self._specs]
+            parts = [(self._groups[group], job.pages[group][first:stop]) for group in self._specs]
             blocks = dict(zip(self._specs.values(), route.read(parts, task.fence), strict=True))
-            result = cache.put(job.keys[: job.start + row + step], blocks, job.start + row)
-            num_stored += result.num_stored
-            num_settled += result.num_stored + result.num_skipped
-        return Outcome(job.number, num_stored, job.num_blocks - num_settled)
+            if plan is None:
+                result = cache.put(job.keys[: job.start + stop], blocks, job.start + first)
+                num_moved, num_failed = result.num_stored, result.num_failed
+            else:
+                receipts.append(receipt := cache.write(plan, blocks, job.start + first))
+                num_moved, num_failed = receipt.num_written, receipt.num_failed
+            self._saves.moved_bytes += num_moved * block_bytes
+            num_written, num_left = num_written + num_moved, num_left - (stop - first - num_failed)
+            if num_failed:
+                break
+        return Outcome(job.number, num_written, num_left, tuple(receipts))
 
-    def _blocks_per_batch(self, job: Job, groups: Iterable[int]) -> int:
-        block_bytes = sum(self._groups[group].page_bytes * job.pages[group].shape[1] for group in groups)
-        return max(1, self._batch_bytes // block_bytes)
+    def _block_bytes(self, job: Job, groups: Iterable[int]) -> int:
+        return sum(self._groups[group].page_bytes * int(job.pages[group].shape[1]) for group in groups)
 
 
-def _get(cache: Cache, keys: Int64Array, spec: str, offset: int, buffers: Any) -> int:
-    # The scheduler's look-up has counted the request.
-    return cache.get(
-        keys, {spec: buffers}, offset, parents=parent_keys(keys), max_threads=_READ_THREADS, is_repeat=True
-    )
+def _batches(wanted: BoolArray, max_blocks: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of each run of wanted blocks, cut to size."""
+    edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False))
+    for start, stop in edges.reshape(-1, 2).tolist():
+        for first in range(start, stop, max_blocks):
+            yield first, min(first + max_blocks, stop)
+
+
+def _read(cache: Cache, job: Job, parents: Int64Array, spec: str, start: int, buffers: Any) -> int:
+    num_read = 0
+    for found in job.found:
+        if num_read < len(buffers) and 0 <= start + num_read - found.offset < found.num_blocks:
+            out = {spec: buffers[num_read:]}
+            num_read += cache.read(found, out, start + num_read, parents=parents, max_threads=_READ_THREADS)
+    return num_read

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcluster.integrations._vllm.backlogs import BATCH_TOKENS, Backlogs
+from kvcluster._core.limits import MAX_KEYS_PER_CALL
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.origins import Origins, PendingOrigin
 from kvcluster.integrations._vllm.content.provenance import Origin, Provenance
@@ -21,12 +21,15 @@ from kvcluster.integrations._vllm.jobs import Step, Verdict
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Answer, Lookups, Usage
+from kvcluster.integrations._vllm.saves.backlogs import Backlogs
 from kvcluster.integrations._vllm.settings import Settings
 
 # In one step, the scheduler waits this long for all answers together. Later ones are picked up in a later step.
 _WAIT_PER_STEP_S = 0.005
-# A request that has waited for pages this long is looked up again.
-_ANSWER_LIFE_S = 2.0
+# An idle engine steps without rest, and would take the GIL from the threads that call the leader.
+_IDLE_WAIT_S = 0.002
+# A request that got no answer, and has waited for pages this long since, is looked up again.
+_ASK_AGAIN_AFTER_S = 2.0
 # A request waits this long for the hashes of its adapter and images. Without them, it spoils the pages that it fills.
 _ORIGIN_TIMEOUT_S = 5.0
 
@@ -37,8 +40,8 @@ class Role:
     saves: bool = True
     # A draft model's KV depends on the token that follows, so the last block of a hit is computed again.
     drops_last_block: bool = False
-    # Decoded blocks wait until there are this many tokens of them.
-    batch_tokens: int = BATCH_TOKENS
+    # The engine goes on stepping after its last token, for as long as saves need that.
+    steps_while_idle: bool = True
     # Other connectors work beside this one.
     is_in_multi_connector: bool = False
 
@@ -89,11 +92,14 @@ class Planner:
         self._origins, self._provenance = origins, provenance
         self._now_s, self._timeout_s = now_s, settings.lookup_timeout_s
         self._block_size = geometry.block_size
-        self._backlogs = Backlogs(geometry, ledger, lambda: lookups.is_up, role.batch_tokens)
+        self._backlogs = Backlogs(geometry, ledger, lambda: lookups.is_up, role.steps_while_idle)
         self._requests: dict[str, _Progress] = {}
         self._wait_left_s = _WAIT_PER_STEP_S
         # Hashes that a request has given up on. While a thread is stuck in one, no other request waits.
         self._overdue: list[futures.Future[Any]] = []
+        # In this step, the requests that vLLM has found no pages for, and whether a running one is short of some.
+        self._ids_without_pages: set[str] = set()
+        self._is_out_of_pages = False
         self._num_reports = self._num_passes = self._last_claiming_pass = 0
 
     @property
@@ -102,8 +108,13 @@ class Planner:
 
     def num_loadable_tokens(self, request: Any, num_local_tokens: int) -> int | None:
         """How many tokens kvcluster has beyond vLLM's own hit, or None to be asked again."""
+        if (num_tokens := self._num_loadable_tokens(request, num_local_tokens)) is not None:
+            self._ids_without_pages.add(request.request_id)
+        return num_tokens
+
+    def _num_loadable_tokens(self, request: Any, num_local_tokens: int) -> int | None:
         progress = self._requests.get(request.request_id) or self._admit(request)
-        if progress.num_run_tokens or self._is_stale(progress):
+        if progress.num_run_tokens or self._should_ask_again(progress):
             progress.answer, progress.asked_at_s = None, self._now_s()
         # A reset of vLLM's cache preempts between steps, and the request is back before any step has named it.
         self._backlogs.discard(request.request_id)
@@ -130,6 +141,7 @@ class Planner:
         """vLLM has given the request pages, and waits to hear that kvcluster has filled `num_tokens` of them."""
         # Inside `MultiConnector`, a request may get here without a look-up.
         request_id, progress = request.request_id, self._requests.get(request.request_id) or self._admit(request)
+        self._ids_without_pages.discard(request_id)
         if progress.awaits_pages:
             progress.awaits_pages = False
             if self._role.is_in_multi_connector:
@@ -146,13 +158,16 @@ class Planner:
         keys = progress.chain.up_to(start * self._block_size + num_tokens)
         progress.loaded_in_run, progress.load = request.num_preemptions, range(start, len(keys))
         self._provenance.label(request_id, origin, start * self._block_size, len(keys) * self._block_size)
-        self._ledger.add_load(
-            request_id, keys, start, self._geometry.pages_of(request_id, start, len(keys)), origin.claim
-        )
+        pages = self._geometry.pages_of(request_id, start, len(keys))
+        rows = self._ledger.add_load(request_id, keys, start, pages, origin.claim)
+        if self._lookups.is_up:
+            # The load can then begin in this step.
+            self._wait_for(rows)
 
     def forestall_preemption(self) -> bool:
         """vLLM is out of pages. True if saves are about to free some; otherwise it will preempt a request."""
-        if self._ledger.will_free_pages or self._backlogs.will_free_pages:
+        self._is_out_of_pages = True
+        if self._ledger.chunks.will_free_pages or self._backlogs.will_free_pages:
             return True
         for progress in self._requests.values():
             # With asynchronous scheduling, a block's last token may have come in since its step was planned.
@@ -172,6 +187,9 @@ class Planner:
         """The jobs of this step. Its saves may be of blocks that it fills."""
         self._wait_left_s = _WAIT_PER_STEP_S
         self._backlogs.release(preempted_ids)
+        if self._is_out_of_pages or self._ids_without_pages:
+            self._ledger.chunks.make_way()
+        self._is_out_of_pages, self._ids_without_pages = False, set()
         claims: set[Claim] = set()
         for request_id, num_tokens in num_scheduled_tokens.items():
             progress = self._requests[request_id]
@@ -179,20 +197,26 @@ class Planner:
             if progress.origin is not None and progress.origin.claim is not None:
                 claims.add(progress.origin.claim)
             self._offer(progress, progress.num_run_tokens)
+            usage = self._take_usage(progress)
+            if not self._backlogs.open_prompts_write(request_id, usage) and usage is not None:
+                self._lookups.count(usage)
             self._backlogs.send_if_due(request_id, progress.num_run_tokens)
         is_idle = not any(num_scheduled_tokens.values())
         self._num_passes += not is_idle
         if claims:
             self._last_claiming_pass = self._num_passes
-        loads, saves = self._ledger.take_jobs(self._last_claiming_pass, self._origins.adapters.stands)
-        return Step(loads, saves, None, is_idle, self._num_passes, list(claims))
+        if is_idle and (calls := self._ledger.calls):
+            futures.wait(calls, _IDLE_WAIT_S, futures.FIRST_COMPLETED)
+        step = Step([], [], None, is_idle, self._num_passes, list(claims))
+        self._ledger.fill(step, self._last_claiming_pass, self._origins.adapters.stands)
+        return step
 
     def record_report(self, verdicts: Iterable[Verdict]) -> None:
         self._num_reports += 1
         for verdict in verdicts:
             for claim in verdict.wrong:
                 self._origins.adapters.withdraw(claim)
-            self._ledger.record_verdict(verdict)
+            self._ledger.chunks.record_verdict(verdict)
 
     def finish(self, request: Any) -> None:
         if (progress := self._requests.pop(request.request_id, None)) is None:
@@ -210,6 +234,8 @@ class Planner:
 
     def change_weights(self, cause: str) -> None:
         self._origins.updates.change(cause)
+        # An edit of the model is noticed only some passes later.
+        self._ledger.chunks.give_up_waiting()
         self._disown_requests()
 
     def reset(self, is_routine: bool) -> bool:
@@ -219,6 +245,7 @@ class Planner:
         return self._geometry.is_unused
 
     def close(self) -> None:
+        self._ledger.writes.close()
         self._lookups.close()
         self._origins.close()
 
@@ -276,9 +303,9 @@ class Planner:
         is_first_try = progress.loaded_in_run != request.num_preemptions
         return self._role.loads and is_first_try and not needs_every_token and not has_remote_prefill
 
-    def _is_stale(self, progress: _Progress) -> bool:
-        is_answered = progress.answer is not None and progress.answer.done()
-        return is_answered and progress.is_counted and self._now_s() > progress.asked_at_s + _ANSWER_LIFE_S
+    def _should_ask_again(self, progress: _Progress) -> bool:
+        has_failed = progress.answer is not None and progress.answer.done() and progress.num_hits is None
+        return has_failed and progress.is_counted and self._now_s() > progress.asked_at_s + _ASK_AGAIN_AFTER_S
 
     def _ask(self, progress: _Progress) -> None:
         if progress.answer is None and progress.chain is not None:
@@ -318,7 +345,6 @@ class Planner:
             progress.num_local_blocks, progress.num_labelled_tokens = start // self._block_size, 0
             if origin is not None:
                 self._provenance.check_prefix(request.request_id, origin, start)
-            self._count_usage(progress)
         progress.num_run_tokens = stop
         if origin is not None and origin.features and start < request.num_prompt_tokens:
             self._provenance.check_media(origin, start, stop)
@@ -326,13 +352,15 @@ class Planner:
         if stop > progress.num_labelled_tokens:
             progress.num_labelled_tokens = self._provenance.label(request.request_id, origin, start, stop)
 
-    def _count_usage(self, progress: _Progress) -> None:
-        if progress.chain is not None and not progress.has_run:
-            keys = progress.chain.up_to(num_tokens := progress.request.num_tokens)
-            num_found = min(progress.num_local_blocks, len(keys))
-            num_loaded = len(range(progress.load.start, min(progress.load.stop, num_found)))
-            self._lookups.count(Usage(keys, num_found - num_loaded, num_loaded, num_tokens))
-        progress.has_run = True
+    def _take_usage(self, progress: _Progress) -> Usage | None:
+        """Only in a request's first step."""
+        has_run, progress.has_run = progress.has_run, True
+        if has_run or progress.chain is None:
+            return None
+        keys = progress.chain.up_to(num_tokens := progress.request.num_tokens)
+        num_found = min(progress.num_local_blocks, len(keys))
+        num_loaded = len(range(progress.load.start, min(progress.load.stop, num_found)))
+        return Usage(keys, num_found - num_loaded, num_loaded, num_tokens)
 
     def _offer(self, progress: _Progress, num_computed_tokens: int) -> None:
         """Add the request's full blocks to its backlog."""
@@ -340,8 +368,8 @@ class Planner:
         if not self._role.saves or origin is None or progress.chain is None:
             return
         # Beyond `num_tokens` lie guesses, and tokens that the scheduler has not heard of yet.
-        stop = min(num_computed_tokens, request.num_tokens, origin.num_true_tokens) // self._block_size
-        if stop <= 0:
+        max_blocks = min(min(request.num_tokens, origin.num_true_tokens) // self._block_size, MAX_KEYS_PER_CALL)
+        if num_computed_tokens <= 0 or not max_blocks:
             return
         if request.request_id not in self._backlogs:
             self._ask(progress)
@@ -351,5 +379,8 @@ class Planner:
             if num_hits is None:
                 # In doubt vLLM's own hit is saved too, unless it has left its window: that would stop every save.
                 num_hits = progress.num_local_blocks if self._geometry.has_gap(request.request_id) else 0
-            self._backlogs.open(request, progress.chain, origin.claim, min(num_hits, progress.num_local_blocks))
-        self._backlogs.extend(request.request_id, stop)
+            self._backlogs.open(
+                request.request_id, progress.chain, origin.claim, min(num_hits, progress.num_local_blocks)
+            )
+        stop, prompt_stop = num_computed_tokens // self._block_size, request.num_prompt_tokens // self._block_size
+        self._backlogs.extend(request.request_id, min(stop, max_blocks), min(prompt_stop, max_blocks))

@@ -10,6 +10,7 @@ import itertools
 import pickle
 import time
 from collections import Counter, deque
+from concurrent import futures
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvcluster.integrations._vllm.geometry import layer_specs
+from tests.harness import wait_until
 from tests.integrations.vllm.engines import own_counts, transfer_config
 
 load_general_plugins()
@@ -184,6 +186,11 @@ class Rig:
             self._in_flight.append((plan, self._execute(plan)))
         if len(self._in_flight) > (self._depth if has_work else 0):
             self.scheduler.update_from_output(*self._in_flight.popleft())
+
+    def wait_for_transfers(self):
+        """So that a test's outcome does not depend on how far saves lag behind the model."""
+        assert not futures.wait(self.connector._ledger.calls, 60).not_done
+        wait_until(lambda: not any(worker._mover._num_open for worker in self.workers))
 
     def fail_step(self, runner):
         """The pass raises, so the scheduler gets no output."""

@@ -3,22 +3,26 @@
 import contextlib
 import itertools
 import threading
+from types import SimpleNamespace as Fields
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from kvcluster import Cache
+from kvcluster._client.transfer.deadline import timeout_for
 from tests.client.test_cache_faults import damage
 from tests.harness import LocalCluster, wait_until
 from tests.integrations.vllm.fakes import make_config
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
+from kvcluster.integrations._vllm import mover as mover_module  # noqa: E402
 from kvcluster.integrations._vllm.identity import identify  # noqa: E402
-from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Step  # noqa: E402
+from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Step, num_blocks_before_window  # noqa: E402
 from kvcluster.integrations._vllm.mover import Loaded, Mover  # noqa: E402
 from kvcluster.integrations._vllm.pages import Pages  # noqa: E402
+from kvcluster.integrations._vllm.routes import Staged  # noqa: E402
 from kvcluster.integrations._vllm.settings import Settings  # noqa: E402
 
 LAYER_BYTES = 2 * 4 * 64 * 2
@@ -47,13 +51,16 @@ def content(layers, pages):
 
 
 class Worker:
-    def __init__(self, cluster, name, layers, is_staged, pages_per_block=1, **settings):
+    """It also makes the scheduler's calls. A load's rows come in pieces of two blocks."""
+
+    def __init__(self, cluster, name, layers, is_staged, pages_per_block=1, makes_puts=False, **settings):
         settings = Settings(**{"address": cluster.addresses[0], "transfer_timeout_s": 60} | settings)
         pages = Pages(layers, dict.fromkeys(layers, LAYER_BYTES))
         self.mover = Mover(settings, [pages], {"test": name}, is_staged)
         self.identity = identify(make_config(), "default", 4, [pages_per_block], {(0, 0): self.mover.rank})
         self.mover.begin_step(Step([], [], self.identity, True, 0))
-        self.num_passes = 0
+        self.cache, self.makes_puts = self.identity.open(cluster.stub, moves_blocks=False), makes_puts
+        self.num_passes, self.plans = 0, {}
 
     def __enter__(self):
         return self
@@ -62,11 +69,18 @@ class Worker:
         self.mover.close()
 
     def plan(self, is_load, pages, start=0, is_idle=False):
-        jobs = [
-            Job(0, "request", np.arange(1, 1 + start + len(pages)), start, [np.array(pages).reshape(len(pages), -1)])
-        ]
+        keys = np.arange(1, 1 + start + len(pages))
+        job = Job(next(names), "request", keys, start, [np.array(pages).reshape(len(pages), -1)])
         self.num_passes += not is_idle
-        return Step(jobs if is_load else [], [] if is_load else jobs, None, is_idle, self.num_passes)
+        step = Step([], [], None, is_idle, self.num_passes)
+        if is_load:
+            offsets = range(start + num_blocks_before_window(job.pages[0]), len(keys), 2)
+            job = job._replace(found=tuple(self.cache.find(keys[: offset + 2], offset) for offset in offsets))
+        elif not self.makes_puts:
+            step.plans[job.number] = self.plans[job.number] = self.cache.begin_put(keys, start)
+            job = job._replace(write_number=job.number)
+        (step.loads if is_load else step.saves).append(job)
+        return step
 
     def submit(self, *arguments, **options):
         self.mover.begin_step(step := self.plan(*arguments, **options))
@@ -75,7 +89,9 @@ class Worker:
     def result(self):
         wait_until(lambda: self.mover._ended)
         loaded, (outcome,) = self.mover.collect(), self.mover.take_outcomes()
-        return outcome[1:], loaded
+        if (plan := self.plans.pop(outcome.job_number, None)) is not None:
+            assert self.cache.finish_put(plan, outcome.receipts).num_stored == outcome.num_moved
+        return outcome[1:3], loaded
 
     def save(self, pages, start=0):
         self.submit(False, pages, start)
@@ -87,15 +103,16 @@ class Worker:
 
 
 @both_routes
+@pytest.mark.parametrize("makes_puts", [False, True])
 @pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
-def test_pages_arrive_whole_in_every_layout_and_touch_nothing_else(cluster, order, is_staged):
+def test_pages_arrive_whole_in_every_layout_and_touch_nothing_else(cluster, order, makes_puts, is_staged):
     name, source = next(names), make_layers(order, dtype=torch.float8_e4m3fn)
     target = make_layers(order, 11, torch.float8_e4m3fn, is_one_allocation=False)
     expected = content(target, list(range(11)))
     expected[:, [9, 2, 4]] = content(source, [1, 7, 3])
     # The other route reads, and one block is a whole batch.
     with (
-        Worker(cluster, name, source, is_staged) as saver,
+        Worker(cluster, name, source, is_staged, makes_puts=makes_puts) as saver,
         Worker(cluster, name, target, not is_staged, staging_bytes=1000) as loader,
     ):
         assert saver.save([5, 1, 7, 3]) == (4, 0)
@@ -121,7 +138,7 @@ def test_a_page_may_be_several_of_a_kernels_rows_but_not_part_of_one():
 
 
 @both_routes
-def test_one_put_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster, is_staged, monkeypatch):
+def test_one_write_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster, is_staged, monkeypatch):
     monkeypatch.setattr("kvcluster.integrations._vllm.routes._PIECE_BYTES", 2 * 3 * LAYER_BYTES)
     # Pages of three bytes leave the next group's share of the buffer unaligned.
     groups = [{"odd": torch.randint(1, 256, (12, 3), dtype=torch.uint8)}, make_layers(num_pages=12)]
@@ -129,13 +146,21 @@ def test_one_put_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster, 
     mover = Mover(Settings(address=cluster.addresses[0], transfer_timeout_s=60), pages, {"": next(names)}, is_staged)
     identity = identify(make_config(), "default", 4, [1, 1], {(0, 0): mover.rank})
     source, target = np.arange(1, 6), np.arange(6, 11)
-    save, load = ([Job(0, "request", source, 0, [table[:, None]] * 2)] for table in (source, target))
-    with contextlib.closing(mover), mock.patch.object(Cache, "put", autospec=True, side_effect=Cache.put) as put:
-        for step in (Step([], save, identity, False, 1), Step(load, [], None, False, 2)):
-            mover.begin_step(step)
-            mover.end_step(step)
-            wait_until(lambda: not mover._num_open)
-    assert put.call_count == 1
+    save, load = (Job(0, "request", source, 0, [table[:, None]] * 2) for table in (source, target))
+    cache = identity.open(cluster.stub, moves_blocks=False)
+    plan = cache.begin_put(source)
+
+    def run(step):
+        mover.begin_step(step)
+        mover.end_step(step)
+        wait_until(lambda: not mover._num_open)
+        mover.collect()
+        return mover.take_outcomes()[0]
+
+    with contextlib.closing(mover):
+        (receipt,) = run(Step([], [save._replace(write_number=0)], identity, False, 1, plans={0: plan})).receipts
+        cache.finish_put(plan, [receipt])
+        run(Step([load._replace(found=(cache.find(source),))], [], None, False, 2))
     assert all(torch.equal(content(layers, source), content(layers, target)) for layers in groups)
 
 
@@ -205,7 +230,7 @@ def test_nothing_is_saved_from_a_pass_that_fails_or_from_any_later_one(cluster, 
         worker.submit(False, [2, 3, 4], start=1)
         worker.mover.collect()
         num_failed = [2, 3] if fate == "never begins" else [1, 2, 3]
-        assert [outcome[1:] for outcome in worker.mover.take_outcomes()] == [(0, count) for count in num_failed]
+        assert [outcome[1:3] for outcome in worker.mover.take_outcomes()] == [(0, count) for count in num_failed]
         assert worker.load([5, 6])[0] == (1, 1)
     assert caplog.text.count("saves no more") == 1
 
@@ -225,6 +250,41 @@ def test_a_job_that_has_waited_too_long_is_not_begun(cluster):
     with Worker(cluster, next(names), make_layers(), False, transfer_timeout_s=1e-9) as worker:
         assert worker.save([1, 2]) == (0, 2)
         assert worker.mover._cache is None
+
+
+@pytest.mark.parametrize(("batch_s", "is_begun"), [(0.5, True), (4.0, False)])
+def test_a_job_waits_behind_one_that_moves_at_full_speed_however_long_that_takes(cluster, batch_s, is_begun):
+    """On the mover's clock, a block stands for 1 GiB in half a second, or for 128 MiB in four."""
+    clock, may_go_on, write = Fields(now_s=0.0), threading.Event(), Cache.write
+
+    def write_slowly(*arguments):
+        may_go_on.wait()
+        clock.now_s += batch_s
+        return write(*arguments)
+
+    scale = (1 << 30 if is_begun else 128 << 20) // (3 * LAYER_BYTES)
+    with (
+        Worker(
+            cluster, next(names), make_layers(num_pages=41), False, staging_bytes=1000, transfer_timeout_s=5
+        ) as worker,
+        mock.patch.object(Cache, "write", write_slowly),
+        mock.patch.object(mover_module, "time", Fields(monotonic=lambda: clock.now_s)),
+        mock.patch.object(mover_module, "timeout_for", lambda size, timeout_s: timeout_for(scale * size, timeout_s)),
+    ):
+        worker.submit(False, list(range(40)))
+        worker.submit(False, [40], start=40)
+        may_go_on.set()
+        wait_until(lambda: not worker.mover._num_open)
+    worker.mover.collect()
+    assert [outcome.num_moved for outcome in worker.mover.take_outcomes()] == [40, is_begun]
+
+
+def test_blocks_that_the_leader_does_not_want_stay_on_the_device(cluster):
+    with Worker(cluster, next(names), make_layers(), True) as worker:
+        assert worker.save([1, 2], start=0) == worker.save([5, 6], start=4) == (2, 0)
+        with mock.patch.object(Staged, "read", autospec=True, side_effect=Staged.read) as read:
+            assert worker.save([1, 2, 3, 4, 5, 6, 7]) == (3, 0)
+        assert [call.args[1][0][1].ravel().tolist() for call in read.call_args_list] == [[3, 4], [7]]
 
 
 def test_a_load_with_no_keys_fails_its_request(cluster):

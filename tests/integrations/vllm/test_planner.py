@@ -2,10 +2,13 @@
 
 import contextlib
 import threading
+from concurrent import futures
 from types import SimpleNamespace as Fields
 
+import numpy as np
 import pytest
 
+from kvcluster import PutResult
 from kvcluster.integrations._vllm.content.origins import Origins
 from kvcluster.integrations._vllm.content.provenance import Origin, Provenance
 from kvcluster.integrations._vllm.geometry import Geometry
@@ -19,11 +22,16 @@ from tests.integrations.vllm.fakes import FullAttentionManager, make_image, make
 
 
 class SlowCache(contextlib.nullcontext):
+    """A receipt is the number of blocks that a rank has written."""
+
     def __init__(self):
         super().__init__()
-        self.counters, self.num_hits, self.asked, self.may_answer = Fields(num_faults=0), 0, [], threading.Event()
-        self.counted = []
+        self.counters, self.num_hits, self.asked = Fields(num_faults=0), 0, []
+        self.owner, self.unwanted = Fields(spec_bytes=(1, 1)), set()
+        self.counted, self.located, self.begun, self.finished = [], [], [], []
+        self.may_answer, self.may_write = threading.Event(), threading.Event()
         self.may_answer.set()
+        self.may_write.set()
 
     def match(self, keys, is_repeat):
         self.may_answer.wait()
@@ -31,12 +39,29 @@ class SlowCache(contextlib.nullcontext):
             self.asked.append(keys.tolist())
         return min(self.num_hits, len(keys))
 
+    def find(self, keys, offset, is_repeat):
+        self.may_answer.wait()
+        self.located.append((offset, len(keys)))
+        return Fields(offset=offset, num_blocks=max(0, min(self.num_hits, len(keys)) - offset))
+
     def count_request(self, keys, offset, num_loaded, num_tokens):
         self.counted.append((offset, num_loaded, num_tokens))
 
+    def begin_put(self, keys, offset, timeout_s, usage):
+        self.may_write.wait()
+        self.begun.append((offset, len(keys)))
+        self.counted += [usage] * bool(usage)
+        wanted = np.array([position not in self.unwanted for position in range(offset, len(keys))])
+        counts = {"num_blocks": len(wanted), "num_wanted": wanted.sum(), "num_skipped": (~wanted).sum()}
+        return Fields(offset=offset, wanted=wanted, **counts)
 
-def _saves_of(step):
-    return [(job.start, job.pages[0].ravel().tolist()) for job in step.saves]
+    def finish_put(self, plan, receipts):
+        self.finished.append(num_stored := sum(receipts) // 2)
+        return PutResult(num_stored, 0, 0)
+
+
+def _saves_of(jobs):
+    return [(job.start, job.pages[0].ravel().tolist()) for job in jobs]
 
 
 class Scheduler:
@@ -46,27 +71,48 @@ class Scheduler:
         self.now_s, self.cache, self.manager = 0.0, SlowCache(), FullAttentionManager(4, num_pages)
         geometry, self.lookups = Geometry(self.manager), Lookups()
         self.lookups.start(lambda: self.cache)
-        self.ledger = Ledger(geometry, num_ranks=2)
+        self.ledger = Ledger(geometry, 2, self.lookups, 5.0, lambda: self.now_s)
         self.provenance = Provenance(geometry)
         parts = geometry, self.ledger, self.lookups, Origins(None), self.provenance
         self.planner = Planner(Settings(), role, *parts, lambda: self.now_s)
+        self.sent = []
+
+    def close(self):
+        self.cache.may_answer.set()
+        self.cache.may_write.set()
+        self.planner.close()
 
     def look_up(self, request, num_local_tokens=0):
         wait_until(lambda: self.planner.num_loadable_tokens(request, num_local_tokens) is not None)
         return self.planner.num_loadable_tokens(request, num_local_tokens)
 
+    def step(self, num_scheduled_tokens, preempted_ids=()):
+        """A step, with the jobs of the idle steps that follow until the leader has answered."""
+        step = self.planner.plan_step(num_scheduled_tokens, preempted_ids)
+        while calls := self.ledger.calls:
+            assert not futures.wait(calls, 30).not_done
+            later = self.planner.plan_step({})
+            step.loads += later.loads
+            step.saves += later.saves
+        self.sent += step.saves
+        return step
+
     def compute(self, request, num_tokens):
         """The first block and the pages of each save that this step starts."""
-        step = self.planner.plan_step({request.request_id: num_tokens})
+        step = self.step({request.request_id: num_tokens})
         request.num_computed_tokens += num_tokens
-        return _saves_of(step)
+        return _saves_of(step.saves)
+
+    def report(self):
+        """Both ranks have written all that they were sent."""
+        sent, self.sent = self.sent, []
+        self.ledger.record([Outcome(job.number, job.num_blocks, 0, (job.num_blocks,)) for job in sent] * 2)
 
     def start(self, name="request"):
         """A request whose prompt of one block has been saved."""
         self.look_up(request := make_request(range(4), name))
-        (job,) = self.planner.plan_step({name: 4}).saves
-        request.num_computed_tokens = 4
-        self.ledger.record([Outcome(job.number, 1, 0)] * 2)
+        self.compute(request, 4)
+        self.report()
         return request
 
     def decode(self, request, num_tokens):
@@ -78,7 +124,7 @@ class Scheduler:
         return saves
 
     def take_saves(self, preempted_ids=()):
-        return _saves_of(self.planner.plan_step({}, preempted_ids))
+        return _saves_of(self.step({}, preempted_ids).saves)
 
     @property
     def held(self):
@@ -87,28 +133,61 @@ class Scheduler:
 
 @pytest.fixture
 def scheduler(request):
-    scheduler = Scheduler(getattr(request, "param", Role()))
-    yield scheduler
-    scheduler.cache.may_answer.set()
-    scheduler.planner.close()
+    """Saves may hold 6 blocks."""
+    with contextlib.closing(Scheduler(getattr(request, "param", Role()))) as scheduler:
+        yield scheduler
 
 
 @pytest.fixture
 def roomy():
-    """Its batches have 3 blocks, and 16 blocks may wait in all."""
-    scheduler = Scheduler(Role(batch_tokens=12), num_pages=64)
-    yield scheduler
-    scheduler.cache.may_answer.set()
-    scheduler.planner.close()
+    with contextlib.closing(Scheduler(Role(), num_pages=640)) as scheduler:
+        yield scheduler
 
 
-def test_polls_count_once_and_an_old_answer_is_renewed(scheduler):
-    scheduler.cache.num_hits, request = 2, make_request(range(20))
-    assert [scheduler.look_up(request, 4) for _ in range(3)] == [4] * 3
-    scheduler.cache.num_hits, scheduler.now_s = 9, 10.0
-    assert scheduler.look_up(request, 4) == 12
-    assert len(scheduler.cache.asked) == 2
+def test_polls_ask_once_and_rows_are_asked_for_only_when_the_request_has_its_pages(scheduler):
+    scheduler.cache.num_hits, request = 3, make_request(range(20))
+    for scheduler.now_s in (0.0, 10.0, 20.0):
+        assert scheduler.look_up(request, 4) == 8
+    assert (len(scheduler.cache.asked), scheduler.cache.located) == (1, [])
+    scheduler.planner.plan_load(request, 8)
+    (job,) = scheduler.step({}).loads
+    assert scheduler.cache.located == [(1, 3)] and job.found[0].num_blocks == 2
     assert +scheduler.ledger.counts == {"lookups": 1}
+
+
+def test_a_request_that_got_no_answer_asks_again_while_it_waits_for_pages(scheduler):
+    scheduler.cache.num_hits, request = 2, make_request(range(20))
+    scheduler.lookups.suspect()
+    assert scheduler.look_up(request) == 0
+    wait_until(lambda: scheduler.lookups.is_up)
+    scheduler.now_s = 10.0
+    assert scheduler.look_up(request) == 8
+
+
+@pytest.mark.parametrize("fate", ["gone", "late"])
+def test_a_load_without_rows_fails(scheduler, fate):
+    scheduler.cache.num_hits, request = 2, make_request(range(9))
+    num_tokens, scheduler.cache.num_hits = scheduler.look_up(request), 0
+    scheduler.cache.may_answer.clear()
+    scheduler.planner.plan_load(request, num_tokens)
+    assert not scheduler.planner.plan_step({}).loads
+    if fate == "gone":
+        scheduler.cache.may_answer.set()
+    else:
+        scheduler.now_s += 6
+    (job,) = scheduler.step({}).loads
+    scheduler.ledger.record([Outcome(job.number, 0, job.num_blocks)] * 2)
+    assert not job.num_blocks and scheduler.ledger.counts["failed_load_tokens"] == 8
+
+
+def test_what_is_too_large_for_one_call_is_cut_up(scheduler):
+    scheduler.ledger.max_blocks_per_call, scheduler.cache.num_hits = 2, 3
+    request = make_request(range(21))
+    scheduler.planner.plan_load(request, scheduler.look_up(request))
+    (job,) = scheduler.step({}).loads
+    assert [(found.offset, found.num_blocks) for found in job.found] == [(0, 2), (2, 1)]
+    assert scheduler.compute(request, 21) == [(0, [1, 2]), (2, [3, 4]), (4, [5])]
+    assert wait_until(lambda: scheduler.cache.counted) == [(0, 0, 21)]
 
 
 def test_a_full_hit_in_vllm_refreshes_the_prefix_without_waiting(scheduler):
@@ -163,7 +242,7 @@ def test_part_of_a_load_is_kept_only_if_no_page_has_left_its_window(scheduler, n
     for page in scheduler.manager.blocks[1 : 1 + num_outside_window]:
         page.is_null = True
     scheduler.planner.plan_load(request, scheduler.look_up(request, 12))
-    (job,) = scheduler.planner.plan_step({}).loads
+    (job,) = scheduler.step({}).loads
     assert (job.start, job.may_end_early) == (3, num_outside_window == 0)
 
 
@@ -198,26 +277,109 @@ def test_saves_hold_half_of_the_pages_at_most_until_every_rank_is_done(scheduler
     request = make_request(range(40))
     scheduler.look_up(request)
     assert scheduler.compute(request, 32) == [(0, [1, 2, 3, 4, 5, 6])]
-    scheduler.ledger.record([Outcome(0, 6, 0)])
+    scheduler.ledger.record([Outcome(0, 6, 0, (6,))])
     assert scheduler.compute(request, 4) == [] and len(scheduler.held) == 6
-    scheduler.ledger.record([Outcome(0, 4, 2)])
+    scheduler.ledger.record([Outcome(0, 6, 0, (6,))])
     assert scheduler.compute(request, 4) == [(6, [7, 8, 9, 10])]
     assert scheduler.held == [7, 8, 9, 10]
-    assert +scheduler.ledger.counts == {"lookups": 1, "saved_tokens": 16, "unsaved_tokens": 8}
+    scheduler.ledger.record([Outcome(1, 3, 1, (3,))] * 2)
+    assert scheduler.take_saves() == [] and (scheduler.cache.begun, scheduler.cache.finished) == ([(0, 10)], [9])
+    assert +scheduler.ledger.counts == {"lookups": 1, "saved_tokens": 36, "unsaved_tokens": 4}
 
 
-def test_decoded_blocks_go_in_batches_and_at_the_end(roomy):
+@pytest.mark.parametrize("needs_pages", [False, True])
+def test_what_a_request_leaves_beyond_that_is_saved_unless_another_needs_the_pages(scheduler, needs_pages):
+    request = scheduler.start()
+    scheduler.decode(request, 36)
+    scheduler.planner.finish(request)
+    assert scheduler.take_saves() == [(1, [2, 3, 4, 5, 6, 7])]
+    for scheduler.now_s, num_held in ((0.5, 9), (1.5, 6 if needs_pages else 9)):
+        if needs_pages:
+            scheduler.look_up(make_request(range(9), "waiting"))
+        assert scheduler.take_saves() == [] and len(scheduler.held) == num_held
+    scheduler.report()
+    assert scheduler.take_saves() == [(7, [8, 9, 10])] * (not needs_pages)
+    scheduler.report()
+    scheduler.take_saves()
+    assert not scheduler.ledger.is_saving and scheduler.ledger.counts["unsaved_tokens"] == 12 * needs_pages
+
+
+def test_a_long_decode_is_one_write_at_its_end_which_frees_its_pages_in_steps(roomy):
     request = roomy.start()
-    assert roomy.decode(request, 11) == [] and roomy.held == []
-    assert roomy.decode(request, 9) == [(1, [2, 3, 4])]
+    assert roomy.decode(request, 1200) == [] and roomy.held == []
     roomy.planner.finish(request)
-    assert roomy.take_saves() == [(4, [5, 6])]
-    assert roomy.held == [2, 3, 4, 5, 6] and roomy.ledger.is_saving
+    assert [(start, len(pages)) for start, pages in roomy.take_saves()] == [(1, 256), (257, 44)]
+    assert len(roomy.held) == 300 and roomy.cache.begun == [(0, 1), (1, 301)]
 
 
-def test_many_requests_have_smaller_batches(roomy):
-    request, *_ = (roomy.start(name) for name in "abcdefgh")
-    assert roomy.decode(request, 8) == [(1, [2, 3])]
+def test_a_prompt_is_served_when_its_last_chunk_is_back_and_unwanted_chunks_go_nowhere(roomy):
+    roomy.cache.unwanted = {2, 3}
+    roomy.look_up(request := make_request(range(24)))
+    assert roomy.compute(request, 2) == [] and roomy.cache.begun == [(0, 6)]
+    for num_tokens, saves in [(6, [(0, [1, 2])]), (8, []), (8, [(4, [5, 6])])]:
+        assert not roomy.ledger.is_saving
+        assert roomy.compute(request, num_tokens) == saves and roomy.cache.finished == []
+        roomy.report()
+    assert roomy.ledger.is_saving and roomy.take_saves() == [] and not roomy.ledger.is_saving
+    assert (roomy.cache.begun, roomy.cache.finished, roomy.cache.counted) == ([(0, 6)], [4], [(0, 0, 24)])
+
+
+@pytest.mark.parametrize("end", ["abort", "preemption", "weights", "too slow", "shutdown"])
+def test_a_write_that_is_cut_short_serves_the_chunks_that_it_has(roomy, end):
+    roomy.look_up(request := make_request(range(24)))
+    roomy.compute(request, 8)
+    roomy.report()
+    {
+        "abort": lambda: roomy.planner.finish(request),
+        "preemption": lambda: roomy.take_saves([request.request_id]),
+        "weights": lambda: roomy.planner.change_weights("reload_weights"),
+        "too slow": lambda: setattr(roomy, "now_s", 100.0),
+        "shutdown": roomy.planner.close,
+    }[end]()
+    assert roomy.take_saves() == [] and wait_until(lambda: roomy.cache.finished) == [2]
+    assert not roomy.ledger.is_saving and not roomy.ledger.counts["unsaved_tokens"]
+    if end == "too slow":
+        assert roomy.compute(request, 8) == [(2, [3, 4])] and roomy.cache.begun == [(0, 6), (2, 6)]
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_nothing_is_sent_behind_a_chunk_that_has_failed(roomy, is_refused):
+    roomy.look_up(request := make_request(range(24)))
+    roomy.compute(request, 8)
+    roomy.ledger.record([Outcome(0, 2, 0), Outcome(0, 0, 2, is_refused=is_refused)])
+    assert roomy.compute(request, 16) + roomy.decode(request, 4) == [] and roomy.cache.finished == [0]
+    roomy.planner.finish(request)
+    assert roomy.take_saves() == [] and roomy.ledger.counts["unsaved_tokens"] == 28
+    # A write evicts, so none is opened for a rank that will never fill it.
+    roomy.look_up(request := make_request(range(8), "next"))
+    assert len(roomy.compute(request, 8)) == len(roomy.cache.begun) - 1 == (not is_refused)
+
+
+def test_pages_do_not_wait_for_a_leader_that_hangs_and_its_late_plan_is_cancelled(roomy):
+    roomy.cache.may_write.clear()
+    roomy.look_up(request := make_request(range(8)))
+    assert not roomy.planner.plan_step({request.request_id: 8}).saves and roomy.held == [1, 2]
+    wait_until(roomy.ledger.calls[0].running)
+    for roomy.now_s in (6.0, 6.0, 12.0):
+        assert not roomy.planner.plan_step({}).saves and roomy.held == []
+    assert not roomy.ledger.is_saving and roomy.ledger.counts["unsaved_tokens"] == 8
+    roomy.cache.may_write.set()
+    assert wait_until(lambda: roomy.cache.finished) == [0]
+
+
+def test_chunks_that_wait_when_the_weights_change_are_given_up(roomy):
+    roomy.cache.may_write.clear()
+    roomy.look_up(request := make_request(range(8)))
+    roomy.planner.plan_step({request.request_id: 8})
+    roomy.planner.change_weights("an edit of the model")
+    roomy.cache.may_write.set()
+    assert roomy.take_saves() == [] and roomy.held == [] and roomy.cache.finished == [0]
+
+
+@pytest.mark.parametrize("scheduler", [Role(steps_while_idle=False)], indirect=True)
+def test_ranks_put_each_block_themselves_if_nobody_would_hear_their_receipts(scheduler):
+    assert scheduler.decode(scheduler.start(), 4) == [(1, [2])]
+    assert scheduler.sent[0].write_number is None and not scheduler.cache.begun
 
 
 @pytest.mark.parametrize("is_preempted", [False, True])
@@ -284,6 +446,7 @@ def run_with_image(scheduler, name, pixels, num_local_tokens=0, is_encoded=True)
     scheduler.planner.plan_encoding({name: [0]} if is_encoded else {}, [])
     saves = scheduler.compute(request, 13 - num_local_tokens)
     scheduler.planner.finish(request)
+    scheduler.report()
     return sum(len(pages) for _, pages in saves)
 
 
@@ -316,7 +479,7 @@ def test_an_adapters_blocks_wait_until_every_rank_has_confirmed_it(roomy, tmp_pa
     (tmp_path / "adapter_model.safetensors").write_bytes(b"weights")
     lora = Fields(lora_int_id=1, lora_name="a", lora_path=str(tmp_path), is_3d_lora_weight=False)
     roomy.look_up(request := make_request(range(9), lora_request=lora))
-    step = roomy.planner.plan_step({request.request_id: 9})
+    step = roomy.step({request.request_id: 9})
     for rank in range(2):
         assert step.saves == roomy.take_saves() == [] and roomy.held == [1, 2]
         roomy.planner.record_report([Verdict(str(rank), step.num_passes, step.claims * (rank == wrong_rank))])

@@ -1,5 +1,6 @@
 """vLLM's scheduler drives the connector. The rig's model fails a test as soon as it would read wrong KV."""
 
+import contextlib
 import logging
 import random
 import re
@@ -10,6 +11,8 @@ from unittest import mock
 import pytest
 
 from kvcluster import Cache
+from kvcluster._client.connection import pools
+from kvcluster._client.connection.session import Session
 from kvcluster._core.keys import as_int64, block_keys
 from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
 from tests.harness import LocalCluster, wait_until
@@ -21,6 +24,7 @@ import vllm  # noqa: E402
 from vllm.v1.request import RequestStatus  # noqa: E402
 
 from kvcluster.integrations._vllm.hooks.weight_changes import HARMLESS_CALLS  # noqa: E402
+from kvcluster.integrations._vllm.mover import Mover  # noqa: E402
 from tests.integrations.vllm.peer import PeerHello  # noqa: E402
 from tests.integrations.vllm.rig import Layer, Rig  # noqa: E402
 
@@ -48,8 +52,8 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    with LocalCluster(memory_bytes=32 << 20, groups={"team": {}}) as cluster:
+def cluster(request, monkeypatch):
+    with LocalCluster(**{"memory_bytes": 32 << 20, "groups": {"team": {}}} | getattr(request, "param", {})) as cluster:
         monkeypatch.setenv("KVCLUSTER_SECRET", cluster.run.secret)
         yield cluster
 
@@ -65,6 +69,21 @@ def start(cluster, model):
     yield start
     for rig in rigs:
         rig.close()
+
+
+@contextlib.contextmanager
+def leader_calls(rig):
+    """The kinds of the scheduler's calls to the leader. The ranks must make none."""
+    with mock.patch.object(Session, "call", autospec=True, side_effect=Session.call) as call:
+        yield (kinds := [])
+    assert all(each.args[0] is rig.connector._stub.shared_session for each in call.call_args_list)
+    kinds += [type(each.args[1]).__name__ for each in call.call_args_list]
+
+
+def check_nothing_leaks(cluster, rig):
+    """One more step tells the ranks of the last write's end."""
+    assert rig.run(prompt("short", 5), 1) and not any(worker._mover._plans for worker in rig.workers)
+    wait_until(lambda: not cluster.status().num_open_writes)
 
 
 def remove_block(cluster, rig, tokens, position):
@@ -83,6 +102,94 @@ def test_two_ranks_share_each_kind_of_cache_with_an_engine_of_another_size(start
     assert second.run(tokens, keep_own_cache=True)["computed_tokens"] == 3
     # One token is always left to compute.
     assert second.run(tokens[:128])["loaded_tokens"] == 128 - second.block_size
+
+
+@pytest.mark.parametrize(("num_ranks", "is_async"), [(1, False), (2, True), (8, False)])
+def test_a_request_calls_the_leader_six_times_at_most(start, num_ranks, is_async):
+    """The prompts take three steps, and the long answers fill more than half of vLLM's cache."""
+    rig, tokens = start(num_ranks=num_ranks, num_pages=18, is_async=is_async), prompt(0, 130)
+    # Each rank registers with its first job.
+    rig.run(prompt("first", 20))
+    lookup, write = ["Query"], ["StartPut", "FinishPut"]
+    for tokens_of_request, num_tokens, num_loaded, num_saved, expected in [
+        (tokens, 2, 0, 128, lookup + write),
+        (tokens, 2, 128, 0, 3 * lookup),
+        (tokens[:20] + prompt(1, 115), 110, 16, 224, 2 * lookup + 2 * write),
+        (prompt(2, 20), 200, 0, 208, lookup + 2 * write),
+    ]:
+        with leader_calls(rig) as calls:
+            counts = rig.run(tokens_of_request, num_tokens)
+            # Nothing waits for the call that only counts a request.
+            rig.connector._lookups.ask(as_int64([], "keys")).result()
+        assert (counts["loaded_tokens"], counts["saved_tokens"], calls) == (num_loaded, num_saved, expected)
+
+
+def test_another_engine_hits_a_prompt_while_its_request_still_decodes(start):
+    first, second, tokens = start(num_ranks=2), start(num_ranks=2, kv_role="kv_consumer"), prompt(0, 130)
+    request = first.add(tokens, 100)
+    while request.num_output_tokens < 4:
+        first.step()
+        first.wait_for_transfers()
+    assert second.run(tokens)["loaded_tokens"] == 128
+
+
+@pytest.mark.parametrize("cluster", [{"groups": {"team": {"quota_bytes": 5 * 8 * 8192 + 1000}}}], indirect=True)
+def test_eight_ranks_store_the_leading_blocks_of_a_prompt_that_is_larger_than_the_quota(start):
+    rig, tokens = start(num_ranks=8, settings={"group": "team"}), prompt(0, 200)
+    assert rig.run(tokens, 30) == {"lookups": 1, "computed_tokens": 229, "saved_tokens": 80, "unsaved_tokens": 144}
+    assert [rig.run(tokens)["loaded_tokens"] for _ in range(2)] == [80, 80]
+
+
+@pytest.mark.parametrize("cluster", [{"num_pools": 3}], indirect=True)
+def test_writes_go_to_the_node_of_most_ranks_also_if_its_pool_comes_late(start, cluster, monkeypatch):
+    """All pools are on this machine, so a process takes the one of its Ray node. The scheduler's is `node-0`."""
+    node_ids, find_node = {}, Mover.find_node
+
+    def find_own_node(mover, *arguments):
+        node_id = node_ids.setdefault(
+            mover, ["node-1", "node-2", "node-2", "node-3", "node-3", "node-3"][len(node_ids) % 6]
+        )
+        with mock.patch.object(pools, "_ray_node_id", return_value=node_id):
+            return node_id if find_node(mover, *arguments) == node_id else ""
+
+    def used_bytes():
+        return {pool.node_id: pool.used_bytes for pool in cluster.status().pools if pool.used_bytes}
+
+    monkeypatch.setattr(Mover, "find_node", find_own_node)
+    rig = start(num_ranks=6)
+    rig.run(prompt(0, 40))
+    assert list(used_bytes()) == ["node-2"]
+    cluster.start_pool(3)
+    cluster.wait_for_pools()
+    # The reply to this write tells the engine of the new pool.
+    rig.run(prompt(1, 40))
+    before = used_bytes()
+    rig.run(prompt(2, 40))
+    assert used_bytes() == before | {"node-3": 2 * 6 * 8192}
+
+
+@pytest.mark.parametrize("cluster", [{"num_managers": 2}], indirect=True)
+@pytest.mark.parametrize("fault", ["abort", "failover", "shutdown"])
+def test_a_prefill_that_is_cut_short_leaves_no_write_open(start, cluster, fault):
+    rig, other, tokens = start(num_ranks=2), start(num_ranks=2), prompt(0, 240)
+    request = rig.add(tokens)
+    while request.num_computed_tokens < 150:
+        rig.step()
+        rig.wait_for_transfers()
+    assert cluster.status().num_open_writes == 1
+    if fault == "shutdown":
+        rig.close()
+    elif fault == "failover":
+        cluster.crash_leader()
+        cluster.wait_for_pools()
+    else:
+        rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    if fault != "shutdown":
+        rig.drain()
+        check_nothing_leaks(cluster, rig)
+    wait_until(lambda: not cluster.status().num_open_writes)
+    counts = other.run(tokens)
+    assert counts["loaded_tokens"] >= 96 and counts["loaded_tokens"] + counts["saved_tokens"] == 240
 
 
 def test_engines_that_differ_share_nothing(start):
@@ -210,9 +317,9 @@ def check_saved(rig, request, num_tokens):
 def test_decoded_blocks_wait_for_the_end_or_for_the_edge_of_their_window(start, layers, num_puts, is_async):
     rig = start(layers=layers, num_ranks=2, num_pages=200, is_async=is_async)
     request = rig.add(prompt(0, 40), 185)
-    with mock.patch.object(Cache, "put", autospec=True, side_effect=Cache.put) as put:
+    with mock.patch.object(Cache, "begin_put", autospec=True, side_effect=Cache.begin_put) as begin_put:
         rig.drain()
-    assert (put.call_count, rig.counts["saved_tokens"]) == (2 * num_puts, 224)
+    assert (begin_put.call_count, rig.counts["saved_tokens"]) == (num_puts, 224)
     check_saved(rig, request, 224)
 
 
@@ -234,8 +341,7 @@ def test_a_request_that_is_preempted_or_aborted_loses_no_block(start, cache, is_
     while not any(request.num_preemptions for request in requests):
         num_computed = {request: min(request.num_computed_tokens, request.num_tokens - 1) for request in requests}
         rig.step()
-        # Saves that lag would be a reason of their own for a loss.
-        wait_until(lambda: not rig.workers[0]._mover._num_open)
+        rig.wait_for_transfers()
     rig.scheduler.finish_requests([request.request_id for request in requests], RequestStatus.FINISHED_ABORTED)
     rig.drain()
     for request, num_tokens in num_computed.items():
@@ -247,7 +353,7 @@ def test_requests_that_fill_the_cache_and_end_together_lose_no_block(start):
     requests = [rig.add(prompt(seed, 14), 175) for seed in range(4)]
     while rig.scheduler.has_requests():
         rig.step()
-        wait_until(lambda: not rig.workers[0]._mover._num_open)
+        rig.wait_for_transfers()
     assert rig.counts["saved_tokens"] == 4 * 176 and not any(request.num_preemptions for request in requests)
 
 
@@ -257,7 +363,7 @@ def test_waiting_blocks_neither_stop_nor_outlive_a_reset_of_running_requests(sta
     request = rig.add(prompt(0, 20), 100)
     while request.num_output_tokens < 70 or rig.connector.has_pending_push_work():
         rig.step()
-        wait_until(lambda: not rig.workers[0]._mover._num_open)
+        rig.wait_for_transfers()
     assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=reset_connector)
     rig.weights += reset_connector
     rig.drain()
@@ -303,6 +409,7 @@ def test_a_crowd_with_preemptions_aborts_and_lost_blocks(start, cluster, cache, 
     assert rig.counts["lookups"] == 24 and rig.counts["loaded_tokens"] + rig.counts["failed_load_tokens"]
     for request in requests[::3]:
         rig.run(list(request.all_token_ids))
+    check_nothing_leaks(cluster, rig)
 
 
 def test_a_cluster_that_is_down_at_the_start_is_picked_up(start, cluster):
