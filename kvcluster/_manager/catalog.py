@@ -1,16 +1,20 @@
 """The registry's groups and instances, under the small numbers that the block table knows them by."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from kvcluster._core import limits
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
-from kvcluster._core.types import Int32Array, Int64Array, Records
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.table import Table
 from kvcluster._index.writes import instances_of
-from kvcluster._manager.consensus.state import Instance, State
+from kvcluster._manager.consensus.state import Group, Instance, State
+from kvcluster._manager.consensus.tracked import changed_keys
 from kvcluster._protocol.messages import Blob, KeysRequest, array
+
+_ABOVE_EVERY_UID = (1 << 63) - 1
 
 
 @dataclass
@@ -19,6 +23,7 @@ class ListedGroup:
     queue: int
     quota_bytes: int | None
     key_hash: str
+    num_instances: int = 0
 
 
 class ListedInstance:
@@ -28,17 +33,33 @@ class ListedInstance:
         # Set by any call about the instance, and cleared by `Expiry`.
         self.is_used = True
         self.was_trimmed = False
-        names = [name for name, _ in self.definition.specs]
         self.spec_bytes = [num_bytes for _, num_bytes in self.definition.specs]
-        self.num_specs, self.max_spec_bytes = len(names), max(self.spec_bytes)
-        # Row 0 has every spec, and each spec group has a row after that.
-        spec_groups, number_of = self.definition.spec_groups, {name: spec for spec, name in enumerate(names)}
-        self.spec_sets = np.zeros((1 + len(spec_groups), len(names)), np.bool_)
-        for row, members in enumerate([names, *(members for _, members in spec_groups)]):
-            self.spec_sets[row, [number_of[name] for name in members]] = True
-        self.set_of_spec_group = {name: row for row, (name, _) in enumerate(spec_groups, 1)}
-        self._every_spec = list(range(len(names)))
-        self._every_spec_number = np.array(self._every_spec, np.int32)
+        self.num_specs, self.max_spec_bytes = len(self.spec_bytes), max(self.spec_bytes)
+        self.block_bytes = sum(self.spec_bytes)
+
+    # These are made on first use, so that listing a whole registry is quick.
+
+    @cached_property
+    def spec_sets(self) -> BoolArray:
+        """Row 0 has every spec, and each spec group has a row after that."""
+        number_of = {name: spec for spec, (name, _) in enumerate(self.definition.specs)}
+        spec_groups = self.definition.spec_groups
+        spec_sets = np.zeros((1 + len(spec_groups), self.num_specs), np.bool_)
+        rows = [row for row, (_, members) in enumerate(spec_groups, 1) for _ in members]
+        spec_sets[0] = spec_sets[rows, [number_of[name] for _, members in spec_groups for name in members]] = True
+        return spec_sets
+
+    @cached_property
+    def set_of_spec_group(self) -> dict[str, int]:
+        return {name: row for row, (name, _) in enumerate(self.definition.spec_groups, 1)}
+
+    @cached_property
+    def _every_spec(self) -> list[int]:
+        return list(range(self.num_specs))
+
+    @cached_property
+    def _every_spec_number(self) -> Int32Array:
+        return np.arange(self.num_specs, dtype=np.int32)
 
     def id_for(self, group: str) -> str:
         """The id by which that group's secret knows the instance, or without a group the admin secret."""
@@ -73,6 +94,8 @@ class Catalog:
         self.by_number: dict[int, ListedInstance] = {}
         # By group, and the id by which the group's secret knows it.
         self.by_own_id: dict[tuple[str, str], ListedInstance] = {}
+        # The uids that the last `update` added.
+        self.newly_listed: list[int] = []
         self.queue_of_instance = np.zeros(limits.MAX_INSTANCES + 1, np.int32)
         self.num_evicted = [0] * limits.MAX_GROUPS
         # Negative for a group without a quota.
@@ -80,7 +103,12 @@ class Catalog:
         self._spec_bytes = table.spec_bytes
         self._free_numbers = list(range(limits.MAX_INSTANCES, 0, -1))
         self._free_queues = list(range(limits.MAX_GROUPS))[::-1]
-        self._sort_uids()
+        # The state's groups and instances as last followed, and the ids that wait for a number.
+        self._stored_groups: dict[str, Group] = {}
+        self._stored: dict[str, Instance] = {}
+        self._unlisted: dict[str, None] = {}
+        self._uid_of_number = np.full(limits.MAX_INSTANCES + 1, _ABOVE_EVERY_UID, np.int64)
+        self._sorted: tuple[Int64Array, Int32Array] | None = None
 
     def named(self, instance_id: str, for_group: str = "") -> ListedInstance:
         instance = self.by_own_id.get((for_group, instance_id)) if for_group else self.by_id.get(instance_id)
@@ -104,39 +132,57 @@ class Catalog:
 
     def update(self, state: State) -> list[ListedInstance]:
         """Follow the state. Returns the instances that have gone, whose numbers stay taken until `release`."""
-        uids = state.uids
-        gone = [self.by_uid.pop(uid) for uid in list(self.by_uid) if uid not in uids]
-        for instance in gone:
-            del self.by_id[instance.definition.instance_id]
-        for name in [name for name in self.groups if name not in state.groups]:
+        gone, self.newly_listed = [], []
+        for instance_id in changed_keys(self._stored, state.instances):
+            listed, stored = self.by_id.get(instance_id), state.instances.get(instance_id)
+            if listed is not None and (stored is None or stored.uid != listed.uid):
+                gone.append(self._unlist(listed))
+            self._unlisted.pop(instance_id, None)
+            if stored is not None and instance_id not in self.by_id:
+                self._unlisted[instance_id] = None
+        self._stored = state.instances
+        self._update_groups(state.groups)
+        for instance_id in list(self._unlisted)[: len(self._free_numbers)]:
+            del self._unlisted[instance_id]
+            self._list(state.instances[instance_id])
+        return gone
+
+    def _update_groups(self, groups: dict[str, Group]) -> None:
+        names, self._stored_groups = changed_keys(self._stored_groups, groups), groups
+        for name in [name for name in names if name not in groups]:
             self._free_queues.insert(0, self.groups.pop(name).queue)
-        for name, group in state.groups.items():
+        for name in [name for name in names if name in groups]:
+            group = groups[name]
             if name not in self.groups:
                 self.groups[name] = ListedGroup(name, self._free_queues.pop(), None, "")
                 self.num_evicted[self.groups[name].queue] = 0
             self.groups[name].quota_bytes, self.groups[name].key_hash = group.quota_bytes, group.key_hash
             quota_bytes = -1 if group.quota_bytes is None else min(group.quota_bytes, 1 << 62)
             self.quota_of_queue[self.groups[name].queue] = quota_bytes
-        for instance_id, stored in state.instances.items():
-            if stored.uid not in self.by_uid and self._free_numbers:
-                listed = ListedInstance(stored, self._free_numbers.pop(), self.groups[stored.definition.group])
-                self.by_id[instance_id] = self.by_uid[stored.uid] = listed
-                self.queue_of_instance[listed.number] = listed.group.queue
-                sizes = self._spec_bytes[listed.number * limits.MAX_SPECS :][: limits.MAX_SPECS]
-                sizes[: listed.num_specs], sizes[listed.num_specs :] = listed.spec_bytes, 0
-        self.by_own_id = {(each.group.name, each.own_id): each for each in self.by_uid.values()}
-        self.by_number = {each.number: each for each in self.by_uid.values()}
-        self._sort_uids()
-        return gone
+
+    def _list(self, stored: Instance) -> None:
+        group, number = self.groups[stored.definition.group], self._free_numbers.pop()
+        listed = self.by_uid[stored.uid] = self.by_number[number] = ListedInstance(stored, number, group)
+        self.by_id[stored.definition.instance_id] = self.by_own_id[group.name, listed.own_id] = listed
+        group.num_instances += 1
+        self.newly_listed.append(stored.uid)
+        self.queue_of_instance[number], self._uid_of_number[number], self._sorted = group.queue, stored.uid, None
+        self._spec_bytes[number * limits.MAX_SPECS : number * limits.MAX_SPECS + listed.num_specs] = listed.spec_bytes
+
+    def _unlist(self, listed: ListedInstance) -> ListedInstance:
+        del self.by_id[listed.definition.instance_id], self.by_uid[listed.uid], self.by_number[listed.number]
+        self.by_own_id.pop((listed.group.name, listed.own_id), None)
+        listed.group.num_instances -= 1
+        self._uid_of_number[listed.number], self._sorted = _ABOVE_EVERY_UID, None
+        return listed
 
     def release(self, instance: ListedInstance) -> None:
+        self._spec_bytes[instance.number * limits.MAX_SPECS :][: instance.num_specs] = 0
         self._free_numbers.insert(0, instance.number)
 
     def numbers_of(self, entries: Records) -> Int32Array:
         """Each entry's instance number, or 0 if it is not a part that a registered instance could have."""
-        return instances_of(entries, self._sorted_uids, self._numbers_by_uid, self._spec_bytes)
-
-    def _sort_uids(self) -> None:
-        uids = sorted(self.by_uid)
-        self._sorted_uids = np.array([*uids, (1 << 63) - 1], np.int64)
-        self._numbers_by_uid = np.array([*(self.by_uid[uid].number for uid in uids), 0], np.int32)
+        if self._sorted is None:
+            numbers = np.append(self._uid_of_number.argsort()[: len(self.by_uid)], 0).astype(np.int32)
+            self._sorted = self._uid_of_number[numbers], numbers
+        return instances_of(entries, *self._sorted, self._spec_bytes)

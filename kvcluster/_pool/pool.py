@@ -72,6 +72,7 @@ class Pool:
             m.Commit: self._commit,
             Fetch: self._feeds.fetch,
             m.Heartbeat: self._report_usage,
+            m.SaveState: self.tier.save_state,
             m.Scan: self._scan,
             m.Sync: self._sync,
         }
@@ -267,7 +268,7 @@ class Pool:
         rows["slot"], rows["generation"] = slots, generations
         self._directory.free(rows)
         self._teams.on_freed()
-        self.tier.sync(b"", lambda: leader.send(m.Entries(entries=m.NO_BYTES, is_last=True)))
+        self.tier.sync(lambda: leader.send(m.Entries(entries=m.NO_BYTES, is_last=True)))
 
     def _change(self, leader: Channel, order: m.Change) -> None:
         if order.freed:
@@ -292,7 +293,7 @@ class Pool:
 
     def _sync(self, leader: Channel, order: m.Sync) -> None:
         reply = m.Synced(epoch=self._epoch, number=order.number)
-        self.tier.sync(order.state, lambda: leader.send(reply))
+        self.tier.sync(lambda: leader.send(reply))
 
     def _report_usage(self, leader: Channel, _: m.Heartbeat | None = None) -> None:
         held_bytes = self._directory.held_bytes

@@ -15,6 +15,7 @@ from kvcluster._protocol.admin_messages import Access
 _ALLOWED = (m.Read, m.Put, m.Open, m.Close)
 # No part has this generation, so another group's part is refused exactly as an evicted one is.
 _NO_GENERATION = -1
+_NO_UIDS = np.empty(0, np.int64)
 # Without a leader a pool hears of no rotation, so it soon admits no group at all. A failover takes far less.
 _LEADERLESS_TIMEOUT_S = 10.0
 
@@ -54,9 +55,15 @@ class PoolTeams:
         self._led_at_s = -math.inf
 
     def set_access(self, _: Channel, access: Access) -> None:
-        self._uids_by_claim = {
-            claim: np.array(sorted(uids), np.int64) for claim, uids in access.uids_by_claim.items() if uids
-        }
+        if access.removed_by_claim is None:
+            self._uids_by_claim = {}
+        for claim, uids in (access.removed_by_claim or {}).items():
+            known = self._uids_by_claim.pop(claim, _NO_UIDS)
+            if len(kept := known[~np.isin(known, uids)]):
+                self._uids_by_claim[claim] = kept
+        for claim, uids in access.uids_by_claim.items():
+            if uids:
+                self._uids_by_claim[claim] = np.sort(np.append(self._uids_by_claim.get(claim, _NO_UIDS), uids))
 
     def on_tick(self, has_leader: bool, now_s: float) -> None:
         if has_leader:

@@ -38,13 +38,15 @@ class MemoryTier:
         """Send the client a `Reading` of at least the first row, and the bytes."""
         client.send_with_bytes(*read_memory(self._arena, epoch, rows))
 
-    def sync(self, state: bytes, done: Callable[[], None]) -> None:
-        """Call `done` once a restart would undo neither the frees so far nor the leader's `state`, if there is one."""
+    def save_state(self, leader: Channel, order: m.SaveState) -> None: ...
+
+    def sync(self, done: Callable[[], None]) -> None:
+        """Call `done` once a restart would undo neither the frees nor the leader's states so far."""
         done()
 
-    def saved_state(self, newest_generation: int) -> tuple[bytes, int]:
+    def saved_state(self, newest_generation: int) -> tuple[m.SavedState, int]:
         """For a leader after a restart: the state that outlives a run, and the newest epoch of the parts that do."""
-        return b"", 0
+        return m.SavedState(), 0
 
     def adjust(self, usage: m.PoolUsage) -> m.PoolUsage:
         return usage

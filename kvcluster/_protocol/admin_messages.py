@@ -24,9 +24,11 @@ class RotateSecret(Message, kw_only=True):
 
 
 class Access(Message, kw_only=True):
-    """From the leader to a pool: the instances that each claim reaches. It replaces the last one, and has no reply."""
+    """From the leader to a pool: the instances that each claim reaches. It has no reply."""
 
     uids_by_claim: dict[bytes, list[int]]
+    # If this is given, the message changes the last one. Otherwise it replaces it.
+    removed_by_claim: dict[bytes, list[int]] | None = None
 
 
 class ListPins(Message, kw_only=True):

@@ -290,9 +290,15 @@ class Adopt(Message):
     """Follow this leader, and fail all open writes."""
 
 
-class PoolInfo(Message, kw_only=True):
-    """`saved_state` is the cluster's state as the pool last saved it, perhaps in an earlier run."""
+class SavedState(msgspec.Struct, array_like=True, frozen=True):
+    """A disk tier's copy of the cluster's state: as the last `SaveState` left it, or else the bytes found on disk."""
 
+    number: int = 0
+    budget_bytes: int | None = None
+    data: bytes = b""
+
+
+class PoolInfo(Message, kw_only=True):
     pool_id: str
     memory_bytes: int
     capacity_bytes: int
@@ -301,7 +307,7 @@ class PoolInfo(Message, kw_only=True):
     num_parts: int
     arena_path: str = ""
     arena_token: bytes = b""
-    saved_state: bytes = b""
+    saved_state: SavedState = SavedState()
     # With a saved state: the epoch of its newest part, which that state may be older than.
     newest_part_epoch: int = 0
 
@@ -342,11 +348,24 @@ class Committed(Message, kw_only=True):
     stored: Blob
 
 
+class SaveState(Message, kw_only=True):
+    """Replace a disk tier's copy of the state, or add changes to it. It has no reply."""
+
+    data: bytes
+    # The number of the state that results. 0 if further pieces of it follow.
+    number: int = 0
+    # Whether these are the first bytes of a new copy.
+    is_first: bool = False
+    # For changes: the number of the state that they follow.
+    follows: int = 0
+    # How many more bytes of changes the copy takes before the leader replaces it. None if it takes no changes.
+    budget_bytes: int | None = None
+
+
 class Sync(Message, kw_only=True):
-    """Reply once all earlier frees, and `state` unless it is empty, would survive a crash."""
+    """Reply once all earlier frees and states would survive a crash."""
 
     number: int
-    state: bytes
 
 
 class Synced(Message, kw_only=True):

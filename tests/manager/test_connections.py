@@ -36,13 +36,3 @@ def test_a_commit_that_loses_a_pool_leaves_no_answer_of_the_others_behind(lost):
     with pytest.raises(KVClusterError, match=f"pool-{lost} was lost"):
         next(commit)
     assert not any(pool.commits for pool in pools.values())
-
-
-def test_a_pool_is_sent_each_state_once():
-    connections = new_connections()
-    first, second = (PoolConnection(Announcement(name, "", "", 0), Mock(), 0.0, Mock(), Phase.SERVING) for name in "ab")
-    for state, serving in [("one", [first]), ("one", [first, second]), ("", [first, second]), ("two", [first, second])]:
-        connections.by_number = dict(enumerate(serving))
-        next(connections.sync(state.encode()))
-    sent = [[call.args[0].state for call in pool.channel.send.call_args_list] for pool in (first, second)]
-    assert sent == [[b"one", b"", b"", b"two"], [b"one", b"", b"two"]]

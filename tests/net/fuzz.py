@@ -34,6 +34,7 @@ TO_MANAGER = [m.Query, m.StartWrite, m.FinishWrite, m.Inspect, m.Remove, m.Trim,
 TO_MANAGER += [admin_messages.Explain, admin_messages.ListPins, admin_messages.ChangePins, m.GetStatus]
 TO_MANAGER += [m.StartPut, m.FinishPut]
 TO_POOL = [m.Open, m.Close, m.Put, m.Read]
+# Without `SaveState`, since a disk tier rightly stays out of the cluster once its saved state is nonsense.
 ORDERS = [m.Change, m.Change, m.Commit, m.Scan, m.Sync, m.Heartbeat]
 EDGES = [sign * 2**bits + step for bits in (8, 15, 16, 20, 31, 32, 43, 62) for sign in (1, -1) for step in (-1, 0)]
 INTEGERS = [*EDGES, -1, -2, -(2**63), 2**63 - 1, 2**63, 2**64 - 1]
@@ -213,10 +214,6 @@ def fuzz_pool(values, count, cluster, connection, _):
         assert b"PoolInfo" not in exchange(cluster, address, [m.Adopt(epoch=false_epoch)])
     for _ in range(count // 4):
         orders = [values.message(ORDERS) for _ in range(4)]
-        # A disk tier rightly stays out of the cluster once its saved state is nonsense.
-        orders = [
-            m.Sync(epoch=epoch, number=order.number, state=b"") if type(order) is m.Sync else order for order in orders
-        ]
         exchange(cluster, address, [m.Adopt(epoch=epoch), *(order for order in orders if type(order) is not m.Adopt)])
     cluster.start_manager(0)
 

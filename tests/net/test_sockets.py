@@ -138,7 +138,7 @@ def test_a_peer_that_never_proves_itself_is_dropped(monkeypatch):
 
 def test_pipelined_frames_of_any_size_keep_their_order():
     requests = [
-        m.Sync(epoch=1, number=size, state=bytes([size % 251]) * size)
+        m.SaveState(epoch=1, number=size, data=bytes([size % 251]) * size)
         for size in (0, 16_360, 16_384, 3, 9 << 20, 1, 1 << 20, 2)
     ]
     with serving(lambda request: request) as address, dial(address) as connection:

@@ -88,6 +88,11 @@ class FakeDisk:
         self.step()
         self.state = state
 
+    def extend_state(self, data):
+        self.step()
+        self.state += data
+        self.step()
+
 
 class FakeChannel:
     backlog_bytes = 0
@@ -143,7 +148,8 @@ class Rig:
         self.tell(m.Scan(epoch=self.epoch, discard=False))
         while self.steps:
             self.steps.pop()()
-        self.saved_state = self.leader.messages[0].saved_state
+        self.saved_state = self.leader.messages[0].saved_state.data
+        self.state_number = 0
         return {int(entry["generation"]): entry for entry in np.frombuffer(self.leader.messages[-1].entries, ENTRY)}
 
     def tell(self, message, channel=None):
@@ -221,9 +227,13 @@ class Rig:
 
     def sync(self):
         has_state = self.random.random() < 0.3
-        self.states += [str(len(self.states)).encode()] * has_state
+        if has_state:
+            data, follows = b"%d," % len(self.states), self.state_number * (self.random.random() < 0.7)
+            self.states.append(self.states[-1] + data if follows else data)
+            self.state_number = len(self.states)
+            self.tell(m.SaveState(data=data, number=self.state_number, is_first=not follows, follows=follows))
         number = len(self.unconfirmed) << 16 | (len(self.states) if has_state else 0)
-        self.tell(m.Sync(epoch=self.epoch, number=number, state=self.states[-1] if has_state else b""))
+        self.tell(m.Sync(epoch=self.epoch, number=number))
 
     def read(self, parts):
         """Returns the generations that were read. Their bytes are checked."""

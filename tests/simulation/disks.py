@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from kvcluster._manager.consensus.state import decode_state
+from kvcluster._manager.consensus.changes import at_once, decode_saved
 from kvcluster._pool.disk.files import LocalFile
 from kvcluster._pool.disk.folder import DiskFolder
 
@@ -35,5 +35,5 @@ def saved_state(root):
     for path in root.glob("*"):
         with contextlib.closing(DiskFolder(path, "", os.open(path, os.O_RDONLY))) as folder:
             if data := folder.load_state():
-                return decode_state(data)
+                return at_once(decode_saved(data))
     return None

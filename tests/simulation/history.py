@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from hashlib import shake_128
 
 import numpy as np
+import xxhash
 
 from kvcluster._core.records import ROW
-from kvcluster._manager.consensus.state import decode_state
+from kvcluster._manager.consensus.changes import Change, apply_change, decode_record
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.drain_messages import Copy
 from tests.simulation.scheduler import ViolationError
@@ -77,7 +78,7 @@ class History:
         self._scheduler = scheduler
         self._part_of_content = {}
         self._data_lost_at_s = {}
-        self._newest_states = {}
+        self._newest_states, self._state_of_record = {}, {}
         # When blocks began to be held back, and when that ended.
         self._holds = []
         self._pool_at = {}
@@ -185,7 +186,9 @@ class History:
     def on_put(self, key, value):
         if not key.startswith("state/"):
             return
-        state = decode_state(value)
+        if isinstance(state := decode_record(value), Change):
+            state = apply_change(self._state_of_record[state.previous], state)
+        self._state_of_record[xxhash.xxh3_64_intdigest(value)] = state
         last = self._newest_states.get(state.run_id)
         if last is None or state.number > last.number:
             self._newest_states[state.run_id] = state

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from pytest import MonkeyPatch
 
-from kvcluster._manager.consensus import state
-from kvcluster._manager.pools import restoration
+from kvcluster._manager.consensus import changes, state, state_log, state_store
+from kvcluster._manager.pools import restoration, state_copies
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.drain_messages import Copied, Copy, HashOpen, StartDrain
 from tests.simulation.audit import audit
@@ -55,6 +55,14 @@ def run_seed(seed, write_log=None):
             patch.setattr(state, "MAX_MISSED_KEYS", 2)
             for module in (state, restoration):
                 patch.setattr(module, "bounded_record", _noting_overflow(world.history, module.bounded_record))
+        if seed % 2:
+            # The state is stored as a large one is, and its snapshots are frequent and in many pieces.
+            patch.setattr(changes, "MAX_WHOLE_BYTES", 900 * (seed % 4 == 1))
+            patch.setattr(state_store, "MAX_RECORDS", 4)
+            patch.setattr(state_log, "_MAX_RECENT_CHANGES", 6)
+            patch.setattr(state_log, "_CHUNK_BYTES", 300)
+            patch.setattr(state_copies, "_CHUNK_BYTES", 300)
+            patch.setattr(state_copies, "MIN_BUDGET_BYTES", 0)
         if may_forget:
             world.wires.taps.append(partial(_note_discard, world))
         duration_s = random.uniform(3, 7) + (random.choice([0, 6]) if world.config.disk_path else 0)

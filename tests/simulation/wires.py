@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 
 from kvcluster._core.records import ENTRY, ROW
-from kvcluster._manager.consensus.state import decode_state
 from kvcluster._protocol import messages as m
 
 MAX_LATENESS_S = 3.0
@@ -184,9 +183,8 @@ def _show(name, value, message):
         return "[" + " ".join(f"{key}.{spec}#{generation}" for key, spec, generation in parts) + "]"
     if name == "keys":
         return np.frombuffer(value, np.int64).tolist()
-    if name in ("state", "saved_state"):
-        state = decode_state(value)
-        return f"({state.run_id} no. {state.number}, members {list(state.members)})"
+    if name == "saved_state":
+        return f"(no. {value.number}, {len(value.data)} bytes)"
     if name == "pools":
         return {pool.number: pool.address for pool in value}
     if isinstance(value, bytes | bytearray | memoryview):

@@ -8,7 +8,6 @@ from itertools import chain, count
 from random import Random
 from typing import get_args
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from kvcluster._core import limits
@@ -17,10 +16,12 @@ from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argu
 from kvcluster._core.group_secrets import SecretVersions, listed_id
 from kvcluster._core.run import Run
 from kvcluster._core.settings.config import DEFAULT_GROUP, KeyHash
+from kvcluster._manager.admin.census import Census, encoded_bytes
 from kvcluster._manager.catalog import ListedInstance, unknown_instance
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import Group, Instance, State
 from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.consensus.tracked import updated
 from kvcluster._manager.index import Index
 from kvcluster._manager.plugin import Plugin
 from kvcluster._manager.pools.connections import PoolConnections
@@ -28,6 +29,10 @@ from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._protocol import messages as m
 
+_COMPACT_GCS_INTERVAL_S = 0.1
+_COMPACT_DISKS_INTERVAL_S = 1.0
+# Snapshots wait until the failover is over.
+_FIRST_COMPACTION_DELAY_S = 1.0
 # A definition's fields under the names that tair-kvcache's errors use.
 _IDENTITY = {
     "group": "instance_group_name",
@@ -54,18 +59,25 @@ class Registry:
     ) -> None:
         self._run, self._index, self._catalog, self._pools = run, index, index.catalog, pools
         self._store, self._lease, self._tasks, self._recorder = store, lease, tasks, recorder
-        self._plugin, self._random, self._wall_s = plugin, random, wall_s
+        self._plugin, self._random, self._census = plugin, random, Census()
         storage = {"type": "kvcluster", "is_available": True, "global_unique_name": run.config.name, "storage_spec": {}}
         self._storage_configs = json.dumps([storage])
-        self._num_being_swept = 0
+        self._num_being_swept, self._has_followed = 0, False
         # The versions that this term has recorded for later runs, and those that it last saw in the state.
         self._recorded_versions: dict[str, int] = {}
         self._seen_versions: dict[str, int] = {}
+        tasks.repeat(partial(store.compact, tasks), _COMPACT_GCS_INTERVAL_S, _FIRST_COMPACTION_DELAY_S)
+        tasks.repeat(pools.compact_states, _COMPACT_DISKS_INTERVAL_S, _FIRST_COMPACTION_DELAY_S)
 
     def on_state(self) -> None:
-        for instance in self._catalog.update(self._store.state):
+        gone = self._catalog.update(self._store.state)
+        for instance in gone:
             self._tasks.start(self._sweep_out(instance))
-        self._recorder.follow(self._catalog.by_uid)
+        changed_uids = [*(instance.uid for instance in gone), *self._catalog.newly_listed]
+        # The catalog may have followed the state before this term began.
+        self._recorder.follow(self._catalog.by_uid, changed_uids if self._has_followed else None)
+        self._has_followed = True
+        self._census.follow(self._store.state)
         # Under a new admin secret, the versions that a run inherits end no secret that anyone has had.
         if not self._run.is_secret_generated and self._store.state.secret_versions != self._seen_versions:
             self._seen_versions = self._store.state.secret_versions
@@ -110,11 +122,14 @@ class Registry:
         definition, is_by_group = request.definition, bool(request.for_group)
         check_definition(definition)
 
+        yield from (census := self._census).take(self._store.state)
+
         def edit(state: State) -> State:
-            return _with_instance(state, self._random.randrange(1, 1 << 62), definition, is_by_group, self._wall_s())
+            uid = self._random.randrange(1, 1 << 62)
+            return _with_instance(state, census, uid, definition, is_by_group, self._tasks.wall_s())
 
         def listed() -> str:
-            existing = _registered_as(self._store.state, definition, is_by_group)
+            existing = _registered_as(self._store.state, census, definition, is_by_group)
             return "" if existing is None else existing.definition.instance_id
 
         # A removal that overtakes the registration counts as having come before it.
@@ -209,7 +224,7 @@ def with_group(state: State, name: str, group: Group) -> State:
         raise invalid_argument(f"invalid settings for group {name!r}: {group!r:.200}")
     if name not in state.groups and len(state.groups) >= limits.MAX_GROUPS:
         raise KVClusterError(f"the cluster is at its limit of {limits.MAX_GROUPS} groups")
-    if _instances_in(state, name) and state.groups[name].key_hash != group.key_hash:
+    if state.groups.get(name, group).key_hash != group.key_hash and _instances_in(state, name):
         raise invalid_argument(f"group {name!r} has instances, so its key_hash cannot change")
     lowest = {} if name in state.groups else {name: state.first_secret_version}
     return replace(state, groups=state.groups | {name: group}).with_secret_versions(lowest)
@@ -231,18 +246,17 @@ def check_group(state: State, name: str) -> None:
         )
 
 
-def _registered_as(state: State, new: InstanceDefinition, is_by_group: bool) -> Instance | None:
+def _registered_as(state: State, census: Census, new: InstanceDefinition, is_by_group: bool) -> Instance | None:
     """A group's secret has ids of its own. The admin secret shares those of the group that it names."""
-    name = new.group, new.instance_id
-    in_group = (instance for instance in state.instances.values() if instance.name_in_group == name)
-    return next(in_group, None if is_by_group else state.instances.get(new.instance_id))
+    census.follow(state)
+    in_group = census.by_name_in_group.get((new.group, new.instance_id))
+    return in_group or (None if is_by_group else state.instances.get(new.instance_id))
 
 
-def _own_instance(state: State, uid: int, new: InstanceDefinition) -> Instance:
-    definitions = [state.instances[name].definition for name in _instances_in(state, new.group)]
-    if len(definitions) >= limits.MAX_OWN_INSTANCES:
+def _own_instance(state: State, census: Census, uid: int, new: InstanceDefinition) -> Instance:
+    if census.num_instances[new.group] >= limits.MAX_OWN_INSTANCES:
         raise KVClusterError(f"group {new.group!r} is at its limit of {limits.MAX_OWN_INSTANCES} instances")
-    if len(msgpack.encode([*definitions, new])) > limits.MAX_OWN_INSTANCES_BYTES:
+    if census.num_bytes[new.group] + encoded_bytes(new) > limits.MAX_OWN_INSTANCES_BYTES:
         raise KVClusterError(
             f"the definitions of group {new.group!r} are limited to {limits.MAX_OWN_INSTANCES_BYTES} bytes together"
         )
@@ -254,8 +268,10 @@ def _own_instance(state: State, uid: int, new: InstanceDefinition) -> Instance:
     return Instance(uid, replace(new, instance_id=instance_id), new.instance_id)
 
 
-def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group: bool, now_s: float) -> State:
-    if existing := _registered_as(state, new, is_by_group):
+def _with_instance(
+    state: State, census: Census, uid: int, new: InstanceDefinition, is_by_group: bool, now_s: float
+) -> State:
+    if existing := _registered_as(state, census, new, is_by_group):
         old = existing.definition
         differing = [label for name, label in _IDENTITY.items() if getattr(old, name) != getattr(new, name)]
         for name in sorted((old.model.keys() | new.model.keys()) - {"user_data"}):
@@ -270,10 +286,8 @@ def _with_instance(state: State, uid: int, new: InstanceDefinition, is_by_group:
     check_group(state, new.group)
     if len(state.instances) >= limits.MAX_INSTANCES:
         raise KVClusterError(f"the cluster is at its limit of {limits.MAX_INSTANCES} instances")
-    definitions = [instance.definition for instance in state.instances.values()]
-    if len(msgpack.encode([*definitions, new])) > limits.MAX_INSTANCES_BYTES:
+    if census.total_bytes + encoded_bytes(new) > limits.MAX_INSTANCES_BYTES:
         raise KVClusterError(f"all instances' definitions are limited to {limits.MAX_INSTANCES_BYTES} bytes together")
-    instance = _own_instance(state, uid, new) if is_by_group else Instance(uid, new)
-    return replace(
-        state, instances=state.instances | {instance.definition.instance_id: replace(instance, registered_s=now_s)}
-    )
+    instance = _own_instance(state, census, uid, new) if is_by_group else Instance(uid, new)
+    added = {instance.definition.instance_id: replace(instance, registered_s=now_s)}
+    return replace(state, instances=updated(state.instances, added))

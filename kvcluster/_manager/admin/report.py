@@ -53,7 +53,7 @@ class Reporter:
                 quota_bytes=group.quota_bytes,
                 key_hash=group.key_hash,
                 used_bytes=index.group_bytes(group.queue),
-                pinned_bytes=pinned_bytes[group.name],
+                pinned_bytes=pinned_bytes.get(group.name, 0),
                 num_evicted_blocks=index.catalog.num_evicted[group.queue],
                 secret_version=self._store.state.secret_versions.get(group.name, 0),
             )

@@ -12,7 +12,8 @@ from kvcluster._core.announcements import Announcement, announce_manager, announ
 from kvcluster._core.run import Run, Store
 from kvcluster._manager.consensus.lease import LEASE_S, Lease
 from kvcluster._manager.consensus.state import State
-from kvcluster._manager.consensus.state_store import StateStore, read_newer
+from kvcluster._manager.consensus.state_log import Head, read_newer
+from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Campaign
@@ -42,7 +43,7 @@ class Peer:
 
 class Poll(NamedTuple):
     started_s: float
-    state: State
+    head: Head
     heartbeat: bytes | None
     managers: list[Announcement]
 
@@ -145,19 +146,19 @@ class Election:
 
     def begin_poll(self, sends_heartbeat: bool) -> Callable[[], Poll]:
         """Returns a blocking job, whose outcome must go to `on_poll` or `on_poll_failed`."""
-        me, gcs, known, started_s = self.me, self._gcs, self.store.state, self._reactor.now_s()
+        me, gcs, known, started_s = self.me, self._gcs, self.store.head, self._reactor.now_s()
         own_heartbeat = f"{self.epoch} {started_s}".encode() if self.leads and sends_heartbeat else None
         self._is_polling, self._poll_at_s = True, started_s + _POLL_INTERVAL_S
 
         def read() -> Poll:
             if own_heartbeat:
                 gcs.put(_HEARTBEAT_KEY, own_heartbeat)
-            state, heartbeat = read_newer(gcs, known), own_heartbeat or gcs.get(_HEARTBEAT_KEY)
+            head, heartbeat = read_newer(gcs, known), own_heartbeat or gcs.get(_HEARTBEAT_KEY)
             managers = announced_managers(gcs)
             # A put that failed in an earlier process of this name may have taken effect since this one started.
             if me not in managers:
                 announce_manager(gcs, me)
-            return Poll(started_s, state, heartbeat, managers)
+            return Poll(started_s, head, heartbeat, managers)
 
         return read
 
@@ -171,7 +172,7 @@ class Election:
         # A manager is withdrawn only once it is dead.
         for name in sorted(self.peers.keys() - {manager.name for manager in poll.managers}):
             self._hang_up(self.peers.pop(name))
-        self.store.observe(poll.state, poll.started_s)
+        self.store.observe(poll.head, poll.started_s)
 
     def on_poll_failed(self, error: OSError) -> None:
         if not self.gcs_error:

@@ -1,6 +1,7 @@
-"""All that a leader cannot rebuild from the pools' directories. It is small, and is stored whole at each change."""
+"""All that a leader cannot rebuild from the pools' directories. A change makes a new `State`."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -14,15 +15,20 @@ from kvcluster._core.run import Run
 from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._core.settings.shared_files import GroupPolicy, Storage
 from kvcluster._core.types import Int64Array
+from kvcluster._manager.consensus.tracked import updated
+from kvcluster._manager.tasks import Task, Tasks
 
 FORMAT_VERSION = 1
 # The version of a state that holds blocks back. Releases that know only version 1 would serve them, and so refuse it.
 _HOLDING_VERSION = 2
+# The version of the changes and journals in which a large state is stored.
+CHANGES_VERSION = 3
 END_OF_TIME_US = (1 << 63) - 1
 MAX_MISSED_KEYS = 1 << 18
 MAX_MISSED_REMOVALS = 256
 _MAX_MERGED_RUNS = 256
 _MAX_REMOVED_GROUPS = 1024
+_MAX_KEYS_SORTED_AT_ONCE = 1 << 14
 _PRESET_POLICY = GroupPolicy()
 
 
@@ -146,6 +152,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     secret_versions: dict[str, int] = {}
     # Where a new group's versions begin, once the oldest removed groups have had to be forgotten.
     first_secret_version: int = 0
+    # Change these two with `updated`, so that storing and following them costs only as much as the change.
     instances: dict[str, Instance] = {}
     pins: dict[str, Pin] = {}
     members: dict[str, Member] = {}
@@ -219,17 +226,20 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, drains={node_id: each for node_id, each in self.drains.items() if node_id not in node_ids})
 
     def without_instance(self, instance_id: str) -> Self:
-        instances = {name: instance for name, instance in self.instances.items() if name != instance_id}
-        uids = {instance.uid for instance in instances.values()}
+        uid = self.instances[instance_id].uid if instance_id in self.instances else None
         restoration = self.restoration and replace(
-            self.restoration, pending_removals=[each for each in self.restoration.pending_removals if each.uid in uids]
+            self.restoration, pending_removals=[each for each in self.restoration.pending_removals if each.uid != uid]
+        )
+        files = (
+            replace(self.files, kept_uids=self.files.kept_uids - {uid}) if uid in self.files.kept_uids else self.files
         )
         return replace(
             self,
             restoration=restoration,
-            instances=instances,
-            pins={name: pin for name, pin in self.pins.items() if pin.uid in uids},
-            missed_removals=[removal for removal in self.missed_removals if removal.uid in uids],
+            files=files,
+            instances=updated(self.instances, {}, [instance_id]),
+            pins=updated(self.pins, {}, [name for name, pin in self.pins.items() if pin.uid == uid]),
+            missed_removals=[removal for removal in self.missed_removals if removal.uid != uid],
             removed_ids=[*(name for name in self.removed_ids if name != instance_id), instance_id][
                 -limits.MAX_INSTANCES :
             ],
@@ -293,7 +303,19 @@ def pack_keys(keys: Int64Array) -> bytes:
     # np.unique takes a tenth of a second for the keys of the largest call.
     in_order = np.sort(keys)
     distinct: Int64Array = in_order[np.append(True, in_order[1:] != in_order[:-1])]
-    return distinct.astype("<i8").tobytes()
+    return distinct.astype("<i8", copy=False).tobytes()
+
+
+def packed(keys: Int64Array, tasks: Tasks) -> Task[bytes]:
+    """Like `pack_keys`. Many keys are sorted on another thread, which numpy does without the GIL."""
+    if len(keys) <= _MAX_KEYS_SORTED_AT_ONCE:
+        return pack_keys(keys)
+    return (yield from tasks.offload(partial(pack_keys, keys)))
+
+
+def count_distinct(keys: Int64Array) -> int:
+    in_order = np.sort(keys)
+    return min(1, len(keys)) + int(np.count_nonzero(in_order[1:] != in_order[:-1]))
 
 
 def pins_fit(pins: dict[str, Pin]) -> bool:
@@ -306,15 +328,21 @@ def encode_state(state: State) -> bytes:
     return msgspec.msgpack.encode(state, order="deterministic")
 
 
-def decode_state(data: bytes) -> State:
-    """Raises `ValueError` for anything but a state of a version that this release reads."""
+def decode_state(data: bytes | memoryview) -> State:
+    """Raises `ValueError` for anything but a whole state of a version that this release reads."""
+    if (version := version_of(data)) not in (FORMAT_VERSION, _HOLDING_VERSION):
+        raise ValueError(
+            f"the cluster's state has format version {version}; this release reads up to {CHANGES_VERSION}"
+        )
     try:
-        version = msgspec.msgpack.decode(data, type=_Versioned).version
-        if version not in (FORMAT_VERSION, _HOLDING_VERSION):
-            raise ValueError(
-                f"the cluster's state has format version {version}; this release reads up to {_HOLDING_VERSION}"
-            )
         return replace(msgspec.msgpack.decode(data, type=State), version=FORMAT_VERSION)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"the cluster's state is damaged: {error}") from None
+
+
+def version_of(data: bytes | memoryview) -> int:
+    try:
+        return msgspec.msgpack.decode(data, type=_Versioned).version
     except msgspec.DecodeError as error:
         raise ValueError(f"the cluster's state is damaged: {error}") from None
 

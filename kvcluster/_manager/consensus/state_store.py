@@ -2,16 +2,24 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.run import Store
-from kvcluster._manager.consensus.state import State, decode_state, encode_state
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.consensus import state_log
+from kvcluster._manager.consensus.changes import encode_snapshot
+from kvcluster._manager.consensus.state import State
+from kvcluster._manager.consensus.state_log import Head
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._net.interfaces import Reactor
 
-_PREFIX = "state/"
+# Each read lists the records, so a snapshot lets them go once they are this many, or this large.
+MAX_RECORDS = 256
+_MAX_RECORDS_BYTES = 16 << 20
+# This share of them stays, so that a standby that lags a little need not read the snapshot.
+_KEPT_SHARE = 4
 
 
 class StateStore:
@@ -24,16 +32,17 @@ class StateStore:
     def __init__(
         self, first: State, gcs: Store, reactor: Reactor, on_read: Callable[[State, State, float, bool], None]
     ) -> None:
-        self.state = first
+        self.state, self.head = first, Head(first)
         self.is_proposing = False
         self._gcs, self._reactor, self._on_read = gcs, reactor, on_read
+        self._bytes_since_snapshot = 0
 
-    def observe(self, state: State, read_at_s: float, was_proposal: bool = False) -> None:
+    def observe(self, head: Head, read_at_s: float, was_proposal: bool = False) -> None:
         """Take in a state that was the newest at some time since `read_at_s`."""
         previous = self.state
-        if state.number > previous.number:
-            self.state = state
-        self._on_read(previous, state, read_at_s, was_proposal)
+        if head.state.number > previous.number:
+            self.state, self.head = head.state, head
+        self._on_read(previous, head.state, read_at_s, was_proposal)
 
     def change(self, edit: Callable[[State], State]) -> Task[None]:
         """Apply `edit` to the state, durably. It may run more than once, and may raise to refuse the change.
@@ -57,12 +66,15 @@ class StateStore:
 
     def propose(self, edited: State) -> list[bool | OSError]:
         """Try once to make `edited` the next state. Returns a list that will get the outcome."""
-        known, proposed, started_s = self.state, replace(edited, number=self.state.number + 1), self._reactor.now_s()
+        known, proposed, started_s = self.head, replace(edited, number=self.state.number + 1), self._reactor.now_s()
         outcome: list[bool | OSError] = []
 
-        def done(newest: State) -> None:
+        def done(result: tuple[Head, bool]) -> None:
+            newest, is_proposed = result
             self.is_proposing = False
-            outcome.append(newest == proposed)
+            outcome.append(is_proposed)
+            if is_proposed and newest.recent:
+                self._bytes_since_snapshot += len(newest.recent[-1])
             self.observe(newest, started_s, was_proposal=True)
 
         def failed(error: OSError) -> None:
@@ -70,43 +82,18 @@ class StateStore:
             outcome.append(error)
 
         self.is_proposing = True
-        self._reactor.offload(lambda: _append(self._gcs, known, proposed), done, failed)
+        self._reactor.offload(partial(state_log.append, self._gcs, known, proposed), done, failed)
         return outcome
 
-
-def is_empty(gcs: Store) -> bool:
-    """Whether no manager has been elected yet in this run. Blocks."""
-    return not _numbers(gcs)
-
-
-def read_newer(gcs: Store, known: State) -> State:
-    """The newest state: `known`, unless the GCS has a later one. Blocks."""
-    while True:
-        numbers = _numbers(gcs)
-        if max(numbers, default=0) <= known.number:
-            return known
-        # It is gone only if there is a newer one by now.
-        if (data := gcs.get(_key(max(numbers)))) is not None:
-            return decode_state(data)
-
-
-def _append(gcs: Store, known: State, proposed: State) -> State:
-    """Try to make `proposed` follow `known`, and return the newest state, which shows whether that worked. Blocks.
-
-    A successful put proves nothing, because its number may have been used and deleted long ago.
-    """
-    gcs.put_if_absent(_key(proposed.number), encode_state(proposed))
-    newest = read_newer(gcs, known)
-    with contextlib.suppress(OSError):
-        for number in _numbers(gcs):
-            if number < newest.number:
-                gcs.delete(_key(number))
-    return newest
-
-
-def _key(number: int) -> str:
-    return f"{_PREFIX}{number}"
-
-
-def _numbers(gcs: Store) -> list[int]:
-    return [int(key.removeprefix(_PREFIX)) for key in gcs.keys(_PREFIX)]
+    def compact(self, tasks: Tasks) -> Task[None]:
+        """The leader's periodic task: replace the old records by a snapshot, if that is due. No change waits for it."""
+        head, num_bytes = self.head, self._bytes_since_snapshot
+        if head.whole or (head.num_records <= MAX_RECORDS and num_bytes <= _MAX_RECORDS_BYTES):
+            return
+        pieces, number = (yield from encode_snapshot(head.state)), head.state.number
+        first_kept = number - min(len(head.recent), MAX_RECORDS // _KEPT_SHARE)
+        with contextlib.suppress(OSError):
+            yield from tasks.offload(partial(state_log.write_snapshot, self._gcs, number, pieces, first_kept))
+            self._bytes_since_snapshot -= num_bytes
+            if self.head is head:
+                self.head = head._replace(max_bytes=sum(map(len, pieces)), num_records=number - first_kept + 1)

@@ -11,9 +11,9 @@ from kvcluster._core.announcements import Announcement
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.records import ENTRY, ROW, split_by_pool
 from kvcluster._core.types import BoolArray, Records
-from kvcluster._manager.consensus.state import encode_state
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
+from kvcluster._manager.pools.state_copies import StateCopies, StateCopy
 from kvcluster._manager.tasks import Task
 from kvcluster._net.interfaces import Channel, Reactor
 from kvcluster._protocol import messages as m
@@ -26,6 +26,8 @@ _HEARTBEAT_INTERVAL_S = 0.25
 _SYNC_TIMEOUT_S = 2.0
 # A pool that is missing may well be back within this time, so a drain does not evict for it yet.
 _SETTLE_S = 10.0
+_POOLS_PER_SLICE = 64
+_STATE_BYTES_PER_SLICE = 1 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -52,8 +54,8 @@ class PoolConnection:
     number: int | None = None
     usage: m.PoolUsage = field(default_factory=lambda: m.PoolUsage(held_bytes=0, reserved_bytes=0))
     synced_number: int = 0
-    # The cluster's state as it was last sent. The pool retries until it has saved that.
-    sent_state: bytes = b""
+    # What its disk has been sent of the cluster's state.
+    state_copy: StateCopy | None = None
     commits: dict[int, BoolArray] = field(default_factory=dict)
     # The replies to `Copy` by call id, which are None until they arrive.
     copies: dict[int, Copied | None] = field(default_factory=dict)
@@ -90,7 +92,7 @@ class PoolConnections:
         self._index, self._unsent_frees, self._store, self._reactor = index, freed, store, reactor
         self._epoch, self._has_disks = store.state.epoch, has_disks
         self._last_call_id = 0
-        self._newest_state = b""
+        self._state_copies = StateCopies(store)
         self._heartbeat_at_s = 0.0
         self._changed_at_s = reactor.now_s()
         self._drained_nodes: frozenset[str] = frozenset()
@@ -150,6 +152,8 @@ class PoolConnections:
             self._changed_at_s = self._reactor.now_s()
         if self.by_channel.pop(pool.channel, None):
             pool.phase = Phase.CLOSED
+            if pool.state_copy is not None:
+                pool.state_copy.is_closed = True
             pool.channel.close()
             self._apply_limit(pool)
             if was_serving:
@@ -270,28 +274,49 @@ class PoolConnections:
             raise KVClusterError(f"pool {(target if target.is_closed else source).pool_id} was lost")
         return reply
 
-    def sync(self, state: bytes = b"", only: PoolConnection | None = None) -> Task[set[str]]:
-        """Returns the serving pools that have durably applied all that was freed so far, and `state` if given."""
-        self.flush()
-        number = self._last_call_id = self._last_call_id + 1
-        pools = self.serving() if only is None else [only]
-        if state and state != self._newest_state:
-            self._newest_state = state
-        for pool in pools:
-            is_unsent = bool(state) and pool.sent_state is not self._newest_state
-            pool.channel.send(m.Sync(epoch=self._epoch, number=number, state=state if is_unsent else b""))
-            if is_unsent:
-                pool.sent_state = self._newest_state
-        now_s, deadline_s = self._reactor.now_s, self._reactor.now_s() + _SYNC_TIMEOUT_S
-        yield lambda: all(pool.synced_number >= number or pool.is_closed for pool in pools) or now_s() > deadline_s
-        return {pool.pool_id for pool in pools if pool.synced_number >= number}
+    def sync(self, only: PoolConnection | None = None, sends_state: bool = False) -> Task[set[str]]:
+        """Returns the serving pools that have durably applied all that was freed so far, and any state sent."""
+        numbers: dict[PoolConnection, int] = {}
+        num_bytes = 0
+        for pool in self.serving() if only is None else [only]:
+            if num_bytes > _STATE_BYTES_PER_SLICE or (numbers and not len(numbers) % _POOLS_PER_SLICE):
+                num_bytes = 0
+                yield None
+            self.flush()
+            if sends_state:
+                num_bytes += yield from self._state_copies.update(self._state_copy_of(pool))
+            numbers[pool] = self._last_call_id = self._last_call_id + 1
+            pool.channel.send(m.Sync(epoch=self._epoch, number=self._last_call_id))
+        now_s, deadline_s, awaited = self._reactor.now_s, self._reactor.now_s() + _SYNC_TIMEOUT_S, list(numbers)
+
+        def have_all_answered() -> bool:
+            while awaited and (awaited[-1].synced_number >= numbers[awaited[-1]] or awaited[-1].is_closed):
+                awaited.pop()
+            return not awaited
+
+        yield lambda: have_all_answered() or now_s() > deadline_s
+        return {pool.pool_id for pool, number in numbers.items() if pool.synced_number >= number}
 
     def save_state(self, must_succeed: bool = False, only: PoolConnection | None = None) -> Task[None]:
         """Have the disk tiers save the state. They outlive the GCS, and need it to give their blocks meaning."""
         if self._has_disks:
-            saved_by = yield from self.sync(encode_state(self._store.state), only)
+            saved_by = yield from self.sync(only, sends_state=True)
             if must_succeed and not saved_by:
                 raise KVClusterError("no pool could save the removal, so a restart of Ray might undo it; try again")
+
+    def send_state(self, pool: PoolConnection) -> Task[None]:
+        """Send the state to a member that is about to serve, since that may take a snapshot and so some time."""
+        if self._has_disks and not pool.is_closed and pool.pool_id in self._store.state.members:
+            yield from self._state_copies.update(self._state_copy_of(pool))
+
+    def compact_states(self) -> Task[None]:
+        return self._state_copies.compact([pool.state_copy for pool in self.serving() if pool.state_copy])
+
+    def _state_copy_of(self, pool: PoolConnection) -> StateCopy:
+        assert pool.info is not None
+        pool.state_copy = pool.state_copy or StateCopy(pool.channel, pool.info.saved_state)
+        pool.state_copy.is_closed = pool.is_closed
+        return pool.state_copy
 
     def _drop_lost(self, entries: Records) -> None:
         for uid in np.unique(entries["instance_uid"]).tolist():

@@ -192,6 +192,7 @@ class Membership:
         if (left_nodes := left_nodes - {pool.announcement.node_id}) and not pool.is_closed:
             # Its machine has returned as a new node, so the pool will not stay empty.
             yield from self._store.change(lambda state: state.without_drains(left_nodes))
+        yield from self._pools.send_state(pool)
         if pool.pool_id not in self._store.state.members:
             self._pools.close(pool, "it was away for too long")
 

@@ -5,8 +5,9 @@ import contextlib
 from kvcluster._core.announcements import Announcement
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
+from kvcluster._manager.consensus.changes import decode_saved
 from kvcluster._manager.consensus.election import Election
-from kvcluster._manager.consensus.state import State, decode_state
+from kvcluster._manager.consensus.state import State
 from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
 from kvcluster._manager.pools.discovery import PoolDiscovery
 from kvcluster._manager.pools.restoration import (
@@ -18,6 +19,7 @@ from kvcluster._manager.pools.restoration import (
     with_written,
 )
 from kvcluster._manager.tasks import Task, Tasks
+from kvcluster._protocol.messages import SavedState
 
 
 class Restorer:
@@ -84,7 +86,11 @@ class Restorer:
         """Bring into the state what a pool has kept of earlier runs. That may begin a new term."""
         info = pool.info
         assert info is not None
-        saved = decode_state(info.saved_state) if info.saved_state else None
+        # A pool that tells only a number has had that state from a leader of this run, so it has nothing to add.
+        saved = self._store.state if info.saved_state.number else None
+        if data := info.saved_state.data:
+            info.saved_state = SavedState()
+            saved = yield from decode_saved(data)
         if saved is not None and saved.run_id == self._store.state.run_id and saved.epoch > self._store.state.epoch:
             # A pool's own fence is in its arena, and is lost with its host's memory.
             self._pools.close(pool, "it has followed a newer leader")

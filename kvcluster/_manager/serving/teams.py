@@ -12,7 +12,9 @@ from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argu
 from kvcluster._core.group_secrets import claim_of, listed_id
 from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._manager.catalog import Catalog, unknown_instance
+from kvcluster._manager.consensus.state import State
 from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.consensus.tracked import changed_keys
 from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
 from kvcluster._manager.telemetry.outbox import MAX_CHANGES_BYTES
 from kvcluster._manager.telemetry.recorder import Recorder
@@ -46,7 +48,12 @@ class Teams:
         self._catalog, self._store, self._pools, self._recorder = catalog, store, pools, recorder
         self._random, self._admin_secret = random, admin_secret
         self._by_claim: dict[bytes, _Team] = {}
-        self._access = a.Access(epoch=store.state.epoch, uids_by_claim={})
+        self._followed = State(run_id="", groups={})
+        # By group. The uids are the keys of a dict, which keeps their order.
+        self._claims: dict[str, bytes] = {}
+        self._uids: dict[str, dict[int, None]] = {}
+        # What a pool that joins is told. It is built when one does.
+        self._access: a.Access | None = None
         self._rules: dict[type, tuple[Callable[[_Team, Any], None], ...]] = {
             m.Query: (self._own_uid, _cut_query),
             m.StartPut: (self._own_uid, _cut_start),
@@ -70,22 +77,64 @@ class Teams:
 
     def on_state(self) -> None:
         """Bring the groups' claims up to date. Call it before the catalog follows the state."""
-        state = self._store.state
-        claims = {name: claim_of(self._admin_secret, name, state.secret_versions.get(name, 0)) for name in state.groups}
+        state, old, old_claims = self._store.state, self._followed, self._claims
+        self._followed = state
+        if state.groups is not old.groups or state.secret_versions is not old.secret_versions:
+            self._follow_groups(old, state)
+        added, removed = dict[str, list[int]](), dict[str, list[int]]()
+        for name in changed_keys(old.instances, state.instances):
+            if instance := old.instances.get(name):
+                removed.setdefault(instance.definition.group, []).append(instance.uid)
+            if instance := state.instances.get(name):
+                added.setdefault(instance.definition.group, []).append(instance.uid)
+        is_anew = self._claims is not old_claims and (
+            not old_claims or any(self._claims.get(group) != old_claims[group] for group in self._uids)
+        )
+        if not (added or removed or is_anew):
+            return
+        self._follow_instances(added, removed)
+        self._access = None
+        message = self._whole_access() if is_anew else self._change_of_access(added, removed)
+        for pool in list(self._pools.by_channel.values()):
+            if pool.info is not None:
+                pool.channel.send(message)
+
+    def _follow_groups(self, old: State, state: State) -> None:
+        claims = {}
+        for name in state.groups:
+            version = state.secret_versions.get(name, 0)
+            is_known = name in self._claims and old.secret_versions.get(name, 0) == version
+            claims[name] = self._claims[name] if is_known else claim_of(self._admin_secret, name, version)
+        self._claims = claims
         self._by_claim = {claim: self._by_claim.get(claim) or _Team(name) for name, claim in claims.items()}
         self._recorder.set_claims(claims)
-        uids_by_claim: dict[bytes, list[int]] = {}
-        for instance in state.instances.values():
-            uids_by_claim.setdefault(claims[instance.definition.group], []).append(instance.uid)
-        if uids_by_claim != self._access.uids_by_claim:
-            self._access = a.Access(epoch=state.epoch, uids_by_claim=uids_by_claim)
-            for pool in list(self._pools.by_channel.values()):
-                self.tell(pool)
+
+    def _follow_instances(self, added: dict[str, list[int]], removed: dict[str, list[int]]) -> None:
+        for group, uids in removed.items():
+            for uid in uids:
+                del self._uids[group][uid]
+            if not self._uids[group]:
+                del self._uids[group]
+        for group, uids in added.items():
+            self._uids.setdefault(group, {}).update(dict.fromkeys(uids))
+
+    def _whole_access(self) -> a.Access:
+        if self._access is None:
+            uids_by_claim = {self._claims[group]: list(uids) for group, uids in self._uids.items()}
+            self._access = a.Access(epoch=self._followed.epoch, uids_by_claim=uids_by_claim)
+        return self._access
+
+    def _change_of_access(self, added: dict[str, list[int]], removed: dict[str, list[int]]) -> a.Access:
+        return a.Access(
+            epoch=self._followed.epoch,
+            uids_by_claim={self._claims[group]: uids for group, uids in added.items()},
+            removed_by_claim={self._claims[group]: uids for group, uids in removed.items()},
+        )
 
     def tell(self, pool: PoolConnection) -> None:
         """Tell a pool that follows this leader what each group may read and write."""
         if pool.info is not None:
-            pool.channel.send(self._access)
+            pool.channel.send(self._whole_access())
 
     def confine(self, claim: bytes, request: m.Message) -> None:
         """Change a request so that it can only touch the claim's group, or raise."""

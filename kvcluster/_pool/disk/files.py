@@ -62,6 +62,9 @@ class Disk(Protocol):
     def save_state(self, state: bytes) -> None:
         """Replace the state, atomically and durably."""
 
+    def extend_state(self, data: bytes) -> None:
+        """Add to the end of the state that was last saved, atomically and durably. After a failure, replace it."""
+
 
 def pair_up(spans: Int64Array, places: Int64Array) -> Stretches:
     """Match spans of memory with as many bytes of (offset, length) in a file, in the fewest stretches."""

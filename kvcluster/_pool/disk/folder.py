@@ -28,6 +28,8 @@ _NAME_AND_ID = re.compile(r"(.+)-([0-9a-f]{16})")
 _FILE_NAMES = ("table", "data", "state", "state.new", "owner")
 _OWNER_BYTES = 256
 _MAX_STATE_FILE_BYTES = 1 << 29
+_STATE_HEADER_BYTES = 16
+_PAGE_BYTES = 4096
 
 
 class _FoundFolder(NamedTuple):
@@ -37,11 +39,19 @@ class _FoundFolder(NamedTuple):
     pool_id: str
 
 
+class _SavedState(NamedTuple):
+    num_bytes: int
+    # Where the second copy begins.
+    half_bytes: int
+    digest: xxhash.xxh3_64
+
+
 class DiskFolder:
     """The real `Disk`. Takes over `lock`, a locked descriptor of the folder."""
 
     def __init__(self, path: Path, pool_id: str, lock: int) -> None:
         self.path, self.pool_id, self._lock = path, pool_id, lock
+        self._saved: _SavedState | None = None
         with contextlib.ExitStack() as opened:
             opened.callback(os.close, lock)
             self.data = opened.enter_context(contextlib.closing(LocalFile(path / "data")))
@@ -59,20 +69,47 @@ class DiskFolder:
             return b""
         for start in (0, len(content) // 2):
             num_bytes = int.from_bytes(content[start : start + 8], "little")
-            state = content[start + 16 : start + 16 + num_bytes]
-            if xxhash.xxh3_64_digest(state) == content[start + 8 : start + 16]:
+            state = content[start + _STATE_HEADER_BYTES : start + _STATE_HEADER_BYTES + num_bytes]
+            if xxhash.xxh3_64_digest(state) == content[start + 8 : start + _STATE_HEADER_BYTES]:
                 return state
         return b""
 
-    def save_state(self, state: bytes) -> None:
-        # No block means anything without the state, so the file holds it twice.
-        copy = len(state).to_bytes(8, "little") + xxhash.xxh3_64_digest(state) + state
+    def save_state(self, state: bytes, spare_bytes: int = 0) -> None:
+        self._saved = None
+        digest, half_bytes = xxhash.xxh3_64(state), _STATE_HEADER_BYTES + len(state) + spare_bytes
+        if spare_bytes:
+            # A write to one copy must not touch a page of the other.
+            half_bytes += -half_bytes % _PAGE_BYTES
         with open(self.path / "state.new", "wb", opener=_open_privately) as file:
-            file.write(copy + copy)
+            # No block means anything without the state, so the file holds it twice.
+            for start in (0, half_bytes):
+                file.seek(start)
+                file.writelines([_state_header(len(state), digest), state])
+            file.truncate(2 * half_bytes)
             file.flush()
             os.fsync(file)
         (self.path / "state.new").replace(self.path / "state")
         os.fsync(self._lock)
+        self._saved = _SavedState(len(state), half_bytes, digest)
+
+    def extend_state(self, data: bytes) -> None:
+        saved, self._saved = self._saved, None
+        if saved is None or _STATE_HEADER_BYTES + saved.num_bytes + len(data) > saved.half_bytes:
+            if saved is None or xxhash.xxh3_64_digest(state := self.load_state()) != saved.digest.digest():
+                raise OSError(errno.EIO, "the saved state is damaged")
+            self.save_state(state + data, spare_bytes=len(state) + len(data))
+            return
+        saved.digest.update(data)
+        with open(os.open(self.path / "state", os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+            # One copy is flushed before the other is touched, so a crash leaves at least one whole.
+            for start in (0, saved.half_bytes):
+                file.seek(start + _STATE_HEADER_BYTES + saved.num_bytes)
+                file.write(data)
+                file.seek(start)
+                file.write(_state_header(saved.num_bytes + len(data), saved.digest))
+                file.flush()
+                os.fdatasync(file)
+        self._saved = saved._replace(num_bytes=saved.num_bytes + len(data))
 
     def delete_if_unused(self) -> None:
         """A pool that could not start must not keep other clusters out of `disk_path`."""
@@ -82,6 +119,10 @@ class DiskFolder:
 
     def close(self) -> None:
         self._opened.close()
+
+
+def _state_header(num_bytes: int, digest: xxhash.xxh3_64) -> bytes:
+    return num_bytes.to_bytes(8, "little") + digest.digest()
 
 
 def claim_folder(run: Run, node_id: str) -> DiskFolder:

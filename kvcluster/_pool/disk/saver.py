@@ -15,6 +15,7 @@ from kvcluster._net.interfaces import Reactor
 from kvcluster._pool.disk.directory import TieredDirectory, count_within, headroom_bytes
 from kvcluster._pool.disk.files import Disk, pair_up
 from kvcluster._pool.disk.residents import ANY, COLDEST, ONLY_HOT, SAVED, SAVING, UNSAVED
+from kvcluster._pool.disk.state_copy import SavedCopy, StateWrite
 from kvcluster._pool.disk.table import erase_records, write_records
 from kvcluster._pool.memory.prefixes import best_first
 from kvcluster._pool.tier import STUCK_S
@@ -34,7 +35,7 @@ class _SaveJob:
 
     disk: Disk
     erased_ids: Int32Array
-    state: bytes
+    state: StateWrite | None
     waiters: list[Callable[[], None]]
     # The size for the data file, if it is to grow.
     wanted_file_bytes: int
@@ -49,10 +50,10 @@ class _SaveJob:
     def run(self) -> None:
         disk = self.disk
         erase_records(disk, self.erased_ids)
-        if self.waiters or not len(self.records):
+        if self.waiters or self.state or not len(self.records):
             disk.table.sync()
             if self.state:
-                disk.save_state(self.state)
+                self.state.run(disk)
             self.is_synced = True
         if self.wanted_file_bytes:
             # A file that cannot grow can still be written.
@@ -81,16 +82,10 @@ class Saver:
         self._job: _SaveJob | None = None
         self._started_at_s = self._retry_at_s = self._grow_at_s = -math.inf
         self._error = ""
-        # The leader's state that is yet to be saved, and the one that is on disk.
-        self._state, self._saved_state = b"", directory.state_at_start
+        self.state = SavedCopy(directory.state_at_start)
         self._displaced_bytes = 0
         self._waiters: list[Callable[[], None]] = []
         self._last_job_had_parts = False
-
-    @property
-    def newest_state(self) -> bytes:
-        """The state that was last given, which may not be durable yet."""
-        return self._state or (self._job.state if self._job else b"") or self._saved_state
 
     @property
     def is_idle(self) -> bool:
@@ -102,14 +97,12 @@ class Saver:
         is_stuck = self._job is not None and self._reactor.now_s() - self._started_at_s > STUCK_S
         return self._error or (f"a write has taken more than {STUCK_S:g} s" if is_stuck else "")
 
-    def sync(self, state: bytes, done: Callable[[], None]) -> None:
-        """Call `done` once all frees so far, and `state` unless it is empty, are durable. It replaces any earlier
-        `done` that no job has begun to work for, so it must stand for that too."""
+    def sync(self, done: Callable[[], None]) -> None:
+        """Call `done` once all frees so far, and the state, are durable. It replaces any earlier `done` that no job
+        has begun to work for, so it must stand for that too."""
         job = self._job
         is_in_flight = job is not None and bool(len(job.erased_ids) or job.state)
-        if state and (self._state or is_in_flight or state != self._saved_state):
-            self._state = state
-        if not (is_in_flight or self._space.has_unerased or self._state or self._waiters):
+        if not (is_in_flight or self._space.has_unerased or self.state.is_unsaved or self._waiters):
             done()
         else:
             self._waiters = [done]
@@ -128,6 +121,7 @@ class Saver:
         parts = self._directory.arena.entries[:0] if skips_parts else self._choose_parts()
         growth = self._wanted_file_bytes() if now_s >= self._grow_at_s else 0
         has_table_work = self._waiters or self._space.has_unerased or self._directory.newly_stored or self._error
+        has_table_work = has_table_work or self.state.is_unsaved
         job = self._plan(parts, growth) if len(parts) or growth or has_table_work else None
         if job is not None and (len(job.slots) or growth or has_table_work):
             self._job, self._started_at_s = job, now_s
@@ -203,7 +197,7 @@ class Saver:
         job = _SaveJob(
             space.disk,
             space.take_unerased(),
-            self._state,
+            self.state.take_write(),
             self._waiters,
             wanted_file_bytes,
             parts["slot"].copy(),
@@ -212,7 +206,7 @@ class Saver:
             np.append(space.records(parts), space.records(directory.arena.entries[np.unique(finished["slot"])])),
             finished,
         )
-        self._state, self._waiters = b"", []
+        self._waiters = []
         return job
 
     def _on_end(self, job: _SaveJob, error: OSError | None) -> None:
@@ -245,8 +239,8 @@ class Saver:
         if has_failed:
             space.free(slots)
             directory.note_stored(job.newly_stored)
-        if job.is_synced:
-            self._saved_state = job.state or self._saved_state
-        else:
+        if not job.is_synced:
             space.return_unerased(job.erased_ids)
-            self._state, self._waiters = self._state or job.state, self._waiters or job.waiters
+            self._waiters = self._waiters or job.waiters
+            if job.state:
+                self.state.note_failure()

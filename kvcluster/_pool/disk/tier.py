@@ -47,11 +47,14 @@ class DiskTier(MemoryTier):
     def read(self, client: Channel, epoch: int, rows: Records, can_map: bool) -> None:
         self._loader.read(client, epoch, rows, can_map)
 
-    def sync(self, state: bytes, done: Callable[[], None]) -> None:
-        self.saver.sync(state, done)
+    def save_state(self, leader: Channel, order: m.SaveState) -> None:
+        self.saver.state.on_order(order)
 
-    def saved_state(self, newest_generation: int) -> tuple[bytes, int]:
-        return self.saver.newest_state, newest_generation >> GENERATION_EPOCH_SHIFT
+    def sync(self, done: Callable[[], None]) -> None:
+        self.saver.sync(done)
+
+    def saved_state(self, newest_generation: int) -> tuple[m.SavedState, int]:
+        return self.saver.state.describe(), newest_generation >> GENERATION_EPOCH_SHIFT
 
     def adjust(self, usage: m.PoolUsage) -> m.PoolUsage:
         directory, space, saver = self.directory, self.directory.disk_space, self.saver

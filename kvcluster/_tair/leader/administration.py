@@ -73,8 +73,9 @@ class Administration:
 
     def keep_instance(self, request: f.KeepInstance) -> Task[f.InstanceSettings]:
         def edit(state: State) -> State:
-            kept = (state.files.kept_uids | {request.uid}) & state.uids
-            return replace(state, files=replace(state.files, kept_uids=kept))
+            if request.uid not in self._catalog.by_uid:
+                return state
+            return replace(state, files=replace(state.files, kept_uids=state.files.kept_uids | {request.uid}))
 
         group = self._catalog.with_uid(request.uid).group.name
         if request.uid not in self._store.state.files.kept_uids:

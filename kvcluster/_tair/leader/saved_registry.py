@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.shared_files import PRESET_STORAGE
 from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.consensus.changes import as_journal_records, decode_saved, encode_change, encode_snapshot
 from kvcluster._manager.consensus.lease import Lease
-from kvcluster._manager.consensus.state import FileSettings, Removal, State, decode_state, encode_state
+from kvcluster._manager.consensus.state import FileSettings, Removal, State, encode_state
 from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.pools import state_copies
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._tair.leader.storages import Storages
 from kvcluster._tair.storage.mount import Mount, backend_id, is_storage
@@ -24,6 +26,8 @@ class SavedRegistry:
         self._are_pools_restoring = are_pools_restoring
         # The mount that last saved the registry, and what it saved.
         self._saved: tuple[Mount, State] | None = None
+        # How many more bytes of changes its journal takes. A whole state takes none.
+        self._budget_bytes = 0
         self._checked_number = -1
         self._is_saving = False
 
@@ -42,7 +46,7 @@ class SavedRegistry:
             return
         inheritance = yield from mount.queue.run(mount.manifest.prepare)
         try:
-            earlier = decode_state(inheritance.state) if inheritance.state else None
+            earlier = (yield from decode_saved(inheritance.state)) if inheritance.state else None
         except ValueError as error:
             raise OSError(str(error)) from None
         if earlier is not None:
@@ -73,13 +77,27 @@ class SavedRegistry:
         self._checked_number, self._is_saving = self._store.state.number, True
         if mount.is_serving and self._saved != (mount, registry):
             with contextlib.suppress(OSError):
-                yield from mount.queue.run(lambda: mount.manifest.save_state(encode_state(registry)))
-                self._saved = mount, registry
+                yield from self._write(mount, registry)
         self._is_saving = False
         if must_succeed:
             if self._saved != (mount, registry):
                 raise self._unavailable("a restart of Ray might undo the removal")
             yield from self._lease.wait_for_old_lease()
+
+    def _write(self, mount: Mount, registry: State) -> Task[None]:
+        saved, budget_bytes, self._saved = self._saved, self._budget_bytes, None
+        if self._store.head.whole:
+            yield from mount.queue.run(lambda: mount.manifest.save_state([encode_state(registry)]))
+            budget_bytes = 0
+        elif saved is not None and saved[0] is mount and budget_bytes > 0:
+            change = as_journal_records([encode_change(saved[1], registry)])
+            yield from mount.queue.run(lambda: mount.manifest.extend_state(change))
+            budget_bytes -= len(change)
+        else:
+            pieces = yield from encode_snapshot(registry)
+            yield from mount.queue.run(lambda: mount.manifest.save_state(pieces))
+            budget_bytes = max(state_copies.MIN_BUDGET_BYTES, sum(map(len, pieces)))
+        self._saved, self._budget_bytes = (mount, registry), budget_bytes
 
     def confirm_removal(self, instance: ListedInstance, removal: Removal) -> Task[None]:
         """Wait until the group's storages have applied a removal, or this copy records it for those that have not."""

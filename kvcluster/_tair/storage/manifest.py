@@ -68,6 +68,8 @@ class _Header(_Versioned):
 
 class _SavedState(_Versioned):
     state: bytes
+    # How many frames were written with this one. They, and any that have been added, continue `state`.
+    num_further_frames: int = 0
 
 
 class Inheritance(NamedTuple):
@@ -108,8 +110,8 @@ class Manifest:
         with self._folder() as folder:
             epoch = max(map(_epoch_of, _listing(folder, "claim")), default=0)
             for name in _listing(folder, "state")[-1:]:
-                if saved := _first_frame(_read(folder, name), _SavedState):
-                    return Inheritance(epoch, saved.state)
+                if state := _saved_state(_read(folder, name)):
+                    return Inheritance(epoch, state)
                 _log.warning("the registry under %s is damaged, so the blocks of earlier runs are lost", self._root)
         return Inheritance(epoch, b"")
 
@@ -147,13 +149,21 @@ class Manifest:
         with self._folder() as folder:
             self._begin_segment(folder, self.segments if keep_all else self.segments[-1:])
 
-    def save_state(self, state: bytes) -> None:
+    def save_state(self, pieces: list[bytes]) -> None:
+        frames = [_framed(_SavedState(FORMAT_VERSION, pieces[0], len(pieces) - 1)), *map(frame, pieces[1:])]
         with self._folder() as folder:
             self._confirm(folder)
             name = f"{self._stem}.state"
-            self._replace(folder, name, _framed(_SavedState(FORMAT_VERSION, state)))
+            self._replace(folder, name, b"".join(frames))
             self._confirm(folder)
             _delete(folder, [other for other in _listing(folder, "state") if other < name])
+
+    def extend_state(self, data: bytes) -> None:
+        """Add to the state that this object last saved. After a failure, that must be saved anew."""
+        with self._folder() as folder:
+            self._confirm(folder)
+            _write(folder, f"{self._stem}.state", os.O_APPEND, frame(data))
+            self._confirm(folder)
 
     def other_claims(self) -> list[OtherClaim]:
         if not self.exists():
@@ -299,6 +309,14 @@ def _first_frame(data: bytes, kind: type[_Struct]) -> _Struct | None:
     if version != FORMAT_VERSION:
         raise OSError(f"its manifest has format version {version}; this release reads {FORMAT_VERSION}")
     return msgspec.msgpack.decode(frames.payloads[0], type=kind)
+
+
+def _saved_state(data: bytes) -> bytes:
+    """Nothing if it is damaged. An addition that was cut short never counted."""
+    saved, frames = _first_frame(data, _SavedState), parse_frames(data)
+    if saved is None or frames.has_gap or len(frames.payloads) <= saved.num_further_frames:
+        return b""
+    return b"".join([saved.state, *frames.payloads[1:]])
 
 
 def _write(folder: int, name: str, flags: int, data: bytes) -> None:

@@ -7,7 +7,7 @@ import time
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
 from kvcluster._core.settings.shared_files import Storage, preset_storage
-from kvcluster._manager.consensus.state import decode_state
+from kvcluster._manager.consensus.changes import at_once, decode_saved
 from kvcluster._tair.storage.claims import wait_until_free
 from kvcluster._tair.storage.folders import delete_files
 from kvcluster._tair.storage.manifest import RENEW_INTERVAL_S, Manifest
@@ -26,7 +26,7 @@ def purge_shared_files(config: Config, ended_run_id: str = "") -> None:
         wait_until_free([preset], config.name, ended_run_id)
         manifest = Manifest(preset, config.name, ended_run_id, 0)
         state = manifest.prepare().state if manifest.exists() else b""
-        added = list(decode_state(state).files.storages.values()) if state else []
+        added = list(at_once(decode_saved(state)).files.storages.values()) if state else []
         wait_until_free(added, config.name, ended_run_id)
         # The preset storage lists the others, so it goes last.
         for storage in [*added, preset]:
