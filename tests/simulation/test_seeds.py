@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvcluster._client.transfer import transfers
+from kvcluster._client.transfer import pool_read, pool_write
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
 from kvcluster._manager.index import Index
@@ -66,9 +66,10 @@ def without_holding_back(patch):
 
 
 def without_checksums(patch):
-    for name in ("copy_parts", "hash_parts"):
-        real = getattr(transfers, name)
-        patch.setattr(transfers, name, lambda *arguments, real=real: np.zeros_like(real(*arguments)))
+    for module in (pool_read, pool_write):
+        for name in ("copy_parts", "hash_parts"):
+            real = getattr(module, name)
+            patch.setattr(module, name, lambda *arguments, real=real, **kw: np.zeros_like(real(*arguments, **kw)))
 
 
 def without_the_lease(patch):

@@ -23,7 +23,7 @@ from pytest import MonkeyPatch
 from kvcluster import Config
 from kvcluster._arena import arena as arenas
 from kvcluster._arena.lookup import find_parts
-from kvcluster._client.transfer import transfers
+from kvcluster._client.transfer import pool_read, pool_write
 from kvcluster._core.announcements import (
     Announcement,
     announce_live_nodes,
@@ -210,7 +210,7 @@ class World:
         directory, tier = service._directory, service._pool.tier
         if isinstance(tier, pool_service.DiskTier):
             slots = np.flatnonzero(directory.arena.entries["state"] == STORED)
-            is_flushed = tier.saver.is_idle and not directory.newly_stored and not tier.saver._state
+            is_flushed = tier.saver.is_idle and not directory.newly_stored and not tier.saver.state.is_unsaved
             host.has_saved_all = is_flushed and directory.disk_space.chain_of_slot[slots].all()
 
     def client(self, host=OUTSIDE, timeout_s=5.0, addresses=None):
@@ -352,8 +352,9 @@ class World:
         patch.setattr(secrets, "token_hex", lambda num_bytes: random.randbytes(num_bytes).hex())
         patch.setattr(secrets, "randbelow", random.randrange)
         patch.setattr(pool_service, "SocketReactor", lambda *_: FakeReactor(self.wires, scheduler.current))
-        patch.setattr(transfers, "_INLINE_BYTES", self._inline_bytes)
-        patch.setattr(transfers, "copy_parts", self._interruptible(transfers.copy_parts))
+        patch.setattr(pool_write, "INLINE_BYTES", self._inline_bytes)
+        for module in (pool_read, pool_write):
+            patch.setattr(module, "copy_parts", self._interruptible(module.copy_parts))
         patch.setattr(arenas, "map_arena", self._only_on_own_host(arenas.map_arena))
         self.disks.patch(patch)
         logger = logging.getLogger("kvcluster")
