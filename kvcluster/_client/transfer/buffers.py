@@ -33,9 +33,12 @@ class Buffers:
         self._offset, self._num_blocks, self._writable = offset, num_blocks, writable
         self._kept: list[Any] = []
         self._write_backs: list[Callable[[int], None]] = []
+        self._layout = _plain_layout(given, spec_bytes, num_blocks, writable)
+        if self._layout is not None:
+            self.specs, self._kept = [0], [given]
+            return
         by_spec = _by_spec(given, spec_bytes)
         self.specs = [number for number, name in enumerate(spec_bytes) if name in by_spec]
-        self._layout: _Layout | None = None
         if len(by_spec) == 1 and _is_array(*by_spec.values()):
             ((name, blocks),) = by_spec.items()
             self._layout = self._rows_of(blocks, name, spec_bytes[name])
@@ -136,6 +139,16 @@ class Buffers:
         else:
             staged[...] = rows
         return staged
+
+
+def _plain_layout(given: Any, spec_bytes: dict[str, int], num_blocks: int, writable: bool) -> _Layout | None:
+    """A contiguous array of the right size is spared the general checks, which take as long as a small copy."""
+    if type(given) is not np.ndarray or len(spec_bytes) > 1 or given.shape[:1] != (num_blocks,):
+        return None
+    (num_bytes,), flags = spec_bytes.values(), given.flags
+    is_plain = flags.c_contiguous and (flags.writeable or not writable) and not given.dtype.hasobject
+    fits = given.nbytes == num_blocks * num_bytes
+    return _Layout(given.ctypes.data, num_bytes, _ONE_RUN, num_bytes) if is_plain and fits else None
 
 
 def count_buffers(given: Any, spec_bytes: dict[str, int]) -> int:

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from kvcluster._client.connection.pools import Mapping
 from kvcluster._client.connection.session import Session
 from kvcluster._client.transfer.deadline import Deadline
-from kvcluster._core.types import BoolArray, Records
+from kvcluster._core.types import Records
 from kvcluster._net.interfaces import Connection, Spans
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.frames import ProtocolError
-from kvcluster._protocol.messages import array
 
 _Reply = TypeVar("_Reply", bound=m.Message)
 _Result = TypeVar("_Result")
@@ -96,8 +95,8 @@ class Exchange:
         return reply
 
 
-def per_row(data: m.Blob, rows: Records) -> BoolArray:
-    """A pool with a disk answers for as many leading rows as its memory allows."""
+def checked_answers(data: m.Blob, rows: Records) -> m.Blob:
+    """A bool for each row. A pool with a disk answers for as many leading rows as its memory allows."""
     if not 0 < len(data) <= len(rows):
         raise ProtocolError(f"it answered for {len(data)} of {len(rows)} parts")
-    return array(data, np.bool_)
+    return data

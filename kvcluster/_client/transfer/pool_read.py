@@ -6,7 +6,16 @@ from numpy.typing import NDArray
 from kvcluster._arena.checksum import copy_parts, hash_parts
 from kvcluster._arena.lookup import find_parts, stored_parents
 from kvcluster._client.connection.pools import Mapping
-from kvcluster._client.transfer.exchange import BAD, MOVED, PIECE_BYTES, UNREACHED, Call, Exchange, Outcomes, per_row
+from kvcluster._client.transfer.exchange import (
+    BAD,
+    MOVED,
+    PIECE_BYTES,
+    UNREACHED,
+    Call,
+    Exchange,
+    Outcomes,
+    checked_answers,
+)
 from kvcluster._client.transfer.steps import MAX_STEP_BYTES, MAX_STEP_ROWS, leading, total_bytes
 from kvcluster._core.records import STORED
 from kvcluster._core.types import BoolArray, Int64Array, Records
@@ -91,7 +100,7 @@ class PoolRead(Exchange):
             return reply
 
         reply = self.talk(dialogue)
-        found = per_row(reply.found, rows)
+        found = array(checked_answers(reply.found, rows), np.bool_)
         if mapping is None or not reply.is_mapped:
             return len(found)
         count = leading(rows[: len(found)], MAX_STEP_BYTES)[0]
@@ -105,7 +114,11 @@ class PoolRead(Exchange):
 
     def _receive(self, connection: Connection, reply: m.Reading, rows: Records, indices: Int64Array) -> None:
         """Take the bytes that follow a reply. If they stop coming, the parts that have arrived still count."""
-        call, found, expected = self.call, per_row(reply.found, rows), array(reply.checksums, np.uint64)
+        call, found, expected = (
+            self.call,
+            array(checked_answers(reply.found, rows), np.bool_),
+            array(reply.checksums, np.uint64),
+        )
         rows, indices = rows[: len(found)], indices[: len(found)]
         is_usable = found
         if self._parents is not None:

@@ -6,13 +6,22 @@ from numpy.typing import NDArray
 from kvcluster._arena.checksum import copy_parts, hash_parts
 from kvcluster._arena.lookup import find_parts
 from kvcluster._client.connection.pools import Mapping
-from kvcluster._client.transfer.exchange import BAD, MOVED, PIECE_BYTES, UNREACHED, Call, Exchange, Outcomes, per_row
+from kvcluster._client.transfer.exchange import (
+    BAD,
+    MOVED,
+    PIECE_BYTES,
+    UNREACHED,
+    Call,
+    Exchange,
+    Outcomes,
+    checked_answers,
+)
 from kvcluster._client.transfer.steps import FIRST_STEP_BYTES, leading, next_step_bytes
 from kvcluster._core.records import GRANTED
 from kvcluster._core.types import Records
 from kvcluster._net.interfaces import Connection
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.messages import blob
+from kvcluster._protocol.messages import array, blob
 
 # Below this, two more copies cost less than the extra round trip of opening and closing the write.
 INLINE_BYTES = 96 << 10
@@ -71,20 +80,16 @@ class PoolWrite(Exchange):
         target = np.array([[data.ctypes.data, num_bytes]])
         checksums = copy_parts(rows, self.call.uid, self.call.spans_of(rows), target)
         request = m.Put(rows=blob(rows), checksums=blob(checksums), data=m.as_blob(data), store=self._store)
-        answers = self.ask(connection, request, m.Accepted, self.deadline.for_closing_s()).rows
-        per_row(answers, rows)
-        return answers
+        return checked_answers(self.ask(connection, request, m.Accepted, self.deadline.for_closing_s()).rows, rows)
 
     def _open_and_close(self, connection: Connection, mapping: Mapping | None, rows: Records) -> m.Blob:
         mapping_id, mapping_key = (mapping.mapping_id, mapping.arena.mapping_key) if mapping else (0, b"")
         request = m.Open(rows=blob(rows), mapping_id=mapping_id, mapping_key=mapping_key)
-        opened = self.ask(connection, request, m.Accepted, self.deadline.at_s).rows
-        taken = per_row(opened, rows)
-        accepted = rows[: len(taken)][taken] if 0 in opened else rows[: len(taken)]
+        opened = checked_answers(self.ask(connection, request, m.Accepted, self.deadline.at_s).rows, rows)
+        accepted = rows[: len(opened)][array(opened, np.bool_)] if 0 in opened else rows[: len(opened)]
         checksums = self._copy(mapping, accepted) if mapping else self._send(connection, accepted)
         close = m.Close(checksums=blob(checksums), store=self._store)
-        answers = self.ask(connection, close, m.Accepted, self.deadline.for_closing_s()).rows
-        per_row(answers, rows)
+        answers = checked_answers(self.ask(connection, close, m.Accepted, self.deadline.for_closing_s()).rows, rows)
         if len(checksums) < len(accepted):
             self.call.problem = f"pool {self.pool.pool_id}: the write ran out of time, or was cancelled"
         return answers

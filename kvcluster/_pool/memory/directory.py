@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from kvcluster._arena.arena import Arena
 from kvcluster._arena.extents import Space, new_space
+from kvcluster._core.kernels import bind
 from kvcluster._core.records import ENTRY, FILLED, ROW, STORED
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._pool.memory import entries
@@ -54,6 +55,10 @@ class Directory:
         self.arena, self.changes = arena, new_changes(arena.max_slots)
         self._open_slots = OpenSlots()
         self._space = new_space(arena.all_extents, arena.num_granules, arena.granule_bytes)
+        books = entries.Books(self._space, self.changes)
+        self._grant, self._free = bind(entries.grant, books), bind(entries.free, books)
+        self._hold, self._let_go = bind(entries.hold, books), bind(entries.let_go, books)
+        self._put = bind(entries.put, books)
         self._totals = self._space.totals[0]
         self._totals["max_rows"] = len(arena.extents)
         # Clients that were writing through a mapping when the last owner died may still be at it.
@@ -98,7 +103,7 @@ class Directory:
         arena = self.arena
         self._open_slots.add(granted, arena.entries)
         index = 0
-        while (index := entries.grant(arena.entries, self._space, self.changes, granted, index)) < len(granted):
+        while (index := self._grant(arena.entries, granted, index)) < len(granted):
             slot = int(granted["slot"][index])
             if slot < 0:
                 return False
@@ -112,21 +117,21 @@ class Directory:
         return has_grown
 
     def free(self, rows: Records) -> None:
-        entries.free(self.arena.entries, self._space, self.changes, rows)
+        self._free(self.arena.entries, rows)
 
     def hold(self, rows: Records, holder: int) -> Hold:
-        return Hold(rows, *entries.hold(self.arena.entries, self._space, rows, holder))
+        return Hold(rows, *self._hold(self.arena.entries, rows, holder))
 
     def let_go(self, hold: Hold, checksums: NDArray[np.uint64] = NO_CHECKSUMS, store: bool = False) -> BoolArray:
         """End a hold. With a checksum for each accepted row, these are filled, or with `store` finished."""
         state = STORED if store else FILLED
-        return entries.let_go(self.arena.entries, self._space, self.changes, hold.rows, hold.chains, checksums, state)
+        return self._let_go(self.arena.entries, hold.rows, hold.chains, checksums, state)
 
     def put(self, rows: Records, data: NDArray[np.uint8], checksums: NDArray[np.uint64], store: bool) -> BoolArray:
         """Fill parts from `data`, where they lie one after another. Returns which rows were taken."""
         state = STORED if store else FILLED
         arena = self.arena
-        return entries.put(arena.entries, self._space, self.changes, arena.data_address, rows, data, checksums, state)
+        return self._put(arena.entries, arena.data_address, rows, data, checksums, state)
 
     def release_dead_holders(self) -> None:
         for holder in [holder for holder in self._inherited if not self.arena.is_mapped_by(holder)]:

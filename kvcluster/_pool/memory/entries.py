@@ -4,6 +4,8 @@ A chain of extents that a writer *holds* is never reused, since a write through 
 entry is freed meanwhile, the chain is *orphaned* until the writer lets go.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +15,13 @@ from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
 from kvcluster._core.records import FILLED, FREE, GRANTED, STORED, STORED_EMPTY
 from kvcluster._core.types import BoolArray, Int32Array, Records
 from kvcluster._pool.memory.changes import Changes, note_change
+
+
+class Books(NamedTuple):
+    """What a directory keeps beside its entries. The kernels of every put are bound to it."""
+
+    space: Space
+    changes: Changes
 
 
 @subroutine
@@ -41,7 +50,8 @@ def _free(entries: Records, space: Space, changes: Changes, slot: int) -> None:
 
 
 @kernel
-def free(entries: Records, space: Space, changes: Changes, rows: Records) -> None:
+def free(books: Books, entries: Records, rows: Records) -> None:
+    space, changes = books
     for row in rows:
         prefetch(entries, row.slot)
     for row in rows:
@@ -50,8 +60,11 @@ def free(entries: Records, space: Space, changes: Changes, rows: Records) -> Non
 
 
 @kernel
-def grant(entries: Records, space: Space, changes: Changes, granted: Records, start: int) -> int:
+def grant(books: Books, entries: Records, granted: Records, start: int) -> int:
     """Returns the index of the first entry for which the directory must grow, or the number of entries."""
+    space, changes = books
+    for entry in granted[start:]:
+        prefetch(entries, entry.slot)
     for index in range(start, len(granted)):
         slot = i64(granted[index].slot)
         if not 0 <= slot < len(entries):
@@ -80,15 +93,15 @@ def _fillable_chain(entries: Records, space: Space, rows: Records, index: int) -
 
 @kernel
 def put(
+    books: Books,
     entries: Records,
-    space: Space,
-    changes: Changes,
     data_address: int,
     rows: Records,
     data: NDArray[np.uint8],
     checksums: NDArray[np.uint64],
     state: int,
 ) -> BoolArray:
+    space, changes = books
     total_bytes = 0
     for row in rows:
         total_bytes += row.num_bytes
@@ -112,8 +125,9 @@ def put(
 
 
 @kernel
-def hold(entries: Records, space: Space, rows: Records, holder: int) -> tuple[BoolArray, Int32Array]:
+def hold(books: Books, entries: Records, rows: Records, holder: int) -> tuple[BoolArray, Int32Array]:
     """Returns which rows can be filled, and each row's chain or 0."""
+    space = books.space
     accepted, chains = np.empty(len(rows), np.bool_), np.empty(len(rows), np.int32)
     for index in range(len(rows)):
         chains[index] = _fillable_chain(entries, space, rows, index)
@@ -126,15 +140,15 @@ def hold(entries: Records, space: Space, rows: Records, holder: int) -> tuple[Bo
 
 @kernel
 def let_go(
+    books: Books,
     entries: Records,
-    space: Space,
-    changes: Changes,
     rows: Records,
     chains: Int32Array,
     checksums: NDArray[np.uint64],
     state: int,
 ) -> BoolArray:
     """End the holds. `checksums` has one for each held row, or none. Returns which rows have reached `state`."""
+    space, changes = books
     accepted = np.empty(len(rows), np.bool_)
     totals, num_held = space.totals[0], 0
     for index in range(len(rows)):
