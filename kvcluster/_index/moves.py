@@ -1,12 +1,6 @@
-"""Moving locations between pools, in the table.
+"""Copying locations from one pool to another, in the table. `copies` says what becomes of the originals.
 
-1. `add_copies` lists a location again, in the target pool, as spare and being written.
-2. `switch` serves from the copy, and makes the original the spare one. Readers that have found it can go on.
-3. `retirable` lets the original go, unless the copy has been lost meanwhile.
-
-Both are ordinary parts all along, so removals, trims, eviction and a pool's loss need not know of moves. A copy has
-a new generation, so that a late report about the original does not drop it. It keeps the time of the write, by which
-trims select, and by which it is known as the original's *twin* after a failover.
+`add_copies` lists a location again, in the target pool, as spare and being written. `switch` then serves it.
 """
 
 import numpy as np
@@ -14,17 +8,9 @@ import numpy as np
 from kvcluster._core.kernels import i64, kernel, subroutine
 from kvcluster._core.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, ROW
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index.table import (
-    MAX_SPARE_PARTS,
-    PREVIOUS_IS_LISTED,
-    Table,
-    add_part,
-    part_bytes,
-    put_in_pool,
-    recount_serving_specs,
-    set_spare,
-    take_slot,
-)
+from kvcluster._index.copies import set_spare, settle
+from kvcluster._index.table import PREVIOUS_IS_LISTED, Table, add_part, part_bytes, put_in_pool, take_slot
+from kvcluster._index.tree import add_holds
 
 # Generations are never used again, so this names nothing once its parts have gone, whoever has the block's row then.
 LOCATION = np.dtype([("generation", "i8"), ("block", "i4")], align=True)
@@ -36,6 +22,21 @@ MOVABLE = np.dtype([("part", "i4"), ("block", "i4"), ("position", "i4"), ("num_b
 def _must_move(table: Table, part: int, pool: int) -> bool:
     listed = table.parts[part]
     return bool(listed.pool == pool and listed.is_serving and not listed.is_spare)
+
+
+@subroutine
+def _bytes_to_move(table: Table, block: int, pool: int, only_whole: bool) -> int:
+    """0 while a copy of the block is under way, and with `only_whole` if any of its own parts would stay behind."""
+    owner, num_bytes = table.tree.blocks[block], 0
+    part = i64(owner.first_part)
+    while part:
+        listed = table.parts[part]
+        if listed.is_spare and not listed.is_serving:
+            return 0
+        if _must_move(table, part, pool):
+            num_bytes += part_bytes(table, i64(owner.instance), i64(listed.spec))
+        part = i64(listed.next)
+    return 0 if only_whole and num_bytes < owner.num_bytes else num_bytes
 
 
 @kernel
@@ -72,28 +73,33 @@ def parents_first(blocks: Records, chosen: Int32Array, is_seen: BoolArray) -> In
 
 
 @kernel
-def movable(table: Table, blocks: Int32Array, pool: int, max_parts: int, max_bytes: int) -> tuple[Records, int]:
-    """The parts that the leading blocks must move, until a limit is reached, and how many blocks that took."""
+def movable(
+    table: Table, blocks: Int32Array, pool: int, only_whole: bool, max_parts: int, max_bytes: int
+) -> tuple[Records, int]:
+    """The parts that the leading blocks must move, until a limit is reached, and how many blocks that took.
+
+    A block's parts come oldest first, so that its newer location stays the newer one.
+    """
+    is_moving = np.empty(len(blocks), np.bool_)
     num_blocks = num_parts = num_bytes = 0
     while num_blocks < len(blocks) and num_parts < max_parts and num_bytes < max_bytes:
-        owner = table.tree.blocks[blocks[num_blocks]]
-        part = i64(owner.first_part)
+        block_bytes = _bytes_to_move(table, i64(blocks[num_blocks]), pool, only_whole)
+        is_moving[num_blocks] = block_bytes > 0
+        part = i64(table.tree.blocks[blocks[num_blocks]].first_part) if block_bytes else 0
         while part:
-            if _must_move(table, part, pool):
-                num_parts += 1
-                num_bytes += part_bytes(table, i64(owner.instance), i64(table.parts[part].spec))
+            num_parts += _must_move(table, part, pool)
             part = i64(table.parts[part].next)
-        num_blocks += 1
-    found, num_parts = np.empty(num_parts, MOVABLE), 0
-    for position in range(num_blocks):
+        num_blocks, num_bytes = num_blocks + 1, num_bytes + block_bytes
+    found = np.empty(num_parts, MOVABLE)
+    for position in range(num_blocks - 1, -1, -1):
         owner = table.tree.blocks[blocks[position]]
-        part = i64(owner.first_part)
+        part = i64(owner.first_part) if is_moving[position] else 0
         while part:
             if _must_move(table, part, pool):
+                num_parts -= 1
                 row = found[num_parts]
                 row.part, row.block, row.position = part, blocks[position], position
                 row.num_bytes = part_bytes(table, i64(owner.instance), i64(table.parts[part].spec))
-                num_parts += 1
             part = i64(table.parts[part].next)
     return found, num_blocks
 
@@ -123,74 +129,27 @@ def add_copies(table: Table, parts: Records, generations: Int64Array, pool: int)
             entry.previous_key = table.previous_keys[part] = table.previous_keys[old_part]
         put_in_pool(table, part, pool, slot, np.int64(row.num_bytes))
         set_spare(table, block, part, np.bool_(True))
-        owner.num_holds += 1
+        add_holds(table.tree, block, np.int64(1))
     return rows, copies, entries
 
 
 @kernel
-def switch(table: Table, originals: Records, copies: Records) -> tuple[Int32Array, int, int]:
+def switch(table: Table, copies: Records) -> tuple[Int32Array, int, int]:
     """Serve the copies that are still listed. Returns their blocks, or 0, and their parts' number and bytes."""
     served, num_parts, num_bytes = np.empty(len(copies), np.int32), 0, 0
     for index in range(len(copies)):
-        block, served[index] = i64(copies[index].block), 0
+        block, num_earlier = i64(copies[index].block), num_parts
         owner = table.tree.blocks[block]
         part = i64(owner.first_part)
         while part:
             listed = table.parts[part]
             if listed.generation == copies[index].generation and not listed.is_serving:
-                set_spare(table, block, part, np.bool_(False))
                 listed.is_serving = True
-                owner.num_holds -= 1
-                served[index] = block
                 num_parts += 1
                 num_bytes += part_bytes(table, i64(owner.instance), i64(listed.spec))
-            # A copy is listed ahead of its original.
-            elif listed.generation == originals[index].generation and served[index]:
-                set_spare(table, block, part, np.bool_(True))
             part = i64(listed.next)
+        served[index] = block if num_parts > num_earlier else 0
         if served[index]:
-            recount_serving_specs(table, block)
+            add_holds(table.tree, block, num_earlier - num_parts)
+            settle(table, block)
     return served, num_parts, num_bytes
-
-
-@subroutine
-def _twin_of(table: Table, block: int, part: int, after_generation: int) -> int:
-    listed, other = table.parts[part], i64(table.tree.blocks[block].first_part)
-    while other:
-        twin = table.parts[other]
-        is_same = twin.spec == listed.spec and twin.created_us == listed.created_us
-        if is_same and twin.is_serving and twin.pool != listed.pool and twin.generation > after_generation:
-            break
-        other = i64(twin.next)
-    return int(other)
-
-
-@subroutine
-def supersede_twin(table: Table, block: int, part: int) -> int:
-    """If the part has a twin, make the older one spare, and return its generation. Else 0."""
-    twin = _twin_of(table, block, part, np.int64(0))
-    if not twin or table.totals[0].num_spare_parts >= MAX_SPARE_PARTS:
-        return 0
-    older = twin if table.parts[twin].generation < table.parts[part].generation else part
-    set_spare(table, block, older, np.bool_(True))
-    return int(table.parts[older].generation)
-
-
-@kernel
-def retirable(table: Table, locations: Records) -> BoolArray:
-    """Which of these spare locations have a newer twin for every part. The others are no longer spare."""
-    has_twins = np.empty(len(locations), np.bool_)
-    for index in range(len(locations)):
-        block, generation = i64(locations[index].block), locations[index].generation
-        has_twins[index] = True
-        part = i64(table.tree.blocks[block].first_part)
-        while part:
-            if table.parts[part].generation == generation and not _twin_of(table, block, part, generation):
-                has_twins[index] = False
-            part = i64(table.parts[part].next)
-        part = 0 if has_twins[index] else i64(table.tree.blocks[block].first_part)
-        while part:
-            if table.parts[part].generation == generation:
-                set_spare(table, block, part, np.bool_(False))
-            part = i64(table.parts[part].next)
-    return has_twins

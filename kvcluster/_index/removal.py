@@ -5,20 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcluster._core.kernels import i64, kernel, prefetch
-from kvcluster._core.records import NO_POOL, ROW
-from kvcluster._core.types import Int32Array, Int64Array, Records
-from kvcluster._index.table import (
-    Table,
-    charge,
-    count_held_back,
-    part_bytes,
-    recount_serving_specs,
-    return_slot,
-    round_up,
-    set_spare,
-    take_slot,
-)
-from kvcluster._index.tree import Tree, find_or_add, free_if_unused
+from kvcluster._core.records import NO_POOL
+from kvcluster._core.types import Int32Array, Int64Array
+from kvcluster._index.copies import set_spare, settle
+from kvcluster._index.table import Table, charge, count_held_back, part_bytes, return_slot, round_up, take_slot
+from kvcluster._index.tree import Tree, add_holds, find_or_add, free_if_unused
 
 _NEVER = (1 << 63) - 1
 
@@ -33,29 +24,35 @@ class PartFilter(NamedTuple):
     # 1 to spare parts that are being written. Fields of one type make the tuple cheaper to pass.
     only_serving: int = 0
     only_held_back: int = 0
+    only_spare: int = 0
+
+
+EVERY_PART = PartFilter()
+SPARE_PARTS = PartFilter(only_spare=1)
 
 
 @kernel
-def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> tuple[Records, Int32Array]:
+def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> tuple[int, Int32Array]:
     """Unlist the parts of `blocks` that the filter selects and, unless `generations` is empty, that block's entry.
 
-    Returns those parts' rows, and the blocks left without a part. The caller must `delete` these from the tree.
+    Those that were in a pool are added to `table.freed`. Returns the number of parts, and the blocks left without one.
+    The caller must `delete` these from the tree.
     """
     rows_of_blocks, totals = table.tree.blocks, table.totals[0]
     for block in blocks:
         prefetch(table.parts, rows_of_blocks[block].first_part)
-    max_rows = 0
-    for index in range(len(blocks)):
-        part = rows_of_blocks[blocks[index]].first_part if index == 0 or blocks[index] != blocks[index - 1] else 0
-        while part:
-            max_rows += 1
-            part = table.parts[part].next
-    max_rows = min(max_rows, totals.num_parts + totals.num_spare_parts)
-    rows, emptied = np.empty(max_rows, ROW), np.empty(len(blocks), np.int32)
-    num_rows = num_emptied = 0
+    emptied = np.empty(len(blocks), np.int32)
+    num_dropped = num_emptied = 0
     for index in range(len(blocks)):
         block = i64(blocks[index])
-        owner, first_row = rows_of_blocks[block], num_rows
+        # A location has a row for each part, and one pass takes them all.
+        if (
+            index
+            and block == blocks[index - 1]
+            and (not len(generations) or generations[index] == generations[index - 1])
+        ):
+            continue
+        owner, num_earlier = rows_of_blocks[block], num_dropped
         kept, part = 0, i64(owner.first_part)
         while part:
             listed = table.parts[part]
@@ -66,13 +63,11 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                 and listed.generation < only.before_generation
                 and (listed.is_serving or not only.only_serving)
                 and (listed.is_held_back or not only.only_held_back)
+                and (listed.is_spare or not only.only_spare)
                 and only.begin_us <= listed.created_us < only.end_us
             ):
                 num_bytes = part_bytes(table, i64(owner.instance), i64(listed.spec))
-                row = rows[num_rows]
-                row.key, row.generation, row.position, row.spec = owner.key, listed.generation, index, listed.spec
-                row.pool, row.slot, row.num_bytes = listed.pool, listed.slot, num_bytes
-                num_rows += 1
+                num_dropped += 1
                 if kept:
                     table.parts[kept].next = following
                 else:
@@ -80,12 +75,15 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                 if listed.is_held_back:
                     count_held_back(table, i64(listed.pool), num_bytes, np.int64(-1))
                 elif not listed.is_serving:
-                    owner.num_holds -= 1
+                    add_holds(table.tree, block, np.int64(-1))
                 if listed.is_spare:
                     set_spare(table, block, part, np.bool_(False))
                 charge(table, block, -num_bytes)
                 if listed.pool != NO_POOL:
-                    space = table.pools[listed.pool]
+                    row, space = table.freed[totals.num_freed], table.pools[listed.pool]
+                    row.key, row.generation, row.position, row.spec = owner.key, listed.generation, index, listed.spec
+                    row.pool, row.slot, row.num_bytes = listed.pool, listed.slot, num_bytes
+                    totals.num_freed += 1
                     space.used_bytes -= round_up(num_bytes, space.granule_bytes)
                     space.num_parts -= 1
                     return_slot(table, i64(listed.pool), i64(listed.slot))
@@ -95,12 +93,12 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
             else:
                 kept = part
             part = following
-        if num_rows > first_row:
-            recount_serving_specs(table, block)
+        if num_dropped > num_earlier:
+            settle(table, block)
             if not owner.first_part:
                 emptied[num_emptied] = block
                 num_emptied += 1
-    return rows[:num_rows], emptied[:num_emptied]
+    return num_dropped, emptied[:num_emptied]
 
 
 @kernel
@@ -119,7 +117,7 @@ def hold(tree: Tree, instance: int, queue: int, keys: Int64Array, change: int) -
     blocks = np.empty(len(keys), np.int32)
     for index in range(len(keys)):
         block = find_or_add(tree, instance, queue, keys[index])
-        tree.blocks[block].num_holds += change
+        add_holds(tree, block, change)
         blocks[index] = block if tree.blocks[block].num_bytes else 0
         free_if_unused(tree, block)
     return blocks

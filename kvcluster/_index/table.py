@@ -6,9 +6,10 @@ import numpy as np
 
 from kvcluster._core import limits
 from kvcluster._core.kernels import i64, reserve, subroutine
-from kvcluster._core.records import HAS_PREVIOUS, NO_POOL
-from kvcluster._core.types import Int64Array, Records
-from kvcluster._index.tree import Tree, new_tree
+from kvcluster._core.records import HAS_PREVIOUS, NO_POOL, ROW
+from kvcluster._core.types import Int32Array, Int64Array, Records
+from kvcluster._index.tree import Tree, count_held, new_tree
+from kvcluster._index.write_rules import SLICE_PARTS
 
 # A block's parts form a list, newest first. As with blocks, an id is a row number and 0 means none.
 PART = np.dtype(
@@ -21,7 +22,7 @@ PART = np.dtype(
         ("pool", "i2"),
         ("is_serving", "?"),
         ("previous", "u1"),
-        # While a part moves it is listed twice, and one of the two counts towards neither a quota nor `max_parts`.
+        # It has a twin, and counts towards neither a quota nor `max_parts`. See `copies`.
         ("is_spare", "?"),
         # An earlier run may have removed it. It can be evicted and removed, but queries and writes do not see it.
         ("is_held_back", "?"),
@@ -43,12 +44,23 @@ POOL_SPACE = np.dtype(
         # And the share that is held back.
         ("held_back_bytes", "i8"),
         ("num_held_back_parts", "i8"),
+        # All bytes that were ever placed here: the clock by which its copies age.
+        ("placed_bytes", "i8"),
+        # It keeps room for its own node until the cluster's `placed_bytes` reach this.
+        ("reserved_until_bytes", "i8"),
         # Directory slots below `num_slots` have been used; the free ones among them form a list.
         ("num_slots", "i8"),
         ("first_free_slot", "i8"),
     ]
 )
 _FREE_SLOT = np.dtype([("slot", "i4"), ("next", "i4")])
+# A serving, spare part's place in its pool's list, and the pool's `placed_bytes` when its own node last read it.
+_COPY = np.dtype([("warmer", "i4"), ("colder", "i4"), ("block", "i4"), ("read_at_bytes", "i8")])
+# A block that a node has read from another's pool, and should have in its own. The generation shows if it is stale.
+WANTED = np.dtype([("generation", "i8"), ("block", "i4"), ("pool", "i4")])
+MAX_WANTED = 1 << 14
+# `owner` is the queue times 65,536, plus the instance.
+_VICTIM = np.dtype([("key", "i8"), ("owner", "i8")])
 _USAGE = np.dtype([("used_bytes", "i8"), ("num_blocks", "i8")])
 _TOTALS = np.dtype(
     [
@@ -60,6 +72,18 @@ _TOTALS = np.dtype(
         ("num_slot_rows", "i8"),
         ("first_free_slot_row", "i8"),
         ("mark", "i8"),
+        # Pool numbers and queues are below these.
+        ("num_pools", "i8"),
+        ("num_queues", "i8"),
+        ("placed_bytes", "i8"),
+        # The cluster counts as full until `placed_bytes` reach this.
+        ("full_until_bytes", "i8"),
+        # How much of the table's three outputs has yet to be taken.
+        ("num_freed", "i8"),
+        ("num_victims", "i8"),
+        ("num_wanted", "i8"),
+        # A standby's table places nothing, so it lists no free slots.
+        ("is_following", "i8"),
     ]
 )
 
@@ -69,6 +93,8 @@ class Table(NamedTuple):
     parts: Records
     # By part, and written only for PREVIOUS_IS_LISTED, so that it usually takes no memory.
     previous_keys: Int64Array
+    # By part, and as seldom written. Row `-1 - pool` heads a pool's list.
+    copies: Records
     free_slots: Records
     pools: Records
     # Usage by instance, and after those by queue.
@@ -77,6 +103,12 @@ class Table(NamedTuple):
     spec_bytes: Int64Array
     # By spec: equal to `totals.mark` if the spec was seen since `next_mark`. It spares clearing a set per block.
     marks: Int64Array
+    # By spec, for those that are marked.
+    marked_parts: Int32Array
+    # Outputs: the rows of parts that have left, evicted blocks, and blocks that readers want.
+    freed: Records
+    victims: Records
+    wanted: Records
     totals: Records
 
 
@@ -87,21 +119,28 @@ _MAX_INT32 = (1 << 31) - 1
 
 
 def new_table(max_parts: int) -> Table:
-    # One write may overshoot `max_parts` until it has evicted. Each live block may have a ghost for its parent.
-    max_rows = max_parts + limits.MAX_PARTS_PER_CALL + 2 * MAX_SPARE_PARTS
+    # A write's slice may overshoot `max_parts` until it has evicted. Each live block may have a ghost for its parent.
+    max_rows = max_parts + SLICE_PARTS + limits.MAX_SPECS + 2 * MAX_SPARE_PARTS
     table = Table(
         tree=new_tree(2 * max_rows + limits.MAX_PINNED_KEYS),
         parts=reserve(max_rows + 1, PART),
         previous_keys=reserve(max_rows + 1, np.int64),
+        copies=reserve(max_rows + 1 + limits.MAX_POOLS, _COPY),
         # Each pool keeps as many slots as it ever had parts, and each may have had all of them in its turn.
         free_slots=reserve(min(max_rows + max_parts * limits.MAX_POOLS, _MAX_INT32), _FREE_SLOT),
         pools=np.zeros(limits.MAX_POOLS, POOL_SPACE),
         usage=np.zeros(FIRST_QUEUE_USAGE + limits.MAX_GROUPS, _USAGE),
         spec_bytes=reserve(FIRST_QUEUE_USAGE * limits.MAX_SPECS, np.int64),
         marks=np.zeros(limits.MAX_SPECS, np.int64),
+        marked_parts=np.zeros(limits.MAX_SPECS, np.int32),
+        freed=reserve(max_rows, ROW),
+        victims=reserve(max_rows, _VICTIM),
+        wanted=reserve(MAX_WANTED, WANTED),
         totals=np.zeros(1, _TOTALS),
     )
     table.totals["num_part_rows"] = table.totals["num_slot_rows"] = 1
+    heads = np.arange(-limits.MAX_POOLS, 0)
+    table.copies["warmer"][heads] = table.copies["colder"][heads] = heads
     return table
 
 
@@ -127,6 +166,8 @@ def charge(table: Table, block: int, num_bytes: int) -> None:
     row = table.tree.blocks[block]
     num_blocks = int(row.num_bytes == 0) - int(row.num_bytes + num_bytes == 0)
     row.num_bytes += num_bytes
+    if row.num_holds:
+        count_held(table.tree, block, num_bytes)
     for account in (np.int64(row.instance), FIRST_QUEUE_USAGE + np.int64(row.queue)):
         table.usage[account].used_bytes += num_bytes
         table.usage[account].num_blocks += num_blocks
@@ -143,6 +184,7 @@ def add_part(table: Table, block: int, spec: int, entry: np.record) -> int:
         part = totals.num_part_rows
         totals.num_part_rows += 1
     totals.num_parts += 1
+    totals.num_queues = max(totals.num_queues, i64(row.queue) + 1)
     new = table.parts[part]
     new.generation, new.created_us = entry["generation"], entry["created_us"]
     new.spec, new.pool, new.is_serving, new.previous = spec, NO_POOL, False, _NO_PREVIOUS
@@ -177,20 +219,8 @@ def put_in_pool(table: Table, part: int, pool: int, slot: int, num_bytes: int) -
     space = table.pools[pool]
     space.used_bytes += round_up(num_bytes, space.granule_bytes)
     space.num_parts += 1
-
-
-@subroutine
-def set_spare(table: Table, block: int, part: int, is_spare: np.bool_) -> None:
-    """The part must have been placed."""
-    listed, owner = table.parts[part], table.tree.blocks[block]
-    change = int(is_spare) - int(listed.is_spare)
-    listed.is_spare = is_spare
-    num_bytes, space = part_bytes(table, i64(owner.instance), i64(listed.spec)), table.pools[listed.pool]
-    table.usage[FIRST_QUEUE_USAGE + np.int64(owner.queue)].used_bytes -= change * num_bytes
-    space.spare_bytes += change * round_up(num_bytes, space.granule_bytes)
-    space.num_spare_parts += change
-    table.totals[0].num_spare_parts += change
-    table.totals[0].num_parts -= change
+    space.placed_bytes += num_bytes
+    table.totals[0].placed_bytes += num_bytes
 
 
 @subroutine
@@ -217,6 +247,8 @@ def take_slot(table: Table, pool: int) -> int:
 def return_slot(table: Table, pool: int, slot: int) -> None:
     totals = table.totals[0]
     row = totals.first_free_slot_row
+    if totals.is_following:
+        return
     if row:
         totals.first_free_slot_row = table.free_slots[row].next
     elif totals.num_slot_rows < len(table.free_slots):
@@ -226,16 +258,3 @@ def return_slot(table: Table, pool: int, slot: int) -> None:
         return  # The slot stays unused until its pool next joins.
     table.free_slots[row].slot, table.free_slots[row].next = slot, table.pools[pool].first_free_slot
     table.pools[pool].first_free_slot = row
-
-
-@subroutine
-def recount_serving_specs(table: Table, block: int) -> None:
-    mark, num_specs = next_mark(table), 0
-    part = table.tree.blocks[block].first_part
-    while part:
-        row = table.parts[part]
-        if row.is_serving and table.marks[row.spec] != mark:
-            table.marks[row.spec] = mark
-            num_specs += 1
-        part = row.next
-    table.tree.blocks[block].num_serving_specs = num_specs

@@ -5,6 +5,8 @@ grows one bucket at a time: doubling a table of 10M blocks would stop look-ups f
 
 A *live* block has bytes. A *ghost* has none, and stays only because it has children or is held, so that writing it
 again mends the prefix. A ghost has no parent, so there are never more ghosts than live or held blocks.
+
+A *held* block cannot be evicted, and so holds its parent. That tells, before anything is evicted, how much can be.
 """
 
 from typing import NamedTuple
@@ -12,25 +14,35 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcluster._core.kernels import i64, kernel, prefetch, reserve, subroutine
-from kvcluster._core.limits import MAX_PINNED_KEYS
+from kvcluster._core.limits import MAX_GROUPS, MAX_PINNED_KEYS, MAX_POOLS
+from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import Int32Array, Int64Array, Records
 
 BLOCK = np.dtype(
     [
         ("key", "i8"),
+        # Without its spare parts.
         ("num_bytes", "i8"),
         # The next block of the bucket, or of the free list.
         ("next", "i4"),
+        # Negated between `leave_parent` and `delete`.
         ("parent", "i4"),
         ("num_children", "i4"),
         ("first_part", "i4"),
-        # Pins, and parts that are being written. The limits on pins and on an instance's size keep it in range.
-        ("num_holds", "u2"),
+        # Pins, parts that are being written, and children that are held.
+        ("num_holds", "i4"),
         # From 1; a free row has 0.
         ("instance", "u2"),
         # The eviction queue: one per instance group.
         ("queue", "u2"),
         ("num_serving_specs", "u2"),
+        # The pool that has it, or its newest part.
+        ("home", "i2"),
+        # The pool on the node that last wrote or read it, and how often that has changed.
+        ("reader", "i2"),
+        ("num_reader_changes", "u1"),
+        # Set only within a kernel, for a request that may name a key twice.
+        ("is_counted", "?"),
     ],
     align=True,
 )
@@ -48,6 +60,8 @@ _TOTALS = np.dtype(
         ("num_deletions", "i8"),
         # By the block's low bits. Without them, mending chains that lie across pools takes the square of their length.
         ("shortcuts", _SHORTCUT, (_NUM_SHORTCUTS,)),
+        ("held_bytes_by_queue", "i8", (MAX_GROUPS,)),
+        ("held_bytes_by_home", "i8", (MAX_POOLS,)),
     ]
 )
 _BUCKETS_PER_BLOCK = 1.5
@@ -152,6 +166,7 @@ def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
         totals.num_rows += 1
     row = tree.blocks[block]
     row.key, row.instance, row.queue = key, instance, queue
+    row.home, row.reader, row.num_reader_changes = 0, NO_POOL, 0
     _link(tree, block)
     totals.num_blocks += 1
     while totals.num_buckets < _BUCKETS_PER_BLOCK * totals.num_blocks:
@@ -168,6 +183,32 @@ def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
             _link(tree, i64(moving))
             moving = following
     return block
+
+
+@subroutine
+def count_held(tree: Tree, block: int, num_bytes: int) -> None:
+    tree.totals[0].held_bytes_by_queue[tree.blocks[block].queue] += num_bytes
+    tree.totals[0].held_bytes_by_home[tree.blocks[block].home] += num_bytes
+
+
+@subroutine
+def add_holds(tree: Tree, block: int, change: int) -> None:
+    """Add holds to a block, or take them off. Its first hold and its last are passed on to its parent."""
+    while block > 0 and change:
+        row = tree.blocks[block]
+        was_held = row.num_holds > 0
+        row.num_holds += change
+        change = int(row.num_holds > 0) - int(was_held)
+        count_held(tree, block, change * row.num_bytes)
+        block = i64(row.parent)
+
+
+@subroutine
+def set_home(tree: Tree, block: int, pool: int) -> None:
+    held_bytes = tree.blocks[block].num_bytes if tree.blocks[block].num_holds else 0
+    count_held(tree, block, -held_bytes)
+    tree.blocks[block].home = pool
+    count_held(tree, block, held_bytes)
 
 
 @subroutine
@@ -188,14 +229,18 @@ def attach(tree: Tree, block: int, parent: int) -> None:
         known.block, known.ancestor, known.num_deletions = block, root, totals.num_deletions
     tree.blocks[block].parent = parent
     tree.blocks[parent].num_children += 1
+    add_holds(tree, parent, np.int64(tree.blocks[block].num_holds > 0))
 
 
 @subroutine
-def leave_parent(blocks: Records, block: int) -> int:
+def leave_parent(tree: Tree, block: int) -> int:
     """Stop counting a departing block as a child, and return its parent or 0. `delete` must follow."""
-    parent: int = i64(blocks[block].parent)
+    row = tree.blocks[block]
+    parent: int = i64(row.parent)
     if parent:
-        blocks[parent].num_children -= 1
+        row.parent = -parent
+        tree.blocks[parent].num_children -= 1
+        add_holds(tree, parent, -np.int64(row.num_holds > 0))
     return parent
 
 
@@ -232,7 +277,7 @@ def delete(tree: Tree, departed: Int32Array) -> None:
         prefetch(tree.buckets, bucket_of(tree, i64(tree.blocks[block].instance), tree.blocks[block].key))
     for block in departed:
         row = tree.blocks[block]
-        parent = row.parent
+        parent = -i64(row.parent)
         row.parent = row.num_bytes = 0
         free_if_unused(tree, i64(block))
-        free_if_unused(tree, i64(parent))
+        free_if_unused(tree, parent)

@@ -9,3 +9,6 @@ NEVER_SKIPPED = 3  # whatever it has: the caller has already left out the blocks
 # In place of a key's spec set:
 NO_SPEC_SET = -1  # the key is there only as a parent
 UNWRITABLE = -2  # its spec group's name is empty, so the call fails unless the block can be skipped
+
+# One slice of a write names at most this many keys, and makes about this many parts.
+SLICE_KEYS = SLICE_PARTS = 1 << 13

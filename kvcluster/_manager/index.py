@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcluster._core.kernels import bind
-from kvcluster._core.records import ENTRY, NO_POOL
+from kvcluster._core.limits import MAX_POOLS
+from kvcluster._core.records import ENTRY, HAS_PREVIOUS, NO_POOL
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index import moves, queries, removal, tree, writes
-from kvcluster._index.eviction import new_policy
+from kvcluster._index import admission, loading, moves, placement, queries, removal, room, tree, writes
 from kvcluster._index.eviction.policy import Policy
-from kvcluster._index.removal import PartFilter
+from kvcluster._index.removal import EVERY_PART, PartFilter
 from kvcluster._index.table import FIRST_QUEUE_USAGE, Table, new_table
+from kvcluster._index.write_rules import NEEDS_EACH_SPEC
 from kvcluster._manager.catalog import Catalog, ListedInstance
 
-_EVERY_PART = PartFilter()
+NONE_AVOIDED = np.zeros(MAX_POOLS, np.bool_)
 _HELD_BACK_PARTS = PartFilter(only_held_back=1)
 _ANY_GENERATION = np.empty(0, np.int64)
 _SWEEP_SLICE_BLOCKS = 2048
@@ -26,23 +27,31 @@ _SLOTS_PER_SLICE = 1 << 15
 
 
 class WriteRequest(NamedTuple):
-    """Key i takes the specs in `spec_sets[set_of_key[i]]`. `_index.write_rules` explains the rest."""
+    """Key i takes the specs in `spec_sets[set_of_key[i]]`. `_index.write_rules` explains the rest.
+
+    Where there is no room for all, the write gets the leading blocks that fit if it `takes_any_prefix`, and else none.
+    """
 
     keys: Int64Array
     spec_sets: BoolArray
     set_of_key: Int32Array
     skip_rule: int
-    max_parts: int
-    preferred_pool: int
+    writer_pool: int
     takes_any_prefix: bool
+    # By pool.
+    avoided: BoolArray = NONE_AVOIDED
 
 
-class Allocation(NamedTuple):
-    """The parts that a write got, and how many of its blocks there was no room for."""
+class Slice(NamedTuple):
+    """The parts that a write got for its keys before `stop`, and what its next slice needs to know."""
 
     rows: Records
     entries: Records
-    num_unplaced: int = 0
+    stop: int
+    # How many blocks there was no room for. The write ends with those.
+    num_unplaced: int
+    room_bytes: int
+    last_key: int | None
 
 
 class IndexMemory(NamedTuple):
@@ -55,41 +64,46 @@ class IndexMemory(NamedTuple):
     @classmethod
     def reserve(cls, policy: PolicyName, max_parts: int) -> "IndexMemory":
         table = new_table(max_parts)
-        return cls(table, new_policy(policy, table.tree.blocks), max_parts)
+        return cls(table, Policy(policy, table.tree), max_parts)
 
 
 class Index:
-    """Parts that leave the index go to `on_freed` as rows. Before that, `on_evicted` gets the keys of any victims."""
+    """Until `begin_term` it only follows the pools: it knows no free slots, and tells nobody what it drops."""
 
-    def __init__(
+    def __init__(self, memory: IndexMemory) -> None:
+        self.table, self.policy, self.max_parts = memory
+        self.catalog = Catalog(self.table)
+        self.arrays = room.IndexArrays(self.table, self.policy.arrays, self.catalog.quota_of_queue)
+        self._on_freed: Callable[[Records], None] = lambda rows: None
+        self._on_evicted: Callable[[ListedInstance, Int64Array], None] = lambda instance, keys: None
+        # The sum of the pools' limits, and the largest.
+        self.capacity_bytes = self._largest_limit_bytes = 0
+        # A part that moves gets a new generation, and so could escape a sweep that is under way.
+        self.num_sweeps = 0
+        self._has_held_back = False
+        self._tree, totals = self.table.tree, self.table.totals
+        totals["is_following"] = 1
+        # The kernels that look-ups and writes wait for.
+        self._locate, self.match = bind(queries.locate, self.table), bind(queries.match, self._tree)
+        self._begin, self._place = bind(writes.begin, self.table), bind(placement.place, self.arrays)
+        self._count_fitting = bind(admission.count_fitting, self.arrays)
+        self._serve, self._drop_parts = bind(writes.serve, self.table), bind(removal.drop, self.table)
+        self._delete_blocks, self.note_uses = bind(tree.delete, self._tree), self.policy.on_lookup
+        self._used_bytes, self._num_parts = self.table.usage["used_bytes"], totals["num_parts"]
+        self._num_freed, self._num_victims = totals["num_freed"], totals["num_victims"]
+        self._template = np.zeros(1, ENTRY)
+        names = "generation", "instance_uid", "created_us", "previous_key", "flags"
+        self._template_fields = tuple(self._template[name] for name in names)
+
+    def begin_term(
         self,
-        memory: IndexMemory,
         first_generation: int,
         on_freed: Callable[[Records], None] = lambda rows: None,
         on_evicted: Callable[[ListedInstance, Int64Array], None] = lambda instance, keys: None,
     ) -> None:
-        self.table, self._policy, self._max_parts = memory
-        self.catalog = Catalog(self.table)
-        self.next_generation = first_generation
-        self._on_freed, self._on_evicted = on_freed, on_evicted
-        # Pool numbers are below `num_pools`, and their limits add up to `capacity_bytes`.
-        self.num_pools = self.capacity_bytes = 0
-        # A part that moves gets a new generation, and so could escape a sweep that is under way.
-        self.num_sweeps = 0
-        # Locations that have been superseded by a copy, found while loading: a `moves.LOCATION` each.
-        self.found_twice: list[Records] = []
-        self._has_held_back = False
-        self._tree = self.table.tree
-        self._block_keys, self._block_owners = self._tree.blocks["key"], self._tree.blocks["instance"]
-        # The kernels that look-ups and writes wait for.
-        self.locate, self.match = bind(queries.locate, self.table), bind(queries.match, self._tree)
-        self._begin, self._place = bind(writes.begin, self.table), bind(writes.place, self.table)
-        self._serve, self._drop_parts = bind(writes.serve, self.table), bind(removal.drop, self.table)
-        self._delete_blocks = bind(tree.delete, self._tree)
-        self._used_bytes = self.table.usage["used_bytes"]
-        self._num_parts = self.table.totals["num_parts"]
-        self._template = np.zeros(1, ENTRY)
-        self._template_fields = tuple(self._template[name] for name in ("generation", "instance_uid", "created_us"))
+        """Parts that leave the index now go to `on_freed` as rows. Before that, `on_evicted` gets any victims' keys."""
+        self.next_generation, self._on_freed, self._on_evicted = first_generation, on_freed, on_evicted
+        self.table.totals["is_following"] = 0
 
     @property
     def num_parts(self) -> int:
@@ -98,9 +112,8 @@ class Index:
     def group_bytes(self, queue: int) -> int:
         return int(self._used_bytes[FIRST_QUEUE_USAGE + queue])
 
-    def note_uses(self, chain: Int32Array) -> None:
-        """Tell the policy of the blocks that `match` has returned. Call it before the index next changes."""
-        self._policy.on_lookup(chain)
+    def locate(self, chain: Int32Array, skipped: BoolArray, specs: Int32Array, reader_pool: int = NO_POOL) -> Records:
+        return self._locate(chain, skipped, specs, reader_pool)
 
     def find(self, instance: ListedInstance, keys: Int64Array) -> Int32Array:
         return tree.find_all(self._tree, instance.number, keys)
@@ -113,38 +126,53 @@ class Index:
                 yield part
             part = int(self.table.parts["next"][part])
 
-    def allocate(self, instance: ListedInstance, request: WriteRequest, wall_s: float) -> Allocation:
-        """List and place the parts that a write must make, evicting as needed. They are held until `serve`.
-
-        Where there is no room for all, the write gets the leading blocks that fit if it `takes_any_prefix`, and
-        otherwise none.
-        """
-        keys, spec_sets, set_of_key, skip_rule, max_parts, preferred_pool, takes_any_prefix = request
-        generation, uid, created_us = self._template_fields
+    def allocate(
+        self, instance: ListedInstance, request: WriteRequest, wall_s: float, earlier: Slice | None = None
+    ) -> Slice:
+        """List and place the parts of one slice of a write, evicting as needed. They are held until `serve`."""
+        keys, spec_sets, set_of_key, skip_rule, writer_pool, takes_any_prefix, avoided = request
+        start, room_bytes, last_key = (0, -1, None) if earlier is None else (earlier.stop, *earlier[-2:])
+        generation, uid, created_us, previous_key, flags = self._template_fields
         generation[0], uid[0], created_us[0] = self.next_generation, instance.uid, int(wall_s * 1e6)
-        self.next_generation += len(keys)
+        previous_key[0], flags[0] = (0, 0) if last_key is None else (last_key, HAS_PREVIOUS)
         queue = instance.group.queue
         chain, rows, entries, part_ids = self._begin(
-            instance.number, queue, keys, spec_sets, set_of_key, skip_rule, self._template, max_parts
+            instance.number, queue, keys, start, spec_sets, set_of_key, skip_rule, self._template, writer_pool
         )
-        self._policy.on_write(chain)
-        num_rows = self._fit_limits(instance, rows, takes_any_prefix) if len(rows) else 0
-        num_placed = num_rounds = 0
-        while num_placed < num_rows:
-            num_placed, missing_bytes = self._place(
-                rows[:num_rows], entries, part_ids, num_placed, preferred_pool, self.num_pools
+        self.next_generation += len(chain)
+        self.policy.on_write(chain)
+        # A block is of use to a `Cache` only with every spec.
+        whole_bytes = sum(instance.spec_bytes) if skip_rule == NEEDS_EACH_SPEC else 0
+        num_rows, room_left = self._count_fitting(queue, avoided, chain, start, rows, whole_bytes, room_bytes)
+        if num_rows > self.max_parts:
+            num_rows = int(rows["position"].searchsorted(rows["position"][self.max_parts]))
+        stop, unplaced, outcome = start + len(chain), 0, placement.PLACED
+        if num_rows < len(rows):
+            num_rows = num_rows if takes_any_prefix else 0
+            unplaced = _num_blocks(rows[num_rows:])
+            self.drop_generations(instance, rows[num_rows:])
+            rows, entries = rows[:num_rows], entries[:num_rows]
+        if num_rows:
+            whole_bytes = whole_bytes if whole_bytes <= self._largest_limit_bytes else 0
+            num_rows, outcome = self._place(
+                queue, avoided, writer_pool, chain, start, rows, entries, part_ids, whole_bytes, self.max_parts
             )
-            if not missing_bytes or not self.make_room(queue, missing_bytes, num_rounds):
-                break
-            num_rounds += 1
-        if num_placed == len(rows):
-            return Allocation(rows, entries)
-        num_kept = num_placed if takes_any_prefix else 0
-        self.drop_generations(instance, rows[num_kept:])
-        return Allocation(rows[:num_kept], entries[:num_kept], len(np.unique(rows["position"][num_kept:])))
+            self.report_departures()
+        if outcome != placement.PLACED:
+            left, rows, entries = rows[num_rows:], rows[:num_rows], entries[:num_rows]
+            self.drop_generations(instance, left)
+            if outcome == placement.INTERRUPTED:
+                stop, unplaced, room_left = int(left["position"][0]), 0, -1
+            else:
+                unplaced += _num_blocks(left)
+        return Slice(rows, entries, stop, unplaced, room_left, int(rows["key"][-1]) if num_rows else last_key)
+
+    def room_for(self, queue: int, avoided: BoolArray) -> int:
+        """The most bytes that a write could hold, by evicting."""
+        return admission.room_for(self.arrays, queue, avoided, 0, 0)
 
     def make_room(self, queue: int, missing_bytes: int, num_earlier_rounds: int) -> bool:
-        """Evict for blocks of this queue that fit in no pool. Returns whether anything could go.
+        """Evict for blocks of this queue that must leave a pool. Returns whether anything could go.
 
         Victims in a pool that is being drained make no room, and a long run of them would take a round each. So later
         rounds take more, but only while the cache holds more than the other pools can.
@@ -152,68 +180,43 @@ class Index:
         if num_earlier_rounds:
             surplus_bytes = int(self._used_bytes[FIRST_QUEUE_USAGE:].sum()) - self.capacity_bytes
             missing_bytes = max(missing_bytes, min(surplus_bytes, missing_bytes << min(num_earlier_rounds, 40)))
-        return self._evict_for(queue, missing_bytes, 0)
+        return self._evict(queue, missing_bytes, 0, only_own=False)
+
+    def make_room_in(self, pool: int, queue: int, num_bytes: int) -> int:
+        free_bytes = room.make_room_in(self.arrays, queue, pool, num_bytes)
+        self.report_departures()
+        return free_bytes
+
+    def drop_copies(self, pool: int) -> bool:
+        """Drop a slice of a pool's spare parts, coldest first. Returns whether there were any."""
+        has_dropped = room.drop_copies(self.table, pool, True)
+        self.report_departures()
+        return has_dropped
 
     def heat(self, blocks: Int32Array) -> NDArray[np.float64]:
         """Higher for the blocks that are more worth keeping, and highest for pinned ones."""
-        return np.where(self._tree.blocks["num_holds"][blocks] > 0, np.inf, self._policy.heat(blocks))
+        return np.where(self._tree.blocks["num_holds"][blocks] > 0, np.inf, self.policy.heat(blocks))
 
-    def _fit_limits(self, instance: ListedInstance, rows: Records, takes_any_prefix: bool) -> int:
-        """Evict what the quota and the index's size demand. Returns how many of the rows fit."""
-        queue, quota_bytes = instance.group.queue, instance.group.quota_bytes
-        limit_bytes = self.capacity_bytes if quota_bytes is None else min(quota_bytes, self.capacity_bytes)
-        num_rows = len(rows)
-        if num_rows * instance.max_spec_bytes > limit_bytes or num_rows > self._max_parts:
-            num_rows = _whole_blocks(rows, min(self._max_parts, _rows_within(rows, limit_bytes)))
-            if num_rows < len(rows) and not takes_any_prefix:
-                return 0
-        if quota_bytes is not None and self.group_bytes(queue) > quota_bytes:
-            sizes = rows["num_bytes"]
-            new_bytes, surplus_bytes = int(sizes[:num_rows].sum()), int(sizes[num_rows:].sum())
-            # A write makes room only for itself. `reclaim` deals with a quota that was lowered.
-            target_bytes = max(quota_bytes + surplus_bytes, self.group_bytes(queue) - new_bytes)
-            while (excess_bytes := self.group_bytes(queue) - target_bytes) > 0:
-                if not self._evict(queue, excess_bytes, 0):
-                    num_rows = _whole_blocks(rows, _rows_within(rows, new_bytes - excess_bytes))
-                    break
-        while (excess_parts := self.num_parts - (len(rows) - num_rows) - self._max_parts) > 0:
-            if not self._evict_for(queue, 0, max(1, excess_parts // instance.num_specs)):
-                return _whole_blocks(rows, max(0, num_rows - excess_parts))
-        return num_rows
+    def _evict(self, queue: int, num_bytes: int, num_blocks: int, only_own: bool = True) -> bool:
+        has_evicted = room.evict_coldest(self.arrays, queue, only_own, num_bytes, num_blocks)
+        self.report_departures()
+        return has_evicted
 
-    def _evict_for(self, writer: int, num_bytes: int, num_blocks: int) -> bool:
-        """Evict from the groups that have no claim to their space, and failing that from the writer's own."""
-        groups = self.catalog.groups
-        if len(groups) > 1:
-            candidates = []
-            for group in groups.values():
-                excess_bytes = self.group_bytes(group.queue) - (group.quota_bytes or 0)
-                if excess_bytes > 0:
-                    candidates.append((self._policy.worth(group.queue), group.queue, excess_bytes))
-            for _, queue, excess_bytes in sorted(candidates):
-                used_bytes, num_cached = self.table.usage[FIRST_QUEUE_USAGE + queue].item()
-                amounts = min(num_bytes, excess_bytes), num_blocks
-                if num_blocks and excess_bytes < used_bytes:
-                    # Asked for in bytes, the blocks stop at the group's quota.
-                    amounts = min(num_blocks * used_bytes // num_cached, excess_bytes), 0
-                if self._evict(queue, *amounts):
-                    return True
-        return self._evict(writer, num_bytes, num_blocks)
-
-    def _evict(self, queue: int, num_bytes: int, num_blocks: int) -> bool:
-        victims = self._policy.evict(queue, num_bytes, num_blocks)
-        if not len(victims):
-            return False
-        keys, owners = self._block_keys[victims], self._block_owners[victims]
-        numbers = set(owners.tolist())
-        for number in sorted(numbers):
-            if instance := self.catalog.by_number.get(number):
-                self._on_evicted(instance, keys if len(numbers) == 1 else keys[owners == number])
-        rows, _ = self._drop_parts(victims, _ANY_GENERATION, _EVERY_PART)
-        self._delete_blocks(victims)
-        self.catalog.num_evicted[queue] += len(victims)
-        self._on_freed(rows)
-        return True
+    def report_departures(self) -> None:
+        """Pass on the victims and the freed parts that kernels have listed."""
+        if num_victims := int(self._num_victims[0]):
+            self._num_victims[0] = 0
+            victims = self.table.victims[:num_victims]
+            keys, owners = victims["key"], set(victims["owner"].tolist())
+            for owner in sorted(owners):
+                queue, number = divmod(owner, 1 << 16)
+                own_keys = keys if len(owners) == 1 else keys[victims["owner"] == owner]
+                self.catalog.num_evicted[queue] += len(own_keys)
+                if instance := self.catalog.by_number.get(number):
+                    self._on_evicted(instance, own_keys.copy())
+        if num_freed := int(self._num_freed[0]):
+            self._num_freed[0] = 0
+            self._on_freed(self.table.freed[:num_freed].copy())
 
     def reclaim(self) -> Iterator[None]:
         """Bring each group within its quota, a slice at a time."""
@@ -225,27 +228,32 @@ class Index:
 
     def serve(self, instance: ListedInstance, rows: Records) -> None:
         served = self._serve(instance.number, rows)
-        self._policy.on_release(served)
+        self.policy.on_release(served)
         if self._has_held_back:
             # A block that has been written again in full no longer needs its older copy.
             is_whole = self._tree.blocks["num_serving_specs"][served] == instance.num_specs
             self._drop(served[is_whole], _ANY_GENERATION, _HELD_BACK_PARTS)
 
     def drop_keys(self, instance: ListedInstance, keys: Int64Array) -> None:
-        self._drop(self.find(instance, keys), _ANY_GENERATION, _EVERY_PART)
+        self._drop(self.find(instance, keys), _ANY_GENERATION, EVERY_PART)
 
-    def drop_generations(self, instance: ListedInstance, records: Records, only: PartFilter = _EVERY_PART) -> int:
+    def drop_generations(
+        self, instance: ListedInstance, records: Records, only: PartFilter = EVERY_PART, are_evicted: bool = False
+    ) -> int:
         """Drop the locations that these rows or entries belong to. Returns how many parts were still listed."""
-        return self._drop(self.find(instance, records["key"].copy()), records["generation"].copy(), only)
+        return self._drop(self.find(instance, records["key"].copy()), records["generation"].copy(), only, are_evicted)
 
     def drop_locations(self, locations: Records) -> int:
         """Like `drop_generations`, for `moves.LOCATION`s."""
-        return self._drop(locations["block"].copy(), locations["generation"].copy(), _EVERY_PART)
+        return self._drop(locations["block"].copy(), locations["generation"].copy(), EVERY_PART)
 
-    def switch(self, originals: Records, copies: Records) -> tuple[int, int]:
+    def drop_spare(self, blocks: Int32Array, pool: int) -> None:
+        self._drop(blocks, _ANY_GENERATION, PartFilter(pool=pool, only_spare=1))
+
+    def switch(self, copies: Records) -> tuple[int, int]:
         """Serve from the copies that are still listed. Returns their parts' number and bytes."""
-        served, num_parts, num_bytes = moves.switch(self.table, originals, copies)
-        self._policy.on_release(served)
+        served, num_parts, num_bytes = moves.switch(self.table, copies)
+        self.policy.on_release(served)
         return num_parts, num_bytes
 
     def sweep(self, only: PartFilter, instance: ListedInstance | None = None) -> Iterator[None]:
@@ -266,26 +274,26 @@ class Index:
     def sweep_out(self, instance: ListedInstance) -> Iterator[None]:
         """Drop all parts of an instance that has left the catalog. Then its number can be used again."""
         yield
-        yield from self.sweep(_EVERY_PART, instance)
+        yield from self.sweep(EVERY_PART, instance)
         self.catalog.release(instance)
 
-    def _drop(self, blocks: Int32Array, generations: Int64Array, only: PartFilter) -> int:
-        rows, emptied = self._drop_parts(blocks, generations, only)
-        if len(rows):
-            self._policy.forget(emptied)
+    def _drop(self, blocks: Int32Array, generations: Int64Array, only: PartFilter, are_evicted: bool = False) -> int:
+        num_dropped, emptied = self._drop_parts(blocks, generations, only)
+        if num_dropped:
+            self.policy.forget(emptied, are_evicted)
             self._delete_blocks(emptied)
-            self._policy.on_release(blocks[self._tree.blocks["num_bytes"][blocks] > 0])
-            self._on_freed(rows[rows["pool"] != NO_POOL])
-        return len(rows)
+            self.policy.on_release(blocks[self._tree.blocks["num_bytes"][blocks] > 0])
+            self.report_departures()
+        return num_dropped
 
     def pin(self, instance: ListedInstance, keys: Int64Array, change: int) -> None:
-        self._policy.on_release(removal.hold(self._tree, instance.number, instance.group.queue, keys, change))
+        self.policy.on_release(removal.hold(self._tree, instance.number, instance.group.queue, keys, change))
 
     def open_pool(self, pool: int, granule_bytes: int, num_slots: int, expected_blocks: int) -> None:
         """Prepare a pool number for `load`. Nothing is placed there until `set_limit`."""
-        self.num_pools = max(self.num_pools, pool + 1)
+        self.table.totals["num_pools"] = max(self.table.totals["num_pools"][0], pool + 1)
         space = self.table.pools[pool]
-        space["granule_bytes"], space["num_slots"] = granule_bytes, num_slots
+        space["granule_bytes"], space["num_slots"], space["reserved_until_bytes"] = granule_bytes, num_slots, 0
         tree.expect_blocks(self._tree, expected_blocks)
 
     def load(self, pool: int, entries: Records, unwanted: BoolArray | None, first_served: int = 0) -> BoolArray:
@@ -296,26 +304,26 @@ class Index:
         self._has_held_back |= first_served > 0
         numbers = self.catalog.numbers_of(entries)
         taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
-        taken[max(0, self._max_parts - self.num_parts) :] = False
+        taken[max(0, self.max_parts - self.num_parts) :] = False
         if not taken.all():
             entries, numbers = entries[taken], numbers[taken]
-        new_blocks, older = writes.load(
+        new_blocks, moved = loading.load(
             self.table, entries, numbers, self.catalog.queue_of_instance, pool, first_served
         )
-        self._policy.on_load(new_blocks)
-        if len(older):
-            self.found_twice.append(older)
+        self.policy.on_load(new_blocks)
+        self.policy.on_release(moved)
         return taken
 
     def offer_slots(self, pool: int, is_free: BoolArray) -> Iterator[None]:
         for start in reversed(range(0, len(is_free), _SLOTS_PER_SLICE)):
-            writes.offer_slots(self.table, pool, start + np.flatnonzero(is_free[start : start + _SLOTS_PER_SLICE]))
+            loading.offer_slots(self.table, pool, start + np.flatnonzero(is_free[start : start + _SLOTS_PER_SLICE]))
             yield
 
     def set_limit(self, pool: int, limit_bytes: int) -> None:
         limits = self.table.pools["limit_bytes"]
         self.capacity_bytes += limit_bytes - int(limits[pool])
         limits[pool] = limit_bytes
+        self._largest_limit_bytes = int(limits.max())
 
     def close_pool(self, pool: int) -> Iterator[None]:
         """Drop all of a pool's parts, a slice at a time. Then its number can be used again."""
@@ -325,10 +333,5 @@ class Index:
             yield
 
 
-def _rows_within(rows: Records, num_bytes: int) -> int:
-    return int(rows["num_bytes"].cumsum(dtype=np.int64).searchsorted(num_bytes, "right"))
-
-
-def _whole_blocks(rows: Records, num_rows: int) -> int:
-    """The most leading rows, up to `num_rows`, that do not split a block."""
-    return num_rows if num_rows >= len(rows) else int(rows["position"].searchsorted(rows["position"][num_rows]))
+def _num_blocks(rows: Records) -> int:
+    return int(np.count_nonzero(np.diff(rows["position"], prepend=-1)))

@@ -11,14 +11,14 @@ import numpy as np
 from kvcluster._core.announcements import Announcement, announce_manager, announced_managers, manager_name
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.run import Node, Run, Store
-from kvcluster._core.settings.config import PolicyName, port_of_manager
+from kvcluster._core.settings.config import port_of_manager
 from kvcluster._core.types import QueryType
+from kvcluster._index import moves, room
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.index import Index, IndexMemory, WriteRequest
+from kvcluster._manager.index import NONE_AVOIDED, Index, IndexMemory, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.plugin import PluginFactory
-from kvcluster._manager.pools.moves import compile_moves
 from kvcluster._manager.serving.removal_table import RemovalTable
 from kvcluster._net.reactor import SocketReactor
 from kvcluster._net.sockets import naming_the_port, split_address
@@ -28,7 +28,7 @@ class ManagerService:
     """Stands for election, and serves, from construction until `stop`."""
 
     def __init__(self, run: Run, gcs: Store, node: Node, index: int, new_plugin: PluginFactory) -> None:
-        compile_kernels(run.config.policy)
+        compile_kernels()
         # A full collection of what numba and Ray have loaded would stop look-ups for 50 ms.
         gc.collect()
         gc.freeze()
@@ -66,26 +66,33 @@ def _listen(run: Run, gcs: Store, node: Node, index: int) -> SocketReactor:
 
 
 @functools.cache
-def compile_kernels(policy: PolicyName) -> None:
+def compile_kernels(_policy: str = "") -> None:
     """Run each of the leader's kernels once. Compiling on first use would stall heartbeats for seconds."""
-    index = Index(IndexMemory.reserve(policy, max_parts=16), first_generation=1)
+    index = Index(IndexMemory.reserve("adaptive", max_parts=16))
+    index.begin_term(first_generation=1)
     definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
-    groups = {"": Group(), "other": Group()}  # Only with several does eviction ask what each one's victim is worth.
+    groups = {"": Group()}
     index.catalog.update(State(run_id="", groups=groups, instances={"": Instance(1, definition)}))
     instance, nothing = index.catalog.named(""), np.zeros(0, np.bool_)
     index.open_pool(0, 64, 1, 0)
     list(index.offer_slots(0, np.ones(1, np.bool_)))
     index.set_limit(0, 64)
     for keys in np.arange(2, dtype=np.int64).reshape(2, 1):
-        request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 1, 0, True)
+        request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 0, True)
         allocation = index.allocate(instance, request, 0.0)
         index.serve(instance, allocation.rows)
         chain, _ = index.match(instance.number, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 0, 1)
         index.note_uses(chain)
-        index.locate(chain, nothing, np.zeros(1, np.int32))
+        index.locate(chain, nothing, np.zeros(1, np.int32), 0)
         index.pin(instance, keys, 1)
         index.pin(instance, keys, -1)
     index.drop_keys(instance, keys)
     index.load(0, allocation.entries, RemovalTable().selects([], [], allocation.entries))
+    index.make_room(0, 1, 0)
+    index.make_room_in(0, 0, index.room_for(0, NONE_AVOIDED))
+    index.drop_copies(0)
     list(index.close_pool(0))
-    compile_moves(index)
+    table, blocks = index.table, room.plan_move_away(index.arrays, 0, 0)[1]
+    index.heat(moves.parents_first(table.tree.blocks, moves.blocks_in(table, 0, 0, 0), nothing))
+    moves.add_copies(table, moves.movable(table, blocks, 0, False, 0, 0)[0], np.zeros(0, np.int64), 0)
+    index.switch(np.zeros(0, moves.LOCATION))

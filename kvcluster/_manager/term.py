@@ -17,6 +17,7 @@ from kvcluster._manager.consensus.election import Election
 from kvcluster._manager.consensus.handover import Handover
 from kvcluster._manager.drain.drains import Drains
 from kvcluster._manager.index import Index, IndexMemory
+from kvcluster._manager.placement.balancer import Balancer
 from kvcluster._manager.plugin import Handlers, PluginFactory, PluginHost, SlowHandlers
 from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
 from kvcluster._manager.pools.discovery import PoolDiscovery
@@ -66,7 +67,8 @@ class Term:
         recorder.elected(election.me.name)
 
         freed: list[Records] = []
-        self.index = index = Index(memory, epoch << GENERATION_EPOCH_SHIFT, freed.append, recorder.evicted)
+        self.index = index = Index(memory)
+        index.begin_term(epoch << GENERATION_EPOCH_SHIFT, freed.append, recorder.evicted)
         has_disks, forget_after_s = config.disk_path is not None, config.forget_pool_after_s
         self.pools = pools = PoolConnections(index, freed, store, reactor, random.getrandbits(62), has_disks)
         confirm_removal = partial(confirm_in_pools, pools, store, lease)
@@ -78,8 +80,9 @@ class Term:
         self._drains = Drains(election, index, pools, tasks, forget_after_s)
 
         self._lookups = Lookups(index, pools, recorder, epoch)
-        self._open_writes = OpenWrites(index, pools, replies, recorder, now_s)
-        writes = Writes(index, pools, self._open_writes, reactor.wall_s)
+        self._open_writes = OpenWrites(index, pools, replies, recorder, tasks)
+        self.balancer = Balancer(index, pools, lease, tasks)
+        writes = Writes(index, pools, self._open_writes, replies, tasks, self.balancer.on_write)
         self._pins = pins = Pins(index, store, pools, reactor.wall_s)
         self.teams = Teams(index.catalog, store, pools, recorder, random, run.secret)
         self._handover = Handover(election, tasks, self._open_writes.__len__)
@@ -208,7 +211,7 @@ class Term:
         self._removals.on_tick()
         self._pins.on_tick()
         self._open_writes.expire()
-        self._drains.on_tick()
+        self.balancer.on_tick()
         self.plugin.on_tick()
         self._tasks.on_tick()
         if self._outbox.wants_counts:

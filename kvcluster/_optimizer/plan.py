@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.settings.sizes import format_size
-from kvcluster._index.eviction import new_policy
+from kvcluster._index.eviction.policy import Policy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import LruCurve, lru_curve
 from kvcluster._optimizer.simulate import simulated_hit_rate
@@ -155,7 +155,7 @@ def _hit_rate(workload: Workload, curve: LruCurve, policy: str, capacity_blocks:
         return curve.hit_rate(capacity_blocks)
     if policy == "belady":
         return belady_hit_rate(workload, capacity_blocks)
-    return simulated_hit_rate(workload, functools.partial(new_policy, cast(PolicyName, policy)), capacity_blocks)
+    return simulated_hit_rate(workload, functools.partial(Policy, cast(PolicyName, policy)), capacity_blocks)
 
 
 def _biases(workload: Workload, curve: LruCurve, notes: TraceNotes) -> Iterator[str]:

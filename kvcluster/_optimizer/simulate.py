@@ -1,5 +1,6 @@
 """A cache without data: the manager's block tree and policies, driven as the manager drives them."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -7,20 +8,20 @@ import numpy as np
 from kvcluster._core.kernels import i64, kernel
 from kvcluster._core.types import BoolArray, Int32Array, Records
 from kvcluster._index.eviction.policy import Policy
-from kvcluster._index.tree import Tree, attach, delete, find, find_or_add, new_tree
+from kvcluster._index.tree import Tree, add_holds, attach, delete, find, find_or_add, new_tree
 from kvcluster._optimizer.workload import Workload
 
 # Ids are already distinct across instances, and all share one quota.
 _INSTANCE = 1
-_QUEUE = 0
+_QUEUE = _POOL = 0
 
 
 class SimulatedCache:
     """Sizes are in any one unit."""
 
-    def __init__(self, make_policy: Callable[[Records], Policy], capacity: int, max_blocks: int) -> None:
+    def __init__(self, make_policy: Callable[[Tree], Policy], capacity: int, max_blocks: int) -> None:
         self._tree = new_tree(max_blocks)
-        self._policy = make_policy(self._tree.blocks)
+        self._policy = make_policy(self._tree)
         self._capacity = capacity
         self._used = 0
 
@@ -36,21 +37,21 @@ class SimulatedCache:
         self._policy.on_write(chain)
         self._used += len(added) * block_size
         self._make_room()
-        _let_go(self._tree.blocks, added)
+        _let_go(self._tree, added)
         self._policy.on_release(added)
         # Only where keys do not stand for prefixes can the new blocks' ancestors have filled the cache.
         self._make_room()
 
     def _make_room(self) -> None:
         while self._used > self._capacity:
-            victims = self._policy.evict(_QUEUE, self._used - self._capacity, 0)
+            victims = self._policy.evict(_QUEUE, _POOL, self._used - self._capacity, 0, math.inf, False)
             if len(victims) == 0:
                 return
             self._used -= _size_of(self._tree.blocks, victims)
             delete(self._tree, victims)
 
 
-def simulated_hit_rate(workload: Workload, make_policy: Callable[[Records], Policy], capacity_blocks: int) -> float:
+def simulated_hit_rate(workload: Workload, make_policy: Callable[[Tree], Policy], capacity_blocks: int) -> float:
     cache = SimulatedCache(make_policy, capacity_blocks * workload.block_size, workload.num_ids)
     hit_tokens = 0
     for step in workload.steps:
@@ -90,7 +91,7 @@ def _add(tree: Tree, ids: Int32Array, block_size: int) -> tuple[Int32Array, Int3
         chain[position] = block
         if tree.blocks[block].num_bytes == 0:
             tree.blocks[block].num_bytes = block_size
-            tree.blocks[block].num_holds += 1
+            add_holds(tree, block, np.int64(1))
             added[num_added] = block
             num_added += 1
         if position:
@@ -99,9 +100,9 @@ def _add(tree: Tree, ids: Int32Array, block_size: int) -> tuple[Int32Array, Int3
 
 
 @kernel
-def _let_go(blocks: Records, held: Int32Array) -> None:
+def _let_go(tree: Tree, held: Int32Array) -> None:
     for block in held:
-        blocks[block].num_holds -= 1
+        add_holds(tree, i64(block), np.int64(-1))
 
 
 @kernel

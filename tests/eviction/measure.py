@@ -4,10 +4,9 @@ import time
 
 import numpy as np
 
-from kvcluster._index.eviction.adaptive import AdaptivePolicy
-from kvcluster._index.eviction.lru import LruPolicy
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import SimulatedCache, simulated_hit_rate
+from tests.eviction.policies import adaptive, lru
 from tests.eviction.workloads import SHAPES, packed
 
 
@@ -18,7 +17,7 @@ def print_hit_rates():
     for name, chains in traces.items():
         workload = packed(chains)
         curve = lru_curve(workload)
-        rates = [(curve.hit_rate(c), simulated_hit_rate(workload, AdaptivePolicy, c)) for c in (300, 1000, 3000, 6000)]
+        rates = [(curve.hit_rate(c), simulated_hit_rate(workload, adaptive, c)) for c in (300, 1000, 3000, 6000)]
         print(f"| {name} |", *(f"{lru:.3f} / {adaptive:.3f} |" for lru, adaptive in rates))
 
 
@@ -39,18 +38,18 @@ class Timed:
         return call
 
 
-def print_call_times(policy_class):
-    cache = SimulatedCache(lambda blocks: Timed(policy_class(blocks)), 1 << 20, 1 << 22)
+def print_call_times(make_policy):
+    cache = SimulatedCache(lambda blocks: Timed(make_policy(blocks)), 1 << 20, 1 << 22)
     for prompt in (np.random.default_rng(0).random(100_000) ** 2 * 60_000).astype(np.int32):
         ids = np.arange(1, 65, dtype=np.int32) + 64 * prompt
         if cache.look_up(ids, np.zeros(64, np.bool_), True) < 64:
             cache.write(ids, 1)
     for name, times_s in cache._policy.times_s.items():
         median_us, p99_us = np.percentile(times_s[len(times_s) // 2 :], [50, 99]) * 1e6
-        print(f"{policy_class.__name__}.{name}: median {median_us:.1f} µs, 99th percentile {p99_us:.0f} µs")
+        print(f"{make_policy.__name__}.{name}: median {median_us:.1f} µs, 99th percentile {p99_us:.0f} µs")
 
 
 if __name__ == "__main__":
     print_hit_rates()
-    print_call_times(LruPolicy)
-    print_call_times(AdaptivePolicy)
+    print_call_times(lru)
+    print_call_times(adaptive)

@@ -1,18 +1,19 @@
 """How many hits the adaptive policy earns."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 
-from kvcluster._index.eviction.adaptive import AdaptivePolicy
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import SimulatedCache, simulated_hit_rate
 from tests.eviction import workloads
+from tests.eviction.policies import adaptive
 from tests.eviction.workloads import BLOCK_SIZE, SHAPES, packed
 
 
-def gain_over_lru(chains, capacity, policy=AdaptivePolicy):
+def gain_over_lru(chains, capacity, policy=adaptive):
     workload = packed(chains)
     return simulated_hit_rate(workload, policy, capacity) - lru_curve(workload).hit_rate(capacity)
 
@@ -51,12 +52,12 @@ def test_it_follows_a_change_of_workload(before, after, least_gain):
 
 
 def test_a_history_smaller_than_the_cache_still_learns_long_waits():
-    assert gain_over_lru(workloads.loop(6000), 2000, lambda blocks: AdaptivePolicy(blocks, min_history=1024)) > 0.25
+    assert gain_over_lru(workloads.loop(6000), 2000, partial(adaptive, min_history=1024)) > 0.25
 
 
 def test_repeated_and_interleaved_calls_cost_little():
     workload, generator = packed(workloads.chats(6000)), random.Random(0)
-    cache, calls = SimulatedCache(AdaptivePolicy, 1000, workload.num_ids), []
+    cache, calls = SimulatedCache(adaptive, 1000, workload.num_ids), []
     for number, step in enumerate(workload.steps):
         ids = workload.ids[step["start"] : step["stop"]]
         # A look-up, two more, half of the chain, and then all of it from two ranks.
@@ -68,4 +69,4 @@ def test_repeated_and_interleaved_calls_cost_little():
             hit_tokens += cache.look_up(ids, np.zeros(len(ids), np.bool_), True) * BLOCK_SIZE * (call == 0)
         else:
             cache.write(ids[: (len(ids) + 1) // 2] if call == 3 else ids, 1)
-    assert hit_tokens / workload.num_tokens > simulated_hit_rate(workload, AdaptivePolicy, 1000) - 0.03
+    assert hit_tokens / workload.num_tokens > simulated_hit_rate(workload, adaptive, 1000) - 0.03

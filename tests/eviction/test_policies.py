@@ -8,8 +8,8 @@ import pytest
 
 from kvcluster._core.kernels import kernel
 from kvcluster._index import tree as trees
-from kvcluster._index.eviction import new_policy
-from kvcluster._index.eviction.adaptive import AdaptivePolicy
+from kvcluster._index.eviction.policy import Policy
+from kvcluster._index.eviction.victims import worth_in
 from tests.eviction import workloads
 
 POLICIES = ["lru", "adaptive"]
@@ -27,6 +27,17 @@ def _add_chain(tree, queue, keys, num_bytes):
     return chain
 
 
+@kernel
+def _add_holds(tree, blocks, change):
+    for block in blocks:
+        trees.add_holds(tree, np.int64(block), change)
+
+
+@kernel
+def _worth(policy, queue):
+    return worth_in(policy, queue, 0, 0)
+
+
 def ids(blocks):
     return np.array(list(blocks), np.int32)
 
@@ -36,7 +47,7 @@ class Harness:
 
     def __init__(self, policy, capacity=None):
         self.tree = trees.new_tree(1 << 16)
-        self.policy = new_policy(policy, self.tree.blocks) if isinstance(policy, str) else policy(self.tree.blocks)
+        self.policy = Policy(policy, self.tree) if isinstance(policy, str) else policy(self.tree)
         self.capacity = capacity
         # Live blocks, least recently used first.
         self.live = {}
@@ -59,7 +70,7 @@ class Harness:
     def write(self, keys, queue=0, finish=True):
         chain = _add_chain(self.tree, queue, np.array(keys, np.int64), queue + 1).tolist()
         added = [block for block in dict.fromkeys(chain) if block not in self.live]
-        self.holds[added] += 1
+        _add_holds(self.tree, ids(added), 1)
         self.parents |= {block: int(self.tree.blocks["parent"][block]) for block in chain}
         self.policy.on_write(ids(chain))
         self._touch(chain, queue)
@@ -77,19 +88,22 @@ class Harness:
         self._touch(added[::-1], queue)
 
     def release(self, blocks):
-        self.holds[blocks] -= 1
+        _add_holds(self.tree, ids(blocks), -1)
         self.policy.on_release(ids(blocks))
 
     def remove(self, blocks):
-        self.policy.forget(ids(blocks))
+        self.policy.forget(ids(blocks), False)
         self._depart(blocks)
+
+    def worth(self, queue):
+        return _worth(self.policy.arrays, queue)
 
     def evictable(self, queue):
         with_children = set(self.parents.values())
         return [b for b, q in self.live.items() if q == queue and b not in with_children and not self.holds[b]]
 
     def evict(self, queue, num_bytes, num_blocks):
-        victims = self.policy.evict(queue, num_bytes, num_blocks).tolist()
+        victims = self.policy.evict(queue, 0, num_bytes, num_blocks, math.inf, False).tolist()
         assert len(victims) <= max(num_blocks, math.ceil(num_bytes / (queue + 1)))
         assert victims or not self.evictable(queue)
         assert all(self.live[victim] == queue and not self.holds[victim] for victim in victims)
@@ -115,7 +129,7 @@ class Harness:
 
 
 def has_learned(harness):
-    return bool(harness.policy._state["has_learned"][0])
+    return bool(harness.policy.state["has_learned"][0])
 
 
 def trained(policy, capacity=400):
@@ -136,7 +150,7 @@ def random_chain(generator, disorder=0.05):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("policy", [*POLICIES, lambda blocks: AdaptivePolicy(blocks, min_history=64)])
+@pytest.mark.parametrize("policy", [*POLICIES, lambda tree: Policy("adaptive", tree, min_history=64)])
 def test_random_calls_never_lose_a_block_or_evict_one_that_must_stay(policy, seed):
     generator, harness, open_writes = random.Random(seed), Harness(policy, 150), []
     for _ in range(2500):
@@ -163,11 +177,11 @@ def test_random_calls_never_lose_a_block_or_evict_one_that_must_stay(policy, see
     for queue in range(3):
         while harness.evict(queue, 0, 50):
             pass
-        assert harness.policy.worth(queue) == math.inf
+        assert harness.worth(queue) == math.inf
     assert not harness.live
     assert harness.tree.totals["num_blocks"][0] == 0
     if policy != "lru":
-        waiting, history = harness.policy._state["waiting"][0], harness.policy._history
+        waiting, history = harness.policy.state["waiting"][0], harness.policy.arrays.history
         assert waiting.min() >= 0
         assert waiting.sum() == history["weight"][history["num_uses"] > 0].sum()
 
@@ -232,7 +246,7 @@ def test_an_idle_queue_is_worth_less_than_a_busy_one(policy):
     harness = Harness(policy)
     harness.write([1, 2], queue=1)
     harness.write([1, 2], queue=0)
-    assert harness.policy.worth(1) < harness.policy.worth(0) < harness.policy.worth(2) == math.inf
+    assert harness.worth(1) < harness.worth(0) < harness.worth(2) == math.inf
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -240,7 +254,7 @@ def test_loaded_blocks_go_oldest_first(policy):
     harness = Harness(policy)
     blocks = [int(_add_chain(harness.tree, 0, np.array([key]), 1)[0]) for key in range(5)]
     harness.policy.on_load(ids(blocks))
-    assert harness.policy.evict(0, 0, 5).tolist() == blocks
+    assert harness.policy.evict(0, 0, 0, 5, math.inf, False).tolist() == blocks
 
 
 def test_the_calls_of_one_request_count_as_one_use():
@@ -263,12 +277,12 @@ def test_the_calls_of_one_request_count_as_one_use():
 
 
 def test_stamps_may_wrap():
-    def late_policy(blocks):
-        policy = AdaptivePolicy(blocks)
-        policy._state["now"] = (1 << 32) - 600
+    def late_policy(tree):
+        policy = Policy("adaptive", tree)
+        policy.state["now"] = (1 << 32) - 600
         return policy
 
     harness = trained(late_policy)
-    waiting = harness.policy._state["waiting"][0]
+    waiting = harness.policy.state["waiting"][0]
     assert waiting.min() >= 0
     assert waiting[48:].sum() == 0

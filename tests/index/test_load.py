@@ -5,7 +5,6 @@ import pytest
 
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.records import ENTRY, HAS_PARENT
-from kvcluster._index.queries import locate
 from kvcluster._manager.consensus.state import Group, Instance, State
 from kvcluster._manager.index import Index, IndexMemory
 
@@ -13,7 +12,7 @@ NUM_POOLS = 3
 
 
 def new_index():
-    index = Index(IndexMemory.reserve("lru", max_parts=1 << 16), first_generation=1 << 20)
+    index = Index(IndexMemory.reserve("lru", max_parts=1 << 16))
     definition = InstanceDefinition("", "", 1, [("a", 64), ("b", 64)], {}, [], 0)
     index.catalog.update(State(run_id="", groups={"": Group()}, instances={"": Instance(1, definition)}))
     for pool in range(NUM_POOLS):
@@ -36,7 +35,7 @@ def test_a_look_up_gets_the_newest_part_of_each_spec(seed):
     entries = entries_of([7] * 12, spec=[0, 1] * 6, generation=np.arange(2, 14) // 2)
     for place in rng.permutation(len(entries)):
         index.load(place // 2 % NUM_POOLS, entries[place : place + 1], None)
-    rows = locate(index.table, index.find(instance, np.array([7])), np.zeros(0, np.bool_), np.arange(2, dtype=np.int32))
+    rows = index.locate(index.find(instance, np.array([7])), np.zeros(0, np.bool_), np.arange(2, dtype=np.int32))
     assert rows["generation"].tolist() == [6, 6]
 
 

@@ -135,7 +135,8 @@ def test_definitions_are_bounded_together(monkeypatch):
 
 
 def test_no_free_slot_is_forgotten_when_every_pool_has_been_the_full_one():
-    index = Index(IndexMemory.reserve("lru", max_parts=(num_slots := 1 << 20)), first_generation=1)
+    index = Index(IndexMemory.reserve("lru", max_parts=(num_slots := 1 << 20)))
+    index.begin_term(first_generation=1)
     for pool in range(6):
         index.open_pool(pool, 64, num_slots, 0)
         list(index.offer_slots(pool, np.ones(num_slots, np.bool_)))

@@ -15,7 +15,7 @@ def test_it_takes_the_memory_that_the_leader_has_and_no_more(policy):
     for _ in range(200):
         spare.grow_towards(1_000_000)
     assert 70 <= (process.memory_info().rss - before_bytes) / 1_000_000 <= 130
-    assert Index(spare.take(), first_generation=5).next_generation == 5
+    assert Index(spare.take()).num_parts == 0
 
 
 def test_a_standby_that_has_prepared_serves_every_block():

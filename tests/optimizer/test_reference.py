@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvcluster._index.eviction.adaptive import AdaptivePolicy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import simulated_hit_rate
 from kvcluster._optimizer.traces import read_trace
 from kvcluster._optimizer.workload import pack
 from kvcluster._publisher.live_curve import LiveCurve
+from tests.eviction.policies import adaptive
 
 TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
 CAPACITIES = (1000, 3000, 10_000, 30_000)
@@ -43,7 +43,7 @@ def test_lru_and_belady_match_to_four_decimals(name):
 
 
 def test_adaptive_closes_a_fifth_of_the_distance_to_belady_and_never_falls_behind_lru():
-    rates = np.array([[simulated_hit_rate(workload_of(name), AdaptivePolicy, c) for c in CAPACITIES] for name in LRU])
+    rates = np.array([[simulated_hit_rate(workload_of(name), adaptive, c) for c in CAPACITIES] for name in LRU])
     lru, belady = np.array(list(LRU.values())), np.array(list(BELADY.values()))
     assert (rates - lru).min() > -0.005
     assert ((rates - lru) / (belady - lru))[:, :3].mean() > 0.2

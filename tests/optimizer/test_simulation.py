@@ -7,12 +7,12 @@ import random
 import numpy as np
 import pytest
 
-from kvcluster._index.eviction.lru import LruPolicy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import simulated_hit_rate
 from kvcluster._optimizer.traces import Request
 from kvcluster._optimizer.workload import pack
+from tests.eviction.policies import lru
 
 
 def request(keys, num_tokens=None, block_size=16, **fields):
@@ -49,7 +49,7 @@ def test_the_worked_example():
     workload = pack([request([1, 2, 3], 50), request([1, 4], 32), request([1, 2, 3], 48), request([1, 4], 40)])
     curve, expected = lru_curve(workload), [tokens / 170 for tokens in (0, 48, 48, 64, 96, 96)]
     assert [curve.hit_rate(capacity) for capacity in range(6)] == expected
-    assert [simulated_hit_rate(workload, LruPolicy, capacity) for capacity in range(6)] == expected
+    assert [simulated_hit_rate(workload, lru, capacity) for capacity in range(6)] == expected
     assert [curve.capacity_for(percent) for percent in (50, 51, 90, 100)] == [1, 3, 4, 4]
 
 
@@ -61,7 +61,7 @@ def test_the_curve_and_the_managers_lru_agree_with_a_plain_lru(seed):
     assert curve.is_exact
     for capacity in (1, 2, 7, 30, 200, 5000):
         expected = 16 * plain_lru_hits(chains, capacity) / workload.num_tokens
-        assert curve.hit_rate(capacity) == simulated_hit_rate(workload, LruPolicy, capacity) == expected
+        assert curve.hit_rate(capacity) == simulated_hit_rate(workload, lru, capacity) == expected
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -86,7 +86,7 @@ def test_belady_is_the_best_of_all_choices(seed):
 def test_all_three_score_each_kind_of_request_alike(requests, hit_blocks):
     workload = pack(requests)
     expected = 16 * hit_blocks / workload.num_tokens
-    assert lru_curve(workload).ceiling == simulated_hit_rate(workload, LruPolicy, 50) == expected
+    assert lru_curve(workload).ceiling == simulated_hit_rate(workload, lru, 50) == expected
     assert belady_hit_rate(workload, 50) == expected
 
 
@@ -94,11 +94,11 @@ def test_a_get_that_does_not_write_back_makes_the_curve_inexact():
     get = request([1], num_written=0)
     workload = pack([request([1], is_query=False), request([2], is_query=False), get, get])
     assert not lru_curve(workload).is_exact
-    assert simulated_hit_rate(workload, LruPolicy, 1) == 0
+    assert simulated_hit_rate(workload, lru, 1) == 0
 
 
 def test_a_block_takes_room_in_proportion_to_its_tokens():
     workload = pack([request([1], block_size=48, instance_id="a"), request([1], block_size=16, instance_id="b")] * 2)
     curve = lru_curve(workload)
     assert (workload.block_size, curve.capacity_for(100)) == (16, 4)
-    assert curve.hit_rate(3) == simulated_hit_rate(workload, LruPolicy, 3) == 0
+    assert curve.hit_rate(3) == simulated_hit_rate(workload, lru, 3) == 0

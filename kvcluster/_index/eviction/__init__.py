@@ -1,16 +1,9 @@
-"""Eviction policies, which the manager and the simulator share."""
+"""The order of eviction, which the manager and the simulator share.
 
-from collections.abc import Callable
+`adaptive` learns when blocks are used again, and evicts those that earn the fewest hits for their space. `lru` is the
+same policy without the learning.
 
-from kvcluster._core.settings.config import PolicyName
-from kvcluster._core.types import Records
-from kvcluster._index.eviction.adaptive import AdaptivePolicy
-from kvcluster._index.eviction.lru import LruPolicy
-from kvcluster._index.eviction.policy import Policy
-
-_POLICIES: dict[PolicyName, Callable[[Records], Policy]] = {"adaptive": AdaptivePolicy, "lru": LruPolicy}
-
-
-def new_policy(name: PolicyName, blocks: Records) -> Policy:
-    """The named policy, over a tree's `blocks`."""
-    return _POLICIES[name](blocks)
+`kinds` sorts blocks by how they were last used. `waits` counts, by kind and age, how long blocks wait and how often
+a hit ends the wait, and `history` lets it follow blocks past their eviction. `forecast` turns the counts into a worth
+for each kind and age. `lanes` keeps the blocks in order, `uses` records look-ups and writes, and `victims` evicts.
+"""

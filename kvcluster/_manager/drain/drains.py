@@ -11,7 +11,6 @@ from kvcluster._manager.consensus.state import Drain, State
 from kvcluster._manager.drain.evacuation import Evacuation
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnections
-from kvcluster._manager.pools.moves import Moves
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol.drain_messages import MAX_DRAIN_TIMEOUT_S, DrainList, StartDrain, UndoDrain
 
@@ -23,8 +22,8 @@ class Drains:
         self, election: Election, index: Index, pools: PoolConnections, tasks: Tasks, forget_after_s: float
     ) -> None:
         self._election, self._store, self._pools, self._wall_s = election, election.store, pools, tasks.wall_s
-        self._forget_after_s, self._moves = forget_after_s, Moves(index, pools, tasks)
-        self._evacuate = partial(Evacuation, index, pools, self._moves, self._store, election.lease, tasks)
+        self._forget_after_s = forget_after_s
+        self._evacuate = partial(Evacuation, index, pools, self._store, election.lease, tasks)
         self._evacuations: dict[str, Evacuation] = {}
 
     def on_state(self) -> None:
@@ -37,9 +36,6 @@ class Drains:
         for node_id in drains:
             if node_id not in evacuations:
                 evacuations[node_id] = self._evacuate(node_id)
-
-    def on_tick(self) -> None:
-        self._moves.on_tick()
 
     def progress(self) -> DrainList:
         self.on_state()

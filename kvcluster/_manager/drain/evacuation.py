@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,11 +15,13 @@ from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
+from kvcluster._manager.placement.moves import free_bytes, move, num_fitting, sizes_in
 from kvcluster._manager.pools.connections import Phase, PoolConnection, PoolConnections
-from kvcluster._manager.pools.moves import Moves
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol.drain_messages import DrainProgress
 
+# The originals are kept this long, for the readers that found them just before they moved.
+GRACE_S = 2.0
 _BATCH_PARTS = 512
 _BATCH_BYTES = 8 << 20
 _MAX_BATCHES_IN_FLIGHT = 4
@@ -40,17 +43,17 @@ class Evacuation:
         self,
         index: Index,
         pools: PoolConnections,
-        mover: Moves,
         store: StateStore,
         lease: Lease,
         tasks: Tasks,
         node_id: str,
     ) -> None:
         self.until_s = store.state.drains[node_id].until_s
-        self._index, self._pools, self._moves, self._store, self._lease = index, pools, mover, store, lease
+        self._index, self._pools, self._store, self._lease = index, pools, store, lease
         self._tasks, self._now_s, self._node_id, self._spaces = tasks, tasks.now_s, node_id, index.table.pools
         self._progress = DrainProgress()
         self._num_in_flight = 0
+        self._moved_at_s = tasks.now_s()
         self._has_failed = False
         self._backoff_until_s: dict[PoolConnection, float] = {}
         tasks.start(self._run())
@@ -138,6 +141,10 @@ class Evacuation:
         """Returns whether nothing moved, and nothing is likely to."""
         assert source.number is not None
         table, space, num_moved = self._index.table, self._spaces[source.number], self._progress.num_moved
+        while self._now_s() >= self._moved_at_s + GRACE_S and self._index.drop_copies(source.number):
+            yield None
+            if source.is_closed or self._node_id not in self._store.state.drains:
+                return False
         if space["num_parts"] == space["num_spare_parts"]:
             return False
         if space["num_parts"] == space["num_held_back_parts"]:
@@ -182,7 +189,9 @@ class Evacuation:
             if not self._may_go_on(source):
                 break
             self._count_left(source)  # The count is kept, should the pool be lost.
-            parts, num_blocks = moves.movable(self._index.table, blocks, source.number, _BATCH_PARTS, _BATCH_BYTES)
+            parts, num_blocks = moves.movable(
+                self._index.table, blocks, source.number, False, _BATCH_PARTS, _BATCH_BYTES
+            )
             if not len(parts):
                 blocks = blocks[num_blocks:]
                 continue
@@ -217,18 +226,10 @@ class Evacuation:
         return lambda: self._num_in_flight < _MAX_BATCHES_IN_FLIGHT and (may_begin() or not self._may_go_on(source))
 
     def _free_bytes(self, pool: PoolConnection) -> int:
-        space = self._spaces[pool.number]
-        return int(space["limit_bytes"] - space["used_bytes"])
-
-    def _sizes_in(self, parts: Records, target: PoolConnection) -> Records:
-        granule_bytes = self._spaces["granule_bytes"][target.number]
-        sizes: Records = -(-parts["num_bytes"] // granule_bytes) * granule_bytes
-        return sizes
+        return free_bytes(self._index, cast(int, pool.number))
 
     def _num_fitting(self, parts: Records, target: PoolConnection, room_bytes: int) -> int:
-        """How many leading parts fit, in whole blocks."""
-        count = int(self._sizes_in(parts, target).cumsum().searchsorted(room_bytes, "right"))
-        return count if count == len(parts) else int(parts["position"].searchsorted(parts["position"][count]))
+        return num_fitting(self._index, parts, cast(int, target.number), room_bytes)
 
     def _evict_for(self, parts: Records, targets: list[PoolConnection], num_earlier_rounds: int) -> bool:
         """Make room for these parts, and return whether anything went. The victims are no hotter than the parts."""
@@ -237,7 +238,11 @@ class Evacuation:
         able = [pool for pool in targets if self._num_fitting(first, pool, int(limits[pool.number]))]
         if not able:
             return False
-        least_bytes = min(int(self._sizes_in(first, pool).sum()) - self._free_bytes(pool) for pool in able)
+        if any(self._index.drop_copies(cast(int, pool.number)) for pool in able):
+            return True
+        least_bytes = min(
+            int(sizes_in(self._index, first, cast(int, pool.number)).sum()) - self._free_bytes(pool) for pool in able
+        )
         batch_bytes = int(parts["num_bytes"].sum()) - sum(max(0, self._free_bytes(pool)) for pool in targets)
         index = self._index
         queue, num_evicted = int(index.table.tree.blocks["queue"][first["block"][0]]), sum(index.catalog.num_evicted)
@@ -248,7 +253,8 @@ class Evacuation:
     def _move(self, parts: Records, source: PoolConnection, target: PoolConnection) -> Task[None]:
         self._num_in_flight += 1
         started_s, progress = self._now_s(), self._progress
-        moved = yield from self._moves.move(parts, source, target)
+        moved = yield from move(self._index, self._pools, parts, source, target)
+        self._moved_at_s = self._now_s() if moved.num_parts else self._moved_at_s
         self._num_in_flight -= 1
         progress.num_moved += moved.num_parts
         progress.moved_bytes += moved.num_bytes

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,13 @@ from kvcluster._core import limits, masks
 from kvcluster._core.errors import KVClusterError, invalid_argument
 from kvcluster._core.records import ROW
 from kvcluster._core.types import Records
+from kvcluster._index.write_rules import SLICE_PARTS
 from kvcluster._manager.catalog import ListedInstance
-from kvcluster._manager.index import Allocation, Index
+from kvcluster._manager.index import Index
+from kvcluster._manager.serving.allocation import drop_rows
 from kvcluster._manager.serving.backends import Backend, Backends
 from kvcluster._manager.serving.replies import Replies
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
@@ -24,6 +26,7 @@ from kvcluster._protocol import messages as m
 _EMPTY_WRITE_TIMEOUT_S = 10.0
 _MAX_ENDED_IDS = 1 << 14
 _MAX_EXPIRIES_PER_TICK = 256
+_MAX_STARTING = 256
 _NO_ROWS = np.empty(0, ROW)
 
 
@@ -41,11 +44,11 @@ class OpenWrite:
 
 
 class OpenWrites:
-    def __init__(
-        self, index: Index, backends: Backends, replies: Replies, recorder: Recorder, now_s: Callable[[], float]
-    ) -> None:
+    def __init__(self, index: Index, backends: Backends, replies: Replies, recorder: Recorder, tasks: Tasks) -> None:
         self._index, self._backends, self._replies = index, backends, replies
-        self._recorder, self._now_s = recorder, now_s
+        self._recorder, self._tasks, self._now_s = recorder, tasks, tasks.now_s
+        # Long writes that are still being allocated, each with the connection that waits for it.
+        self.starting: dict[str, Channel] = {}
         self._open: dict[str, OpenWrite] = {}
         # Writes with nothing to write are often never finished, so the oldest make way.
         self._empty: OrderedDict[str, OpenWrite] = OrderedDict()
@@ -55,14 +58,14 @@ class OpenWrites:
         self._done = m.Done()
 
     def __len__(self) -> int:
-        return len(self._open)
+        return len(self._open) + len(self.starting)
 
     def admit(self, channel: Channel, request: m.StartPut | m.StartWrite, instance: ListedInstance) -> OpenWrite | None:
         """Returns the write whose start this repeats, or None if a new one may open. Raises otherwise."""
         if write := self._open.get(request.write_id) or self._empty.get(request.write_id):
             if write.instance.uid != instance.uid:
                 raise invalid_argument("the write's id is in use")
-            if any(write.backends[pool].is_closed for pool in set(write.rows["pool"].tolist())):
+            if any(write.backends[pool].is_closed for pool in np.flatnonzero(np.bincount(write.rows["pool"]))):
                 # Its rows' pool numbers no longer mean what they did.
                 self.fail(request.write_id)
                 raise KVClusterError("a pool or storage was lost during the write")
@@ -73,6 +76,8 @@ class OpenWrites:
             raise KVClusterError(f"write {request.write_id!r} was cancelled before it could start")
         if len(self._open) >= limits.MAX_OPEN_WRITES:
             raise KVClusterError(f"the cluster is at its limit of {limits.MAX_OPEN_WRITES} open writes")
+        if len(self.starting) >= _MAX_STARTING:
+            raise KVClusterError(f"the leader is at its limit of {_MAX_STARTING} long writes that are starting")
         if math.isnan(request.timeout_s) or not 0 < len(request.write_id) <= 64:
             raise invalid_argument("a write needs a timeout, and an id of at most 64 characters")
         self.expire()
@@ -82,14 +87,15 @@ class OpenWrites:
         self,
         request: m.StartPut | m.StartWrite,
         instance: ListedInstance,
-        allocation: Allocation,
+        rows: Records,
+        num_unplaced: int,
         owner: Channel | None,
         grant: Any,
     ) -> OpenWrite:
-        rows = allocation.rows if len(allocation.rows) else _NO_ROWS
+        rows = rows if len(rows) else _NO_ROWS
         timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
         write = OpenWrite(instance, rows, self._now_s() + timeout_s, self._backends.by_number, owner, grant)
-        self._recorder.write_started(instance, request, rows, allocation.num_unplaced)
+        self._recorder.write_started(instance, request, rows, num_unplaced)
         if len(rows):
             self._open[request.write_id] = write
             self._next_deadline_s = min(self._next_deadline_s, write.deadline_s)
@@ -102,7 +108,11 @@ class OpenWrites:
     def finish_put(self, channel: Channel, request: m.FinishPut) -> None:
         """The pools have stored a put's parts already, so they can be served at once."""
         if not self._replies.is_repeat(request.call_id, channel):
-            self._serve(channel, request, *self._take(request))
+            write, written = self._take(request)
+            if len(written) > SLICE_PARTS:
+                self._replies.send_after(request.call_id, channel, self._serve_slices(request, write, written))
+            else:
+                self._serve(channel, request, write, written)
 
     def finish_write(self, channel: Channel, request: m.FinishWrite) -> None:
         """The backends must first store the parts, so the reply waits for them."""
@@ -125,7 +135,7 @@ class OpenWrites:
         self._replies.check_room()
         self._end(request.write_id)
         if len(failed):
-            self._index.drop_generations(instance, failed)
+            self._tasks.start(drop_rows(self._index, instance, failed))
         return write, written
 
     def _serve(self, channel: Channel, request: m.FinishPut | m.FinishWrite, write: OpenWrite, rows: Records) -> None:
@@ -134,24 +144,33 @@ class OpenWrites:
         self._index.serve(write.instance, rows)
         self._recorder.write_ended(write.instance, request.write_id, write.rows, "finished", request)
 
+    def _serve_slices(
+        self, request: m.FinishPut | m.FinishWrite, write: OpenWrite, rows: Records, outcome: str = "finished"
+    ) -> Task[None]:
+        for start in range(0, len(rows), SLICE_PARTS):
+            if start:
+                yield None
+            self._index.serve(write.instance, rows[start : start + SLICE_PARTS])
+        self._recorder.write_ended(write.instance, request.write_id, write.rows, outcome, request)
+
     def _commit(self, request: m.FinishWrite, write: OpenWrite, rows: Records) -> Task[None]:
-        instance = write.instance
+        instance, num_refused = write.instance, 0
         try:
-            missing = yield from self._backends.commit(write.backends, rows)
+            for start in range(0, len(rows), SLICE_PARTS):
+                missing = yield from self._backends.commit(write.backends, rows[start : start + SLICE_PARTS])
+                # Parts that were removed during the write are missing too, but no longer listed.
+                num_refused += self._index.drop_generations(instance, missing) if len(missing) else 0
         except KVClusterError:
-            self._index.drop_generations(instance, rows)
+            yield from drop_rows(self._index, instance, rows)
             self._recorder.write_ended(instance, request.write_id, write.rows, "failed", request)
             raise
-        # Parts that were removed during the write are missing too, but no longer listed.
-        num_refused = self._index.drop_generations(instance, missing) if len(missing) else 0
-        self._index.serve(instance, rows)
-        self._recorder.write_ended(
-            instance, request.write_id, write.rows, "failed" if num_refused else "finished", request
-        )
+        yield from self._serve_slices(request, write, rows, "failed" if num_refused else "finished")
         if num_refused:
             raise KVClusterError(f"a pool had no room for {num_refused} parts of the write")
 
     def on_close(self, channel: Channel) -> None:
+        for write_id in [write_id for write_id, waiting in self.starting.items() if waiting is channel]:
+            del self.starting[write_id]
         for write_id in [write_id for write_id, write in self._open.items() if write.owner is channel]:
             self.fail(write_id)
 
@@ -167,7 +186,7 @@ class OpenWrites:
         if (write := self._open.get(write_id)) is None:
             return
         self._end(write_id)
-        self._index.drop_generations(write.instance, write.rows)
+        self._tasks.start(drop_rows(self._index, write.instance, write.rows))
         outcome = "expired" if write.deadline_s <= self._now_s() else "abandoned"
         self._recorder.write_ended(write.instance, write_id, write.rows, outcome)
 

@@ -4,74 +4,113 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kvcluster._core import limits
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._core.records import NO_POOL
-from kvcluster._core.types import Int64Array, Records
+from kvcluster._core.types import BoolArray, Int64Array, Records
 from kvcluster._index import write_rules
 from kvcluster._manager.catalog import ListedInstance
-from kvcluster._manager.index import Allocation, Index, WriteRequest
+from kvcluster._manager.index import NONE_AVOIDED, Index, WriteRequest
 from kvcluster._manager.pools.connections import PoolConnections
+from kvcluster._manager.serving.allocation import allocate
 from kvcluster._manager.serving.lookups import check_num_parts
 from kvcluster._manager.serving.open_writes import OpenWrites
+from kvcluster._manager.serving.replies import Replies
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.messages import blob
 
 
 class Writes:
+    """`on_placed` is told of the pool on each writer's node, whose room the write may have used up."""
+
     def __init__(
-        self, index: Index, pools: PoolConnections, open_writes: OpenWrites, wall_s: Callable[[], float]
+        self,
+        index: Index,
+        pools: PoolConnections,
+        open_writes: OpenWrites,
+        replies: Replies,
+        tasks: Tasks,
+        on_placed: Callable[[int], None],
     ) -> None:
-        self._index, self._pools, self._open, self._wall_s = index, pools, open_writes, wall_s
+        self._index, self._pools, self._open, self._replies = index, pools, open_writes, replies
+        self._tasks, self._on_placed = tasks, on_placed
 
     def start_put(self, channel: Channel, request: m.StartPut) -> None:
         """A put gets the missing specs of as many leading blocks as there is room for."""
         instance, keys = self._index.catalog.target(request)
-        if repeated := self._open.admit(channel, request, instance):
-            self._reply(channel, request, repeated.rows, repeated.grant)
-            return
-        wanted = _plan_put(request, instance, keys, self._pools.number_on_node.get(request.node_id, NO_POOL))
-        self._grant(channel, request, instance, self._index.allocate(instance, wanted, self._wall_s()), owner=channel)
+        if self._is_new(channel, request, instance):
+            wanted = _plan_put(request, instance, keys, self._pools.number_on_node.get(request.node_id, NO_POOL))
+            if request.avoided_pools:
+                wanted = wanted._replace(avoided=self._numbered(request.avoided_pools))
+            self._tasks.start(self._start(channel, request, instance, wanted))
 
     def start_write(self, channel: Channel, request: m.StartWrite) -> None:
         """A two-phase write gets all of its missing blocks, or fails."""
         instance, keys = self._index.catalog.target(request)
+        if self._is_new(channel, request, instance):
+            writer_pool = self._pools.number_on_node.get(request.node_id, NO_POOL)
+            wanted = plan_write(self._index, request, instance, keys, writer_pool)
+            self._tasks.start(self._start(channel, request, instance, wanted))
+
+    def _is_new(self, channel: Channel, request: m.StartPut | m.StartWrite, instance: ListedInstance) -> bool:
+        """A repeat gets the first one's reply."""
+        if request.write_id in self._open.starting:
+            self._open.starting[request.write_id] = channel
+            return False
         if repeated := self._open.admit(channel, request, instance):
             self._reply(channel, request, repeated.rows, repeated.grant)
-            return
-        wanted = plan_write(
-            self._index, request, instance, keys, self._pools.number_on_node.get(request.node_id, NO_POOL)
-        )
-        allocation = self._index.allocate(instance, wanted, self._wall_s())
-        if allocation.num_unplaced and not self._pools.serving():
-            raise KVClusterError("no pool can take the write", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
-        if allocation.num_unplaced:
-            raise KVClusterError(
-                f"no room for the write in group {instance.group.name!r}: it is larger than the quota or the pools, or "
-                "the space is pinned, being written or within other groups' quotas"
-            )
-        self._grant(channel, request, instance, allocation, owner=None)
+        return repeated is None
 
-    def _grant(
-        self,
-        channel: Channel,
-        request: m.StartPut | m.StartWrite,
-        instance: ListedInstance,
-        allocation: Allocation,
-        owner: Channel | None,
-    ) -> None:
-        rows, entries, num_unplaced = allocation
+    def _numbered(self, pool_ids: list[str]) -> BoolArray:
+        is_named, named = NONE_AVOIDED.copy(), set(pool_ids[: limits.MAX_POOLS])
+        is_named[[number for number, pool in self._pools.by_number.items() if pool.pool_id in named]] = True
+        return is_named
+
+    def _start(
+        self, channel: Channel, request: m.StartPut | m.StartWrite, instance: ListedInstance, wanted: WriteRequest
+    ) -> Task[None]:
+        index, starting, write_id, backends = self._index, self._open.starting, request.write_id, self._pools.by_number
+
+        def check() -> None:
+            index.catalog.with_uid(instance.uid)
+            if write_id not in starting or self._pools.by_number is not backends:
+                raise KVClusterError("the connection closed, or a pool came or went, while the write was starting")
+
+        starting[write_id] = channel
+        try:
+            rows, num_unplaced, last = yield from allocate(
+                index, instance, wanted, self._tasks.wall_s(), self._pools.flush, check
+            )
+            if num_unplaced and not wanted.takes_any_prefix:
+                raise self._refusal(instance)
+        except KVClusterError as error:
+            self._replies.send(None, starting.pop(write_id, channel), m.Failure(code=error.code, text=str(error)))
+            return
+        channel = starting.pop(write_id, channel)
         # The client hears first and prepares its bytes meanwhile. A pool waits for a grant that is behind its writer.
         self._reply(channel, request, rows, num_unplaced)
-        if len(rows):
-            self._pools.flush(rows, entries)
-        self._open.add(request, instance, allocation, owner, grant=num_unplaced)
+        if len(last.rows):
+            self._pools.flush(last.rows, last.entries)
+        self._open.add(
+            request, instance, rows, num_unplaced, channel if wanted.takes_any_prefix else None, num_unplaced
+        )
+        self._on_placed(wanted.writer_pool)
+
+    def _refusal(self, instance: ListedInstance) -> KVClusterError:
+        if not self._pools.serving():
+            return KVClusterError("no pool can take the write", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
+        return KVClusterError(
+            f"no room for the write in group {instance.group.name!r}: it is larger than the quota or the pools, or "
+            "the space is pinned, being written or within other groups' quotas"
+        )
 
     def _reply(self, channel: Channel, request: m.StartPut | m.StartWrite, rows: Records, num_unplaced: int) -> None:
-        channel.send(self._pools.located(request.pools_version, blob(rows), num_unplaced=num_unplaced))
+        data = m.as_blob(rows.view(np.uint8))
+        channel.send(self._pools.located(request.pools_version, data, num_unplaced=num_unplaced))
 
 
-def _plan_put(request: m.StartPut, instance: ListedInstance, keys: Int64Array, preferred_pool: int) -> WriteRequest:
+def _plan_put(request: m.StartPut, instance: ListedInstance, keys: Int64Array, writer_pool: int) -> WriteRequest:
     specs, spec_sets, set_of_key = (
         instance.spec_numbers(request.specs),
         instance.spec_sets,
@@ -82,13 +121,12 @@ def _plan_put(request: m.StartPut, instance: ListedInstance, keys: Int64Array, p
         spec_sets[0, specs] = True
     if request.offset > 0:
         set_of_key[: request.offset] = write_rules.NO_SPEC_SET
-    max_parts = max(0, len(keys) - max(0, request.offset)) * len(specs)
-    check_num_parts(max_parts)
-    return WriteRequest(keys, spec_sets, set_of_key, write_rules.NEEDS_EACH_SPEC, max_parts, preferred_pool, True)
+    check_num_parts(max(0, len(keys) - max(0, request.offset)) * len(specs))
+    return WriteRequest(keys, spec_sets, set_of_key, write_rules.NEEDS_EACH_SPEC, writer_pool, True)
 
 
 def plan_write(
-    index: Index, request: m.StartWrite, instance: ListedInstance, keys: Int64Array, preferred_pool: int
+    index: Index, request: m.StartWrite, instance: ListedInstance, keys: Int64Array, writer_pool: int
 ) -> WriteRequest:
     """Each key takes the specs of its spec group, or all specs if the write names no groups."""
     skip_rule, set_of_key = write_rules.NEEDS_ANY_LOCATION, np.zeros(len(keys), np.int32)
@@ -102,6 +140,5 @@ def plan_write(
         unnamed = index.find(instance, keys[set_of_key == write_rules.UNWRITABLE])
         if not index.table.tree.blocks["num_bytes"][unnamed].all():
             raise KVClusterError("a block that must be written has an empty spec group name")
-    max_parts = len(keys) * instance.num_specs
-    check_num_parts(max_parts)
-    return WriteRequest(keys, instance.spec_sets, set_of_key, skip_rule, max_parts, preferred_pool, False)
+    check_num_parts(len(keys) * instance.num_specs)
+    return WriteRequest(keys, instance.spec_sets, set_of_key, skip_rule, writer_pool, False)

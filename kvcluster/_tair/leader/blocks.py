@@ -12,9 +12,9 @@ from kvcluster._manager.serving.lookups import NOTHING_SKIPPED, inspect, locatio
 from kvcluster._manager.serving.open_writes import OpenWrites
 from kvcluster._manager.serving.removals import Removals
 from kvcluster._manager.serving.replies import Replies
-from kvcluster._manager.tasks import Task
+from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.recorder import Recorder
-from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import blob
 from kvcluster._tair import messages as f
@@ -33,12 +33,12 @@ class Blocks:
         lease: Lease,
         replies: Replies,
         recorder: Recorder,
-        reactor: Reactor,
+        tasks: Tasks,
     ) -> None:
         self._index, self._storages, self._removals, self._store = index, storages, removals, store
-        self._lease, self._replies, self._recorder, self._now_s = lease, replies, recorder, reactor.now_s
-        self._open_writes = OpenWrites(index, storages, replies, recorder, reactor.now_s)
-        self._writes = FileWrites(index, storages, self._open_writes, store, reactor.wall_s)
+        self._lease, self._replies, self._recorder, self._now_s = lease, replies, recorder, tasks.now_s
+        self._open_writes = OpenWrites(index, storages, replies, recorder, tasks)
+        self._writes = FileWrites(index, storages, self._open_writes, store, tasks.wall_s)
 
     def on_request(self, channel: Channel, wrapped: f.InFiles) -> None:
         request, started_s = wrapped.request, self._now_s()

@@ -30,7 +30,8 @@ class FileIndex(Index):
         on_freed: Callable[[Records], None],
     ) -> None:
         self._pool_index, self._store, self._tasks = pool_index, store, tasks
-        super().__init__(IndexMemory.reserve("lru", max_parts), pool_index.next_generation, on_freed, recorder.evicted)
+        super().__init__(IndexMemory.reserve("lru", max_parts))
+        self.begin_term(pool_index.next_generation, on_freed, recorder.evicted)
         self._num_instances: Counter[str] = Counter()
 
     @property

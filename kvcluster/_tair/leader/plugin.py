@@ -35,7 +35,7 @@ class SharedFiles(Plugin):
         self._storages = storages = Storages(index, store, tasks, random.getrandbits(62) or 1, new_mount, self._load)
         self._registry = registry = SavedRegistry(storages, store, lease, tasks, is_restoring)
         self._removals = Removals(index, storages, store, tasks, recorder, registry.confirm_removal)
-        self._blocks = Blocks(index, storages, self._removals, store, lease, replies, recorder, reactor)
+        self._blocks = Blocks(index, storages, self._removals, store, lease, replies, recorder, tasks)
         self._administration = admin = Administration(
             config.name, pool_index.catalog, storages, registry, store, tasks, reactor, save_in_pools
         )

@@ -79,8 +79,12 @@ class FileWrites:
         if min_replicas > 1:
             wanted = self._without_replicated(wanted, instance, min_replicas)
         # Only the allocation shows whether there is anything to write, and a write of nothing is never refused.
-        allocation, grant = self._index.allocate(instance, wanted, self._wall_s()), None
-        rows, entries, num_unplaced = allocation
+        # One batch of the manifest must list all files before any can be freed, so the slices follow without a pause.
+        wall_s, grant = self._wall_s(), None
+        slices = [self._index.allocate(instance, wanted, wall_s)]
+        while not (num_unplaced := slices[-1].num_unplaced) and slices[-1].stop < len(keys):
+            slices.append(self._index.allocate(instance, wanted, wall_s, slices[-1]))
+        rows, entries = (np.concatenate(arrays) for arrays in zip(*(each[:2] for each in slices), strict=True))
         if len(rows) or num_unplaced:
             try:
                 mount = self._admit(instance, choice, num_unplaced)
@@ -89,7 +93,7 @@ class FileWrites:
                 raise
             batch = mount.grant(entries)
             grant = _Grant(blob(self._storages.places(rows)), mount, batch)
-        return self._open.add(request, instance, allocation, None, grant)
+        return self._open.add(request, instance, rows, 0, None, grant)
 
     def _without_replicated(self, wanted: WriteRequest, instance: ListedInstance, min_replicas: int) -> WriteRequest:
         """Leave out the blocks that have enough locations, and write all others even if they have some."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
 from kvcluster._core.types import Int32Array, Records
-from kvcluster._index.eviction.adaptive.history import expect, hash_of, recall
-from kvcluster._index.eviction.adaptive.kinds import LOOKED_UP, MAX_USES, kind_of, size_step
-from kvcluster._index.eviction.adaptive.lanes import (
+from kvcluster._index.eviction.history import expect, hash_of, recall
+from kvcluster._index.eviction.kinds import LOOKED_UP, MAX_USES, kind_of, size_step
+from kvcluster._index.eviction.lanes import (
     DETACHED,
     PROMISED,
     RECENT,
@@ -22,8 +22,8 @@ from kvcluster._index.eviction.adaptive.lanes import (
     insert,
     mark_time,
 )
-from kvcluster._index.eviction.adaptive.state import Row
-from kvcluster._index.eviction.adaptive.waits import age_of, end_wait, tick
+from kvcluster._index.eviction.state import JOURNAL_ENTRIES, PolicyArrays, Row
+from kvcluster._index.eviction.waits import age_of, end_wait, tick
 
 _WRITTEN, _ASKED_AT_ONCE, _COUNTED = range(3)
 _MIN_REPEAT_TICKS = 8
@@ -53,27 +53,43 @@ def _count_use(link: Row) -> None:
 
 
 @subroutine
-def _begin_wait(links: Records, state: Row, queue: int, block: int, size: int, place: np.int64) -> None:
+def _begin_wait(links: Records, state: Row, block: int, size: int, place: np.int64) -> None:
     link = links[block]
     link.stamp = state.now
     link.kind = kind_of(i64(link.num_uses), i64(link.gap_bin), size)
     state.waiting[0, link.kind] += 1
-    insert(links, state, queue, block, place, np.bool_(True))
+    insert(links, state, block, place, np.bool_(True))
+
+
+@subroutine
+def _journal(blocks: Records, state: Row, chain: Int32Array, is_write: bool) -> None:
+    deepest = num_blocks = 0
+    for block in chain:
+        if block:
+            deepest, num_blocks = i64(block), num_blocks + 1
+    if deepest:
+        use = state.journal[state.num_journaled % JOURNAL_ENTRIES]
+        use.key, use.instance = blocks[deepest].key, blocks[deepest].instance
+        use.num_blocks, use.is_write = num_blocks, is_write
+        state.num_journaled += 1
 
 
 @kernel
-def load(blocks: Records, links: Records, states: Records, loaded: Int32Array) -> None:
-    state, size = states[0], size_step(np.int64(0))
+def load(policy: PolicyArrays, loaded: Int32Array) -> None:
+    """These blocks were found in a pool, oldest first. Nothing is known of their use."""
+    blocks, links, state, size = policy.tree.blocks, policy.links, policy.states[0], size_step(np.int64(0))
     for block in loaded:
         if block and links[block].place == UNKNOWN:
-            admit(links, state, i64(blocks[block].queue), i64(block))
+            admit(links, state, blocks[block], i64(block))
             links[block].num_uses = 1
-            _begin_wait(links, state, i64(blocks[block].queue), i64(block), size, RECENT)
+            _begin_wait(links, state, i64(block), size, RECENT)
 
 
 @kernel
-def look_up(blocks: Records, links: Records, states: Records, chain: Int32Array) -> None:
-    state, size = states[0], size_step(np.int64(LOOKED_UP))
+def look_up(policy: PolicyArrays, chain: Int32Array) -> None:
+    """A query hit these blocks, in request order."""
+    blocks, links, state, size = policy.tree.blocks, policy.links, policy.states[0], size_step(np.int64(LOOKED_UP))
+    _journal(blocks, state, chain, np.bool_(False))
     for block in chain:
         prefetch(links, block)
     is_return = False
@@ -91,20 +107,21 @@ def look_up(blocks: Records, links: Records, states: Records, chain: Int32Array)
         if is_late:
             _count_use(link)
             is_return = True
-        detach(links, state.queues[queue], block)
-        _begin_wait(links, state, queue, block, size, PROMISED)
+        detach(links, state, block)
+        _begin_wait(links, state, block, size, PROMISED)
     state.num_returns += is_return
 
 
 @kernel
-def write(blocks: Records, links: Records, states: Records, history: Records, chain: Int32Array) -> None:
-    """The blocks of a chain are all of one queue."""
-    state = states[0]
+def write(policy: PolicyArrays, chain: Int32Array) -> None:
+    """A write named these blocks of one queue, in request order. Some may be new to the policy."""
+    blocks, links, state, history = policy.tree.blocks, policy.links, policy.states[0], policy.history
+    _journal(blocks, state, chain, np.bool_(True))
     # With a literal for the queue, every callee would be compiled twice.
-    queue, num_added = int(np.int64(-1)), 0
+    queue, deepest, num_added = int(np.int64(-1)), 0, 0
     for block in chain:
         if block:
-            queue = i64(blocks[block].queue)
+            queue, deepest = i64(blocks[block].queue), i64(block)
             if links[block].place == UNKNOWN:
                 num_added += 1
                 expect(history, state, hash_of(blocks[block]))
@@ -125,10 +142,9 @@ def write(blocks: Records, links: Records, states: Records, history: Records, ch
                 link.num_uses = past.num_uses if is_continued else 1
                 link.gap_bin = past.gap_bin if is_continued else 0
             link.phase, link.is_tail = _WRITTEN, blocks[block].num_children == 0
-            _begin_wait(links, state, queue, block, size, RECENT)
+            _begin_wait(links, state, block, size, RECENT)
     mark_time(state, queue, num_added)
-    if state.has_learned:
-        end_protection(links, state, queue, 2 * len(chain) + _EXTRA_MOVES_PER_WRITE)
+    end_protection(links, state, i64(links[deepest].shard), 2 * len(chain) + _EXTRA_MOVES_PER_WRITE)
 
 
 @subroutine
@@ -145,7 +161,7 @@ def _end_waits(
         if block == 0 or link.place == DETACHED:
             continue
         if link.place == UNKNOWN:
-            admit(links, state, queue, block)
+            admit(links, state, blocks[block], block)
             age_bin = recall(history, state, hash_of(blocks[block]), link)
             is_hit = age_bin >= 0
             if not is_hit and next_known:
@@ -155,7 +171,7 @@ def _end_waits(
         else:
             is_hit = link.phase == _WRITTEN and age_of(state, link.stamp) > repeat_ticks
             age_bin = end_wait(state, link.stamp, link.kind, np.int64(1), is_hit)
-            detach(links, state.queues[queue], block)
+            detach(links, state, block)
         if is_hit:
             _note_gap(link, age_bin)
             is_return = True

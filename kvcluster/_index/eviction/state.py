@@ -1,11 +1,13 @@
 """All that the policy keeps apart from its rows for blocks. One record, as each argument slows a compiled call."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from kvcluster._core.limits import MAX_GROUPS
-from kvcluster._index.eviction.adaptive.kinds import NUM_KINDS
+from kvcluster._core.limits import MAX_GROUPS, MAX_POOLS
+from kvcluster._core.types import Records
+from kvcluster._index.eviction.kinds import NUM_KINDS
+from kvcluster._index.tree import Tree
 
 # One element of a structured array.
 Row: TypeAlias = Any
@@ -13,20 +15,36 @@ Row: TypeAlias = Any
 # Ages fall in four bins for each doubling. The last bin, from about 2**24 writes, has no end.
 NUM_BINS = 96
 NUM_MARKS = 16
+NUM_LANES = NUM_KINDS + 2
+JOURNAL_ENTRIES = 1 << 16
 
 _QUEUE = np.dtype(
     [
-        ("has_lanes", "i8"),
         ("num_blocks", "i8"),
-        ("num_recent", "i8"),
-        ("num_promised", "i8"),
         # The time is marked whenever 1 / NUM_MARKS of the queue has been added. The latest mark comes first.
         ("num_added_since_mark", "i8"),
         ("marks", "i8", (NUM_MARKS,)),
     ]
 )
+_SHARD = np.dtype(
+    [
+        ("num_blocks", "i8"),
+        ("num_recent", "i8"),
+        ("num_promised", "i8"),
+        # When `end_protection` last ran.
+        ("sorted_at", "i8"),
+        # What its next victim was found to be worth, and the time before which that is taken to hold.
+        ("worth", "f8"),
+        ("worth_until", "i8"),
+        # A bit for each lane that may have blocks.
+        ("used_lanes", "i8", (-(-NUM_LANES // 64),)),
+    ]
+)
+# One look-up or write: the deepest block that it used, and how many it used.
+USE = np.dtype([("key", "<i8"), ("num_blocks", "<i4"), ("instance", "<u2"), ("is_write", "?")], align=True)
 _BY_AGE_AND_KIND = (NUM_BINS, NUM_KINDS)
 _FIELDS: list[Any] = [
+    ("is_adaptive", "i8"),
     ("now", "i8"),
     ("num_blocks", "i8"),
     ("mean_chain_blocks", "f8"),
@@ -50,5 +68,16 @@ _FIELDS: list[Any] = [
     ("hits", "f8", _BY_AGE_AND_KIND),
     ("time_waited", "f8", _BY_AGE_AND_KIND),
     ("queues", _QUEUE, (MAX_GROUPS,)),
+    ("shards", _SHARD, (MAX_GROUPS * MAX_POOLS,)),
+    # A ring of the latest uses, from which a standby's policy follows this one.
+    ("num_journaled", "i8"),
+    ("journal", USE, (JOURNAL_ENTRIES,)),
 ]
 STATE = np.dtype(_FIELDS, align=True)
+
+
+class PolicyArrays(NamedTuple):
+    tree: Tree
+    links: Records
+    states: Records
+    history: Records

@@ -14,9 +14,9 @@ import numpy as np
 
 from kvcluster._core.kernels import kernel, subroutine
 from kvcluster._core.types import Records
-from kvcluster._index.eviction.adaptive.kinds import FINE_SIZE, GAP, NUM_KINDS, ROUGH_SIZE, USES
-from kvcluster._index.eviction.adaptive.state import NUM_BINS, Row
-from kvcluster._index.eviction.adaptive.waits import BIN_WIDTHS, bin_of
+from kvcluster._index.eviction.kinds import FINE_SIZE, GAP, NUM_KINDS, ROUGH_SIZE, USES
+from kvcluster._index.eviction.state import NUM_BINS, Row
+from kvcluster._index.eviction.waits import BIN_WIDTHS, bin_of
 
 # Each correction: the traits that make a group, the least doubt (as requests that were hit just as expected), and the
 # share of a bin's counts that its neighbour borrows.
@@ -53,7 +53,7 @@ _SETTLED_WRITES_PER_STEP = 4
 def advance(states: Records) -> None:
     """Take the next step, if there is anything to learn from and any need to."""
     state = states[0]
-    if not state.has_evicted or state.num_returns < _MIN_RETURNS:
+    if not (state.is_adaptive and state.has_evicted) or state.num_returns < _MIN_RETURNS:
         return
     if state.has_learned and state.now > _SETTLED_AT and state.now % _SETTLED_WRITES_PER_STEP:
         return

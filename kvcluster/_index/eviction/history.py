@@ -9,8 +9,8 @@ import numpy as np
 
 from kvcluster._core.kernels import i64, prefetch, reserve, subroutine
 from kvcluster._core.types import Records
-from kvcluster._index.eviction.adaptive.state import Row
-from kvcluster._index.eviction.adaptive.waits import age_of, bin_of, end_wait
+from kvcluster._index.eviction.state import Row
+from kvcluster._index.eviction.waits import age_of, bin_of, end_wait
 
 MIN_ENTRIES = 1 << 18
 # An entry with no uses is free.

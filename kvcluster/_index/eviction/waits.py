@@ -11,8 +11,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from kvcluster._core.kernels import subroutine
-from kvcluster._index.eviction.adaptive.kinds import NUM_KINDS
-from kvcluster._index.eviction.adaptive.state import NUM_BINS, Row
+from kvcluster._index.eviction.kinds import NUM_KINDS
+from kvcluster._index.eviction.state import NUM_BINS, Row
 
 BIN_WIDTHS = 2.0 ** np.maximum(0, np.arange(NUM_BINS) // 4 - 1)
 _STAMP_MASK = (1 << 32) - 1

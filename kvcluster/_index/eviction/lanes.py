@@ -1,23 +1,23 @@
-"""Each queue's blocks, in circular lists that run from cold to warm.
+"""The blocks that one queue has in one pool, its *shard*, in circular lists that run from cold to warm.
 
 A block that is used enters the RECENT lane, or after a look-up the PROMISED lane, and both are evicted from last.
 From there it moves on to the lane of its kind, in which age alone decides worth. Until the policy has learned, all
-blocks stay in RECENT, which is then plain LRU. As in LRU, a block that may not go yet is parked outside the lanes.
+blocks stay in RECENT, which is then plain LRU. A request's blocks are used last to first, so deeper blocks go first.
+A block that reaches the cold end but may not go is *parked* outside the lanes, and returns once it may.
 """
 
 import numpy as np
 
 from kvcluster._core.kernels import i64, reserve, subroutine
-from kvcluster._core.limits import MAX_GROUPS
+from kvcluster._core.limits import MAX_GROUPS, MAX_POOLS
 from kvcluster._core.types import Records
-from kvcluster._index.eviction.adaptive.kinds import NUM_KINDS
-from kvcluster._index.eviction.adaptive.state import NUM_MARKS, Row
-from kvcluster._index.eviction.adaptive.waits import age_of
+from kvcluster._index.eviction.kinds import NUM_KINDS
+from kvcluster._index.eviction.state import NUM_LANES, NUM_MARKS, Row
+from kvcluster._index.eviction.waits import age_of
 
 # Where a block is. DETACHED lasts only within a call.
 UNKNOWN, DETACHED, PARKED, BY_KIND, RECENT, PROMISED = (np.int64(place) for place in range(6))
 RECENT_LANE, PROMISED_LANE = NUM_KINDS, NUM_KINDS + 1
-_NUM_LANES = NUM_KINDS + 2
 
 # Row `block` is a block's link, and the negative rows head the lanes.
 _LINK = np.dtype(
@@ -25,6 +25,7 @@ _LINK = np.dtype(
         ("warmer", "i4"),
         ("colder", "i4"),
         ("stamp", "u4"),
+        ("shard", "i4"),
         ("kind", "u2"),
         ("place", "u1"),
         ("num_uses", "u1"),
@@ -38,7 +39,7 @@ _LINK = np.dtype(
     ],
     align=True,
 )
-# RECENT keeps the latest write, or up to this share of the queue.
+# RECENT keeps the latest write, or up to this share of the shard.
 _RECENT_DIVISOR = 32
 # A promise holds until the second mark after it, and up to the twelfth while promises are this small a share.
 _FIRST_PROMISE_MARK, _LAST_PROMISE_MARK = 1, 11
@@ -46,49 +47,64 @@ _PROMISED_DIVISOR = 8
 
 
 def new_links(num_rows: int) -> Records:
-    return reserve(num_rows + MAX_GROUPS * _NUM_LANES, _LINK)
+    return reserve(num_rows + MAX_GROUPS * MAX_POOLS * NUM_LANES, _LINK)
 
 
 @subroutine
-def head_of(queue: int, lane: int) -> int:
-    return -1 - queue * _NUM_LANES - lane
+def shard_of(queue: int, pool: int) -> int:
+    return queue * MAX_POOLS + pool
 
 
 @subroutine
-def admit(links: Records, state: Row, queue: int, block: int) -> None:
-    """Start to track a block, with no past and in no lane."""
-    counts = state.queues[queue]
-    if not counts.has_lanes:
-        counts.has_lanes = 1
-        for lane in range(_NUM_LANES):
-            head = head_of(queue, lane)
-            links[head].warmer = links[head].colder = head
-    counts.num_blocks += 1
-    state.num_blocks += 1
+def head_of(shard: int, lane: int) -> int:
+    """A lane that has never been used has a head of zeros."""
+    return -1 - shard * NUM_LANES - lane
+
+
+@subroutine
+def admit(links: Records, state: Row, row: Row, block: int) -> None:
+    """Start to track a block, with no past and in no lane. `row` is the tree's."""
     link = links[block]
-    link.place = DETACHED
+    link.place, link.shard = DETACHED, shard_of(i64(row.queue), i64(row.home))
     link.num_uses = link.gap_bin = link.phase = link.is_fresh = link.is_tail = 0
+    state.shards[link.shard].num_blocks += 1
+    state.queues[row.queue].num_blocks += 1
+    state.num_blocks += 1
 
 
 @subroutine
-def detach(links: Records, counts: Row, block: int) -> None:
+def detach(links: Records, state: Row, block: int) -> None:
     link = links[block]
     if link.place >= BY_KIND:
         links[link.warmer].colder = link.colder
         links[link.colder].warmer = link.warmer
+        counts = state.shards[link.shard]
         counts.num_recent -= link.place == RECENT
         counts.num_promised -= link.place == PROMISED
     link.place = DETACHED
 
 
 @subroutine
-def insert(links: Records, state: Row, queue: int, block: int, place: np.int64, is_warmest: bool) -> None:
+def lane_for(state: Row, link: Row, place: np.int64) -> int:
+    if not state.has_learned:
+        return RECENT_LANE
+    return i64(link.kind) if place == BY_KIND else int(RECENT_LANE + place - RECENT)
+
+
+@subroutine
+def insert(links: Records, state: Row, block: int, place: np.int64, is_warmest: bool) -> None:
     """Put a block that is in no lane at one end of one."""
-    link, counts = links[block], state.queues[queue]
+    link = links[block]
+    counts, lane = state.shards[link.shard], lane_for(state, link, place)
     link.place = place if state.has_learned else RECENT
     counts.num_recent += link.place == RECENT
     counts.num_promised += link.place == PROMISED
-    head = head_of(queue, i64(link.kind) if link.place == BY_KIND else RECENT_LANE + link.place - RECENT)
+    head = head_of(i64(link.shard), lane)
+    if links[head].warmer <= 0:
+        links[head].warmer = links[head].colder = head
+        counts.used_lanes[lane >> 6] |= 1 << (lane & 63)
+    if not is_warmest or links[head].warmer < 0:
+        counts.worth_until = 0
     link.colder = links[head].colder if is_warmest else head
     link.warmer = links[link.colder].warmer
     links[link.colder].warmer = links[link.warmer].colder = block
@@ -106,21 +122,24 @@ def mark_time(state: Row, queue: int, num_added: int) -> None:
 
 
 @subroutine
-def end_protection(links: Records, state: Row, queue: int, max_blocks: int) -> None:
-    """Move up to `max_blocks` blocks from each of RECENT and PROMISED to the lanes of their kinds."""
-    counts = state.queues[queue]
+def end_protection(links: Records, state: Row, shard: int, max_blocks: int) -> None:
+    """Move up to `max_blocks` blocks from each of RECENT and PROMISED to the lanes of their kinds, once a tick."""
+    counts, marks = state.shards[shard], state.queues[shard // MAX_POOLS].marks
+    if not state.has_learned or counts.sorted_at == state.now:
+        return
+    counts.sorted_at = state.now
     for lane in range(RECENT_LANE, PROMISED_LANE + 1):
         for _ in range(max_blocks):
-            block = i64(links[head_of(queue, lane)].warmer)
-            if block < 0:
+            block = i64(links[head_of(shard, lane)].warmer)
+            if block <= 0:
                 break
             used_at = state.now - age_of(state, links[block].stamp)
             if lane == RECENT_LANE:
                 is_protected = used_at == state.now or counts.num_recent * _RECENT_DIVISOR <= counts.num_blocks
             else:
                 are_few = counts.num_promised * _PROMISED_DIVISOR <= counts.num_blocks
-                is_protected = used_at >= counts.marks[_LAST_PROMISE_MARK if are_few else _FIRST_PROMISE_MARK]
+                is_protected = used_at >= marks[_LAST_PROMISE_MARK if are_few else _FIRST_PROMISE_MARK]
             if is_protected:
                 break
-            detach(links, counts, block)
-            insert(links, state, queue, block, BY_KIND, np.bool_(True))
+            detach(links, state, block)
+            insert(links, state, block, BY_KIND, np.bool_(True))

@@ -1,0 +1,1 @@
+"""Moving and copying blocks between pools, so that they are where they are read."""
