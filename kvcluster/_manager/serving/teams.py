@@ -72,6 +72,7 @@ class Teams:
             m.GetStatus: (_own_view,),
             a.ListPins: (_own_view,),
             a.Explain: (_own_view,),
+            a.ReportUnreachable: (_own_view,),
             m.ListPools: (),
         }
 
@@ -187,7 +188,9 @@ class Teams:
             request.call_id ^= team.call_mask
 
 
-def _own_view(team: _Team, request: m.Register | m.Describe | m.GetStatus | a.ListPins | a.Explain) -> None:
+def _own_view(
+    team: _Team, request: m.Register | m.Describe | m.GetStatus | a.ListPins | a.Explain | a.ReportUnreachable
+) -> None:
     request.for_group = team.group
 
 
