@@ -35,6 +35,12 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def cpu_time_s(pid: int) -> float:
+    """What all threads of a process have used. /proc would round that to 10 ms."""
+    # This is the id that clock_getcpuclockid gives on Linux.
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 def kill(*pids: int) -> None:
     for pid in pids:
         psutil.Process(pid).kill()

@@ -11,7 +11,7 @@ from kvcluster._core.settings.sizes import granule_bytes
 from kvcluster._core.status import PoolStatus
 from kvcluster._workloads.processes import is_running, wait_for
 
-_MODEL = ModelDeployment(model_name="kvcluster-workload", dtype="uint8")
+MODEL = ModelDeployment(model_name="kvcluster-workload", dtype="uint8")
 
 
 def unique_name(prefix: str) -> str:
@@ -26,7 +26,7 @@ def connect(cluster: Cluster) -> Stub:
 
 def open_cache(stub: Stub, instance_id: str, block_bytes: int, block_size: int = 16, **options: Any) -> Cache:
     # Workloads bring their own keys, so the tokens per block only weigh the hit rate.
-    return Cache(stub, instance_id, block_size, specs={"kv": block_bytes}, model=_MODEL, **options)
+    return Cache(stub, instance_id, block_size, specs={"kv": block_bytes}, model=MODEL, **options)
 
 
 @contextmanager

@@ -73,6 +73,11 @@ class Witness:
         now_s = time.monotonic()
         wait_for(lambda: self._success_began_s > now_s or self._probing.done(), "a write and a read to succeed")
 
+    def locate_again(self) -> None:
+        """Blocks move between pools, so ask where they are now."""
+        for key in list(self._nodes_by_key):
+            self._nodes_by_key[key] = self._node_of(key)
+
     def audit(self, emptied_node_ids: Collection[str] = ()) -> int:
         """Return how many acknowledged blocks are gone, apart from those that the emptied nodes may have held.
 

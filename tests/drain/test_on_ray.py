@@ -15,7 +15,8 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 import kvcluster
 from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads.content import Content
-from kvcluster._workloads.replay.chat import generate_chats
+from kvcluster._workloads.fleet.chat import generate_chats
+from kvcluster._workloads.fleet.engine import Shape
 from kvcluster._workloads.replay.load import Load
 from kvcluster._workloads.testbed import connect, open_cache, unique_name, wait_until_whole
 from tests.ray.support import wait_for
@@ -75,7 +76,8 @@ def test_draining_the_leaders_node_under_a_replay_loses_nothing(local_ray, clust
             yield from dealt[-320:]
             time.sleep(0.1)
 
-    load = Load(connect(cluster), "replay", BLOCK_BYTES, node_ids, node_ids[0], requests[0].block_size)
+    shape = Shape("replay", requests[0].block_size, 1, BLOCK_BYTES)
+    load = Load(connect(cluster), shape, len(node_ids), node_ids, None, node_ids[0])
     with closing(load), ThreadPoolExecutor(1) as executor:
         load.wait_until_ready()
         serving = executor.submit(load.run, workload(), stop, lambda: None)

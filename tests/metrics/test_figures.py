@@ -12,7 +12,7 @@ from kvcluster._cli.printing import print_status
 from kvcluster._core.settings.config import GroupConfig
 from kvcluster._core.settings.sizes import format_size
 from kvcluster._core.status import CurvePoint
-from kvcluster._workloads.replay.chat import generate_chats
+from kvcluster._workloads.fleet.chat import generate_chats
 from tests.events.support import BLOCK_BYTES, PublishedCluster, get, put, total
 from tests.harness import blocks_for, wait_until
 

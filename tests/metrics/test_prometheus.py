@@ -17,7 +17,7 @@ import ray
 
 import kvcluster
 from kvcluster._ray.private_ray.local import LocalRay
-from kvcluster._workloads.replay.chat import generate_chats
+from kvcluster._workloads.fleet.chat import generate_chats
 from kvcluster._workloads.replay.options import ReplayOptions
 from kvcluster._workloads.replay.run import Replay
 from tests.events.support import fetch, take_until

@@ -24,7 +24,7 @@ from kvcluster._ray.lifecycle.cluster import bring_up, take_down
 from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._ray.upgrade import upgrade
 from kvcluster._ray.upgrade.changes import RequestedSettings
-from kvcluster._workloads.replay.chat import generate_chats
+from kvcluster._workloads.fleet.chat import generate_chats
 from kvcluster._workloads.replay.worker import Worker
 from tests.harness import MODEL, blocks_for
 from tests.ray.support import serving, shm_folder, wait_for

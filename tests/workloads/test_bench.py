@@ -1,15 +1,30 @@
+import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
 from kvcluster import KVClusterError
 from kvcluster._workloads.bench import peers
-from kvcluster._workloads.bench.options import Section
-from kvcluster._workloads.bench.rows import Results, Unavailable, bounded, compared, median_rate, median_time
+from kvcluster._workloads.bench.options import BenchOptions, Section
+from kvcluster._workloads.bench.rows import (
+    ENGINES,
+    PERCENT,
+    Figure,
+    Results,
+    Unavailable,
+    bounded,
+    compared,
+    median_rate,
+    median_time,
+    reaching,
+)
 from kvcluster._workloads.bench.stores import WorkingSet, warm_blocks
 from kvcluster._workloads.bench.timing import interleave
 from kvcluster._workloads.network import namespace_command
+from kvcluster._workloads.processes import cpu_time_s
 
 PARTITION = """
 import os, socket, sys
@@ -41,6 +56,30 @@ def test_a_ratio_is_kvcluster_s_speed_over_the_reference_s():
     assert (by_time.ratio, by_time.verdict) == (pytest.approx(4), "met")
     assert (by_rate.ratio, by_rate.verdict) == (0.5, "missed")
     assert [bounded("w", by_time.measured, limit).verdict for limit in (1, 3, None)] == ["missed", "met", None]
+
+
+def test_more_engines_and_higher_rates_are_better_and_nothing_is_divided_by_zero():
+    def figure(value, unit):
+        return Figure(value=value, unit=unit)
+
+    assert compared("w", figure(120, ENGINES), figure(10, ENGINES), 10).verdict == "met"
+    assert compared("w", figure(48, PERCENT), figure(50, PERCENT), 0.97).verdict == "missed"
+    assert compared("w", figure(0, PERCENT), figure(0, PERCENT), 0.97).ratio is None
+    assert [reaching("w", figure(value, PERCENT), 80).verdict for value in (79.9, 80)] == ["missed", "met"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"traces": [Path("nowhere")]}, "does not exist"), ({"traces": [Path()], "only": [Section.LOAD]}, "leaves out")],
+)
+def test_a_trace_that_cannot_be_used_is_refused_at_once(options, cause):
+    with pytest.raises(ValueError, match=f"--trace .*{cause}"):
+        BenchOptions(**options)
+
+
+def test_a_process_s_cpu_time_is_read_from_outside():
+    before_s = time.process_time()
+    assert before_s <= cpu_time_s(os.getpid()) <= time.process_time()
 
 
 def test_a_missing_peer_is_a_skipped_row_that_keeps_the_table_whole():
@@ -96,5 +135,7 @@ def test_a_partition_is_silent_and_heals():
 def test_every_section_is_measured_and_no_write_is_lost(command):
     rows = command.json("bench", "--quick")["rows"]
     assert {row["section"] for row in rows if row["measured"]} == set(Section)
-    assert [row["measured"]["value"] for row in rows if "lost" in row["work"]] == [0, 0]
+    assert [row["measured"]["value"] for row in rows if "writes lost" in row["work"]] == [0, 0]
+    (calls,) = (row["measured"]["value"] for row in rows if "Calls to the leader" in row["work"])
+    assert 0 < calls < 7
     command.assert_no_process_is_left()

@@ -2,11 +2,9 @@
 
 from contextlib import closing
 
-import numpy as np
 import pytest
 
 import kvcluster
-from kvcluster._optimizer.traces import Request
 from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads import witness
 from kvcluster._workloads.bench.options import BenchOptions, Section
@@ -17,7 +15,6 @@ from kvcluster._workloads.replay.leaks import count_leaked_bytes
 from kvcluster._workloads.replay.options import ReplayOptions
 from kvcluster._workloads.replay.private import PrivateCluster
 from kvcluster._workloads.replay.run import run_replay
-from kvcluster._workloads.replay.worker import Worker
 from kvcluster._workloads.testbed import connect, open_cache, temporary_instance, unique_name
 
 pytestmark = pytest.mark.ray
@@ -29,7 +26,7 @@ def private():
         LocalRay() as ray,
         kvcluster.start(name=unique_name("checks"), memory_bytes=4 << 20, groups=witness.GROUPS) as cluster,
     ):
-        yield PrivateCluster(ray, cluster, 1, ray.node_ids[0])
+        yield PrivateCluster(ray, cluster, ray.node_ids)
 
 
 @pytest.fixture
@@ -39,27 +36,6 @@ def stub(private):
 
 def instance_ids(private):
     return {instance.instance_id for instance in private.cluster.status().instances}
-
-
-def test_a_worker_counts_wrong_blocks(private, stub):
-    keys = numbered_keys(0, 8)
-    blocks = Content(100).of(keys)
-    blocks[3, 99] ^= 1
-    with temporary_instance(private.cluster, "test") as instance_id:
-        with closing(open_cache(stub, instance_id, 100)) as cache:
-            cache.put(keys[:6], blocks[:6])
-        with closing(Worker(stub, instance_id, 100, None)) as worker:
-            counts = worker.serve([Request(keys, 130, 16)]).counts
-    assert [counts[name] for name in ("wrong_blocks", "read_blocks", "stored_blocks", "hit_tokens")] == [1, 6, 2, 96]
-
-
-def test_a_worker_follows_separate_look_ups_and_writes(private, stub):
-    keys = numbered_keys(0, 8)
-    query = Request(keys, 128, 16, num_written=0)
-    steps = [query, Request(keys, 0, 16, is_query=False, num_written=5), query, Request(np.empty(0, np.int64), 3, 16)]
-    with temporary_instance(private.cluster, "test") as name, closing(Worker(stub, name, 64, None)) as worker:
-        counts = worker.serve(steps).counts
-    assert [counts[name] for name in ("requests", "read_blocks", "stored_blocks", "input_tokens")] == [3, 5, 5, 259]
 
 
 @pytest.mark.parametrize("was_node_emptied", [False, True])

@@ -6,9 +6,9 @@ from collections import OrderedDict
 
 import pytest
 
+from kvcluster._workloads.fleet.chat import generate_chats
 from kvcluster._workloads.network import namespace_command
 from kvcluster._workloads.processes import wait_for
-from kvcluster._workloads.replay.chat import generate_chats
 
 
 def lru_hit_rate(requests, capacity_blocks):
@@ -34,12 +34,16 @@ def test_a_trace_on_two_nodes_hits_like_one_lru_cache(command, tmp_path):
             print(json.dumps(line), file=trace)
     whole_blocks = [request._replace(num_tokens=len(request.keys) * request.block_size) for request in requests]
 
-    sizes = ("--capacity-blocks", 3000, "--block-bytes", 1000)
-    report = command.json("replay", trace.name, "--nodes", 2, "--policy", "lru", *sizes)
+    sizes = ("--capacity-blocks", 3000, "--block-bytes", 999)
+    report = command.json(
+        "replay", trace.name, "--nodes", 2, "--policy", "lru", *sizes, "--ranks", 2, "--routing", "sticky"
+    )
 
     assert (report["requests"], report["wrong_blocks"], report["capacity_blocks"]) == (1500, 0, 3000)
     assert report["hit_rate"] == pytest.approx(lru_hit_rate(whole_blocks, 3000), abs=0.01)
     assert report["mapped_bytes"] > 0 and report["streamed_bytes"] > 0
+    assert (report["ranks"], report["block_bytes"], report["routing"]) == (2, 1000, "sticky")
+    assert 0.5 < report["local_read_share"] < 1
     command.assert_no_process_is_left()
 
 
@@ -48,7 +52,8 @@ def test_chaos_breaks_no_promise(command):
     faults = ["kill-leader", "kill-client", "stop-pool", "replace-node"]
     if os.geteuid() == 0 and namespace_command() and shutil.which("nft"):
         faults += ["partition-leader", "partition-pool"]
-    report = command.json("replay", "--chaos", "--nodes", 2, *(f"--fault={fault}" for fault in faults))
+    fleet = ("--nodes", 2, "--ranks", 2, "--routing", "random")
+    report = command.json("replay", "--chaos", *fleet, *(f"--fault={fault}" for fault in faults))
 
     assert sorted(fault["kind"] for fault in report["faults"]) == sorted(faults)
     assert [report[name] for name in ("wrong_blocks", "lost_blocks", "revived_blocks", "leaked_bytes")] == [0] * 4

@@ -8,11 +8,12 @@ import ray
 from kvcluster import KVClusterError
 from kvcluster._optimizer.traces import Request
 from kvcluster._workloads.content import Content, numbered_keys
+from kvcluster._workloads.fleet.chat import generate_chats
+from kvcluster._workloads.fleet.requests import laps
+from kvcluster._workloads.fleet.tally import Timings
 from kvcluster._workloads.replay.chaos import plan
-from kvcluster._workloads.replay.chat import generate_chats
-from kvcluster._workloads.replay.load import _results, batches, laps
-from kvcluster._workloads.replay.options import Fault, ReplayOptions
-from kvcluster._workloads.replay.tally import Timings
+from kvcluster._workloads.replay.load import _results, batches
+from kvcluster._workloads.replay.options import Fault, ReplayOptions, Routing
 from kvcluster._workloads.testbed import arena_bytes, extent_bytes
 
 
@@ -96,6 +97,8 @@ def test_an_arena_holds_exactly_the_blocks_asked_for(num_blocks, block_bytes):
         ({"chaos": True, "only_faults": [Fault.REPLACE_NODE]}, "needs --nodes 2"),
         ({"only_faults": [Fault.KILL_POOL]}, "--fault needs --chaos"),
         ({"duration_s": float("nan")}, "--duration"),
+        ({"cluster": "prod", "routing": Routing.STICKY}, "--routing cannot"),
+        ({"num_ranks": 0}, "--ranks"),
         ({"block_bytes": 0}, "--block-bytes"),
         ({"capacity_blocks": 0}, "--capacity-blocks"),
         ({"disk_path": "somewhere"}, "--disk-path needs --disk-bytes"),

@@ -29,10 +29,14 @@ def bench(
         bool,
         typer.Option("--allow-open-ports", help="Run Mooncake even where its ports cannot be hidden from the network."),
     ] = False,
+    trace: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="A trace for the section fleet; repeatable. Default: generated chats."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure kvcluster beside Mooncake, Redis and the machine's limits, and print a Markdown table."""
-    options = BenchOptions(only or [], quick, cluster, disk_path, allow_open_ports)
+    options = BenchOptions(only or [], quick, cluster, disk_path, allow_open_ports, trace or [])
     with progress_bar() as show_progress:
         from kvcluster._workloads.bench.run import run_bench
 

@@ -11,7 +11,13 @@ from kvcluster._core.errors import KVClusterError
 from kvcluster._core.settings.config import Config
 from kvcluster._core.settings.durations import parse_duration
 from kvcluster._core.settings.sizes import parse_capacity, parse_size
-from kvcluster._workloads.replay.options import DEFAULT_CAPACITY_BLOCKS, DEFAULT_NUM_REQUESTS, Fault, ReplayOptions
+from kvcluster._workloads.replay.options import (
+    DEFAULT_CAPACITY_BLOCKS,
+    DEFAULT_NUM_REQUESTS,
+    Fault,
+    ReplayOptions,
+    Routing,
+)
 
 _PRIVATE = "Private cluster"
 
@@ -28,6 +34,7 @@ def replay(
     ] = None,
     block_bytes: Annotated[str, _option("The size of a block. Default: 4KiB.", "SIZE")] = "4KiB",
     workers: Annotated[int, _option("Worker actors. Default: 1, which keeps the trace's order.", "N")] = 1,
+    ranks: Annotated[int, _option("Ranks of each engine, which share a block's bytes. Default: 1.", "N")] = 1,
     requests: Annotated[
         int | None, _option(f"Use only this many requests. Default: all, or {DEFAULT_NUM_REQUESTS} generated.", "N")
     ] = None,
@@ -42,6 +49,10 @@ def replay(
     ] = None,
     policy: Annotated[str | None, _option(f"Eviction policy. Default: {Config().policy}.", "NAME", _PRIVATE)] = None,
     nodes: Annotated[int | None, _option("Local Ray nodes, with TCP between them. Default: 1.", "N", _PRIVATE)] = None,
+    routing: Annotated[
+        Routing | None,
+        _option("Deal requests to an engine on each node: sticky, by conversation, or random.", "KIND", _PRIVATE),
+    ] = None,
     disk_bytes: Annotated[str | None, _option("Give each pool a disk tier of this size.", "SIZE", _PRIVATE)] = None,
     disk_path: Annotated[Path | None, _option("Where to make the disk tier's folder.", "FOLDER", _PRIVATE)] = None,
     chaos: Annotated[
@@ -57,12 +68,14 @@ def replay(
         cluster=cluster,
         block_bytes=read_flag("--block-bytes", parse_size, block_bytes),
         num_workers=workers,
+        num_ranks=ranks,
         num_requests=requests,
         duration_s=None if duration is None else read_flag("--duration", parse_duration, duration),
         seed=seed,
         capacity_blocks=capacity_blocks,
         policy=policy,
         num_nodes=nodes,
+        routing=routing,
         disk_path=disk_path,
         disk_bytes=None if disk_bytes is None else read_flag("--disk-bytes", parse_capacity, disk_bytes),
         chaos=chaos,

@@ -1,6 +1,6 @@
 """The clusters and peers that sections measure. Each is started on first use, and shared by later sections."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ import numpy as np
 
 import kvcluster
 from kvcluster import Cluster, Config, QueryType, Status
+from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._core.settings.sizes import format_size
 from kvcluster._core.types import Int64Array
 from kvcluster._ray.private_ray.local import LocalRay
@@ -32,6 +33,8 @@ from kvcluster._workloads.testbed import extent_bytes, serving_pools, unique_nam
 
 T = TypeVar("T")
 
+_INDEX_GROUP = "bench-index"
+_NODE_ID_LABEL = "ray.io/node-id"
 _SPARE_BYTES = 16 << 20
 _COUNT_BLOCKS = 1 << 16
 _CHAINS_PER_PEER_CALL = 16
@@ -40,18 +43,22 @@ _CHAINS_PER_PEER_CALL = 16
 class IndexedCluster:
     """A cluster with an instance of `num_blocks` tiny blocks, which are there to make its index large."""
 
-    def __init__(self, stack: ExitStack, cluster: Cluster, num_blocks: int) -> None:
+    def __init__(
+        self, stack: ExitStack, cluster: Cluster, num_blocks: int, node_ids: Sequence[str | None], group: str
+    ) -> None:
+        """Each of the nodes writes an equal share of the blocks."""
         self.cluster = cluster
         self.num_blocks = num_blocks
-        self.store = stack.enter_context(kvcluster_store(cluster, INDEX_BLOCK_BYTES))
+        self.node_ids = node_ids
+        self.store = stack.enter_context(kvcluster_store(cluster, INDEX_BLOCK_BYTES, node_ids, group=group))
         self.stub = self.store.stub
 
     def fill(self) -> None:
         """Write whichever of the blocks are missing."""
         if self.count_missing():
-            blocks = warm_blocks(INDEX_BLOCK_BYTES)
+            blocks, caches = warm_blocks(INDEX_BLOCK_BYTES), self.store.caches
             for number in range(self.num_blocks // CHAIN_BLOCKS):
-                require(not self.store.cache.put(chain(number), blocks).num_failed, "kvcluster's put")
+                require(not caches[number % len(caches)].put(chain(number), blocks).num_failed, "kvcluster's put")
             require(not self.count_missing(), "filling the index")
 
     def count_missing(self) -> int:
@@ -78,7 +85,7 @@ class IndexedCluster:
         return duration_s + (timed(list, locations)[0] if build_uris else 0.0)
 
     def wait_until_whole(self) -> Status:
-        return wait_until_whole(self.cluster, num_pools=1)
+        return wait_until_whole(self.cluster, len(self.node_ids))
 
 
 class Rig:
@@ -88,12 +95,17 @@ class Rig:
         # Whether this process is in a network namespace that was made for it.
         self.owns_network = owns_network
         self.announce = announce
+        self._nodes = ExitStack()
         self._clusters = ExitStack()
         self._peers = ExitStack()
 
     def close(self) -> None:
-        with self._clusters:
+        with self._nodes, self._clusters:
             self.close_peers()
+
+    def close_clusters(self) -> None:
+        """For good: `base` and `large` do not start again."""
+        self._clusters.close()
 
     def close_peers(self) -> None:
         self._peers.close()
@@ -102,32 +114,53 @@ class Rig:
         if self.options.cluster is not None:
             raise Unavailable("needs a private cluster, and --cluster was given")
 
-    def start_cluster(self, **settings: Any) -> Cluster:
+    def start_cluster(self, num_nodes: int = 1, **settings: Any) -> Cluster:
+        """A cluster with a pool on each of Ray's nodes, which become as many as this, or only on the head."""
         self.need_private_cluster()
-        _ = self._ray
-        return kvcluster.start(Config(name=unique_name("bench"), groups=witness.GROUPS, **settings))
+        for _ in range(num_nodes - len(self._ray.node_ids)):
+            self._ray.add_node()
+        if num_nodes == 1:
+            settings["node_selector"] = {_NODE_ID_LABEL: self.own_node_id}
+        cluster = kvcluster.start(Config(name=unique_name("bench"), groups=witness.GROUPS, **settings))
+        try:
+            wait_until_whole(cluster, num_nodes)
+        except BaseException:
+            cluster.down()
+            raise
+        return cluster
+
+    @property
+    def own_node_id(self) -> str | None:
+        """The node of a client that works on one node. On a cluster of the user's, that is this machine's."""
+        return self._ray.node_ids[0] if self.options.cluster is None else None
 
     @cached_property
     def base(self) -> IndexedCluster:
-        """The cluster that most rows measure, filled, and with room for a working set."""
+        """The cluster that most rows measure. Each pool has room for a working set, and nothing evicts the index."""
         num_blocks = self.sizes.num_blocks
         if self.options.cluster is None:
-            cluster = self._clusters.enter_context(self.start_cluster(memory_bytes=self._store_bytes))
+            indexed = self._start_indexed(num_blocks, self.sizes.working_set_bytes + _SPARE_BYTES, _INDEX_GROUP)
         else:
             cluster = kvcluster.attach(self.options.cluster)
             self._clusters.enter_context(interruptible())
             self._check_room(cluster.status())
+            indexed = IndexedCluster(self._clusters, cluster, num_blocks, [None], DEFAULT_GROUP)
         self.announce(f"Indexing {count_text(num_blocks)} blocks in kvcluster")
-        indexed = IndexedCluster(self._clusters, cluster, num_blocks)
         indexed.fill()
         return indexed
 
     @cached_property
     def large(self) -> IndexedCluster:
         """The cluster for the rows at scale. It starts empty, because one of them watches it grow."""
-        num_blocks = self.sizes.num_blocks_at_scale
-        cluster = self.start_cluster(memory_bytes=num_blocks * INDEX_BLOCK_BYTES + witness.QUOTA_BYTES)
-        return IndexedCluster(self._clusters, self._clusters.enter_context(cluster), num_blocks)
+        return self._start_indexed(self.sizes.num_blocks_at_scale, witness.QUOTA_BYTES, DEFAULT_GROUP)
+
+    def _start_indexed(self, num_blocks: int, room_bytes: int, group: str) -> IndexedCluster:
+        num_nodes, index_bytes = self.sizes.num_nodes, num_blocks * INDEX_BLOCK_BYTES
+        cluster = self.start_cluster(num_nodes, memory_bytes=index_bytes // num_nodes + room_bytes)
+        self._clusters.enter_context(cluster)
+        if group != DEFAULT_GROUP:
+            cluster.set_group(group, quota_bytes=index_bytes)
+        return IndexedCluster(self._clusters, cluster, num_blocks, self._ray.node_ids, group)
 
     @cached_property
     def mooncake(self) -> tuple[MooncakeStore, MooncakeStore] | Unavailable:
@@ -142,8 +175,8 @@ class Rig:
     @cached_property
     def _ray(self) -> LocalRay:
         self.announce("Starting Ray")
-        ray = self._clusters.enter_context(LocalRay())
-        self._clusters.enter_context(interruptible())
+        ray = self._nodes.enter_context(LocalRay())
+        self._nodes.enter_context(interruptible())
         return ray
 
     @property

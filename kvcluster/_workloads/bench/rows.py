@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 Verdict = Literal["met", "missed", "skipped", "failed"]
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6}
-_RATE, RATE_OF_CALLS = "GB/s", "calls/s"
+_RATE, RATE_OF_CALLS, PERCENT, ENGINES = _MORE_IS_BETTER = "GB/s", "calls/s", "%", "engines"
 
 
 class Unavailable(Exception):
@@ -27,7 +27,7 @@ class Figure(BaseModel):
 
     def __str__(self) -> str:
         number = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
-        return f"{number}{self.unit}" if self.unit == "x" else f"{number} {self.unit}"
+        return f"{number}{self.unit}" if self.unit in ("x", PERCENT) else f"{number} {self.unit}"
 
 
 def median_time(name: str, durations_s: Sequence[float], unit: str = "us") -> Figure:
@@ -72,8 +72,11 @@ def compared(work: str, measured: Figure, reference: Figure | Unavailable, at_le
         row.verdict, row.note = "skipped", str(reference)
         return row
     assert measured.unit == reference.unit
-    row.reference, is_rate = reference, measured.unit in (_RATE, RATE_OF_CALLS)
-    row.ratio = measured.value / reference.value if is_rate else reference.value / measured.value
+    row.reference = reference
+    better, worse = (measured, reference) if measured.unit in _MORE_IS_BETTER else (reference, measured)
+    if not worse.value:
+        return row
+    row.ratio = better.value / worse.value
     if at_least is not None:
         row.verdict = "met" if row.ratio >= at_least else "missed"
     return row
@@ -85,6 +88,12 @@ def bounded(work: str, measured: Figure, at_most: float | None, reference: Figur
         row.target = f"at most {Figure(value=at_most, unit=measured.unit)}"
         row.verdict = "met" if measured.value <= at_most else "missed"
     return row
+
+
+def reaching(work: str, measured: Figure, at_least: float, reference: Figure | None = None) -> Row:
+    target = f"at least {Figure(value=at_least, unit=measured.unit)}"
+    verdict: Verdict = "met" if measured.value >= at_least else "missed"
+    return Row(work=work, measured=measured, reference=reference, target=target, verdict=verdict)
 
 
 def count_text(count: int) -> str:

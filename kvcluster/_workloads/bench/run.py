@@ -30,7 +30,7 @@ _LOG_TAIL_BYTES = 4096
 
 
 def run_bench(options: BenchOptions, on_progress: Callable[[str, float | None], None]) -> Results:
-    results = Results(machine=_describe_machine(), versions=_versions(), quick=options.quick)
+    results = empty_results(options)
     # A cluster of the user's cannot be reached from another network.
     prefix = namespace_command() if options.cluster is None else []
     with interruptible(), _child(prefix) as pipe, suppress(EOFError, ConnectionError):
@@ -44,6 +44,10 @@ def run_bench(options: BenchOptions, on_progress: Callable[[str, float | None], 
             else:
                 on_progress(message, fraction)
     return results
+
+
+def empty_results(options: BenchOptions) -> Results:
+    return Results(machine=_describe_machine(), versions=_versions(), quick=options.quick)
 
 
 @contextmanager

@@ -15,7 +15,9 @@ from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Row, Unavailable
 from kvcluster._workloads.bench.suite.disk import measure_disk
 from kvcluster._workloads.bench.suite.failover import measure_failover
+from kvcluster._workloads.bench.suite.fleet import measure_fleet
 from kvcluster._workloads.bench.suite.gateway import measure_gateway
+from kvcluster._workloads.bench.suite.limits import measure_limits
 from kvcluster._workloads.bench.suite.load import measure_load
 from kvcluster._workloads.bench.suite.lookups import measure_lookups
 from kvcluster._workloads.bench.suite.reshard import measure_reshard
@@ -34,6 +36,7 @@ _WITH_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
     Section.LOAD: measure_load,
 }
 _WITHOUT_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
+    Section.LIMITS: measure_limits,
     Section.SCALE: measure_scale,
     Section.FAILOVER: measure_failover,
     Section.DISK: measure_disk,
@@ -41,6 +44,7 @@ _WITHOUT_PEERS: dict[Section, Callable[[Rig], Iterator[Row]]] = {
     Section.TREE: measure_tree,
     Section.RESHARD: measure_reshard,
     Section.SHIFT: measure_shift,
+    Section.FLEET: measure_fleet,
 }
 
 

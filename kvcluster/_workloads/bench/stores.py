@@ -3,8 +3,8 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -60,13 +60,16 @@ class Store(Protocol):
 
 
 class KVClusterStore:
-    def __init__(self, stub: Stub, instance_id: str, cache: Cache) -> None:
+    """Its puts go through each of the caches in turn, and its gets through the first."""
+
+    def __init__(self, stub: Stub, instance_id: str, *caches: Cache) -> None:
         self.stub = stub
         self.instance_id = instance_id
-        self.cache = cache
+        self.caches, self.cache = caches, caches[0]
+        self._writers = itertools.cycle(caches)
 
     def put(self, keys: Int64Array, blocks: Blocks) -> float:
-        duration_s, result = timed(self.cache.put, keys, blocks)
+        duration_s, result = timed(next(self._writers).put, keys, blocks)
         require(result.num_stored == len(keys), "kvcluster's put")
         return duration_s
 
@@ -80,13 +83,16 @@ class KVClusterStore:
 
 
 @contextmanager
-def kvcluster_store(cluster: Cluster, block_bytes: int, **cache_options: Any) -> Iterator[KVClusterStore]:
+def kvcluster_store(
+    cluster: Cluster, block_bytes: int, node_ids: Sequence[str | None] = (None,), **cache_options: Any
+) -> Iterator[KVClusterStore]:
     stub = connect(cluster)
-    with (
-        temporary_instance(cluster, "bench") as instance_id,
-        closing(open_cache(stub, instance_id, block_bytes, **cache_options)) as cache,
-    ):
-        yield KVClusterStore(stub, instance_id, cache)
+    with temporary_instance(cluster, "bench") as instance_id, ExitStack() as stack:
+        caches = [
+            stack.enter_context(open_cache(stub, instance_id, block_bytes, node_id=node_id, **cache_options))
+            for node_id in node_ids
+        ]
+        yield KVClusterStore(stub, instance_id, *caches)
 
 
 class WorkingSet:

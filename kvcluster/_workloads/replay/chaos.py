@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,7 +116,12 @@ class Chaos:
         pool = _pick(step, [each for each in serving_pools(status) if each.node_id != self._private.head_node_id])
         data_paths = [] if step.fault == Fault.RESTART_NODE else self._data_paths(pool)
         drained = self._private.cluster.drain(pool.node_id) if step.fault == Fault.DRAIN_NODE else None
-        self._private.ray.kill_node(pool.node_id)
+        with ExitStack() as stack:
+            if step.fault == Fault.REPLACE_NODE:
+                # No block can move to a stopped pool, so the witness learns of all that go with the node.
+                stack.enter_context(stopped(pool.pid))
+                self.witness.locate_again()
+            self._private.ray.kill_node(pool.node_id)
         for path in data_paths:
             if path.is_dir():
                 shutil.rmtree(path)
@@ -123,7 +129,8 @@ class Chaos:
                 path.unlink(missing_ok=True)
         self._emptied_node_ids = [pool.node_id] if step.fault == Fault.REPLACE_NODE else []
         time.sleep(step.stop_s)
-        self._private.ray.add_node()
+        node_ids = self._private.node_ids
+        node_ids[node_ids.index(pool.node_id)] = self._private.ray.add_node()
         fate = f"{drained.num_moved} blocks moved" if drained else "data deleted" if data_paths else "data kept"
         return f"node {pool.node_id[:8]} away for {step.stop_s:.1f} s, {fate}"
 

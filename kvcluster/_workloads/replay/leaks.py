@@ -1,6 +1,6 @@
 """Whether a cluster that has been through faults still has all of its capacity."""
 
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from kvcluster import Stub
@@ -30,18 +30,25 @@ def count_leaked_bytes(private: PrivateCluster, stub: Stub, block_bytes: int, ti
 
 
 def _unusable_bytes(private: PrivateCluster, stub: Stub, block_bytes: int) -> int:
-    """The cluster's own accounts could be wrong, so fill all of its memory and read it back."""
+    """The cluster's own accounts could be wrong, so fill all of its memory and read it back.
+
+    Each node writes and reads its own share. Nothing is then moved or copied, which would take room of its own.
+    """
     extent = extent_bytes(block_bytes, private.cluster.config.memory_bytes)
-    num_blocks = private.num_nodes * (private.cluster.config.memory_bytes // extent)
+    per_node = private.cluster.config.memory_bytes // extent
     per_call = max(1, min(_MAX_CALL_BLOCKS, _MAX_CALL_BYTES // block_bytes))
-    chains = [numbered_keys(first, min(per_call, num_blocks - first)) for first in range(0, num_blocks, per_call)]
-    content = Content(block_bytes)
+    content, instance_id = Content(block_bytes), unique_name("fill")
     num_good = 0
-    with closing(open_cache(stub, unique_name("fill"), block_bytes)) as cache:
-        for keys in chains:
-            cache.put(keys, content.of(keys))
-        for keys in chains:
+    with ExitStack() as stack:
+        chains = []
+        for number, node_id in enumerate(private.node_ids):
+            cache = stack.enter_context(open_cache(stub, instance_id, block_bytes, node_id=node_id))
+            for first in range(0, per_node, per_call):
+                keys = numbered_keys(number * per_node + first, min(per_call, per_node - first))
+                cache.put(keys, content.of(keys))
+                chains.append((cache, keys))
+        for cache, keys in chains:
             out = content.blank(len(keys))
             num_read = cache.get(keys, out)
             num_good += num_read - content.count_wrong(keys[:num_read], out[:num_read])
-    return (num_blocks - num_good) * extent
+    return (len(private.node_ids) * per_node - num_good) * extent

@@ -1,6 +1,5 @@
 """Deals requests to worker actors."""
 
-import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -8,12 +7,13 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from xxhash import xxh3_64_intdigest
 
 from kvcluster import KVClusterError, Stub
 from kvcluster._optimizer.traces import Request
 from kvcluster._ray.actors.roster import describe_error, on_node
-from kvcluster._workloads.replay.tally import Tally
+from kvcluster._workloads.fleet.engine import Shape
+from kvcluster._workloads.fleet.routing import Router
+from kvcluster._workloads.fleet.tally import Tally
 from kvcluster._workloads.replay.worker import Worker
 
 # A batch ends at whichever comes first. Both keep it well under a second, so that progress shows and stopping is quick.
@@ -22,14 +22,6 @@ _BATCH_BYTES = 256 << 20
 _POLL_S = 0.1
 _START_TIMEOUT_S = 120.0
 _CLOSE_TIMEOUT_S = 5.0
-
-
-def laps(requests: Sequence[Request], *, forever: bool) -> Iterator[Request]:
-    """Give each of the trace's instances, in each lap, keys of its own. Every lap is then as cold as the first."""
-    for lap in itertools.count() if forever else range(1):
-        for request in requests:
-            salt = xxh3_64_intdigest(request.instance_id.encode(errors="surrogatepass"), lap) >> 1
-            yield request._replace(keys=request.keys ^ salt)
 
 
 def batches(requests: Iterable[Request], block_bytes: int) -> Iterator[list[Request]]:
@@ -57,38 +49,44 @@ class Load:
     def __init__(
         self,
         stub: Stub,
-        instance_id: str,
-        block_bytes: int,
+        shape: Shape,
+        num_workers: int,
         node_ids: Sequence[str | None],
+        router: Router | None,
         host_node_id: str | None,
-        block_size: int,
     ) -> None:
-        """Start a worker for each of `node_ids`, which takes that node's pool for its own."""
+        """With a router, every worker has an engine on each of `node_ids`. Otherwise it has one, on a node of its own.
+
+        `node_ids` is read again for each batch, so an engine follows its node's replacement.
+        """
         self.tally = Tally()
-        self._block_bytes = block_bytes
-        self._workers = [
-            start_actor(Worker, stub, instance_id, block_bytes, node_id, block_size, host_node_id=host_node_id)
-            for node_id in node_ids
-        ]
+        self._block_bytes = shape.block_bytes
+        self._node_ids, self._router = node_ids, router
+        self._workers = [start_actor(Worker, stub, shape, host_node_id=host_node_id) for _ in range(num_workers)]
 
     def wait_until_ready(self) -> None:
-        _results([worker.serve.remote([]) for worker in self._workers], _START_TIMEOUT_S)
+        _results([self._send(*worker, []) for worker in enumerate(self._workers)], _START_TIMEOUT_S)
 
     def run(self, requests: Iterable[Request], stop: threading.Event, on_progress: Callable[[], None]) -> None:
         """Serve until the requests run out or `stop` is set. `on_progress` is called often, in a stall too."""
         waiting = batches(requests, self._block_bytes)
-        idle = list(self._workers)
-        busy: dict[Any, Any] = {}
+        idle = list(enumerate(self._workers))
+        busy: dict[Any, tuple[int, Any]] = {}
         while True:
             while idle and not stop.is_set() and (batch := next(waiting, None)):
                 worker = idle.pop()
-                busy[worker.serve.remote(batch)] = worker
+                busy[self._send(*worker, batch)] = worker
             if not busy:
                 return
             for reference in ray.wait(list(busy), timeout=_POLL_S)[0]:
                 self.tally.add(*_results([reference], _START_TIMEOUT_S))
                 idle.append(busy.pop(reference))
             on_progress()
+
+    def _send(self, number: int, worker: Any, batch: list[Request]) -> Any:
+        if self._router is None:
+            return worker.serve.remote([self._node_ids[number % len(self._node_ids)]], [(0, each) for each in batch])
+        return worker.serve.remote(list(self._node_ids), [(self._router.route(each.keys), each) for each in batch])
 
     def close(self) -> None:
         """End the workers. One that is still busy after a short wait is killed, which also ends `run`."""

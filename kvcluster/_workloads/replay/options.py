@@ -11,7 +11,13 @@ DEFAULT_CAPACITY_BLOCKS = 10_000
 DEFAULT_NUM_REQUESTS = 5_000
 MAX_NODES = 16
 MAX_WORKERS = 256
+MAX_RANKS = 64
 MAX_GENERATED_REQUESTS = 1_000_000
+
+
+class Routing(StrEnum):
+    STICKY = "sticky"
+    RANDOM = "random"
 
 
 class Fault(StrEnum):
@@ -46,12 +52,14 @@ class ReplayOptions:
     cluster: str | None = None
     block_bytes: int = 4096
     num_workers: int = 1
+    num_ranks: int = 1
     num_requests: int | None = None
     duration_s: float | None = None
     seed: int = 0
     capacity_blocks: int | None = None
     policy: str | None = None
     num_nodes: int | None = None
+    routing: Routing | None = None
     disk_path: Path | None = None
     disk_bytes: int | None = None
     chaos: bool = False
@@ -60,10 +68,11 @@ class ReplayOptions:
     def __post_init__(self) -> None:
         _check_range("--block-bytes", self.block_bytes, 1, limits.MAX_SPEC_BYTES)
         _check_range("--workers", self.num_workers, 1, MAX_WORKERS)
+        _check_range("--ranks", self.num_ranks, 1, MAX_RANKS)
         _check_range("--nodes", self.num_nodes, 1, MAX_NODES)
         _check_range("--requests", self.num_requests, 1, 1 << 40 if self.trace else MAX_GENERATED_REQUESTS)
         _check_range("--capacity-blocks", self.capacity_blocks, 1, 1 << 29)
-        _check_range("--disk-bytes", self.disk_bytes, self.block_bytes, 1 << 50)
+        _check_range("--disk-bytes", self.disk_bytes, self.num_ranks * self.part_bytes, 1 << 50)
         _check_range("--seed", self.seed, 0, (1 << 63) - 1)
         if self.duration_s is not None and not 0 < self.duration_s < math.inf:
             raise ValueError(f"--duration must be a positive number of seconds, got {self.duration_s:g}")
@@ -76,6 +85,11 @@ class ReplayOptions:
                 raise ValueError(f"--fault {fault} needs --nodes 2 or more, because Ray's head node has to stay")
         if self.cluster is not None:
             self._check_leaves_cluster_alone()
+
+    @property
+    def part_bytes(self) -> int:
+        """Each rank's share of a block."""
+        return -(-self.block_bytes // self.num_ranks)
 
     @property
     def faults(self) -> list[Fault]:
@@ -92,6 +106,7 @@ class ReplayOptions:
             "--capacity-blocks": self.capacity_blocks,
             "--policy": self.policy,
             "--nodes": self.num_nodes,
+            "--routing": self.routing,
             "--disk-bytes": self.disk_bytes,
         }
         if given := [flag for flag, value in private_only.items() if value]:

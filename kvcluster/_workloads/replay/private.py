@@ -22,11 +22,15 @@ _MIN_ARENA_BYTES = 4096
 class PrivateCluster:
     ray: LocalRay
     cluster: Cluster
-    num_nodes: int
-    head_node_id: str
+    # The head comes first, and a node's replacement takes its place.
+    node_ids: list[str]
+
+    @property
+    def head_node_id(self) -> str:
+        return self.node_ids[0]
 
     def wait_until_whole(self) -> Status:
-        return wait_until_whole(self.cluster, self.num_nodes)
+        return wait_until_whole(self.cluster, len(self.node_ids))
 
 
 @contextmanager
@@ -44,14 +48,14 @@ def private_cluster(options: ReplayOptions) -> Iterator[PrivateCluster]:
         ray = stack.enter_context(LocalRay(num_nodes=num_nodes))
         stack.enter_context(interruptible())
         cluster = stack.enter_context(kvcluster.start(config))
-        private = PrivateCluster(ray, cluster, num_nodes, ray.node_ids[0])
+        private = PrivateCluster(ray, cluster, ray.node_ids)
         private.wait_until_whole()
         yield private
 
 
 def _settings(options: ReplayOptions, num_nodes: int) -> dict[str, Any]:
     blocks_per_pool = -(-(options.capacity_blocks or DEFAULT_CAPACITY_BLOCKS) // num_nodes)
-    memory_bytes = arena_bytes(blocks_per_pool, options.block_bytes)
+    memory_bytes = arena_bytes(blocks_per_pool * options.num_ranks, options.part_bytes)
     if memory_bytes < _MIN_ARENA_BYTES:
         raise ValueError(
             f"each pool would have {memory_bytes} bytes and needs {_MIN_ARENA_BYTES}: "

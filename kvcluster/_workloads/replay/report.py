@@ -29,6 +29,7 @@ class InjectedFault(BaseModel):
 class Report(BaseModel):
     requests: int
     hit_rate: float
+    local_read_share: float
     wrong_blocks: int
     read_blocks: int
     stored_blocks: int
@@ -46,6 +47,8 @@ class Report(BaseModel):
     block_bytes: int
     nodes: int
     workers: int
+    ranks: int
+    routing: str | None
     seed: int
     elections: int
     memory: list[MemorySample]
@@ -69,8 +72,10 @@ class Report(BaseModel):
         size = f"{self.capacity_blocks:,} blocks of {format_size(self.block_bytes)}"
         lines = [
             ("Cluster", f"{size}, policy {self.policy}, nodes {self.nodes}, workers {self.workers}"),
+            ("Engines", f"ranks {self.ranks}, routing {self.routing or 'none'}"),
             ("Requests", f"{self.requests:,} in {self.duration_s:.1f} s ({self.requests_per_s:,.0f} a second)"),
             ("Hit rate", f"{self.hit_rate:.2%} of input tokens"),
+            ("Local reads", f"{self.local_read_share:.1%} of the bytes read"),
             ("Read", f"{self.read_blocks:,} blocks, {self.wrong_blocks:,} wrong, {self.failed_reads:,} failed reads"),
             ("Written", f"{self.stored_blocks:,} blocks, {self.unstored_blocks:,} not stored"),
             ("Moved", f"{format_size(self.mapped_bytes)} by shared memory, {format_size(self.streamed_bytes)} by TCP"),

@@ -1,6 +1,5 @@
 """One replay, from starting or finding the cluster to the report."""
 
-import itertools
 import math
 import threading
 import time
@@ -11,20 +10,22 @@ from typing import Any
 
 import kvcluster
 from kvcluster import Cluster, KVClusterError, Status
-from kvcluster._core import limits
-from kvcluster._optimizer.traces import Request, read_trace
+from kvcluster._optimizer.traces import Request
 from kvcluster._ray.private_ray.loopback import show_ray_messages
 from kvcluster._workloads import network
+from kvcluster._workloads.fleet.chat import generate_chats
+from kvcluster._workloads.fleet.engine import Shape
+from kvcluster._workloads.fleet.requests import laps, read_requests
+from kvcluster._workloads.fleet.routing import RandomRouter, Router, StickyRouter
+from kvcluster._workloads.fleet.tally import Tally
 from kvcluster._workloads.processes import interruptible
 from kvcluster._workloads.replay.chaos import Chaos, plan
-from kvcluster._workloads.replay.chat import generate_chats
 from kvcluster._workloads.replay.leaks import count_leaked_bytes
-from kvcluster._workloads.replay.load import Load, laps
+from kvcluster._workloads.replay.load import Load
 from kvcluster._workloads.replay.memory import MemoryLog
-from kvcluster._workloads.replay.options import DEFAULT_NUM_REQUESTS, ReplayOptions
+from kvcluster._workloads.replay.options import DEFAULT_NUM_REQUESTS, ReplayOptions, Routing
 from kvcluster._workloads.replay.private import PrivateCluster, private_cluster
 from kvcluster._workloads.replay.report import Latency, Report
-from kvcluster._workloads.replay.tally import Tally
 from kvcluster._workloads.testbed import connect, extent_bytes, serving_pools, temporary_instance
 
 # Takes what is going on, and the finished fraction if that is known.
@@ -56,14 +57,7 @@ def run_replay(options: ReplayOptions, on_progress: OnProgress) -> Report:
 def _read_workload(options: ReplayOptions) -> list[Request]:
     if options.trace is None:
         return generate_chats(options.num_requests or DEFAULT_NUM_REQUESTS, options.seed)
-    requests = list(itertools.islice(read_trace(options.trace), options.num_requests))
-    for number, request in enumerate(requests, 1):
-        if len(request.keys) > limits.MAX_KEYS_PER_CALL:
-            raise ValueError(
-                f"{options.trace}: request {number} has {len(request.keys)} blocks, "
-                f"and the limit is {limits.MAX_KEYS_PER_CALL}"
-            )
-    return requests
+    return read_requests(options.trace, options.num_requests)
 
 
 class Replay:
@@ -78,7 +72,7 @@ class Replay:
         self._on_progress = on_progress
         self._stub = connect(cluster)
         self._first_status = cluster.status()
-        self._chaos = Chaos(private, self._stub, options.block_bytes) if private and options.chaos else None
+        self._chaos = Chaos(private, self._stub, options.part_bytes) if private and options.chaos else None
         self._memory = MemoryLog()
 
     def run(self, requests: Sequence[Request]) -> Report:
@@ -98,11 +92,17 @@ class Replay:
         return report
 
     def _start_workers(self, instance_id: str, block_size: int) -> Load:
+        options, private = self._options, self._private
+        shape = Shape(instance_id, block_size, options.num_ranks, options.part_bytes)
+        if private is None:
+            return Load(self._stub, shape, options.num_workers, [None], None, None)
+        router: Router | None = None
+        if options.routing is Routing.STICKY:
+            router = StickyRouter(len(private.node_ids))
+        elif options.routing is Routing.RANDOM:
+            router = RandomRouter(len(private.node_ids), options.seed)
         # Local nodes share one machine, so all workers can live on the head, where no fault reaches them.
-        own_nodes: Sequence[str | None] = self._private.ray.node_ids if self._private else [None]
-        node_ids = list(itertools.islice(itertools.cycle(own_nodes), self._options.num_workers))
-        host_node_id = self._private.head_node_id if self._private else None
-        return Load(self._stub, instance_id, self._options.block_bytes, node_ids, host_node_id, block_size)
+        return Load(self._stub, shape, options.num_workers, private.node_ids, router, private.head_node_id)
 
     def _drive(self, load: Load, requests: Sequence[Request]) -> float:
         options = self._options
@@ -136,7 +136,7 @@ class Replay:
 
     def _show_progress(self, load: Load, num_steps: int, elapsed_s: float) -> None:
         counts = load.tally.counts
-        text = f"{counts['requests']:,} requests, hit rate {counts['hit_tokens'] / max(1, counts['input_tokens']):.1%}"
+        text = f"{counts['requests']:,} requests, hit rate {load.tally.hit_rate:.1%}"
         fraction = counts["steps"] / num_steps
         if self._chaos:
             text += f", {len(self._chaos.history)} faults"
@@ -144,13 +144,15 @@ class Replay:
         self._on_progress(text, elapsed_s / self._options.duration_s if self._options.duration_s else fraction)
 
     def _report(self, tally: Tally, duration_s: float, status: Status) -> Report:
-        counts, timings, block_bytes = tally.counts, tally.timings, self._options.block_bytes
+        counts, timings, options = tally.counts, tally.timings, self._options
+        block_bytes = options.num_ranks * options.part_bytes
         sizes = [pool.memory_bytes for pool in serving_pools(self._first_status)]
         copied = ("requests", "wrong_blocks", "read_blocks", "stored_blocks", "unstored_blocks")
         same_counts: dict[str, Any] = {name: counts[name] for name in (*copied, "mapped_bytes", "streamed_bytes")}
         return Report(
             **same_counts,
-            hit_rate=round(counts["hit_tokens"] / max(1, counts["input_tokens"]), 6),
+            hit_rate=round(tally.hit_rate, 6),
+            local_read_share=round(tally.local_read_share, 6),
             failed_reads=counts["num_failed_reads"],
             client_faults=counts["num_faults"],
             duration_s=round(duration_s, 3),
@@ -169,11 +171,13 @@ class Replay:
                 for call, blocks in (("get", "read_blocks"), ("put", "stored_blocks"))
             },
             policy=status.policy,
-            capacity_blocks=sum(size // extent_bytes(block_bytes, size) for size in sizes),
+            capacity_blocks=sum(size // extent_bytes(options.part_bytes, size) // options.num_ranks for size in sizes),
             block_bytes=block_bytes,
             nodes=len(sizes),
-            workers=self._options.num_workers,
-            seed=self._options.seed,
+            workers=options.num_workers,
+            ranks=options.num_ranks,
+            routing=options.routing,
+            seed=options.seed,
             elections=status.leader.epoch - self._first_status.leader.epoch,
             memory=self._memory.samples,
         )
@@ -187,4 +191,4 @@ class Replay:
         report.witness_blocks = chaos.witness.num_checked
         report.lost_blocks = chaos.witness.num_lost
         report.revived_blocks = chaos.witness.num_revived
-        report.leaked_bytes = count_leaked_bytes(private, self._stub, self._options.block_bytes)
+        report.leaked_bytes = count_leaked_bytes(private, self._stub, self._options.part_bytes)

@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, closing, contextmanager
 
 from kvcluster import KVClusterError
 from kvcluster._workloads import network
+from kvcluster._workloads.bench.full import ballast
 from kvcluster._workloads.bench.rig import IndexedCluster, Rig
 from kvcluster._workloads.bench.rows import Figure, Row, bounded, count_text, median_time
 from kvcluster._workloads.bench.stores import CHAIN_BLOCKS, chain
 from kvcluster._workloads.bench.timing import require
 from kvcluster._workloads.processes import kill, stopped, wait_for
 from kvcluster._workloads.testbed import serving_pools
-from kvcluster._workloads.witness import Witness
+from kvcluster._workloads.witness import QUOTA_BYTES, Witness
 
 # Takes the leader's pid. The fault lasts until the context ends.
 Disturbance = Callable[[int], AbstractContextManager[None]]
@@ -28,24 +29,27 @@ def _killed(pid: int) -> Iterator[None]:
     yield
 
 
-# The fault's name, how it is made, and the target in seconds for the smaller index.
-_FAULTS: list[tuple[str, Disturbance, float]] = [
-    ("SIGKILL", _killed, 0.5),
-    ("SIGSTOP", stopped, 2.5),
-    ("a partition", network.cut_off, 2.5),
+# The fault's name, how it is made, and the target in seconds.
+_Fault = tuple[str, Disturbance, float | None]
+_FAULTS: list[_Fault] = [("SIGKILL", _killed, 0.5), ("SIGSTOP", stopped, 2.5), ("a partition", network.cut_off, 2.5)]
+_FAULTS_AT_SCALE: list[_Fault] = [
+    ("SIGKILL", _killed, 0.25),
+    ("SIGSTOP", stopped, None),
+    ("a partition", network.cut_off, None),
 ]
 
 
 def measure_failover(rig: Rig) -> Iterator[Row]:
     rig.need_private_cluster()
-    yield from _measure_at(rig, rig.base, rig.sizes.num_failovers, has_targets=True)
+    with ballast(rig.base.cluster, QUOTA_BYTES):
+        yield from _measure_at(rig, rig.base, rig.sizes.num_failovers, _FAULTS)
     large = rig.large
     rig.announce(f"Indexing {count_text(large.num_blocks)} blocks")
     large.fill()
-    yield from _measure_at(rig, large, rig.sizes.num_failovers_at_scale, has_targets=False)
+    yield from _measure_at(rig, large, rig.sizes.num_failovers_at_scale, _FAULTS_AT_SCALE[:: rig.sizes.thinning])
 
 
-def _measure_at(rig: Rig, indexed: IndexedCluster, num_repeats: int, *, has_targets: bool) -> Iterator[Row]:
+def _measure_at(rig: Rig, indexed: IndexedCluster, num_repeats: int, faults: list[_Fault]) -> Iterator[Row]:
     size = count_text(indexed.num_blocks)
     rng = random.Random(0)
 
@@ -55,7 +59,7 @@ def _measure_at(rig: Rig, indexed: IndexedCluster, num_repeats: int, *, has_targ
     with closing(Witness(indexed.stub, also_needs=old_blocks_hit)) as witness:
         witness.write_to([pool.node_id for pool in serving_pools(indexed.wait_until_whole())])
         most_missing = 0
-        for name, disturb, target_s in _FAULTS:
+        for name, disturb, target_s in faults:
             work = f"Outage after {name} of the leader, {size} blocks"
             if disturb is network.cut_off and (reason := _why_no_partition(rig)):
                 yield Row(work=work, verdict="skipped", note=reason)
@@ -66,7 +70,7 @@ def _measure_at(rig: Rig, indexed: IndexedCluster, num_repeats: int, *, has_targ
                 outages_s.append(_fail_over(indexed, witness, disturb))
                 most_missing = max(most_missing, indexed.count_missing())
             longest = Figure(name=f"longest of {num_repeats}", value=max(outages_s), unit="s")
-            yield bounded(work, median_time("kvcluster", outages_s, "s"), target_s if has_targets else None, longest)
+            yield bounded(work, median_time("kvcluster", outages_s, "s"), target_s, longest)
         require(not witness.num_wrong and not witness.num_revived, "reading after a failover")
         lost = Figure(value=witness.num_lost + most_missing, unit="blocks")
         checked = Figure(name="checked", value=witness.num_checked + indexed.num_blocks, unit="blocks")

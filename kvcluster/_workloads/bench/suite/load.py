@@ -13,36 +13,38 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 import numpy as np
-import psutil
 
 from kvcluster import QueryType, Stub
 from kvcluster._core.types import Int64Array
+from kvcluster._workloads.bench.full import evicting_store
 from kvcluster._workloads.bench.helper import answer, helper
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import RATE_OF_CALLS, Figure, Row, Unavailable, compared
 from kvcluster._workloads.bench.stores import (
     CHAIN_BLOCKS,
     INDEX_BLOCK_BYTES,
+    KVClusterStore,
     OpenLookups,
     PreparedLookup,
     Store,
     chain,
-    kvcluster_store,
     warm_blocks,
 )
 from kvcluster._workloads.bench.timing import require, timed
+from kvcluster._workloads.processes import cpu_time_s
+from kvcluster._workloads.testbed import open_cache
 
 _OURS, _MOONCAKE, _REDIS = "kvcluster", "Mooncake `batch_is_exist`", "Redis `EXISTS`"
-_GROUP = "bench-load"
+# Against Redis, with more than one client.
+_RATE_TARGET = 2
 _CHAINS_PER_CLIENT = 256
 _BURST_S = 1.0
 _WARM_UP_S = 0.2
 _START_DELAY_S = 0.05
 _PUTS_PER_S = 100
-# The writer's quota. It is full from the start, so each put evicts as much as it stores.
-_WRITER_CHAINS = 256
 _FIRST_WRITTEN_CHAIN = 1 << 36
 _COST_CALLS = 8000
+_MAX_WRITERS = 9
 
 
 @dataclass
@@ -61,12 +63,9 @@ _BLOCKS = warm_blocks(INDEX_BLOCK_BYTES)
 def measure_load(rig: Rig) -> Iterator[Row]:
     rig.need_private_cluster()
     base, sizes = rig.base, rig.sizes
-    base.cluster.set_group(_GROUP, quota_bytes=_WRITER_CHAINS * _BLOCKS.nbytes)
     with ExitStack() as stack:
-        writer = stack.enter_context(kvcluster_store(base.cluster, INDEX_BLOCK_BYTES, group=_GROUP))
+        writer = stack.enter_context(evicting_store(base.cluster, INDEX_BLOCK_BYTES))
         ours = _Contender(partial(_open_lookups, base.stub, base.store.instance_id), writer)
-        for _ in range(_WRITER_CHAINS):
-            ours.put()
         contenders, skipped = {_OURS: ours}, {}
         mooncake = rig.mooncake if isinstance(rig.mooncake, Unavailable) else rig.mooncake[0]
         for name, peer in ((_MOONCAKE, mooncake), (_REDIS, rig.redis)):
@@ -91,8 +90,9 @@ def measure_load(rig: Rig) -> Iterator[Row]:
             whose = f"{count} client{'s' * (count > 1)}, beside writes and eviction"
             for work, figures in ((f"Look-ups of 64 keys, {whose}", rates), (f"Their p99 latency, {whose}", tails)):
                 for name in (_MOONCAKE, _REDIS):
-                    yield compared(work, figures[_OURS], figures.get(name) or skipped[name])
-        yield from _leader_costs(rig, ours, clients[_OURS])
+                    target = _RATE_TARGET if figures is rates and name == _REDIS and count > 1 else None
+                    yield compared(work, figures[_OURS], figures.get(name) or skipped[name], target)
+        yield from _leader_costs(rig, writer, clients[_OURS])
 
 
 def _take_turns(
@@ -143,26 +143,45 @@ def _writing(contender: _Contender) -> Iterator[None]:
         writing.result()
 
 
-def _leader_costs(rig: Rig, ours: _Contender, clients: list[Connection]) -> Iterator[Row]:
-    """What bounds one leader. Many clients keep it from polling, which would count as work."""
-    leader = psutil.Process(rig.base.wait_until_whole().leader.pid)
+def _leader_costs(rig: Rig, store: KVClusterStore, clients: list[Connection]) -> Iterator[Row]:
+    """Many clients keep the leader from polling, which would count as work."""
+    pid = rig.base.wait_until_whole().leader.pid
 
     def cost(work: str, make_calls: Callable[[], int]) -> Row:
-        before_s = sum(leader.cpu_times()[:2])
+        before_s = cpu_time_s(pid)
         num_calls = make_calls()
-        used_s = sum(leader.cpu_times()[:2]) - before_s
+        used_s = cpu_time_s(pid) - before_s
         figure = Figure(value=used_s / num_calls * 1e6, unit="us", num_samples=num_calls)
         return Row(work=f"Leader's CPU time per {work}", measured=figure)
 
-    def put_many() -> int:
-        num_calls = _COST_CALLS // rig.sizes.thinning**2
-        for _ in range(num_calls):
-            ours.put()
-        return num_calls
-
     burst_s = 2 * _BURST_S / rig.sizes.thinning
     yield cost(f"look-up of 64 keys, {len(clients)} clients", lambda: len(_burst(clients, burst_s, warm_up_s=0)))
-    yield cost("`put` of 64 blocks that evicts 64, polling included", put_many)
+
+    def put_many() -> int:
+        for pipe in writers:
+            pipe.send(_COST_CALLS // rig.sizes.thinning**2 // len(writers))
+        return sum(map(answer, writers))
+
+    with ExitStack() as stack:
+        node_ids = itertools.islice(itertools.cycle(rig.base.node_ids), min(len(clients), _MAX_WRITERS))
+        writers = [
+            stack.enter_context(helper(_write, store.stub, store.instance_id, node_id, number, forked=True))
+            for number, node_id in enumerate(node_ids, 1)
+        ]
+        for pipe in writers:
+            answer(pipe)
+        yield cost(f"`put` of 64 blocks that evicts 64, {len(writers)} clients", put_many)
+
+
+def _write(pipe: Connection, stub: Stub, instance_id: str, node_id: str, number: int) -> None:
+    store = KVClusterStore(stub, instance_id, open_cache(stub, instance_id, INDEX_BLOCK_BYTES, node_id=node_id))
+    chains = map(chain, itertools.count(_FIRST_WRITTEN_CHAIN + (number << 24)))
+    num_calls = 1
+    while True:
+        for keys in itertools.islice(chains, num_calls):
+            store.put(keys, _BLOCKS)
+        pipe.send(num_calls)
+        num_calls = pipe.recv()
 
 
 def _open_lookups(stub: Stub, instance_id: str) -> Callable[[Int64Array], PreparedLookup]:

@@ -1,10 +1,12 @@
 """Look-ups of 64 keys."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 
 from kvcluster._core.types import Int64Array
 from kvcluster._workloads.bench import machine
+from kvcluster._workloads.bench.full import ballast
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Figure, Row, Unavailable, compared, median_time
 from kvcluster._workloads.bench.stores import on_random_chains
@@ -34,10 +36,15 @@ _ROWS = [
     (_LOCATION, _DESC, 3),
     (_URIS, _DESC, None),
 ]
-_SPACED_REFERENCES = [_EXIST, _MGET, _BLOCKING]
+_SPACED_TARGETS = {_EXIST: None, _MGET: 2, _EXISTS: 2, _BLOCKING: None}
 
 
 def measure_lookups(rig: Rig) -> Iterator[Row]:
+    with nullcontext() if rig.options.cluster else ballast(rig.base.cluster):
+        yield from _measure(rig)
+
+
+def _measure(rig: Rig) -> Iterator[Row]:
     calls, skipped = _calls(rig)
     trials = {name: on_random_chains(rig.sizes.num_blocks, call) for name, call in calls.items()}
 
@@ -52,11 +59,11 @@ def measure_lookups(rig: Rig) -> Iterator[Row]:
         for work, reference, target in _ROWS:
             yield compared(work, figures[work], figures.get(reference) or skipped[reference], target)
 
-        spaced = {name: trials[name] for name in (_LEN, *_SPACED_REFERENCES) if name in trials}
+        spaced = {name: trials[name] for name in (_LEN, *_SPACED_TARGETS) if name in trials}
         figures = medians(spaced, _SPACED_CALLS_PER_ROUND, _SPACING_MS / 1e3)
-        for reference in _SPACED_REFERENCES:
+        for reference, target in _SPACED_TARGETS.items():
             work = f"{_LEN}, calls {_SPACING_MS} ms apart"
-            yield compared(work, figures[_LEN], figures.get(reference) or skipped[reference])
+            yield compared(work, figures[_LEN], figures.get(reference) or skipped[reference], target)
 
 
 def _calls(rig: Rig) -> tuple[dict[str, Callable[[Int64Array], float]], dict[str, Unavailable]]:

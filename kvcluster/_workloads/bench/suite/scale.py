@@ -1,16 +1,9 @@
 """What changes when the index is ten times as large."""
 
-import gc
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
 
 import psutil
 
-from kvcluster import Stub
-from kvcluster._workloads.bench import machine
-from kvcluster._workloads.bench.helper import answer, helper
 from kvcluster._workloads.bench.rig import IndexedCluster, Rig
 from kvcluster._workloads.bench.rows import Figure, Row, bounded, compared, count_text, median_time
 from kvcluster._workloads.bench.stores import (
@@ -21,14 +14,13 @@ from kvcluster._workloads.bench.stores import (
     on_random_chains,
     warm_blocks,
 )
-from kvcluster._workloads.bench.timing import interleave, require, timed
-from kvcluster._workloads.testbed import open_cache
+from kvcluster._workloads.bench.timing import interleave, require
+from kvcluster._workloads.bench.watch import longest_lookup
 
 _MAX_SLOWDOWN = 1.3
 _MAX_BYTES_PER_BLOCK = 128
 _MAX_WAIT_MS = 10
 _CALLS_PER_ROUND = 400
-_WATCH_PAUSE_S = 0.001
 _EVICTED_FRACTION = 0.1
 
 
@@ -39,7 +31,8 @@ def measure_scale(rig: Rig) -> Iterator[Row]:
     empty_bytes = _leader_bytes(large)
 
     rig.announce(f"Indexing {size} blocks")
-    yield _longest_lookup(f"Longest look-up while the index grows to {size} blocks", large, large.fill)
+    work = f"Longest look-up while the index grows to {size} blocks"
+    yield longest_lookup(work, large.cluster, large.fill, _MAX_WAIT_MS)
 
     full_bytes = _leader_bytes(large)
     whole = Figure(value=full_bytes / large.num_blocks, unit="B")
@@ -58,7 +51,7 @@ def measure_scale(rig: Rig) -> Iterator[Row]:
     yield bounded(f"Median look-up time at {size} blocks over that at {base_size}", slowdown, _MAX_SLOWDOWN)
 
     rig.announce("Evicting")
-    with kvcluster_store(large.cluster, INDEX_BLOCK_BYTES) as newcomer:
+    with kvcluster_store(large.cluster, INDEX_BLOCK_BYTES, large.node_ids) as newcomer:
         blocks = warm_blocks(INDEX_BLOCK_BYTES)
         status = large.cluster.status()
         num_free = (status.capacity_bytes - status.used_bytes) // INDEX_BLOCK_BYTES
@@ -68,43 +61,10 @@ def measure_scale(rig: Rig) -> Iterator[Row]:
             for number in range(num_chains):
                 newcomer.put(chain(number), blocks)
 
-        yield _longest_lookup(f"Longest look-up while writes evict a tenth of {size} blocks", large, overfill)
+        work = f"Longest look-up while writes evict a tenth of {size} blocks"
+        yield longest_lookup(work, large.cluster, overfill, _MAX_WAIT_MS)
         require(large.count_missing(), "eviction")
 
 
 def _leader_bytes(indexed: IndexedCluster) -> int:
     return int(psutil.Process(indexed.wait_until_whole().leader.pid).memory_info().rss)
-
-
-def _longest_lookup(work: str, indexed: IndexedCluster, write: Callable[[], None]) -> Row:
-    """Another process looks up all the while. Its bare round trips show how long the scheduler alone makes it wait."""
-    with kvcluster_store(indexed.cluster, INDEX_BLOCK_BYTES) as watched, machine.echo_server(polling=False) as port:
-        watched.put(chain(0), warm_blocks(INDEX_BLOCK_BYTES))
-        with helper(_watch, indexed.stub, watched.instance_id, port) as pipe:
-            answer(pipe)
-            write()
-            pipe.send("stop")
-            num_calls, longest_s, longest_bare_s = answer(pipe)
-    longest = Figure(value=longest_s * 1e3, unit="ms", num_samples=num_calls)
-    bare = Figure(name="longest bare round trip", value=longest_bare_s * 1e3, unit="ms", num_samples=num_calls)
-    return bounded(work, longest, _MAX_WAIT_MS, bare)
-
-
-def _watch(pipe: Connection, stub: Stub, instance_id: str, echo_port: int) -> None:
-    keys = chain(0)
-    with (
-        closing(open_cache(stub, instance_id, INDEX_BLOCK_BYTES, shared_memory=False)) as cache,
-        machine.round_trip_to(echo_port, polling=False) as bare,
-    ):
-        cache.match(keys)
-        gc.disable()
-        pipe.send("ready")
-        num_calls, longest_s, longest_bare_s = 0, 0.0, 0.0
-        while not (num_calls and pipe.poll()):
-            duration_s, num_hits = timed(cache.match, keys)
-            require(num_hits == len(keys), "a look-up during writes")
-            time.sleep(_WATCH_PAUSE_S)
-            num_calls += 1
-            longest_s, longest_bare_s = max(longest_s, duration_s), max(longest_bare_s, bare())
-            time.sleep(_WATCH_PAUSE_S)
-        pipe.send((num_calls, longest_s, longest_bare_s))

@@ -1,6 +1,7 @@
 """`put` and `get` of 64 blocks a call: small ones, on the same node, and over TCP."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
@@ -9,6 +10,7 @@ from kvcluster import Stub
 from kvcluster._core.settings.sizes import format_size
 from kvcluster._core.types import Int64Array
 from kvcluster._workloads.bench import machine
+from kvcluster._workloads.bench.full import ballast, evicting_store
 from kvcluster._workloads.bench.helper import answer, helper
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import Figure, Row, Unavailable, compared, median_rate, median_time
@@ -18,6 +20,7 @@ from kvcluster._workloads.bench.stores import (
     KVClusterStore,
     Store,
     WorkingSet,
+    chain,
     kvcluster_store,
     warm_blocks,
 )
@@ -35,13 +38,15 @@ _COPY, _STREAM = "memory copy", "bare TCP stream"
 
 # Targets by call, block size and reference. The other combinations are shown without one.
 _TARGETS = {
+    ("put", 256, _MOONCAKE_LOCAL): 3.0,
+    ("put", 4 * _KIB, _MOONCAKE_LOCAL): 3.0,
+    ("put", 4 * _KIB, _REDIS): 1.0,
     ("get", _MIB, _COPY): 0.7,
     ("get", _MIB, _MOONCAKE_LOCAL): 1.0,
     ("put", _MIB, _COPY): 0.65,
     ("get", 64 * _KIB, _MOONCAKE_LOCAL): 2.0,
     **{(call, size, _MOONCAKE_TCP): 1.0 for call in ("get", "put") for size in (64 * _KIB, _MIB)},
 }
-_SMALL_PUT_TARGET = 3.0
 _OTHER_LINE_OFFSETS_BYTES = (0, 8, 48)
 _SPAN_SIZES_BYTES = (32 * _KIB, 4 * _KIB)
 
@@ -60,8 +65,11 @@ class _Contest(ExitStack):
 
     def add_kvcluster(self, *, shared_memory: bool) -> tuple[KVClusterStore, WorkingSet]:
         cluster = self._rig.base.cluster
-        store = self.enter_context(kvcluster_store(cluster, self.block_bytes, shared_memory=shared_memory))
+        node_ids = [self._rig.own_node_id]
+        store = self.enter_context(kvcluster_store(cluster, self.block_bytes, node_ids, shared_memory=shared_memory))
         working_set = self._add_store(_OURS, store)
+        if self._rig.options.cluster is None:
+            self.enter_context(ballast(cluster))
         # Small writes travel inside their request wherever the pool is, so only reads tell.
         streamed_bytes = store.cache.counters.streamed_bytes
         for _ in range(self.num_chains):
@@ -69,6 +77,13 @@ class _Contest(ExitStack):
         if shared_memory and store.cache.counters.streamed_bytes > streamed_bytes:
             raise Unavailable("no pool on this machine has room for the working set")
         return store, working_set
+
+    def add_evicting_kvcluster(self) -> None:
+        """Its puts make their own room in full pools. The peers' puts go into room that has been freed for them."""
+        self._rig.announce(f"Filling {_OURS}")
+        store = self.enter_context(evicting_store(self._rig.base.cluster, self.block_bytes))
+        chains = map(chain, itertools.count())
+        self.trials["put"][_OURS] = lambda: store.put(next(chains), self.source)
 
     def add_peer(self, name: str) -> None:
         peer = self._rig.redis if name == _REDIS else self._rig.mooncake
@@ -109,12 +124,16 @@ class _Contest(ExitStack):
 def measure_small_puts(rig: Rig) -> Iterator[Row]:
     for block_bytes in (256, 4 * _KIB):
         with _Contest(rig, block_bytes) as contest:
-            contest.add_kvcluster(shared_memory=True)
+            if rig.options.cluster is None:
+                contest.add_evicting_kvcluster()
+            else:
+                contest.add_kvcluster(shared_memory=True)
             contest.add_peer(_MOONCAKE_LOCAL)
             contest.add_peer(_REDIS)
             figures = {name: median_time(name, each) for name, each in contest.measure("put").items()}
         work = f"`put` of {CHAIN_BLOCKS} blocks of {format_size(block_bytes)}, both phases"
-        for name, target in ((_MOONCAKE_LOCAL, _SMALL_PUT_TARGET), (_REDIS, None)):
+        for name in (_MOONCAKE_LOCAL, _REDIS):
+            target = _TARGETS.get(("put", block_bytes, name))
             yield compared(work, figures[_OURS], figures.get(name) or contest.skipped[name], target)
 
 
@@ -128,14 +147,14 @@ def measure_same_node(rig: Rig) -> Iterator[Row]:
                 yield from contest.rows(call, "on the same node", figures, [_COPY, _MOONCAKE_LOCAL])
                 if block_bytes == _MIB:
                     work = f"`{call}` on the same node, 1 MiB blocks, a new client's first pass"
-                    yield compared(work, _first_pass(call, store, working_set, block_bytes), figures[_COPY])
-    for offset_bytes in _OTHER_LINE_OFFSETS_BYTES:
+                    yield compared(work, _first_pass(rig, call, store, working_set, block_bytes), figures[_COPY])
+    for offset_bytes in _OTHER_LINE_OFFSETS_BYTES[:: rig.sizes.thinning]:
         with _Contest(rig, _MIB, offset_bytes) as contest:
             contest.add_kvcluster(shared_memory=True)
             contest.add_peer(_MOONCAKE_LOCAL)
             where = f"on the same node, to {offset_bytes} bytes into a cache line"
             yield from contest.rows("get", where, contest.rates_beside_copy("get"), [_COPY, _MOONCAKE_LOCAL])
-    for span_bytes in _SPAN_SIZES_BYTES:
+    for span_bytes in _SPAN_SIZES_BYTES[:: rig.sizes.thinning]:
         with _Contest(rig, _MIB) as contest:
             _, working_set = contest.add_kvcluster(shared_memory=True)
             contest.trials["get"][_OURS] = functools.partial(working_set.get, span_bytes)
@@ -155,18 +174,24 @@ def measure_tcp(rig: Rig) -> Iterator[Row]:
                 yield from contest.rows(call, "over TCP", contest.rates(call), [_MOONCAKE_TCP, _REDIS, _STREAM])
 
 
-def _first_pass(call: str, store: KVClusterStore, working_set: WorkingSet, block_bytes: int) -> Figure:
+def _first_pass(rig: Rig, call: str, store: KVClusterStore, working_set: WorkingSet, block_bytes: int) -> Figure:
     chains = list(working_set.chains)
     if call == "put":
         working_set.clear()
-    with helper(_run_first_pass, call, store.stub, store.instance_id, block_bytes, chains) as pipe:
+    with helper(_run_first_pass, call, store.stub, store.instance_id, rig.own_node_id, block_bytes, chains) as pipe:
         return median_rate(_OURS, [answer(pipe)], len(chains) * CHAIN_BLOCKS * block_bytes)
 
 
 def _run_first_pass(
-    pipe: Connection, call: str, stub: Stub, instance_id: str, block_bytes: int, chains: list[Int64Array]
+    pipe: Connection,
+    call: str,
+    stub: Stub,
+    instance_id: str,
+    node_id: str | None,
+    block_bytes: int,
+    chains: list[Int64Array],
 ) -> None:
     """Time every call that a new process makes, from the very first, on a buffer that is already warm."""
     buffer = warm_blocks(block_bytes)
-    store = KVClusterStore(stub, instance_id, open_cache(stub, instance_id, block_bytes))
+    store = KVClusterStore(stub, instance_id, open_cache(stub, instance_id, block_bytes, node_id=node_id))
     pipe.send(sum((store.get if call == "get" else store.put)(keys, buffer) for keys in chains))

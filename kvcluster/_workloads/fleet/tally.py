@@ -1,4 +1,4 @@
-"""What workers count. Tallies add up, and take the same memory however long the run is."""
+"""What engines count. Tallies add up, and take the same memory however long the run is."""
 
 import math
 from collections import Counter
@@ -43,3 +43,12 @@ class Tally:
         self.counts += other.counts
         for call, timings in other.timings.items():
             self.timings[call].add(timings)
+
+    @property
+    def hit_rate(self) -> float:
+        return self.counts["hit_tokens"] / max(1, self.counts["input_tokens"])
+
+    @property
+    def local_read_share(self) -> float:
+        local_bytes = self.counts["local_read_bytes"]
+        return local_bytes / max(1, local_bytes + self.counts["remote_read_bytes"])
