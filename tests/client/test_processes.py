@@ -42,18 +42,18 @@ assert cache.counters.mapped_bytes and not {"ray", "torch"} & set(sys.modules)
 STOPPING_WRITER = f"""
 import os, signal
 import kvcluster
-from kvcluster._client.transfer import transfers
+from kvcluster._client.transfer import pool_write
 from tests.harness import MODEL, blocks_for
 cache = kvcluster.Cache(kvcluster.connect(timeout_s=60), "instance", 4, {{"kv": {BLOCK_BYTES}}}, MODEL)
 cache.match([1])
-copy_parts = transfers.copy_parts
+copy_parts = pool_write.copy_parts
 
 def stop_and_copy(*arguments, **options):
-    transfers.copy_parts = copy_parts
+    pool_write.copy_parts = copy_parts
     os.kill(os.getpid(), signal.SIGSTOP)
     return copy_parts(*arguments, **options)
 
-transfers.copy_parts = stop_and_copy
+pool_write.copy_parts = stop_and_copy
 print(cache.put([1, 2], blocks_for([1, 2], {BLOCK_BYTES})).num_failed)
 """
 
