@@ -1,4 +1,4 @@
-"""The three query types, and the locations of their hits."""
+"""Finding the hits of a query, and their locations."""
 
 import numpy as np
 
@@ -9,7 +9,9 @@ from kvcluster._index.copies import SHARED_READER_CHANGES, list_copy
 from kvcluster._index.table import MAX_WANTED, Table, next_mark, part_bytes
 from kvcluster._index.tree import Tree, find_all
 
-_BATCH_GET = int(QueryType.QT_BATCH_GET)
+# The most keys, and the most keys times the instance's specs, that one call should be given.
+SLICE_KEYS = 1 << 12
+SLICE_PARTS = 1 << 14
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 # Each look-up goes through all copies of its blocks.
 _MAX_COPIES = 16
@@ -17,43 +19,20 @@ _MAX_COPIES = 16
 
 @kernel
 def match(
-    tree: Tree, instance: int, keys: Int64Array, query_type: int, skipped: BoolArray, window: int, min_specs: int
+    tree: Tree, instance: int, keys: Int64Array, query_type: int, skipped: BoolArray, min_specs: int
 ) -> tuple[Int32Array, int]:
-    """Return the block at each position that the query uses, or 0, and the number of hits.
+    """Return the block at each position that a batch get or a prefix match uses, or 0, and the number of hits.
 
     A prefix match passes over the `skipped` positions. Their blocks are used, since the caller builds on them,
     but they are not hits. `skipped` may be shorter than `keys`.
     """
-    chain = find_all(tree, instance, keys)
-    num_hits = 0
+    chain, num_hits, has_ended = find_all(tree, instance, keys), 0, False
     for position in range(len(keys)):
-        if tree.blocks[chain[position]].num_serving_specs < min_specs:
+        if has_ended or tree.blocks[chain[position]].num_serving_specs < min_specs:
             chain[position] = 0
-    if query_type == _BATCH_GET:
-        for position in range(len(keys)):
+        if position >= len(skipped) or not skipped[position]:
             num_hits += chain[position] != 0
-        return chain, num_hits
-
-    start, stop = 0, len(keys)
-    if query_type == _PREFIX_MATCH:
-        for position in range(len(keys)):
-            if position >= len(skipped) or not skipped[position]:
-                if not chain[position]:
-                    stop = position
-                    break
-                num_hits += 1
-    else:
-        start = stop
-        while start > 0 and stop - start < window:
-            start -= 1
-            if not chain[start]:
-                stop = start
-        if stop - start < window:
-            stop = start
-        num_hits = stop - start
-    for position in range(len(keys)):
-        if not start <= position < stop:
-            chain[position] = 0
+            has_ended = query_type == _PREFIX_MATCH and not chain[position]
     return chain, num_hits
 
 

@@ -13,9 +13,8 @@ from kvcluster._manager.plugin import Plugin, PluginFactory
 from kvcluster._manager.pools.discovery import PoolDiscovery
 from kvcluster._manager.spare_index import SpareIndex
 from kvcluster._manager.telemetry.outbox import Outbox
-from kvcluster._manager.telemetry.recorder import compile_recorder
 from kvcluster._manager.term import Term
-from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._net.interfaces import Channel, Reactor, Step
 from kvcluster._net.stalls import Stalls
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Campaign
@@ -36,7 +35,6 @@ class Manager:
         new_plugin: PluginFactory = lambda host: Plugin(),
         after_term: Callable[[], object] = lambda: None,
     ) -> None:
-        compile_recorder()
         self.term: Term | None = None
         self._reactor, self._after_term, self._has_term_ended = reactor, after_term, False
         self._outbox, self._spare = Outbox(reactor), SpareIndex(run.config)
@@ -48,6 +46,9 @@ class Manager:
     @property
     def state(self) -> State:
         return self._election.store.state
+
+    def open_step(self) -> Step | None:
+        return None if self.term is None else self.term.open_step()
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
         term = self.term

@@ -20,6 +20,8 @@ from kvcluster._manager.index import NONE_AVOIDED, Index, IndexMemory, WriteRequ
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.plugin import PluginFactory
 from kvcluster._manager.serving.removal_table import RemovalTable
+from kvcluster._manager.step.step import compile_step
+from kvcluster._manager.telemetry.recorder import compile_recorder
 from kvcluster._net.reactor import SocketReactor
 from kvcluster._net.sockets import naming_the_port, split_address
 
@@ -81,11 +83,13 @@ def compile_kernels(_policy: str = "") -> None:
         request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 0, True)
         allocation = index.allocate(instance, request, 0.0)
         index.serve(instance, allocation.rows)
-        chain, _ = index.match(instance.number, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 0, 1)
+        chain, _ = index.match(instance.number, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 1)
         index.note_uses(chain)
         index.locate(chain, nothing, np.zeros(1, np.int32), 0)
         index.pin(instance, keys, 1)
         index.pin(instance, keys, -1)
+    compile_recorder()
+    compile_step(index)
     index.drop_keys(instance, keys)
     index.load(0, allocation.entries, RemovalTable().selects([], [], allocation.entries))
     index.make_room(0, 1, 0)

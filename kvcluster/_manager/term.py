@@ -30,10 +30,11 @@ from kvcluster._manager.serving.removals import Removals, confirm_in_pools
 from kvcluster._manager.serving.replies import Replies
 from kvcluster._manager.serving.teams import Teams
 from kvcluster._manager.serving.writes import Writes
+from kvcluster._manager.step.step import LookupStep
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._manager.telemetry.recorder import Recorder
-from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._net.interfaces import Channel, Reactor, Step
 from kvcluster._protocol import admin_messages as a
 from kvcluster._protocol import drain_messages as d
 from kvcluster._protocol import messages as m
@@ -79,7 +80,8 @@ class Term:
         )
         self._drains = Drains(election, index, pools, tasks, forget_after_s)
 
-        self._lookups = Lookups(index, pools, recorder, epoch)
+        self._step = LookupStep(index, pools, recorder, reactor, epoch)
+        self._lookups = Lookups(index, pools, replies, recorder, self._step.learn)
         self._open_writes = OpenWrites(index, pools, replies, recorder, tasks)
         self.balancer = Balancer(index, pools, lease, tasks)
         writes = Writes(index, pools, self._open_writes, replies, tasks, self.balancer.on_write)
@@ -156,6 +158,10 @@ class Term:
                 return "the leader is recording the first write to a restored instance"
         return "" if self._election.lease.is_valid() else "the leader cannot confirm that it still leads"
 
+    def open_step(self) -> Step | None:
+        """The step bypasses `on_request`, so it is closed whenever that does more for a query than to answer it."""
+        return None if self.not_ready_reason() else self._step.open(self._election.lease.end_s)
+
     def on_request(self, channel: Channel, request: m.Message, claim: bytes | None = None) -> None:
         """Answer a client. `claim` identifies the group secret that it used, and is None for the admin secret."""
         try:
@@ -197,6 +203,7 @@ class Term:
             self._open_writes.on_close(channel)
 
     def on_state(self) -> None:
+        self._step.on_state()
         self.teams.on_state()
         self._registry.on_state()
         self._pins.on_state()
@@ -214,6 +221,7 @@ class Term:
         self.balancer.on_tick()
         self.plugin.on_tick()
         self._tasks.on_tick()
+        self._recorder.flush()
         if self._outbox.wants_counts:
             self._outbox.add_counts(self._recorder.take_changes())
 
@@ -232,7 +240,7 @@ class Term:
             channel.close()
 
     def _is_kept_alive(self, uid: int) -> bool:
-        return self._pins.holds(uid) or self._has_blocks_elsewhere(uid)
+        return self._pins.holds(uid) or self._recorder.has_unflushed_query(uid) or self._has_blocks_elsewhere(uid)
 
     def _has_blocks_elsewhere(self, uid: int) -> bool:
         # `kept_uids` counts even while the gateway is turned off, or its instances' files would go when it returns.

@@ -9,7 +9,6 @@ import socket
 import time
 
 import numba
-import numpy as np
 
 from kvcluster._core.kernels import i64, subroutine
 from kvcluster._net.polling import LONGEST_REST_WAITS
@@ -97,10 +96,11 @@ def leave(sockets: StepSockets, num_bytes: int) -> None:
 
 
 @subroutine
-def next_frame(sockets: StepSockets, may_wait: bool) -> np.ndarray:
-    """What an idle connection has sent, which may be more or less than a frame. Nothing once it is time to return.
+def next_frame(sockets: StepSockets, may_wait: bool) -> tuple[int, int]:
+    """Read from an idle connection, and return the range of `received` that has its bytes. They need not be one frame.
 
-    Every event of a wait is looked at before that, or a busy connection could keep the later ones from their turn.
+    An empty range means that the step must return. Every event of a wait is looked at before that, or a busy
+    connection could keep the later ones from their turn.
     """
     loop = sockets.loop[0]
     while loop.num_events:
@@ -118,9 +118,9 @@ def next_frame(sockets: StepSockets, may_wait: bool) -> np.ndarray:
             if num_bytes > 0:
                 loop.has_one_caller, loop.descriptor = descriptor == loop.descriptor, descriptor
                 loop.now_s = now_s(sockets)
-                return free[:num_bytes]
+                return loop.num_left_bytes, loop.num_left_bytes + num_bytes
         leave(sockets, 0)
-    return sockets.received[:0]
+    return 0, 0
 
 
 @subroutine

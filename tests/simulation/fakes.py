@@ -5,7 +5,8 @@ from functools import partial
 
 from greenlet import getcurrent
 
-from kvcluster._net.interfaces import TICK_S
+from kvcluster._core.group_secrets import ADMIN_CLAIM
+from kvcluster._net.interfaces import TICK_S, HandlerWithStep
 from kvcluster._protocol.frames import LENGTH, decode_body, encode_frame
 from tests.simulation.wires import MAX_LATENESS_S, Signal
 
@@ -66,7 +67,11 @@ class FakeChannel:
         while inbox and not (self._is_closed or self._is_sending or reactor.handler is None):
             item = inbox.popleft()
             if type(item) is bytes:
-                reactor.handler.on_message(self, decode_body(item[LENGTH.size :]))
+                step = reactor.has_step and reactor.handler.open_step()
+                if step and (reply := step.answer(item, ADMIN_CLAIM)):
+                    self._end.send_message(decode_body(reply[LENGTH.size :]), reply)
+                else:
+                    reactor.handler.on_message(self, decode_body(item[LENGTH.size :]))
                 reactor.work()
             elif type(item) is bytearray:
                 self._received += item
@@ -91,7 +96,7 @@ class FakeReactor:
         process.on_exit.append(self.stop)
 
     def start(self, handler):
-        self.handler = handler
+        self.handler, self.has_step = handler, isinstance(handler, HandlerWithStep)
         self.call_later(0, self._tick)
         for end in self._unaccepted:
             self.accept(end)

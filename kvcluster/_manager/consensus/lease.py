@@ -13,13 +13,13 @@ class Lease:
     def __init__(self, now_s: Callable[[], float]) -> None:
         # Until then an earlier leader, cut off together with some pools, may still be answering.
         self.old_lease_end_s = -math.inf
-        self._now_s, self._end_s = now_s, -math.inf
+        self._now_s, self.end_s = now_s, -math.inf
 
     def is_valid(self) -> bool:
-        return self._now_s() < self._end_s
+        return self._now_s() < self.end_s
 
     def extend(self, confirmed_at_s: float) -> None:
-        self._end_s = max(self._end_s, confirmed_at_s + LEASE_S)
+        self.end_s = max(self.end_s, confirmed_at_s + LEASE_S)
 
     def note_predecessor(self) -> None:
         """Call it when a term begins that is not the run's first."""

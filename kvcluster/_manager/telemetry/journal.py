@@ -14,7 +14,7 @@ Bytes = NDArray[np.uint8]
 # Stands for None in `num_matched` and `num_loaded`, and for the duration of a query that was part of a put.
 UNKNOWN = -1
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
-# The journal is full at any of these. Behind them there is room for one more query of the largest size.
+# The journal is full at any of these. It has room for twice as much, so that the step can end its round.
 _MAX_QUERIES = 256
 _MAX_KEYS = 1 << 15
 _MAX_EXTRA_BYTES = 1 << 16
@@ -48,10 +48,10 @@ class Journal(NamedTuple):
 def new_journal(bounds_s: tuple[float, ...]) -> Journal:
     return Journal(
         used=np.zeros(1, _USED),
-        queries=np.zeros(_MAX_QUERIES, QUERY_ROW),
-        keys=np.zeros(_MAX_KEYS + limits.MAX_KEYS_PER_CALL, np.int64),
-        extras=np.zeros(_MAX_EXTRA_BYTES + _LARGEST_EXTRA_BYTES, np.uint8),
-        sums=np.zeros(_MAX_QUERIES, _SUM),
+        queries=np.zeros(2 * _MAX_QUERIES, QUERY_ROW),
+        keys=np.zeros(2 * _MAX_KEYS + limits.MAX_KEYS_PER_CALL, np.int64),
+        extras=np.zeros(2 * _MAX_EXTRA_BYTES + _LARGEST_EXTRA_BYTES, np.uint8),
+        sums=np.zeros(2 * _MAX_QUERIES, _SUM),
         bounds_s=np.array(bounds_s),
         buckets=np.zeros(len(bounds_s) + 1, np.int64),
         total_s=np.zeros(1),
@@ -59,11 +59,21 @@ def new_journal(bounds_s: tuple[float, ...]) -> Journal:
 
 
 @subroutine
-def is_full(journal: Journal) -> bool:
+def _is_under(journal: Journal, times: int) -> bool:
     used = journal.used[0]
-    return bool(
-        used.num_queries == _MAX_QUERIES or used.num_keys > _MAX_KEYS or used.num_extra_bytes > _MAX_EXTRA_BYTES
-    )
+    is_few = used.num_queries < times * _MAX_QUERIES
+    return bool(is_few and used.num_keys < times * _MAX_KEYS and used.num_extra_bytes < times * _MAX_EXTRA_BYTES)
+
+
+@subroutine
+def is_full(journal: Journal) -> bool:
+    return not _is_under(journal, 1)
+
+
+@subroutine
+def has_room(journal: Journal) -> bool:
+    """Whether one more query of any size fits."""
+    return _is_under(journal, 2)
 
 
 @subroutine
@@ -92,7 +102,7 @@ def add_query(
     specs: Int32Array,
     trace_id: Bytes,
 ) -> bool:
-    """Add a query to a journal that is not full, and return whether it now is. `Query` explains the arguments.
+    """Add a query to a journal that has room, and return whether it is full. `Query` explains the arguments.
 
     Its mask is `offset` or `mask`, of at most as many as the keys. `specs` is empty if it names all or none.
     """

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
-from kvcluster._core.records import ROW, split_by_pool
+from kvcluster._core.records import split_by_pool
 from kvcluster._core.types import Int64Array
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.consensus.lease import Lease
@@ -16,7 +16,6 @@ from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.messages import blob
 from kvcluster._tair import messages as f
 from kvcluster._tair.leader.index import FileIndex
 from kvcluster._tair.leader.storages import Storages
@@ -44,12 +43,7 @@ class Blocks:
         request, started_s = wrapped.request, self._now_s()
         match request:
             case m.Query():
-                instance, keys = self._index.target(request)
-                if self._must_prepare(instance):
-                    self._replies.send_after(None, channel, self._prepared_query(request, started_s))
-                else:
-                    self._replies.send(None, channel, reply := self._query(request, instance, keys))
-                    self._recorder.served(request, reply, started_s)
+                self._replies.send_after(None, channel, self._query(request, started_s))
             case m.StartWrite():
                 self._replies.send_after(None, channel, self._start(channel, request, wrapped.min_replicas, started_s))
             case m.FinishWrite():
@@ -99,16 +93,13 @@ class Blocks:
                 num_dropped += self._index.drop_generations(self._index.target(request)[0], missing)
         return num_dropped
 
-    def _query(self, request: m.Query, instance: ListedInstance, keys: Int64Array) -> m.Count | f.Placed:
-        chain, num_hits, rows, hits = look_up(self._index, request, instance, keys)
-        self._index.note_uses(chain)
-        if rows is None:
-            return m.Count(count=num_hits)
-        places = blob(self._storages.places(np.frombuffer(rows, ROW)))
-        return self._storages.placed(request.pools_version, num_hits, places, hits)
-
-    def _prepared_query(self, request: m.Query, started_s: float) -> Task[m.Message]:
-        reply = self._query(request, *(yield from self._prepare(request)))
+    def _query(self, request: m.Query, started_s: float) -> Task[m.Message]:
+        yield from self._prepare(request)
+        storages = self._storages
+        count, places, hits = yield from look_up(
+            self._index, request, lambda: storages.version, describe=storages.places
+        )
+        reply = m.Count(count=count) if places is None else storages.placed(request.pools_version, count, places, hits)
         self._recorder.served(request, reply, started_s)
         return reply
 
