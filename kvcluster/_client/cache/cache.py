@@ -107,9 +107,13 @@ class Cache(Closing):
         The keywords only make hit rates true: the prompt's length, and whether this request has been counted before.
         """
         offset = check_integer(offset, "offset")
-        return self._match(_query(checked_keys(keys, offset), offset, num_tokens, is_repeat))
+        return self._match(_query(checked_keys(keys, offset), offset, num_tokens, is_repeat)) or 0
 
-    def _match(self, query: m.Query) -> int:
+    def match_or_none(self, keys: Int64Array) -> int | None:
+        """A repeat of `match` that tells a fault from a miss, which `counters` cannot if other threads call too."""
+        return self._match(_query(checked_keys(keys), 0, 0, is_repeat=True))
+
+    def _match(self, query: m.Query) -> int | None:
         if not query.keys and not query.num_tokens:
             return 0
         started_s = self._session.now_s()
@@ -118,7 +122,8 @@ class Cache(Closing):
         except KVClusterError as error:
             self.meter.record_fault(error)
             self.meter.record_timeout(query)
-            num_hits = 0
+            self.meter.record_match(query, 0, started_s)
+            return None
         self.meter.record_match(query, num_hits, started_s)
         return num_hits
 

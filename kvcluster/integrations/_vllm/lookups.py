@@ -127,10 +127,9 @@ class Lookups:
     def _match(self, cache: "Cache", keys: Int64Array) -> int | None:
         if not len(keys):
             return 0
-        num_faults = cache.counters.num_faults
-        num_hits = cache.match(keys, is_repeat=True)
-        self.is_up = is_answered = cache.counters.num_faults == num_faults
-        return num_hits if is_answered else None
+        num_hits = cache.match_or_none(keys)
+        self.is_up = num_hits is not None
+        return num_hits
 
 
 def _find(cache: "Cache", question: _RowsQuestion) -> "Iterator[Found]":

@@ -212,8 +212,7 @@ class _Driver:
         self._counts, self._pauses = Counter(), False
         scheduler, worker = self._core.scheduler.connector, get_kv_transfer_group()
         self._take_stats, scheduler.get_kv_connector_stats = scheduler.get_kv_connector_stats, self._count
-        self._start_load, worker.start_load_kv = worker.start_load_kv, self._pause_and_load
-        self._worker = worker
+        self._plan_load, scheduler.update_state_after_alloc = scheduler.update_state_after_alloc, self._pause_and_load
         # Requests miss until then.
         worker._weights.result()
 
@@ -256,9 +255,9 @@ class _Driver:
             self._counts.update(stats.data)
         return stats
 
-    def _pause_and_load(self, *arguments, **keywords):
-        if self._pauses and self._worker._get_connector_metadata().step.loads:
+    def _pause_and_load(self, request, blocks, num_tokens):
+        if self._pauses and num_tokens:
             self._pauses = False
             self._pipe.send("about to load")
             self._pipe.recv()
-        self._start_load(*arguments, **keywords)
+        self._plan_load(request, blocks, num_tokens)

@@ -26,14 +26,14 @@ class SlowCache(contextlib.nullcontext):
 
     def __init__(self):
         super().__init__()
-        self.counters, self.num_hits, self.asked = Fields(num_faults=0), 0, []
+        self.num_hits, self.asked = 0, []
         self.owner, self.unwanted = Fields(spec_bytes=(1, 1)), set()
         self.counted, self.located, self.begun, self.finished = [], [], [], []
         self.may_answer, self.may_write = threading.Event(), threading.Event()
         self.may_answer.set()
         self.may_write.set()
 
-    def match(self, keys, is_repeat):
+    def match_or_none(self, keys):
         self.may_answer.wait()
         if keys.any():
             self.asked.append(keys.tolist())

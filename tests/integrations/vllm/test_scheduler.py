@@ -206,10 +206,12 @@ def test_engines_that_differ_share_nothing(start):
     assert [start(**variant).run(tokens)["saved_tokens"] for variant in variants] == [32] * len(variants)
 
 
-def test_a_block_without_one_ranks_part_is_a_miss(start):
+def test_a_block_without_one_ranks_part_is_a_miss(start, cluster):
     rig, tokens = start(num_ranks=2), prompt(0, 40)
     with mock.patch.object(rig.workers[1]._mover, "_open", side_effect=OSError("this rank is cut off")):
         assert rig.run(tokens)["unsaved_tokens"] == 32
+    check_nothing_leaks(cluster, rig)
+    wait_until(lambda: not cluster.status().used_bytes)
     assert rig.run(tokens) == {"lookups": 1, "computed_tokens": 41, "saved_tokens": 32}
     assert rig.run(tokens)["loaded_tokens"] == 32
 
