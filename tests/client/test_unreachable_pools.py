@@ -84,6 +84,33 @@ def test_a_scheduler_avoids_what_its_ranks_cannot_reach(cluster):
         assert (scheduler.locate(NEAR + 300), scheduler.find(NEAR).num_blocks) == ({"node-0": 4}, 4)
 
 
+@pytest.mark.usefixtures("_impatient")
+@pytest.mark.parametrize("fault", ["silence", "damage"])
+def test_a_reader_falls_back_to_another_copy(fault):
+    with LocalCluster(3) as cluster:
+        keys, readers = np.arange(1, 21), [cluster.cache(node_id=f"node-{index}") for index in range(3)]
+        readers[0].put(keys, blocks_for(keys, 4096))
+
+        def are_copied():
+            for reader in readers:
+                assert_gets(reader, keys)
+            return all(pool.num_blocks == len(keys) for pool in cluster.status().pools)
+
+        wait_until(are_copied)
+        cache = cluster.cache(stub=cluster.connect(), node_id="elsewhere", timeout_s=1800)
+        parts = cache.find(keys).parts
+        (pool,) = [
+            pool for pool in cluster.pools.values() if pool.pool_id == parts.pools[parts.rows["pool"][0]].pool_id
+        ]
+        with Route(cache, pool) as route:
+            if fault == "silence":
+                route.allow(0)
+            else:
+                pool._directory.arena.data[:] ^= 1
+            assert_gets(cache, keys)
+            assert (cache.find(keys).num_blocks, cache.counters.num_faults) == (len(keys), 0)
+
+
 def test_a_pool_that_is_slow_to_read_is_not_avoided(cluster, monkeypatch):
     cache, read, probes = client(cluster, timeout_s=0.6), MemoryTier.read, []
 

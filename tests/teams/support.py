@@ -31,7 +31,7 @@ class Team:
 
     @property
     def uid(self):
-        return self.cache._link._uid
+        return self.cache._link.registration.uid
 
     def blocks(self, keys, num_bytes=BLOCK_BYTES):
         """They differ between teams."""

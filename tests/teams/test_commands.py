@@ -122,7 +122,7 @@ def test_the_methods_of_cluster(cluster):
 def test_a_trim_also_removes_the_blocks_in_shared_files(tmp_path):
     with LocalCluster(gateway=True, shared_files_path=str(tmp_path)) as cluster:
         cache, keys = cluster.cache("llama"), m.blob(np.array([1]))
-        uid = cache._link._uid
+        uid = cache._link.registration.uid
 
         def in_files(request, reply_type):
             return cluster.stub.shared_session.call(f.InFiles(request=request), reply_type, soon())

@@ -27,7 +27,7 @@ OWN_DATA |= {m.StartPut, m.FinishPut}
 OWN_REGISTRY = {m.Register, m.Describe, m.RemoveInstance, m.GetStatus, a.ListPins, a.ChangePins, a.Explain}
 # All else must be refused, so a message that is added later fails here if it is let through.
 OPEN_TO_GROUPS = {
-    "leader": {m.FindLeader, m.ListPools, *OWN_DATA, *OWN_REGISTRY},
+    "leader": {m.FindLeader, m.ListPools, a.ReportUnreachable, *OWN_DATA, *OWN_REGISTRY},
     "standby": {m.FindLeader, m.Counts},
     "pool": {m.FindLeader, m.Read, m.Put, m.Open, m.Close},
     "publisher": {m.FindLeader, m.Subscribe, a.Recall},
@@ -43,7 +43,7 @@ def test_no_message_of_any_type_reaches_another_group(cluster, server):
     status = wait_until(lambda: len((found := cluster.status()).managers) == 2 and found)
     addresses = {manager.role: manager.address for manager in status.managers}
     addresses |= {"pool": cluster.pools[0].address, "publisher": cluster.publisher.address}
-    definition, values = victim.cache._link.definition, Values(0)
+    definition, values = victim.cache._link.registration.definition, Values(0)
     values.known = {
         "epoch": lambda: values.rng.choice([0, status.leader.epoch, status.leader.epoch + 1]),
         "uid": lambda: victim.uid,
@@ -160,7 +160,7 @@ def test_the_admin_secret_and_the_groups_share_the_groups_instances(cluster):
 def test_an_admins_plain_stub_cannot_give_one_id_two_meanings(cluster):
     team, stub = Team(cluster, "two-meanings"), cluster.connect()
     team.put(KEYS)
-    shape = 4, dict(team.cache._link.definition.specs), MODEL
+    shape = 4, dict(team.cache._link.registration.definition.specs), MODEL
     assert stub.register_instance("", "default", "two-meanings", *shape)[0] is OK
     assert stub.register_instance("", team.group, "two-meanings", *shape)[0] is not OK
     assert repr(team.listed_id) in stub.last_error
@@ -192,7 +192,7 @@ def test_a_call_id_or_write_id_takes_nothing_from_another_group(cluster):
     keys = m.blob(np.array(KEYS))
     for team in (victim, other):
         team.put(KEYS)
-        reply = team.ask_leader(m.Register(definition=team.cache._link.definition, call_id=77))
+        reply = team.ask_leader(m.Register(definition=team.cache._link.registration.definition, call_id=77))
         assert reply.uid == team.uid
     # Nor does using an id first make another's call pass for a repeat.
     assert type(other.ask_leader(m.Remove(uid=other.uid, keys=keys, call_id=78))) is m.Done

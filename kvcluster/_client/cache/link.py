@@ -25,7 +25,7 @@ class Link:
         self.registered_id = definition.instance_id
         self.key_hash = "sha256"
         self.given_node_id, self._may_map = node_id, may_map
-        self._uid: int | None = None
+        self.registration: m.Registration | None = None
         self._retry_at_s: float | None = None
         # The addresses that the ranks could not reach at their last write. A scheduler itself never tries a pool.
         self._unreachable_for_ranks: frozenset[str] = frozenset()
@@ -82,7 +82,8 @@ class Link:
     def register(self, deadline_s: float) -> int:
         """Returns the registration's uid."""
         instance = self.session.call(m.Register(definition=self.definition), m.Registration, deadline_s)
-        self._uid, self.key_hash, self.registered_id = instance.uid, instance.key_hash, instance.definition.instance_id
+        self.registration, self.key_hash = instance, instance.key_hash
+        self.registered_id = instance.definition.instance_id
         # Mapping now lets the pages be faulted in before the first block arrives.
         for pool in self.session.list_pools(deadline_s).by_number.values():
             if self.may_map(pool):
@@ -91,13 +92,13 @@ class Link:
 
     def _call_registered(self, request: m.KeysRequest, reply_type: type[_Reply], deadline_s: float) -> _Reply:
         """Register the instance first if the leader does not know it, as after its expiry or a restart."""
-        if (uid := self._uid) is not None:
+        if (registration := self.registration) is not None:
             try:
-                request.uid = uid
+                request.uid = registration.uid
                 return self.session.call(request, reply_type, deadline_s)
             except KVClusterError as error:
                 if error.code is not ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST:
                     raise
-                self._uid = None
+                self.registration = None
         request.uid = self.register(deadline_s)
         return self.session.call(request, reply_type, deadline_s)

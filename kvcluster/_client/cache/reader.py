@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from kvcluster._client.cache.detours import take_detours
 from kvcluster._client.cache.link import Link
 from kvcluster._client.cache.meter import Counters, Meter
 from kvcluster._client.cache.plans import Found, Owner, Parts
@@ -29,6 +30,11 @@ class Reader:
 
     def find(self, query: m.Query, specs: list[int], deadline_s: float) -> Found:
         """A fault is recorded, and finds nothing."""
+        link = self._link
+        query.node_id = link.node_id
+        # The leader would send this reader to its own node's copies, and make more of them there.
+        if any(pool.node_id == query.node_id for pool in link.avoided_pools(self._session.pools.current.by_number)):
+            query.node_id = ""
         try:
             parts = self.locate(query, specs, deadline_s)
         except KVClusterError as error:
@@ -36,14 +42,9 @@ class Reader:
             self._meter.record_timeout(query)
             parts = Parts(self._owner)
         offset, num_hits = int(query.mask), len(parts.rows) // len(specs)
-        num_blocks = num_hits
-        if avoided := self._link.avoided_pools(parts.pools):
-            is_avoided = np.isin(parts.rows["pool"], [pool.number for pool in avoided])
-            if is_avoided.any():
-                first = int(is_avoided.argmax())
-                pool, num_blocks = parts.pools[int(parts.rows["pool"][first])], first // len(specs)
-                self._meter.record_fault(f"pool {pool.pool_id} at {pool.address} cannot be reached")
-                parts.rows = parts.rows[: num_blocks * len(specs)]
+        if (blocking := self._keep_reachable(parts, len(specs), deadline_s)) is not None:
+            self._meter.record_fault(f"pool {blocking.pool_id} at {blocking.address} cannot be reached")
+        num_blocks = len(parts.rows) // len(specs)
         keys = query.keys[: 8 * (offset + num_blocks)]
         return Found(offset, num_blocks, keys, parts, not query.is_repeat, num_hits - num_blocks)
 
@@ -51,9 +52,17 @@ class Reader:
         """A row for each of these specs of each hit."""
         pools = self._session.pools
         known = pools.current
-        query.specs, query.pools_version, query.node_id = specs, known.version, self._link.node_id
+        query.specs, query.pools_version = specs, known.version
         reply = self._link.call(query, m.Located, deadline_s)
         return Parts(self._owner, query.uid, array(reply.rows, ROW), pools.list_for(known, reply).by_number)
+
+    def _keep_reachable(self, parts: Parts, num_specs: int, deadline_s: float) -> m.PoolAddress | None:
+        """End the rows before the first block that only an avoided pool has, and return that pool."""
+        if not (avoided := self._link.avoided_pools(parts.pools)):
+            return None
+        rows, num_reachable = parts.rows, take_detours(self._link, parts, avoided, deadline_s)
+        parts.rows = rows[: num_reachable - num_reachable % num_specs]
+        return parts.pools[int(rows["pool"][num_reachable])] if num_reachable < len(rows) else None
 
     def read(
         self,
@@ -107,6 +116,7 @@ class Reader:
         """Look the failed parts up again. Returns new rows for the leading ones, up to a block that has none."""
         positions = failed["position"]
         start, stop = int(positions[0]), int(positions[-1]) + 1
+        # It names no node, or the leader would take it for another read from there, and copy the blocks.
         query = m.Query(keys=found.key_bytes[: 8 * stop], mask=start, is_repeat=True)
         try:
             parts = self.locate(query, specs, deadline.for_call_s())
@@ -115,6 +125,7 @@ class Reader:
             return failed[:0], pools
         if parts.uid != found.parts.uid:
             return failed[:0], pools
+        self._keep_reachable(parts, len(specs), deadline.for_call_s())
         indices = (positions.astype(np.int64) - start) * len(specs) + np.searchsorted(specs, failed["spec"])
         rows = parts.rows[indices[indices < len(parts.rows)]]
         is_same = _are_same_places(rows, parts.pools, failed[: len(rows)], pools)
