@@ -15,6 +15,7 @@ from kvcluster._protocol.admin_messages import ReportUnreachable
 from tests.client.routes import Route
 from tests.client.support import assert_gets
 from tests.harness import LocalCluster, blocks_for, wait_until
+from tests.teams.support import Team
 
 NEAR, FAR = np.arange(1, 5), np.arange(11, 15)
 
@@ -125,6 +126,19 @@ def test_a_pool_that_is_slow_to_read_is_not_avoided(cluster, monkeypatch):
         wait_until(lambda: probes)
     assert cache.find(NEAR).num_blocks == 4
     assert not cluster.status().unreachable
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_a_team_sees_only_its_own_clients(cluster):
+    team, other = Team(cluster, node_id="node-0"), Team(cluster)
+    team.put(NEAR)
+    with Route(team.cache, cluster.pools[0]) as route:
+        team.cache.close()
+        route.allow(0)
+        assert team.num_readable(NEAR) == 0
+        (shown,) = wait_until(lambda: team.admin.status().unreachable)
+        assert (shown.group, cluster.status().unreachable) == (team.group, [shown])
+        assert (other.admin.status().unreachable, other.admin.status().warnings) == ([], [])
 
 
 def test_reports_are_bounded_expire_and_stay_within_their_group():

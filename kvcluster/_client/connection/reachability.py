@@ -112,7 +112,7 @@ def _report(session: "Session", pool: m.PoolAddress, problem: str) -> bool:
         pools_version=known.version,
     )
     try:
-        reply = session.call(request, m.Located, session.now_s() + _REPORT_TIMEOUT_S)
+        reply = session.call_apart(request, m.Located, session.now_s() + _REPORT_TIMEOUT_S)
     except KVClusterError:
         # Without a leader the pool is forgotten, so that nothing goes on dialling a cluster that has ended.
         return False

@@ -1,5 +1,6 @@
 """`Session`: a client's connection to a cluster. `Stub`, `Cache`, `Admin` and the gateway are each built on it."""
 
+import copy
 import os
 import random
 import threading
@@ -124,6 +125,15 @@ class Session:
             started_s = started_s or self.now_s()
             self._wait_to_retry(started_s, pause_s, deadline_s, was_answered=reply is not None)
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
+
+    def call_apart(self, request: m.Message, reply_type: type[_Reply], deadline_s: float) -> _Reply:
+        """Like `call`, for background work: on a connection that is made for it, and closed afterwards."""
+        apart = copy.copy(self)
+        apart._thread = _PerThread()
+        try:
+            return apart.call(request, reply_type, deadline_s)
+        finally:
+            apart.disconnect_thread()
 
     def is_connected(self) -> bool:
         return self._thread.connection is not None and self._thread.address == self.finder.leader
