@@ -65,6 +65,8 @@ class Election:
         self._num_managers = run.config.num_managers
         self._token, self._gcs, self._reactor, self._on_state = token, gcs, reactor, on_state
         self._leader_seen_at_s = reactor.now_s()
+        # When the last poll that succeeded began.
+        self._polled_at_s = -math.inf
         self._poll_at_s = self._invited_until_s = self._stay_out_until_s = -math.inf
         self._heartbeat: bytes | None = None
         self._is_leader_gone = self._has_polled = self._is_polling = False
@@ -167,12 +169,14 @@ class Election:
         if poll.heartbeat != self._heartbeat or self.gcs_error:
             self._heartbeat, self._leader_seen_at_s = poll.heartbeat, self._reactor.now_s()
         self._is_polling, self._has_polled, self.gcs_error = False, True, ""
+        self._polled_at_s = poll.started_s
         for manager in poll.managers:
             self._meet(manager)
         # A manager is withdrawn only once it is dead.
         for name in sorted(self.peers.keys() - {manager.name for manager in poll.managers}):
             self._hang_up(self.peers.pop(name))
         self.store.observe(poll.head, poll.started_s)
+        self._campaign_if_leaderless()
 
     def on_poll_failed(self, error: OSError) -> None:
         if not self.gcs_error:
@@ -183,7 +187,10 @@ class Election:
         if self.leads or self.store.is_proposing or not self._has_polled:
             return
         now_s = self._reactor.now_s()
-        is_silent = now_s - self._leader_seen_at_s > LEADER_SILENCE_S
+        # Only a poll that began after the silence had lasted shows it. A slow one says nothing about the leader.
+        is_silent = self._polled_at_s - self._leader_seen_at_s > LEADER_SILENCE_S
+        if not is_silent and now_s - self._leader_seen_at_s > LEADER_SILENCE_S:
+            self._poll_at_s = -math.inf
         is_vacant = self.store.state.leader is None or self._is_leader_gone or is_silent
         if now_s < self._invited_until_s or (is_vacant and now_s >= self._stay_out_until_s):
             self._has_polled = False  # Try again only once the GCS has answered.
@@ -203,8 +210,8 @@ class Election:
             self.lease.extend(read_at_s)
         if has_changed:
             self._on_state()
-        if was_proposal and self._reactor.now_s() < self._invited_until_s:
-            # An invited standby that lost to another change tries again at once, since writes are waiting.
+        if was_proposal and (self._reactor.now_s() < self._invited_until_s or (has_changed and self._is_leader_gone)):
+            # A standby that lost to a change that it had yet to read tries again at once, since calls are waiting.
             self._has_polled = True
             self._campaign_if_leaderless()
 

@@ -50,7 +50,8 @@ class _SaveJob:
     def run(self) -> None:
         disk = self.disk
         erase_records(disk, self.erased_ids)
-        if self.waiters or self.state or not len(self.records):
+        # Space is used again only once its old records are flushed, or a power cut would list parts that are not there.
+        if self.waiters or self.state or len(self.erased_ids) or not len(self.records):
             disk.table.sync()
             if self.state:
                 self.state.run(disk)
