@@ -19,6 +19,7 @@ from kvcluster._manager.consensus.state import Group, Instance, State
 from kvcluster._manager.index import NONE_AVOIDED, Index, IndexMemory, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.plugin import PluginFactory
+from kvcluster._manager.pools.changes import divide
 from kvcluster._manager.serving.removal_table import RemovalTable
 from kvcluster._manager.step.step import compile_step
 from kvcluster._manager.telemetry.recorder import compile_recorder
@@ -88,6 +89,7 @@ def compile_kernels(_policy: str = "") -> None:
         index.locate(chain, nothing, np.zeros(1, np.int32), 0)
         index.pin(instance, keys, 1)
         index.pin(instance, keys, -1)
+    list(divide([], None, None))
     compile_recorder()
     compile_step(index)
     index.drop_keys(instance, keys)

@@ -28,15 +28,19 @@ def encode_frame(message: Message) -> bytes:
 
 def encode_pieces(message: Message) -> list[bytes | memoryview]:
     """A frame in pieces, among which the message's large fields are not copied. Copying 16 MiB takes 10 ms."""
-    large = [name for name in _fields_of_bytes(type(message)) if len(getattr(message, name)) >= _LARGE_BYTES]
-    if not large:
-        return [encode_frame(message)]
+    for name in _fields_of_bytes(type(message)):
+        if len(getattr(message, name)) >= _LARGE_BYTES:
+            return _encode_large(message)
+    return [encode_frame(message)]
+
+
+def _encode_large(message: Message) -> list[bytes | memoryview]:
     encode, names = codec.encoder.encode, message.__struct_fields__
     head = _ARRAY_HEAD.pack(_ARRAY, 1 + len(names)) + encode(message.__struct_config__.tag)
     pieces: list[bytes | memoryview] = []
     for name in names:
         value = getattr(message, name)
-        if name in large:
+        if name in _fields_of_bytes(type(message)) and len(value) >= _LARGE_BYTES:
             pieces += head + _BYTES_HEAD.pack(_BYTES, len(value)), memoryview(value)
             head = b""
         else:

@@ -38,7 +38,7 @@ class WriteStarted(Record):
     num_tokens: int
     timeout_s: float
     spec_groups: list[str]
-    # Of each block to write, as int32.
+    # Of each block to write, as int64.
     positions: bytes
     num_unplaced: int
 

@@ -80,7 +80,7 @@ def _describe(record: t.Record) -> tuple[str, dict[str, Any]]:
 def _write_started(record: t.WriteStarted) -> dict[str, Any]:
     keys = keys_in(record.keys)
     is_skipped = np.ones(len(keys), np.bool_)
-    is_skipped[np.frombuffer(record.positions, np.int32)] = False
+    is_skipped[np.frombuffer(record.positions, np.int64)] = False
     return {
         "trace_id": record.trace_id,
         "block_size": record.source.block_size,

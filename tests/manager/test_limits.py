@@ -121,7 +121,7 @@ def test_a_large_removal_lets_other_calls_in_and_is_answered_when_all_is_gone():
     leader.write(keys)
     leader.manager.on_message(remover, over_the_wire(m.Remove(**leader.about(keys), call_id=7)))
     assert not remover.replies
-    assert 0 < leader.count(keys) < len(keys)
+    assert 0 < leader.count(keys[::8]) < len(keys[::8])
     assert list(remover.replies) == [m.Done(epoch=1)]
     assert leader.count(keys) == leader.pools[0].used_bytes == 0
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from kvcluster._core.announcements import Announcement
 from kvcluster._core.errors import KVClusterError
-from kvcluster._core.records import ENTRY, ROW, split_by_pool
+from kvcluster._core.records import ENTRY, split_by_pool
 from kvcluster._core.types import BoolArray, Records
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
+from kvcluster._manager.pools.changes import divide
 from kvcluster._manager.pools.state_copies import StateCopies, StateCopy
 from kvcluster._manager.tasks import Task
 from kvcluster._net.interfaces import Channel, Reactor
@@ -221,23 +222,10 @@ class PoolConnections:
 
     def flush(self, rows: Records | None = None, entries: Records | None = None) -> None:
         """Send each pool the parts that have been freed, and then its share of these new ones."""
-        frees = self._unsent_frees
-        if not frees and rows is None:
-            return
-        freed = b"".join([each.tobytes() for each in frees])
-        frees.clear()
-        if len(self.by_number) == 1:
-            (pool,) = self.by_number.values()
-            granted = m.NO_BYTES if entries is None else blob(entries)
-            pool.channel.send(m.Change(epoch=self._epoch, freed=m.Blob(freed), granted=granted))
-            return
-        frees_by_pool = split_by_pool(np.frombuffer(freed, ROW))
-        grants_by_pool = {} if rows is None or entries is None else split_by_pool(rows, entries)
-        for number in frees_by_pool | grants_by_pool:
-            to_free, to_grant = (
-                blob(of[number]) if number in of else m.NO_BYTES for of in (frees_by_pool, grants_by_pool)
-            )
-            self.by_number[number].channel.send(m.Change(epoch=self._epoch, freed=to_free, granted=to_grant))
+        if self._unsent_frees or rows is not None:
+            for number, freed, granted in divide(self._unsent_frees, rows, entries):
+                self.by_number[number].channel.send(m.Change(epoch=self._epoch, freed=freed, granted=granted))
+            self._unsent_frees.clear()
 
     def commit(self, pools: dict[int, PoolConnection], rows: Records) -> Task[Records]:
         """Have the pools that got these rows store them. Returns the rows that they do not have."""

@@ -169,11 +169,11 @@ def clear(journal: Journal) -> tuple[int, int, int, int]:
 
 
 @kernel
-def blocks_of(rows: Records) -> tuple[Int64Array, Int32Array]:
-    """The key and the position of each block that a write's rows belong to."""
-    keys, positions, num_blocks = np.empty(len(rows), np.int64), np.empty(len(rows), np.int32), 0
-    for row in rows:
-        if not num_blocks or positions[num_blocks - 1] != row.position:
-            keys[num_blocks], positions[num_blocks] = row.key, row.position
+def blocks_of(rows: Records, wants_keys: bool) -> Int64Array:
+    """The key or the position of each block that a write's rows belong to."""
+    found, num_blocks = np.empty(len(rows), np.int64), 0
+    for number in range(len(rows)):
+        if not number or rows[number - 1].position != rows[number].position:
+            found[num_blocks] = rows[number].key if wants_keys else rows[number].position
             num_blocks += 1
-    return keys[:num_blocks], positions[:num_blocks]
+    return found[:num_blocks]

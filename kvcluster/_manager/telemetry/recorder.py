@@ -147,7 +147,7 @@ class Recorder:
             offset, num_loaded, num_tokens = request.usage
             query = m.Query(trace_id=request.trace_id, keys=request.keys, num_tokens=num_tokens, mask=max(0, offset))
             self._count_query(instance, query, min(_clamp(num_loaded), max(0, len(query.keys) // 8 - max(0, offset))))
-        positions, trace_id = blocks_of(rows)[1].tobytes(), request.trace_id[:MAX_TRACE_ID_CHARS]
+        positions, trace_id = blocks_of(rows, False).tobytes(), request.trace_id[:MAX_TRACE_ID_CHARS]
         groups, keys = request.spec_groups if type(request) is m.StartWrite else [], request.keys
         record = t.WriteStarted(
             *(self._wall_s(), self._epoch, self.source_of(instance), trace_id, request.write_id, bytes(keys)),
@@ -164,7 +164,7 @@ class Recorder:
         request: m.FinishPut | m.FinishWrite | None = None,
     ) -> None:
         source, trace_id = self.source_of(instance), request.trace_id if type(request) is m.FinishWrite else ""
-        success, keys = request.success if request and outcome == "finished" else 0, blocks_of(rows)[0].tobytes()
+        success, keys = request.success if request and outcome == "finished" else 0, blocks_of(rows, True).tobytes()
         self._tally.add(metric.WRITES, source.instance_id, outcome)
         record = t.WriteEnded(self._wall_s(), self._epoch, source, trace_id, write_id, keys, success, outcome)
         self._add(record, len(keys) + len(trace_id))
@@ -223,4 +223,4 @@ def compile_recorder() -> None:
     keys, specs = np.zeros(0, np.int64), np.zeros(0, np.int32)
     journal.add_query(empty, 0.0, 0.0, 0, 0, 0, 0, 0, 0, 0, False, 0, 0, keys, no_bytes, specs, no_bytes)
     journal.clear(empty)
-    blocks_of(np.zeros(0, ROW))
+    blocks_of(np.zeros(0, ROW), True)
