@@ -11,7 +11,7 @@ from kvcluster._index.removal import PartFilter
 from kvcluster._manager.admin.expiry import Expiry
 from kvcluster._manager.admin.explanations import Explanations
 from kvcluster._manager.admin.registry import Registry, check_group
-from kvcluster._manager.admin.report import Reporter
+from kvcluster._manager.admin.report import Reporter, status_as_json
 from kvcluster._manager.admin.unreachable import UnreachablePools
 from kvcluster._manager.consensus.election import Election
 from kvcluster._manager.consensus.handover import Handover
@@ -85,7 +85,7 @@ class Term:
         self._open_writes = OpenWrites(index, pools, replies, recorder, tasks)
         self.balancer = Balancer(index, pools, lease, tasks)
         writes = Writes(index, pools, self._open_writes, replies, tasks, self.balancer.on_write)
-        self._pins = pins = Pins(index, store, pools, reactor.wall_s)
+        self._pins = pins = Pins(index, store, pools, tasks)
         self.teams = Teams(index.catalog, store, pools, recorder, random, run.secret)
         self._handover = Handover(election, tasks, self._open_writes.__len__)
 
@@ -93,9 +93,7 @@ class Term:
         self.plugin = plugin = new_plugin(
             PluginHost(config, reactor, random, store, lease, tasks, index, replies, recorder, save_state, is_restoring)
         )
-        self._registry = registry = Registry(
-            run, index, pools, store, lease, tasks, recorder, plugin, random, reactor.wall_s
-        )
+        self._registry = registry = Registry(run, index, pools, store, lease, tasks, recorder, plugin, random, pins)
         expiry = Expiry(index, pools, registry, now_s, config.forget_instance_after_s, self._is_kept_alive)
         tasks.repeat(expiry.check, expiry.interval_s, delay_s=expiry.interval_s)
         self.reporter = Reporter(config, election, index, pools, plugin, now_s)
@@ -111,12 +109,12 @@ class Term:
             m.Describe: lambda _, request: registry.describe(request.instance_id, request.for_group),
             m.ReportBad: self._forget_bad_parts,
             m.ListPools: lambda *_: m.Located(pools_version=pools.version, pools=pools.addresses),
-            m.GetStatus: self._report,
             a.ReportUnreachable: self._unreachable.on_report,
             d.ListDrains: lambda *_: self._drains.progress(),
             **plugin.handlers,
         }
         self._slow_handlers: SlowHandlers = {
+            m.GetStatus: self._report,
             m.Register: registry.register,
             m.Inspect: lambda request: inspect(index, request, partial(locations_of, index, pools)),
             m.Remove: removals.remove,
@@ -255,12 +253,13 @@ class Term:
             self.index.drop_generations(instance, m.array(request.rows, ROW), PartFilter(only_serving=1))
         return m.Done()
 
-    def _report(self, _: Channel, request: m.GetStatus) -> m.StatusReport:
-        pinned_bytes, unheard_nodes = self._pins.bytes_by_group(), self._restorer.unheard_nodes()
-        status = self.reporter.status(pinned_bytes, len(self._open_writes), unheard_nodes)
+    def _report(self, request: m.GetStatus) -> Task[m.StatusReport]:
+        instances = yield from self.reporter.instances_as_json(request.for_group)
+        pinned_bytes, unheard_nodes = (yield from self._pins.bytes_by_group()), self._restorer.unheard_nodes()
+        status = yield from self.reporter.status(pinned_bytes, len(self._open_writes), unheard_nodes)
         self._outbox.describe(status)
         if request.for_group:
             check_group(self._election.store.state, request.for_group)
             status = self.reporter.seen_by_group(status, request.for_group)
         self._unreachable.describe(status, request.for_group)
-        return m.StatusReport(json=status.model_dump_json())
+        return m.StatusReport(json=status_as_json(status, instances))

@@ -222,7 +222,13 @@ InspectedBlocks = list[tuple[int, list[InspectedLocation]]]
 
 
 class Inspected(Message, kw_only=True):
-    blocks: InspectedBlocks
+    """The leader encodes the blocks a slice at a time."""
+
+    encoded_blocks: Blob
+
+    @property
+    def blocks(self) -> InspectedBlocks:
+        return msgspec.msgpack.decode(self.encoded_blocks, type=InspectedBlocks)
 
 
 class Remove(KeysRequest, kw_only=True):
@@ -280,7 +286,7 @@ class GetStatus(Message, kw_only=True):
 
 
 class StatusReport(Message, kw_only=True):
-    json: str
+    json: Blob
 
 
 # Between the leader and a pool. A pool handles the leader's messages in order, on one connection.

@@ -49,10 +49,9 @@ class Placed(Message, kw_only=True):
     hits: Blob = m.NO_BYTES
 
 
-class InspectedFiles(Message, kw_only=True):
-    """`blocks` is as in `Inspected`, but the second number of a part is its index in `places`."""
+class InspectedFiles(m.Inspected, kw_only=True):
+    """In its blocks, the second number of a part is its index in `places`."""
 
-    blocks: m.InspectedBlocks
     places: Blob
     storages: list[Storage]
 

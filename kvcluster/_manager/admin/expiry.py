@@ -14,7 +14,7 @@ from kvcluster._manager.tasks import Task
 
 _LONGEST_INTERVAL_S = 60.0
 _INSTANCES_PER_SLICE = 256
-_MAX_REMOVALS_PER_CHANGE = 16
+_MAX_REMOVALS_PER_CHANGE = 4
 
 
 class _Idle(NamedTuple):

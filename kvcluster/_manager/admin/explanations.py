@@ -13,6 +13,7 @@ from kvcluster._protocol.admin_messages import Explain, Explained
 
 _MAX_OTHER_INSTANCES = 8
 _INSTANCES_PER_SLICE = 64
+_KEYS_PER_SLICE = 8192
 
 
 class Explanations:
@@ -22,10 +23,17 @@ class Explanations:
     def explain(self, request: Explain) -> Task[Explained]:
         instance = self._index.catalog.named(request.instance_id, request.for_group)
         keys = checked_keys(request.keys)
-        blocks = self._index.find(instance, keys)
-        is_hit = self._index.table.tree.blocks["num_serving_specs"][blocks] >= instance.num_specs
+        is_hit = np.zeros(len(keys), np.bool_)
+        for start in range(0, len(keys), _KEYS_PER_SLICE):
+            if start:
+                yield None
+                self._index.catalog.with_uid(instance.uid)  # Once it has gone, its number may be another instance's.
+            blocks = self._index.find(instance, keys[start : start + _KEYS_PER_SLICE])
+            num_specs = self._index.table.tree.blocks["num_serving_specs"][blocks]
+            is_hit[start : start + _KEYS_PER_SLICE] = num_specs >= instance.num_specs
         num_hits = len(keys) if is_hit.all() else int(is_hit.argmin())
-        stored, being_written = self._specs_of(instance, int(blocks[num_hits]) if num_hits < len(keys) else 0)
+        first_miss = int(self._index.find(instance, keys[num_hits:][:1])[0]) if num_hits < len(keys) else 0
+        stored, being_written = self._specs_of(instance, first_miss)
         reply = Explained(
             listed_id=instance.definition.instance_id,
             num_hits=num_hits,

@@ -25,6 +25,7 @@ from kvcluster._manager.consensus.tracked import updated
 from kvcluster._manager.index import Index
 from kvcluster._manager.plugin import Plugin
 from kvcluster._manager.pools.connections import PoolConnections
+from kvcluster._manager.serving.pins import Pins
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._protocol import messages as m
@@ -55,11 +56,11 @@ class Registry:
         recorder: Recorder,
         plugin: Plugin,
         random: Random,
-        wall_s: Callable[[], float],
+        pins: Pins,
     ) -> None:
         self._run, self._index, self._catalog, self._pools = run, index, index.catalog, pools
         self._store, self._lease, self._tasks, self._recorder = store, lease, tasks, recorder
-        self._plugin, self._random, self._census = plugin, random, Census()
+        self._plugin, self._random, self._pins, self._census = plugin, random, pins, Census()
         storage = {"type": "kvcluster", "is_available": True, "global_unique_name": run.config.name, "storage_spec": {}}
         self._storage_configs = json.dumps([storage])
         self._num_being_swept, self._has_followed = 0, False
@@ -98,6 +99,9 @@ class Registry:
 
     def _sweep_out(self, instance: ListedInstance) -> Task[None]:
         self._num_being_swept += 1
+        # Its pins end with this state, and must let go before its number can be another's.
+        yield None
+        yield from self._pins.wait_until_applied()
         yield from self._index.sweep_out(instance)
         self._num_being_swept -= 1
         self.on_state()

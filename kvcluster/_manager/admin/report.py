@@ -19,9 +19,14 @@ from kvcluster._manager.consensus.election import LEADER_SILENCE_S, Election
 from kvcluster._manager.index import Index
 from kvcluster._manager.plugin import Plugin
 from kvcluster._manager.pools.connections import Phase, PoolConnections
+from kvcluster._manager.tasks import Task
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Sample
 from kvcluster._protocol import messages as m
+
+_POOLS_PER_SLICE = 64
+# A slice of instances ends at this much JSON.
+_SLICE_BYTES = 12 << 10
 
 
 class Reporter:
@@ -37,16 +42,44 @@ class Reporter:
         self._config, self._election, self._store = config, election, election.store
         self._index, self._pools, self._plugin, self._now_s = index, pools, plugin, now_s
 
-    def status(self, pinned_bytes: dict[str, int], num_open_writes: int, unheard_nodes: set[str]) -> Status:
-        election, index = self._election, self._index
+    def instances_as_json(self, for_group: str) -> Task[bytearray]:
+        """The beginning of a status: its instances, which `status_as_json` completes."""
+        catalog, usage = self._index.catalog, self._index.table.usage
+        data, separator, pause_at_bytes = bytearray(b'{"instances":['), b"", _SLICE_BYTES
+        for instance in list(catalog.by_id.values()):
+            if for_group not in ("", instance.group.name) or instance.uid not in catalog.by_uid:
+                continue
+            status = InstanceStatus(
+                instance_id=instance.id_for(for_group),
+                group=instance.group.name,
+                model_name=str(instance.definition.model["model_name"]),
+                block_size=instance.definition.block_size,
+                specs=dict(instance.definition.specs),
+                num_blocks=int(usage["num_blocks"][instance.number]),
+                used_bytes=int(usage["used_bytes"][instance.number]),
+            )
+            data += separator + status.model_dump_json().encode()
+            separator = b","
+            if len(data) > pause_at_bytes:
+                pause_at_bytes = len(data) + _SLICE_BYTES
+                yield None
+        return data
+
+    def status(self, pinned_bytes: dict[str, int], num_open_writes: int, unheard_nodes: set[str]) -> Task[Status]:
+        """The status without its instances."""
+        election, index, pools = self._election, self._index, list[PoolStatus]()
+        for count, pool_id in enumerate(sorted({*self._store.state.members, *self._pools.by_id}), 1):
+            pool = self._pools.by_id.get(pool_id)
+            if pool_id in self._store.state.members or (pool and pool.info and not pool.is_closed):
+                pools.append(self._pool_status(pool_id))
+            if not count % _POOLS_PER_SLICE:
+                yield None
         leader = _manager(election.me, "leader", election.epoch)
         heard_since_s = self._now_s() - LEADER_SILENCE_S
         standbys = [
             _manager(peer.announcement, "standby" if peer.heard_at_s > heard_since_s else "unreachable", peer.epoch)
             for peer in election.peers.values()
         ]
-        greeted = [pool_id for pool_id, pool in self._pools.by_id.items() if pool.info and not pool.is_closed]
-        pools = [self._pool_status(pool_id) for pool_id in dict.fromkeys([*self._store.state.members, *greeted])]
         groups = [
             GroupStatus(
                 name=group.name,
@@ -59,18 +92,6 @@ class Reporter:
             )
             for group in index.catalog.groups.values()
         ]
-        instances = [
-            InstanceStatus(
-                instance_id=instance_id,
-                group=instance.group.name,
-                model_name=str(instance.definition.model["model_name"]),
-                block_size=instance.definition.block_size,
-                specs=dict(instance.definition.specs),
-                num_blocks=int(index.table.usage["num_blocks"][instance.number]),
-                used_bytes=int(index.table.usage["used_bytes"][instance.number]),
-            )
-            for instance_id, instance in index.catalog.by_id.items()
-        ]
         usable = [pool for pool in pools if pool.state == "serving" and not pool.is_draining]
         status = Status(
             name=self._config.name,
@@ -79,7 +100,7 @@ class Reporter:
             managers=sorted([leader, *standbys], key=lambda manager: manager.name),
             pools=pools,
             groups=groups,
-            instances=instances,
+            instances=[],
             capacity_bytes=sum(pool.capacity_bytes for pool in usable),
             used_bytes=sum(pool.used_bytes for pool in pools),
             num_open_writes=num_open_writes,
@@ -99,7 +120,6 @@ class Reporter:
     def seen_by_group(self, status: Status, name: str) -> Status:
         """What a group's secret may know. It is built up, not cut down, so that a new field stays hidden."""
         (group,) = [group for group in status.groups if group.name == name]
-        own_ids = {instance_id: instance.own_id for instance_id, instance in self._index.catalog.by_id.items()}
         publisher = status.publisher and PublisherStatus(
             **status.publisher.model_dump(include={"node_id", "address", "pid"}),
             metrics_url=None,
@@ -114,11 +134,7 @@ class Reporter:
             managers=status.managers,
             pools=[],
             groups=[group],
-            instances=[
-                instance.model_copy(update={"instance_id": own_ids[instance.instance_id]})
-                for instance in status.instances
-                if instance.group == name
-            ],
+            instances=[],
             capacity_bytes=status.capacity_bytes,
             used_bytes=group.used_bytes,
             num_open_writes=0,
@@ -199,6 +215,12 @@ class Reporter:
         if self._election.gcs_error:
             warnings.append(f"Ray's GCS is unreachable, so the registry cannot change: {self._election.gcs_error}")
         return warnings + self._plugin.warnings()
+
+
+def status_as_json(status: Status, instances: bytearray) -> bytearray:
+    """Completes what `instances_as_json` has begun, in place, since that can be tens of megabytes."""
+    instances += b"]," + status.model_dump_json(exclude={"instances"}).encode()[1:]
+    return instances
 
 
 def _manager(who: Announcement, role: Literal["leader", "standby", "unreachable"], epoch: int) -> ManagerStatus:

@@ -20,12 +20,15 @@ from kvcluster._manager.tasks import Task
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
+from kvcluster._protocol.codec import encoder
 
 _BATCH_GET, _PREFIX_MATCH = int(QueryType.QT_BATCH_GET), int(QueryType.QT_PREFIX_MATCH)
 _WINDOW = int(QueryType.QT_REVERSE_ROLL_SW_MATCH)
 _SUPPORTED = frozenset((_BATCH_GET, _PREFIX_MATCH, _WINDOW))
 NOTHING_SKIPPED = np.zeros(0, np.bool_)
-_INSPECTION_SLICE_KEYS = 128
+_INSPECTION_SLICE_PARTS = 128
+# How MessagePack begins a long array.
+_ARRAY_HEAD = b"\xdd"
 # Each may hold 16 MiB of rows. Further ones wait after their first slice.
 _MAX_SLICED_LOOKUPS = 16
 
@@ -201,13 +204,16 @@ def inspect(
     instance, keys = index.catalog.target(request)
     positions = np.flatnonzero(~masks.selected(request.mask, len(keys)))
     check_num_parts(len(positions) * instance.num_specs)
-    found: list[tuple[int, list[m.InspectedLocation]]] = []
-    for start in range(0, len(positions), _INSPECTION_SLICE_KEYS):
+    encoded = bytearray(_ARRAY_HEAD + len(positions).to_bytes(4, "big"))
+    step = max(1, _INSPECTION_SLICE_PARTS // instance.num_specs)
+    for start in range(0, len(positions), step):
         if start:
             yield None
-        some = positions[start : start + _INSPECTION_SLICE_KEYS]
-        found += zip(some.tolist(), map(locations, index.find(instance, keys[some]).tolist()), strict=True)
-    return m.Inspected(blocks=found)
+            index.catalog.with_uid(instance.uid)  # Once it has gone, its number may be another instance's.
+        some = positions[start : start + step]
+        for position, block in zip(some.tolist(), index.find(instance, keys[some]).tolist(), strict=True):
+            encoded += encoder.encode((position, locations(block)))
+    return m.Inspected(encoded_blocks=encoded)
 
 
 def locations_of(index: Index, backends: Backends, block: int) -> list[m.InspectedLocation]:

@@ -10,7 +10,7 @@ from kvcluster._core.types import BoolArray, Int64Array, Records
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.consensus.lease import Lease
-from kvcluster._manager.consensus.state import END_OF_TIME_US, Removal, State, pack_keys
+from kvcluster._manager.consensus.state import END_OF_TIME_US, Removal, State, packed
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnections
@@ -56,7 +56,9 @@ class Removals:
         instance, keys = self._index.catalog.target(request)
         keys = keys[~masks.selected(request.mask, len(keys))]
         if len(keys):
-            removal = Removal(instance.uid, self._index.next_generation, pack_keys(keys))
+            distinct = yield from packed(keys, self._tasks)
+            self._index.catalog.with_uid(instance.uid)  # It may have gone meanwhile.
+            removal = Removal(instance.uid, self._index.next_generation, distinct)
             yield from self._remove(instance, removal, self._drop_keys(instance, keys))
 
     def trim(self, request: m.Trim, instance_id: str) -> Task[None]:

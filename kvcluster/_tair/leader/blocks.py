@@ -123,7 +123,7 @@ class Blocks:
             return found
 
         inspected = yield from inspect(self._index, request, locations)
-        return f.InspectedFiles(blocks=inspected.blocks, places=places, storages=self._storages.listed)
+        return f.InspectedFiles(encoded_blocks=inspected.encoded_blocks, places=places, storages=self._storages.listed)
 
     def _remove(self, request: m.Remove) -> Task[None]:
         yield from self._storages.wait_for(self._storages_of(self._index.target(request)[0]))

@@ -1,7 +1,6 @@
 """The index of the blocks in shared files: the pools' kind of index, with storages for pools."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -32,7 +31,8 @@ class FileIndex(Index):
         self._pool_index, self._store, self._tasks = pool_index, store, tasks
         super().__init__(IndexMemory.reserve("lru", max_parts))
         self.begin_term(pool_index.next_generation, on_freed, recorder.evicted)
-        self._num_instances: Counter[str] = Counter()
+        self._stored_groups: dict[str, Group] = {}
+        self._groups: dict[str, Group] = {}
 
     @property
     def next_generation(self) -> int:
@@ -45,10 +45,11 @@ class FileIndex(Index):
 
     def on_state(self) -> None:
         state = self._store.state
-        # A group's `quota_bytes` is its share of the pools.
-        groups = {name: Group(key_hash=group.key_hash) for name, group in state.groups.items()}
-        gone = self.catalog.update(replace(state, groups=groups))
-        self._num_instances = Counter(instance.group.name for instance in self.catalog.by_uid.values())
+        if state.groups is not self._stored_groups:
+            # A group's `quota_bytes` is its share of the pools.
+            self._groups = {name: Group(key_hash=group.key_hash) for name, group in state.groups.items()}
+            self._stored_groups = state.groups
+        gone = self.catalog.update(replace(state, groups=self._groups))
         for instance in gone:
             self._tasks.start(self._sweep_out(instance))
 
@@ -78,7 +79,7 @@ class FileIndex(Index):
 
         capacities = [(None, policy.capacity_bytes), *policy.capacity_bytes_by_kind.items()]
         excess_bytes = max(excess(live_bytes(group.name, kind), capacity) for kind, capacity in capacities)
-        excess_keys = excess(num_keys, policy.max_keys * self._num_instances[group.name])
+        excess_keys = excess(num_keys, policy.max_keys * group.num_instances)
         if not excess_bytes and not excess_keys:
             return False
         slice_bytes = min(excess_bytes, _MAX_VICTIMS * self.group_bytes(group.queue) // num_keys)
