@@ -19,17 +19,21 @@ from kvcluster._net.interfaces import Spans
 from kvcluster._net.polling import Polling
 from kvcluster._net.sockets import prepare, send_all, transfer
 from kvcluster._protocol import handshake
-from kvcluster._protocol.frames import LENGTH, check_length, decode_body, encode_frame
+from kvcluster._protocol.codec import encoder
+from kvcluster._protocol.frames import LENGTH, check_length, decode_body
 from kvcluster._protocol.messages import Message
 
 _Result = TypeVar("_Result")
 _BUFFER_BYTES = 16 << 10
 _MAX_HELPER_THREADS = 16
-_LONGEST_SLEEP_S = 86400.0
+_LONGEST_SLEEP_MS = 86400e3
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _open_connections: "weakref.WeakSet[SocketConnection]" = weakref.WeakSet()
 
 
 class SocketConnection:
+    """A call often finds its code out of the caches, so `send` and `receive` make few calls in the usual case."""
+
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._poller = select.poll()
@@ -49,19 +53,29 @@ class SocketConnection:
         send_all(self._socket, handshake.proof_for(hello, challenge, secret), deadline_s)
 
     def send(self, message: Message, deadline_s: float) -> None:
-        frame = encode_frame(message)
-        if len(frame) > MAX_FRAME_BYTES:
-            raise invalid_argument(f"a request of {len(frame)} bytes is over the limit of {MAX_FRAME_BYTES}")
-        send_all(self._socket, frame, deadline_s)
+        body = encoder.encode(message)
+        if len(body) > MAX_FRAME_BYTES:
+            raise invalid_argument(f"a request of {len(body)} bytes is over the limit of {MAX_FRAME_BYTES}")
+        frame = LENGTH.pack(len(body)) + body
+        try:
+            num_sent = self._socket.send(frame, _NO_SIGNAL)
+        except BlockingIOError:
+            num_sent = 0
+        if num_sent < len(frame):
+            send_all(self._socket, memoryview(frame)[num_sent:], deadline_s)
 
     def receive(self, deadline_s: float) -> Message | None:
-        if not self._fill(4, deadline_s):
-            return None
+        while self._num_buffered < 4:
+            if not self._read(deadline_s):
+                return None
         end = 4 + LENGTH.unpack_from(self._buffer)[0]
         if self._num_buffered < end and not self._fill(4 + check_length(end - 4), deadline_s):
             return None
         message = decode_body(self._buffer[4:end])
-        self._consume(end)
+        if end == self._num_buffered:
+            self._buffer, self._num_buffered = self._usual_buffer, 0
+        else:
+            self._consume(end)
         return message
 
     def send_bytes(self, spans: Spans, deadline_s: float) -> None:
@@ -93,19 +107,25 @@ class SocketConnection:
             larger = memoryview(bytearray(num_bytes))
             larger[: self._num_buffered] = self._buffer[: self._num_buffered]
             self._buffer = larger
-        poll = self._poller.poll
         while self._num_buffered < num_bytes:
-            if not self._polling.poll(poll):
-                remaining_s = deadline_s - time.monotonic()
-                if not poll(1000 * min(remaining_s, _LONGEST_SLEEP_S) if remaining_s > 0 else 0):
-                    return False
-            try:
-                num_received = self._socket.recv_into(self._buffer[self._num_buffered :])
-            except BlockingIOError:
-                continue
-            if not num_received:
-                raise ConnectionResetError("the peer closed the connection")
-            self._num_buffered += num_received
+            if not self._read(deadline_s):
+                return False
+        return True
+
+    def _read(self, deadline_s: float) -> bool:
+        """Add what arrives next to the buffer. False if nothing has by the deadline."""
+        poll, num_buffered = self._poller.poll, self._num_buffered
+        if not self._polling.poll(poll):
+            timeout_ms = 1e3 * (deadline_s - time.monotonic())
+            if not poll(0 if timeout_ms < 0 else timeout_ms if timeout_ms < _LONGEST_SLEEP_MS else _LONGEST_SLEEP_MS):
+                return False
+        try:
+            num_received = self._socket.recv_into(self._buffer[num_buffered:] if num_buffered else self._buffer)
+        except BlockingIOError:
+            return True
+        if not num_received:
+            raise ConnectionResetError("the peer closed the connection")
+        self._num_buffered = num_buffered + num_received
         return True
 
     def _consume(self, num_bytes: int) -> None:

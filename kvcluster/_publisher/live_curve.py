@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kvcluster._core.kernels import i64, kernel, subroutine
+from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
 from kvcluster._core.types import Int64Array, Records
 from kvcluster._index.eviction.ranks import add_weight, append_weight, weight_before
 from kvcluster._protocol import telemetry as t
@@ -145,19 +145,23 @@ def mix_key(key: int, salt: int) -> np.uint64:
 
 
 @subroutine
+def _first_slot(level: Records, hashed: np.uint64) -> int:
+    return int(np.int64((hashed >> np.uint64(32)) * np.uint64(len(level["slots"])) >> np.uint64(32)))
+
+
+@subroutine
 def _slot_of(level: Records, hashed: np.uint64) -> int:
-    slots, hashes = level["slots"], level["hashes"]
-    slot = int(np.int64((hashed >> np.uint64(32)) * np.uint64(len(slots)) >> np.uint64(32)))
+    slots, hashes, slot = level["slots"], level["hashes"], _first_slot(level, hashed)
     while slots[slot] and hashes[slots[slot]] != hashed:
         slot = slot + 1 if slot + 1 < len(slots) else 0
     return slot
 
 
 @subroutine
-def _append(level: Records, hashed: np.uint64, num_bytes: int) -> None:
+def _append(level: Records, slot: int, hashed: np.uint64, num_bytes: int) -> None:
     level["now"] += 1
     level["total_bytes"] += num_bytes
-    level["slots"][_slot_of(level, hashed)] = level["now"]
+    level["slots"][slot] = level["now"]
     level["hashes"][level["now"]], level["sizes"][level["now"]] = hashed, num_bytes
     append_weight(level["sums"], level["now"], num_bytes)
 
@@ -176,7 +180,8 @@ def _compact(level: Records) -> None:
         level["slots"][slot] = 0
     for moment in range(first, last + 1):
         if sizes[moment]:
-            _append(level, level["hashes"][moment], sizes[moment])
+            hashed = level["hashes"][moment]
+            _append(level, _slot_of(level, hashed), hashed, sizes[moment])
     if level["total_bytes"] < bytes_before:
         level["reach_bytes"] = level["total_bytes"]
 
@@ -194,7 +199,10 @@ def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_by
             if hashed & np.uint64(scale - 1) == 0:
                 hashes[num_sampled] = hashed
                 num_sampled += 1
+                prefetch(level["slots"], _first_slot(level, hashed))
         hashes = hashes[:num_sampled]
+        for hashed in hashes:
+            prefetch(level["hashes"], i64(level["slots"][_first_slot(level, hashed)]))
         # A block needs those before it, so its distance is at least theirs.
         distance_bin, oldest = 0, level["now"] + 1
         for hashed in hashes:
@@ -209,12 +217,13 @@ def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_by
         for position in range(num_sampled - 1, -1, -1):
             if level["now"] + 1 == len(level["sizes"]):
                 _compact(level)
-            moment = i64(level["slots"][_slot_of(level, hashes[position])])
+            slot = _slot_of(level, hashes[position])
+            moment = i64(level["slots"][slot])
             if moment:
                 add_weight(level["sums"][: level["now"] + 1], moment, -level["sizes"][moment])
                 level["total_bytes"] -= level["sizes"][moment]
                 level["sizes"][moment] = 0
-            _append(level, hashes[position], block_bytes)
+            _append(level, slot, hashes[position], block_bytes)
 
 
 @kernel

@@ -2,12 +2,13 @@
 
 import socket
 from random import Random
+from unittest import mock
 
 import msgspec
 import numpy as np
 import pytest
 
-from kvcluster import ClientErrorCode, Config, GroupConfig, QueryType
+from kvcluster import ClientErrorCode, Config, GroupConfig, QueryType, Stub
 from kvcluster._client.instances import define_instance
 from kvcluster._core.group_secrets import ADMIN_CLAIM, claim_of
 from kvcluster._core.records import ROW
@@ -22,7 +23,7 @@ from kvcluster._protocol.admin_messages import RotateSecret
 from kvcluster._protocol.frames import LENGTH, FrameParser, ProtocolError, decode_body, encode_frame
 from kvcluster._protocol.telemetry import decode_batch
 from kvcluster._publisher.published import Published
-from tests.harness import MODEL, LocalCluster
+from tests.harness import MODEL, LocalCluster, blocks_for
 from tests.manager.rig import Client, Rig, over_the_wire
 from tests.net.support import ask, dial, shake_hands
 
@@ -230,6 +231,22 @@ def test_a_look_up_ends_with_its_instance(small_slices):
     client = begin(leader, leader.query([0] * 500))
     leader.ask(m.RemoveInstance(instance_id="default", call_id=1))
     assert client.replies.pop().code == ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
+
+
+@pytest.mark.parametrize("is_team", [False, True])
+def test_the_clients_usual_look_ups_reach_no_python(monkeypatch, is_team):
+    # The counts that a client sends now and then may arrive with its next frame, and Python then gets both.
+    monkeypatch.setattr("kvcluster._client.cache.meter.Meter.report", lambda _: None)
+    with LocalCluster(2) as cluster:
+        stub = Stub(cluster.addresses, cluster.admin.group_secret("default")) if is_team else cluster.stub
+        cache, keys, answer = cluster.cache(stub=stub, node_id="node-1"), np.arange(8), lookups.Lookups.answer
+        cache.put(keys, blocks := blocks_for(keys, 4096))
+        with mock.patch.object(lookups.Lookups, "answer", autospec=True, side_effect=answer) as in_python:
+            for _ in range(20):
+                assert cache.match(keys, 2) == cache.find(keys, 2).num_blocks == cache.get(keys, blocks[2:], 2) == 6
+                assert stub.get_cache_location_len("id", "instance", QueryType.QT_PREFIX_MATCH, keys)[1] == 8
+                assert len(stub.get_cache_location("id", "instance", QueryType.QT_PREFIX_MATCH, keys)[1]) == 8
+        assert 1 <= in_python.call_count < 10
 
 
 def test_frames_in_any_pieces_and_replies_that_must_wait_keep_their_order():

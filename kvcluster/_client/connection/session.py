@@ -6,7 +6,7 @@ import random
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from kvcluster._client.connection.finder import Discover, LeaderFinder
 from kvcluster._client.connection.pools import PoolList, Pools
@@ -27,7 +27,7 @@ _CONNECT_TIMEOUT_S = 1.0
 _FIRST_RETRY_S = 0.001
 _LONGEST_RETRY_S = 0.02
 # These get a `call_id`, because a copy that came late would undo a later call.
-_SETTERS = (m.Register, m.Pin, m.SetGroup)
+_SETTERS = frozenset((m.Register, m.Pin, m.SetGroup))
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -107,8 +107,8 @@ class Session:
     def call(self, request: m.Message, reply_type: type[_Reply], deadline_s: float) -> _Reply:
         """Send a request to whoever leads, again and again until the deadline. Raises `KVClusterError`."""
         finder, thread = self.finder, self._thread
-        if isinstance(request, _SETTERS):
-            request.call_id = self.new_call_id()
+        if type(request) in _SETTERS:
+            cast(m.Register, request).call_id = self.new_call_id()
         pause_s, started_s = _FIRST_RETRY_S, None
         while True:
             address = finder.leader
@@ -204,7 +204,8 @@ class Session:
             assert connection is not None
             request.epoch = epoch = finder.epoch
             connection.send(request, deadline_s)
-            reply = connection.receive(min(deadline_s, self.now_s() + _SLOW_REPLY_S))
+            slow_at_s = self.now_s() + _SLOW_REPLY_S
+            reply = connection.receive(slow_at_s if slow_at_s < deadline_s else deadline_s)
             while reply is None:
                 if self.now_s() >= deadline_s or finder.epoch != epoch:
                     raise TimeoutError("no answer")

@@ -41,13 +41,17 @@ class Registrations:
         """
         remembered = self._known.get(instance_id)
         instance = remembered or self.describe(instance_id, deadline_s)
-        all_keys, all_tokens = as_int64(keys, "keys"), as_int64(tokens, "tokens")
-        if not len(all_keys):
-            check_num_keys(len(all_tokens) // instance.definition.block_size)
-            all_keys = block_keys(all_tokens, instance.definition.block_size, instance.key_hash)
+        all_keys = as_int64(keys, "keys")
+        if tokens is not None:
+            all_tokens = as_int64(tokens, "tokens")
+            request.num_tokens = len(all_tokens)
+            if not len(all_keys):
+                check_num_keys(len(all_tokens) // instance.definition.block_size)
+                all_keys = block_keys(all_tokens, instance.definition.block_size, instance.key_hash)
         check_num_keys(len(all_keys))
-        request.trace_id, request.uid = _trace_label(trace_id), instance.uid
-        request.keys, request.num_tokens = blob(all_keys), len(all_tokens)
+        request.uid, request.keys = instance.uid, blob(all_keys)
+        if type(trace_id) is not str or trace_id:
+            request.trace_id = _trace_label(trace_id)
         if spec_names is not None:
             assert isinstance(request, m.Query)
             specs = enumerate(instance.definition.specs)

@@ -63,7 +63,7 @@ STUB_METHODS = (
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
 _OK = ClientErrorCode.ER_OK
-_PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
+_PREFIX_MATCH = QueryType.QT_PREFIX_MATCH
 _MAX_TIMEOUT_S = 86400.0
 
 
@@ -371,5 +371,9 @@ class Stub:
 
 
 def _query(query_type: QueryType, mask: masks.PackedMask, sw_size: int) -> m.Query:
-    type_number, window = check_integer(query_type, "query_type"), check_integer(sw_size, "sw_size")
-    return m.Query(query_type=type_number, mask=mask, window=window, needs_every_spec=False)
+    query = m.Query(mask=mask, needs_every_spec=False)
+    if query_type is not _PREFIX_MATCH:
+        query.query_type = check_integer(query_type, "query_type")
+    if type(sw_size) is not int or sw_size:
+        query.window = check_integer(sw_size, "sw_size")
+    return query

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -150,7 +150,7 @@ class Recorder:
         positions, trace_id = blocks_of(rows, False).tobytes(), request.trace_id[:MAX_TRACE_ID_CHARS]
         groups, keys = request.spec_groups if type(request) is m.StartWrite else [], request.keys
         record = t.WriteStarted(
-            *(self._wall_s(), self._epoch, self.source_of(instance), trace_id, request.write_id, bytes(keys)),
+            *(self._wall_s(), self._epoch, self.source_of(instance), trace_id, request.write_id, cast(bytes, keys)),
             *(request.num_tokens, request.timeout_s, groups, positions, num_unplaced),
         )
         self._add(record, len(keys) + len(positions) + len(trace_id) + 64 * len(groups))
