@@ -64,7 +64,7 @@ def test_a_request_behind_a_false_proof_is_not_served(cluster, address, sock, pr
 
 
 def test_a_stranger_is_sent_nothing(sock):
-    sock.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    sock.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n")
     assert read_to_end(sock) == b""
 
 
