@@ -1,10 +1,14 @@
+import contextlib
+import itertools
+import os
+
 import numpy as np
 import pytest
 
 from kvcluster import Config, KVClusterError
 from kvcluster._core.run import Run
 from kvcluster._pool.disk.files import pair_up
-from kvcluster._pool.disk.folder import claim_folder, purge_unlocked_folders
+from kvcluster._pool.disk.folder import DiskFolder, claim_folder, purge_unlocked_folders
 
 
 def run_in(folder, run_id="run", name="a-b.c"):
@@ -87,3 +91,22 @@ def test_pairing_maps_each_byte_of_memory_to_its_byte_of_the_file(seed):
     addresses, lengths, offsets = pair_up(spans, places).T
     assert each_byte(addresses, lengths) == each_byte(*spans.T)
     assert each_byte(offsets, lengths) == each_byte(*places.T)
+
+
+def test_an_extension_of_the_state_is_written_in_place_and_survives_damage_to_either_copy(tmp_path):
+    with contextlib.closing(DiskFolder(tmp_path, "", os.open(tmp_path, os.O_RDONLY))) as folder:
+        path, expected, inodes = tmp_path / "state", b"snapshot", []
+        folder.save_state(expected)
+        for number in range(200):
+            folder.extend_state(change := b"%100d" % number)
+            expected += change
+            inodes.append(path.stat().st_ino)
+            assert folder.load_state() == expected
+        # It is written anew only as it doubles.
+        assert sum(before != after for before, after in itertools.pairwise(inodes)) <= 3
+        content = path.read_bytes()
+        for index in (len(expected), len(content) // 2 + len(expected)):
+            path.write_bytes(content[:index] + b"!" + content[index + 1 :])
+            assert folder.load_state() == expected
+        path.write_bytes(content[: len(expected)])
+        assert folder.load_state() == b""
