@@ -13,7 +13,7 @@ MAX_INSTANCE_BYTES = 64 << 10
 MAX_SPECS = 1024
 MAX_SPEC_BYTES = 1 << 31
 MAX_INSTANCES = 4096
-# Their definitions together. The registry is stored whole at each change, and it and a status must fit in a frame.
+# Their definitions together. A disk tier's copy of the registry, and a status, must fit in a frame.
 MAX_INSTANCES_BYTES = 32 << 20
 # What one group's secret may register, so that it leaves room for the others.
 MAX_OWN_INSTANCES = 1024

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from kvcluster._core.definition import InstanceDefinition
 
 _NOTE_KEY = "kvcluster_identity_1"
-# The registry is stored whole at each change, so a note stays within a few kilobytes.
+# All definitions share one limit, so a note stays within a few kilobytes.
 _MAX_NOTE_FIELDS = 128
 _MAX_TEXT_CHARS = 64
 _ABSENT = "(absent)"
