@@ -23,6 +23,8 @@ from kvcluster._workloads.processes import interruptible
 
 SCRIPTS = Path(__file__).resolve().parent
 EXIT_TIMEOUT_S = 60
+# The first start adds Ray's nodes, and compiles the commit's kernels.
+HOST_TIMEOUT_S = 900
 
 
 class OtherCommit:
@@ -49,7 +51,7 @@ class OtherCommit:
 
     def _ask(self, *message):
         self._host.send(message)
-        return answer(self._host)
+        return answer(self._host, HOST_TIMEOUT_S)
 
     @contextmanager
     def _start(self, role, *arguments):

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from kvcluster import KVClusterError
 from kvcluster._workloads.bench import peers
 from kvcluster._workloads.bench.options import BenchOptions, Section
+from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.rows import (
     ENGINES,
     PERCENT,
@@ -22,6 +24,7 @@ from kvcluster._workloads.bench.rows import (
     reaching,
 )
 from kvcluster._workloads.bench.stores import WorkingSet, warm_blocks
+from kvcluster._workloads.bench.suite.fleet import _read_workloads
 from kvcluster._workloads.bench.timing import interleave
 from kvcluster._workloads.network import namespace_command
 from kvcluster._workloads.processes import cpu_time_s
@@ -75,6 +78,18 @@ def test_more_engines_and_higher_rates_are_better_and_nothing_is_divided_by_zero
 def test_a_trace_that_cannot_be_used_is_refused_at_once(options, cause):
     with pytest.raises(ValueError, match=f"--trace .*{cause}"):
         BenchOptions(**options)
+
+
+def test_the_fleet_takes_each_trace_and_skips_one_that_could_never_fill_it(tmp_path):
+    def read(*names):
+        return _read_workloads(Rig(BenchOptions(traces=[tmp_path / name for name in names]), False, print))
+
+    for name, num_tokens in (("a", 1100), ("b", 600), ("short", 100)):
+        line = {"input_length": num_tokens, "hash_ids": list(range(-(-num_tokens // 512)))}
+        (tmp_path / name).write_text(json.dumps(line) + "\n")
+    assert [len(request.keys) for (request,) in read("a", "b").values()] == [2, 1]
+    with pytest.raises(Unavailable, match="short has no look-up of a full block"):
+        read("a", "short")
 
 
 def test_a_process_s_cpu_time_is_read_from_outside():

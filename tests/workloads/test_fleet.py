@@ -2,13 +2,17 @@
 
 import itertools
 import random
+import runpy
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from kvcluster._client.admin import drains
 from kvcluster._client.connection.session import Session
 from kvcluster._optimizer.traces import Request
+from kvcluster._workloads import witness
 from kvcluster._workloads.content import Content, numbered_keys
 from kvcluster._workloads.fleet import engine as engine_module
 from kvcluster._workloads.fleet.engine import Engine, Shape
@@ -92,15 +96,54 @@ def test_reads_are_local_only_from_the_reader_s_own_pool(cluster):
     assert (tally.local_read_share, tally.hit_rate, tally.counts["wrong_blocks"]) == (0.75, 0.8, 0)
 
 
-@pytest.mark.parametrize("num_ranks", [1, 8])
-def test_a_request_with_a_hit_and_an_output_makes_six_calls(cluster, monkeypatch, num_ranks):
-    engine, keys = Engine(cluster.stub, Shape("calls", 16, num_ranks, 64), "node-0"), numbered_keys(0, 9)
-    serve(engine, Request(keys[:4], 64, 16))
+@pytest.fixture
+def calls(monkeypatch):
+    """The calls to the leader."""
     calls, call = [], Session.call
     monkeypatch.setattr(Session, "call", lambda *arguments: calls.append(arguments) or call(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("num_ranks", [1, 8])
+def test_a_request_with_a_hit_and_an_output_makes_six_calls(cluster, calls, num_ranks):
+    engine, keys = Engine(cluster.stub, Shape("calls", 16, num_ranks, 64), "node-0"), numbered_keys(0, 9)
+    serve(engine, Request(keys[:4], 64, 16))
+    calls.clear()
     engine.serve(Request(keys[:8], 128, 16), Tally(), output_keys=keys)
     assert len(calls) == 6
     assert engine.match(keys) == 9
+
+
+def test_the_engine_for_older_commits_makes_41_calls_and_counts_alike(cluster, calls):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "fleet_of_commit.py"))
+    old, keys, counts = (
+        script["PerRankEngine"](cluster.stub, "node-0", "old", 16, 8, 64),
+        numbered_keys(0, 9),
+        Counter(),
+    )
+    old.serve(keys[:4], 64, None, counts)
+    calls.clear()
+    old.serve(keys[:8], 130, keys, counts)
+    assert len(calls) == 41
+
+    new = Engine(cluster.stub, Shape("new", 16, 8, 64), "node-0")
+    tally = serve(new, Request(keys[:4], 64, 16))
+    new.serve(Request(keys[:8], 130, 16), tally, output_keys=keys)
+    assert counts == tally.counts - Counter(requests=2)
+
+
+def test_a_witness_block_that_has_moved_is_excused_only_with_its_new_node():
+    with LocalCluster(num_pools=2, groups=witness.GROUPS) as cluster:
+        watchers = [witness.Witness(cluster.stub, grace_s=0.01) for _ in range(2)]
+        for watcher in watchers:
+            watcher.write_to(["node-1"])
+            with watcher.watching():
+                pass
+        assert drains.drain(cluster.admin, "node-1", 30).num_moved
+        for watcher in watchers:
+            watcher.locate_again()
+            assert cluster.stub.trim_cache(instance_id=watcher.instance_id)
+        assert watchers[0].audit(["node-0"]) == 0 < watchers[1].audit(["node-1"])
 
 
 def test_a_wrong_byte_of_any_rank_makes_a_wrong_block(cluster, monkeypatch):

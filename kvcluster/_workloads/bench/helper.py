@@ -45,9 +45,9 @@ def _run(function: Callable[..., None], pipe: Connection, *arguments: Any) -> No
         pipe.send(ChildProcessError(f"a helper process failed: {error}"))
 
 
-def answer(pipe: Connection) -> Any:
-    if not pipe.poll(_ANSWER_TIMEOUT_S):
-        raise TimeoutError(f"a helper process was silent for {_ANSWER_TIMEOUT_S:g} s")
+def answer(pipe: Connection, timeout_s: float = _ANSWER_TIMEOUT_S) -> Any:
+    if not pipe.poll(timeout_s):
+        raise TimeoutError(f"a helper process was silent for {timeout_s:g} s")
     try:
         message = pipe.recv()
     except EOFError:

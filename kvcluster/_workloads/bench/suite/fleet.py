@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from functools import partial
 
+from kvcluster import KVClusterError
 from kvcluster._optimizer.traces import Request
 from kvcluster._workloads.bench.fleet import Fleet, Job, OwnSite, Site, start_fleet
 from kvcluster._workloads.bench.rig import Rig
@@ -47,9 +48,13 @@ def measure_fleet(
 ) -> Iterator[Row]:
     """With a `baseline`, both versions get the same requests, and the rows compare them."""
     rig.need_private_cluster()
+    try:
+        workloads = _read_workloads(rig)
+    except ValueError as error:
+        raise KVClusterError(str(error)) from None
     # The other sections' clusters would put pools on the nodes that this one adds.
     rig.close_clusters()
-    sizes, workloads = rig.sizes, _read_workloads(rig)
+    sizes = rig.sizes
     sites: list[Site] = [OwnSite(rig), *([baseline] if baseline else [])]
 
     @contextmanager
