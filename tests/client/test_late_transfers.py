@@ -91,6 +91,20 @@ def test_a_request_that_keeps_moving_outlasts_the_timeout(cluster, shared_memory
     assert num_right(lambda out: cache.read(cache.find(KEYS), out)) == len(KEYS)
 
 
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_late_put_evicts_little_more_than_it_stores(shared_memory, monkeypatch):
+    monkeypatch.setattr("kvcluster._client.transfer.deadline._MIN_BYTES_PER_S", MIB / TIMEOUT_S)
+    with LocalCluster(memory_bytes=TOTAL_BYTES) as cluster:
+        cache = cluster.cache(specs=SPECS, shared_memory=shared_memory, timeout_s=TIMEOUT_S)
+        assert cache.put(KEYS, BLOCKS) == (len(KEYS), 0, 0)
+        assert cache.put(KEYS, BLOCKS) == (0, len(KEYS), 0)
+        ByteClock(cache, monkeypatch).seconds_per_byte = 3 * TIMEOUT_S / TOTAL_BYTES
+        num_stored = cache.put(KEYS + 100, BLOCKS).num_stored
+        assert len(KEYS) // 4 <= num_stored == cache.match(KEYS + 100) <= len(KEYS) // 3
+        assert cache.match(KEYS) >= len(KEYS) - num_stored - 2
+
+
+@pytest.mark.parametrize("cluster", ["one pool"], indirect=True)
 def test_the_leader_gives_a_plan_time_by_its_size(cluster, monkeypatch):
     cache, timeouts = cluster.cache(specs=SPECS, timeout_s=5), []
     call = cache._link.call

@@ -11,8 +11,10 @@ import pytest
 from kvcluster import AsyncCache
 from kvcluster._client.admin import drains
 from kvcluster._client.admin.admin import Admin
+from kvcluster._client.cache import meter
 from kvcluster._client.connection.session import Session
 from kvcluster._core.keys import parent_keys
+from tests.events.support import PublishedCluster
 from tests.harness import MODEL, LocalCluster, blocks_for, wait_until
 
 SPECS = {"tp0": 4096, "tp1": 512, "tp2": 70_000}
@@ -70,6 +72,7 @@ def test_ranks_write_and_read_any_range_of_their_own_specs():
 def calls(monkeypatch):
     """The names of the requests that any client makes to the leader."""
     names, call = [], Session.call
+    monkeypatch.setattr(meter.Meter, "report_for_rank", lambda _: None)
     monkeypatch.setattr(Session, "call", lambda *given: (names.append(type(given[1]).__name__), call(*given))[1])
     return names
 
@@ -177,6 +180,19 @@ def test_old_rows_give_no_removed_block_and_none_of_a_later_registration(cluster
     cluster.admin.remove_instance(name)
     store(scheduler, ranks, keys)
     wait_until(lambda: num_right(ranks["tp0"], found, "tp0") == 0)
+
+
+def test_a_request_is_counted_once_and_its_ranks_report_by_themselves(monkeypatch):
+    monkeypatch.setattr(meter, "_RANK_REPORT_INTERVAL_S", 0.0)
+    with PublishedCluster() as cluster, ThreadPoolExecutor(1) as thread:
+        (scheduler, ranks), keys = engine(cluster), np.arange(1, 5)
+        store(scheduler, ranks, keys[:3])
+        found = scheduler.find(keys, num_tokens=18)
+        for spec, rank in ranks.items():
+            assert thread.submit(num_right, rank, found, spec).result() == 3
+        cluster.wait_for_metric(9, "client_blocks_total", outcome="loaded")
+        cluster.wait_for_metric(12, "hit_tokens_total", tier="cluster")
+        cluster.wait_for_metric(1, "queries_total")
 
 
 def test_a_rank_checks_parents(cluster, name):

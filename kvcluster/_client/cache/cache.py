@@ -181,10 +181,9 @@ class Cache(Closing):
         all_keys, offset, buffers = self._prepare(keys, blocks, offset, writable=False)
         if offset == len(all_keys):
             return PutResult(0, 0, 0)
-        writer, deadline = self._writer, Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
+        deadline = Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
         try:
-            plan = writer.begin(all_keys, offset, buffers.specs, self.call_timeout_s, deadline.end_s)
-            result = writer.finish(plan, writer.write(plan, plan.parts.rows, buffers, deadline), deadline.end_s)
+            result = self._writer.put(all_keys, offset, buffers, deadline)
         except BaseException:
             self._session.disconnect_thread()  # That ends the write.
             raise
@@ -226,6 +225,7 @@ class Cache(Closing):
         started_s, rows = self._session.now_s(), found.parts.rows[found.parts.select(buffers.specs, start, stop)]
         num_read = self._reader.read(found, rows, buffers, self._deadline_for(stop - start), all_parents, max_threads)
         self.meter.record_read(stop - start, num_read, found.is_counted and 0 in buffers.specs, started_s)
+        self.meter.report_for_rank()
         return num_read
 
     def count_request(self, keys: Integers, offset: int, num_loaded: int, num_tokens: int) -> None:
@@ -267,6 +267,7 @@ class Cache(Closing):
         started_s, indices = self._session.now_s(), plan.parts.select(buffers.specs, start, stop)
         receipt = self._writer.write_share(plan, indices, buffers, self._deadline_for(stop - start))
         self.meter.record_write(started_s)
+        self.meter.report_for_rank()
         return receipt
 
     def finish_put(self, plan: PutPlan, receipts: Iterable[Receipt]) -> PutResult:

@@ -7,13 +7,17 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvcluster._client.cache.link import Link
+from kvcluster._client.connection.session import Session
 from kvcluster._client.transfer.exchange import Traffic
+from kvcluster._core.errors import KVClusterError
 from kvcluster._core.types import PutResult
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Tally, Timer
 from kvcluster._protocol import messages as m
 
 _REPORT_INTERVAL_S = 1.0
+# The same for a rank, which must connect for it.
+_RANK_REPORT_INTERVAL_S = 5.0
 _LOG_INTERVAL_S = 10.0
 _MAX_MATCHES = 256
 # Prefixes that agree for this long are taken for the same.
@@ -43,7 +47,7 @@ class Meter:
         )
         self._counters, self._reported = counters, Traffic()
         self._report_at_s = self._hurry_at_s = 0.0
-        self._log_at_s = -math.inf
+        self._log_at_s = self._reported_s = -math.inf
         # The keys, and the end of the hits, of each `match` whose hits have not been asked for yet.
         self._matches: deque[tuple[m.Blob, int]] = deque(maxlen=_MAX_MATCHES)
 
@@ -125,16 +129,35 @@ class Meter:
 
     def report(self) -> None:
         """Send the counts, unless this thread has no connection to a serving leader."""
-        if not self._session.is_connected():
+        self._report_with(self._session)
+
+    def report_for_rank(self) -> None:
+        """A rank makes no calls for its counts to follow, and must not wait for the leader."""
+        if (now_s := self._session.now_s()) >= self._reported_s + _RANK_REPORT_INTERVAL_S:
+            self._reported_s = now_s
+            self._session.network.spawn(self._connect_and_report)
+
+    def _connect_and_report(self) -> None:
+        with contextlib.suppress(KVClusterError), self._session.apart() as session:
+            address, deadline_s = session.finder.leader, session.deadline_s()
+            answer = session.call(m.FindLeader(), m.LeaderInfo, deadline_s)
+            if answer.leader == answer.name:
+                self._report_with(session)
+            else:
+                session.finder.record_failure(str(address), "it no longer leads")
+
+    def _report_with(self, session: Session) -> None:
+        if not session.is_connected():
             return
         now, before = Traffic(*(getattr(self._counters, name) for name in vars(self._reported))), self._reported
         self._reported = now
         self._add(metric.CLIENT_BYTES, "shared_memory", now.mapped_bytes - before.mapped_bytes)
         self._add(metric.CLIENT_BYTES, "tcp", now.streamed_bytes - before.streamed_bytes)
         self._add(metric.CHECKSUM_FAILURES, "", now.num_checksum_failures - before.num_checksum_failures)
-        self._report_at_s = self._session.now_s() + _REPORT_INTERVAL_S
+        self._reported_s = session.now_s()
+        self._report_at_s = self._reported_s + _REPORT_INTERVAL_S
         if changes := self._tally.take():
-            self._session.post(m.Counts(changes=changes, instance_id=self._link.registered_id))
+            session.post(m.Counts(changes=changes, instance_id=self._link.registered_id))
 
     def _add(self, name: str, variant: str = "", amount: int = 1) -> None:
         self._tally.counts[name, "", variant] += float(amount)

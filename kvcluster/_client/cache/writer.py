@@ -7,7 +7,7 @@ from kvcluster._client.cache.meter import Counters, Meter
 from kvcluster._client.cache.plans import Owner, Parts, PutPlan, Receipt
 from kvcluster._client.connection.session import KeptConnection
 from kvcluster._client.transfer.buffers import Buffers
-from kvcluster._client.transfer.deadline import Deadline
+from kvcluster._client.transfer.deadline import Deadline, bytes_within
 from kvcluster._client.transfer.exchange import MOVED
 from kvcluster._client.transfer.transfers import Transfer
 from kvcluster._core.errors import KVClusterError
@@ -17,6 +17,8 @@ from kvcluster._protocol import messages as m
 from kvcluster._protocol.messages import array, blob
 
 _PRUNE_INTERVAL_S = 1.0
+# Each round of a large put is at most this many times as large as the last.
+_ROUND_GROWTH = 8
 # A request's blocks that its engine had, those that it loaded, and its tokens.
 Usage = tuple[int, int, int]
 
@@ -33,6 +35,27 @@ class Writer:
 
     def let_go(self) -> None:
         self._open.clear()
+
+    def put(self, keys: Int64Array, offset: int, buffers: Buffers, deadline: Deadline) -> PutResult:
+        """The leader evicts as a write begins. So one that may be late takes its room in rounds, by its speed."""
+        block_bytes = sum([self._owner.spec_bytes[spec] for spec in buffers.specs])
+        round_bytes, start, num_stored, num_skipped = bytes_within(deadline.timeout_s), offset, 0, 0
+        while True:
+            stop, started_s = start + max(1, int(round_bytes // block_bytes)), self._session.now_s()
+            plan = self.begin(keys[:stop], start, buffers.specs, deadline.timeout_s, deadline.end_s)
+            result = self.finish(plan, self.write(plan, plan.parts.rows, buffers, deadline), deadline.end_s)
+            start, num_stored, num_skipped = stop, num_stored + result.num_stored, num_skipped + result.num_skipped
+            if start >= len(keys) or result.num_failed:
+                break
+            if (left_s := deadline.left_s()) <= 0:
+                self._meter.record_fault("a put ran out of time")
+                break
+            if result.num_stored:
+                bytes_per_s = result.num_stored * block_bytes / max(self._session.now_s() - started_s, 1e-6)
+                round_bytes = min(_ROUND_GROWTH * round_bytes, bytes_per_s * left_s)
+            else:
+                round_bytes *= 2  # A long cached prefix must not use up the time in calls.
+        return PutResult(num_stored, num_skipped, len(keys) - offset - num_stored - num_skipped)
 
     def begin(
         self,

@@ -112,7 +112,8 @@ def _report(session: "Session", pool: m.PoolAddress, problem: str) -> bool:
         pools_version=known.version,
     )
     try:
-        reply = session.call_apart(request, m.Located, session.now_s() + _REPORT_TIMEOUT_S)
+        with session.apart() as apart:
+            reply = apart.call(request, m.Located, session.now_s() + _REPORT_TIMEOUT_S)
     except KVClusterError:
         # Without a leader the pool is forgotten, so that nothing goes on dialling a cluster that has ended.
         return False

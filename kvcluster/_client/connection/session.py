@@ -1,12 +1,13 @@
 """`Session`: a client's connection to a cluster. `Stub`, `Cache`, `Admin` and the gateway are each built on it."""
 
+import contextlib
 import copy
 import os
 import random
 import threading
 import weakref
-from collections.abc import Sequence
 from typing import TypeVar, cast
+from collections.abc import Iterator, Sequence
 
 from kvcluster._client.connection.finder import Discover, LeaderFinder
 from kvcluster._client.connection.pools import PoolList, Pools
@@ -126,14 +127,15 @@ class Session:
             self._wait_to_retry(started_s, pause_s, deadline_s, was_answered=reply is not None)
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
 
-    def call_apart(self, request: m.Message, reply_type: type[_Reply], deadline_s: float) -> _Reply:
-        """Like `call`, for background work: on a connection that is made for it, and closed afterwards."""
-        apart = copy.copy(self)
-        apart._thread = _PerThread()
+    @contextlib.contextmanager
+    def apart(self) -> Iterator["Session"]:
+        """This session for background work, with a connection to the leader that is closed afterwards."""
+        session = copy.copy(self)
+        session._thread = _PerThread()
         try:
-            return apart.call(request, reply_type, deadline_s)
+            yield session
         finally:
-            apart.disconnect_thread()
+            session.disconnect_thread()
 
     def is_connected(self) -> bool:
         return self._thread.connection is not None and self._thread.address == self.finder.leader

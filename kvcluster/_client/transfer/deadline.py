@@ -18,6 +18,11 @@ def timeout_for(num_bytes: int, timeout_s: float) -> float:
     return min(timeout_s + num_bytes / _MIN_BYTES_PER_S, MAX_WRITE_TIMEOUT_S)
 
 
+def bytes_within(timeout_s: float) -> float:
+    """How much can be expected to move in this time, before anything is known of the way."""
+    return timeout_s * _MIN_BYTES_PER_S
+
+
 class Deadline:
     """Bytes must move by `at_s`, which progress puts off by up to `stall_s`. The whole call ends at `end_s`."""
 

@@ -123,7 +123,8 @@ class PoolRead(Exchange):
         is_usable = found
         if self._parents is not None:
             is_usable = found & self._have_parents(rows, array(reply.parents, np.int64))
-        self._outcomes[indices[~is_usable]] = BAD
+        # An attempt on a connection that broke may have settled these, and their buffers are now written again.
+        self._outcomes[indices] = np.where(is_usable, UNREACHED, BAD)
         if len(expected) != np.count_nonzero(found):
             raise ProtocolError("it did not send a checksum for each part")
         if len(expected) < len(rows):
