@@ -6,8 +6,8 @@ import os
 import random
 import threading
 import weakref
-from typing import TypeVar, cast
 from collections.abc import Iterator, Sequence
+from typing import TypeVar, cast
 
 from kvcluster._client.connection.finder import Discover, LeaderFinder
 from kvcluster._client.connection.pools import PoolList, Pools

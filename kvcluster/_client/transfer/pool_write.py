@@ -96,7 +96,8 @@ class PoolWrite(Exchange):
 
     def _copy(self, mapping: Mapping, rows: Records) -> NDArray[np.uint64]:
         """Returns the checksums of the leading rows that were copied in time, and before any was cancelled."""
-        call, arena, checksums = self.call, mapping.arena, []
+        call, arena = self.call, mapping.arena
+        checksums: list[NDArray[np.uint64]] = []
         arena.refresh()
         while len(rows):
             started_s, (count, num_bytes) = call.session.now_s(), leading(rows, self._step_bytes)
