@@ -7,6 +7,7 @@ from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.records import GENERATION_EPOCH_SHIFT, ROW
 from kvcluster._core.run import Run
 from kvcluster._core.types import Records
+from kvcluster._index.queries import SLICE_KEYS, SLICE_PARTS
 from kvcluster._index.removal import PartFilter
 from kvcluster._manager.admin.expiry import Expiry
 from kvcluster._manager.admin.explanations import Explanations
@@ -107,7 +108,6 @@ class Term:
             m.StartWrite: writes.start_write,
             m.FinishWrite: self._open_writes.finish_write,
             m.Describe: lambda _, request: registry.describe(request.instance_id, request.for_group),
-            m.ReportBad: self._forget_bad_parts,
             m.ListPools: lambda *_: m.Located(pools_version=pools.version, pools=pools.addresses),
             a.ReportUnreachable: self._unreachable.on_report,
             d.ListDrains: lambda *_: self._drains.progress(),
@@ -117,6 +117,7 @@ class Term:
             m.GetStatus: self._report,
             m.Register: registry.register,
             m.Inspect: lambda request: inspect(index, request, partial(locations_of, index, pools)),
+            m.ReportBad: self._forget_bad_parts,
             m.Remove: removals.remove,
             m.Trim: lambda r: self._reclaim() if r.instance_id is None else removals.trim(r, r.instance_id),
             m.Pin: lambda request: pins.set_pin(*index.catalog.target(request), request.ttl_s),
@@ -248,10 +249,14 @@ class Term:
         self._open_writes.expire()
         yield from self.index.reclaim()
 
-    def _forget_bad_parts(self, _: Channel, request: m.ReportBad) -> m.Done:
-        if instance := self.index.catalog.by_uid.get(request.uid):
-            self.index.drop_generations(instance, m.array(request.rows, ROW), PartFilter(only_serving=1))
-        return m.Done()
+    def _forget_bad_parts(self, request: m.ReportBad) -> Task[None]:
+        rows, start = m.array(request.rows, ROW), 0
+        while start < len(rows) and (instance := self.index.catalog.by_uid.get(request.uid)):
+            # Each row's block is searched through all its parts.
+            stop = start + min(SLICE_KEYS, SLICE_PARTS // instance.num_specs)
+            self.index.drop_generations(instance, rows[start:stop], PartFilter(only_serving=1))
+            if (start := stop) < len(rows):
+                yield None
 
     def _report(self, request: m.GetStatus) -> Task[m.StatusReport]:
         instances = yield from self.reporter.instances_as_json(request.for_group)

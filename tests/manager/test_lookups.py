@@ -233,6 +233,15 @@ def test_a_look_up_ends_with_its_instance(small_slices):
     assert client.replies.pop().code == ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST
 
 
+def test_a_large_report_of_bad_rows_lets_other_calls_in():
+    leader = Leader()
+    rows = np.frombuffer(leader.look_up(leader.query(range(5), specs=[0])).rows, ROW)
+    client = begin(leader, m.ReportBad(uid=leader.uids["default"], rows=m.blob(rows[::-1].repeat(4096))))
+    assert leader.look_up(leader.query(range(5))).count == 4
+    leader.settle()
+    assert type(client.replies.pop()) is m.Done and leader.look_up(leader.query(range(5))).count == 0
+
+
 @pytest.mark.parametrize("is_team", [False, True])
 def test_the_clients_usual_look_ups_reach_no_python(monkeypatch, is_team):
     # The counts that a client sends now and then may arrive with its next frame, and Python then gets both.

@@ -20,6 +20,8 @@ from kvcluster._protocol.messages import array, blob
 
 # A part is tried in at most this many places in one call.
 _MAX_ATTEMPTS = 4
+# The leader decodes a frame in one go.
+_ROWS_PER_REPORT = 1 << 15
 _log = logging.getLogger("kvcluster")
 
 
@@ -105,8 +107,9 @@ class Reader:
 
     def _report_bad(self, uid: int, rows: Records, deadline: Deadline) -> None:
         try:
-            if len(rows):
-                self._link.call(m.ReportBad(uid=uid, rows=blob(rows)), m.Done, deadline.for_call_s())
+            for start in range(0, len(rows), _ROWS_PER_REPORT):
+                report = m.ReportBad(uid=uid, rows=blob(rows[start : start + _ROWS_PER_REPORT]))
+                self._link.call(report, m.Done, deadline.for_call_s())
         except KVClusterError as error:
             _log.debug("could not report failed reads: %s", error)
 
