@@ -36,6 +36,7 @@ class StateCopies:
 
     def update(self, copy: StateCopy) -> Task[int]:
         """Send the newest state, without a yield unless that takes a snapshot. Returns the last message's size."""
+        num_bytes = 0
         while not copy.is_closed:
             head = self._store.head
             if copy.number == head.state.number:
@@ -45,8 +46,8 @@ class StateCopies:
             if copy.budget_bytes is not None and (changes := head.changes_since(copy.number)) is not None:
                 data = as_journal_records(changes)
                 return self._send(copy, data, follows=copy.number, budget_bytes=copy.budget_bytes - len(data))
-            yield from self._replace(copy)
-        return 0
+            num_bytes = yield from self._replace(copy)
+        return num_bytes
 
     def compact(self, copies: list[StateCopy]) -> Task[None]:
         """A periodic task: replace the journals that have grown long. They go on taking changes meanwhile."""
@@ -56,10 +57,10 @@ class StateCopies:
                 yield None
         self._snapshot = None
 
-    def _replace(self, copy: StateCopy) -> Task[None]:
+    def _replace(self, copy: StateCopy) -> Task[int]:
         if copy.is_being_replaced:
             yield lambda: not copy.is_being_replaced
-            return
+            return 0
         copy.is_being_replaced = True
         number, pieces = yield from self._recent_snapshot()
         *leading, last = in_chunks(pieces, _CHUNK_BYTES)
@@ -69,11 +70,15 @@ class StateCopies:
                 break
             copy.channel.send(SaveState(epoch=self._epoch, data=b"".join(chunk), is_first=not index))
             yield lambda: not copy.channel.backlog_bytes or copy.is_closed
-        # With the changes since the snapshot, the pool's state never steps back.
-        if (changes := self._store.head.changes_since(number)) is not None:
-            data = b"".join([*last, as_journal_records(changes)])
-            self._send(copy, data, is_first=not leading, budget_bytes=max(MIN_BUDGET_BYTES, sum(map(len, pieces))))
         copy.is_being_replaced = False
+        # With the changes since the snapshot, the pool's state never steps back.
+        if (changes := self._store.head.changes_since(number)) is None:
+            return 0
+        data, budget_bytes = (
+            b"".join([*last, as_journal_records(changes)]),
+            max(MIN_BUDGET_BYTES, sum(map(len, pieces))),
+        )
+        return self._send(copy, data, budget_bytes, is_first=not leading)
 
     def _recent_snapshot(self) -> Task[_Snapshot]:
         while self._is_encoding:

@@ -48,8 +48,8 @@ class Pins:
             return
         # Nothing may be evicted before a new term's pins hold, and nobody is being served yet.
         self._has_begun = True
-        for instance, keys, sign in changes:
-            self._index.pin(instance, _as_array(keys), sign)
+        for uid, pins in self._book.by_uid.items():
+            self._index.pin(self._index.catalog.by_uid[uid], _as_array(b"".join(pin.keys for pin in pins.values())), 1)
 
     def wait_until_applied(self) -> Task[None]:
         """Wait until the index has all changes of pins so far."""
