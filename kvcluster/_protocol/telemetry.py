@@ -38,8 +38,8 @@ class WriteStarted(Record):
     num_tokens: int
     timeout_s: float
     spec_groups: list[str]
-    # Of each block to write, as int64.
-    positions: bytes
+    # A bool for each key.
+    is_written: bytes
     num_unplaced: int
 
 
@@ -47,10 +47,9 @@ class WriteEnded(Record):
     source: Source
     trace_id: str
     write_id: str
-    # Of the write's blocks.
+    # Those of the write's blocks, and a mask of them. Without keys, all have been written, and `success` counts them.
     keys: bytes
-    # A mask of the write's blocks. None means all.
-    success: int | bytes | None
+    success: int | bytes
     outcome: str
 
 

@@ -78,29 +78,25 @@ def _describe(record: t.Record) -> tuple[str, dict[str, Any]]:
 
 
 def _write_started(record: t.WriteStarted) -> dict[str, Any]:
-    keys = keys_in(record.keys)
-    is_skipped = np.ones(len(keys), np.bool_)
-    is_skipped[np.frombuffer(record.positions, np.int64)] = False
     return {
         "trace_id": record.trace_id,
         "block_size": record.source.block_size,
         "num_tokens": max(0, record.num_tokens),
         "write_session_id": record.write_id,
-        "block_mask": masks.simplest_mask(is_skipped),
+        "block_mask": masks.simplest_mask(~np.frombuffer(record.is_written, np.bool_)),
         "location_spec_group_names": record.spec_groups,
         "write_timeout_seconds": max(0.0, min(record.timeout_s, 1e9)),
-        "keys": keys,
+        "keys": keys_in(record.keys),
         "dropped_keys": unplaced_keys(record),
     }
 
 
 def _write_ended(record: t.WriteEnded) -> dict[str, Any]:
-    num_blocks = len(record.keys) // 8
-    is_written = masks.selected(num_blocks if record.success is None else record.success, num_blocks)
+    success, num_blocks = record.success, len(record.keys) // 8
     return {
         "trace_id": record.trace_id,
         "write_session_id": record.write_id,
-        "success_block": masks.simplest_mask(is_written),
+        "success_block": masks.simplest_mask(masks.selected(success, num_blocks)) if num_blocks else success or 0,
         "outcome": record.outcome,
         "dropped_keys": unwritten_keys(record),
     }
@@ -112,7 +108,7 @@ def unplaced_keys(record: t.WriteStarted) -> Int64Array:
 
 
 def unwritten_keys(record: t.WriteEnded) -> Int64Array:
-    if record.success is None:
+    if not record.keys:
         return keys_in(b"")
     keys = keys_in(record.keys)
     return keys_in(keys[~masks.selected(record.success, len(keys))].tobytes())

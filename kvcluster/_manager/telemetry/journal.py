@@ -166,14 +166,3 @@ def clear(journal: Journal) -> tuple[int, int, int, int]:
     sizes = num_sums, used.num_queries, used.num_keys, used.num_extra_bytes
     used.num_queries = used.num_keys = used.num_extra_bytes = 0
     return sizes
-
-
-@kernel
-def blocks_of(rows: Records, wants_keys: bool) -> Int64Array:
-    """The key or the position of each block that a write's rows belong to."""
-    found, num_blocks = np.empty(len(rows), np.int64), 0
-    for number in range(len(rows)):
-        if not number or rows[number - 1].position != rows[number].position:
-            found[num_blocks] = rows[number].key if wants_keys else rows[number].position
-            num_blocks += 1
-    return found[:num_blocks]

@@ -12,7 +12,8 @@ from kvcluster._core.records import ROW
 from kvcluster._core.types import Int64Array, QueryType, Records
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.telemetry import journal
-from kvcluster._manager.telemetry.journal import UNKNOWN, blocks_of
+from kvcluster._manager.telemetry.blocks import count_blocks, keys_of_blocks, mark_positions
+from kvcluster._manager.telemetry.journal import UNKNOWN
 from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._metrics import definitions as metric
 from kvcluster._metrics.tally import Tally
@@ -147,13 +148,14 @@ class Recorder:
             offset, num_loaded, num_tokens = request.usage
             query = m.Query(trace_id=request.trace_id, keys=request.keys, num_tokens=num_tokens, mask=max(0, offset))
             self._count_query(instance, query, min(_clamp(num_loaded), max(0, len(query.keys) // 8 - max(0, offset))))
-        positions, trace_id = blocks_of(rows, False).tobytes(), request.trace_id[:MAX_TRACE_ID_CHARS]
+        is_written, trace_id = np.zeros(len(request.keys) // 8, np.bool_), request.trace_id[:MAX_TRACE_ID_CHARS]
+        mark_positions(rows, is_written)
         groups, keys = request.spec_groups if type(request) is m.StartWrite else [], request.keys
         record = t.WriteStarted(
             *(self._wall_s(), self._epoch, self.source_of(instance), trace_id, request.write_id, cast(bytes, keys)),
-            *(request.num_tokens, request.timeout_s, groups, positions, num_unplaced),
+            *(request.num_tokens, request.timeout_s, groups, is_written.tobytes(), num_unplaced),
         )
-        self._add(record, len(keys) + len(positions) + len(trace_id) + 64 * len(groups))
+        self._add(record, len(keys) + len(is_written) + len(trace_id) + 64 * len(groups))
 
     def write_ended(
         self,
@@ -164,7 +166,9 @@ class Recorder:
         request: m.FinishPut | m.FinishWrite | None = None,
     ) -> None:
         source, trace_id = self.source_of(instance), request.trace_id if type(request) is m.FinishWrite else ""
-        success, keys = request.success if request and outcome == "finished" else 0, blocks_of(rows, True).tobytes()
+        success = request.success if request and outcome == "finished" else 0
+        keys = b"" if success is None else keys_of_blocks(rows).tobytes()
+        success = count_blocks(rows) if success is None else success
         self._tally.add(metric.WRITES, source.instance_id, outcome)
         record = t.WriteEnded(self._wall_s(), self._epoch, source, trace_id, write_id, keys, success, outcome)
         self._add(record, len(keys) + len(trace_id))
@@ -223,4 +227,7 @@ def compile_recorder() -> None:
     keys, specs = np.zeros(0, np.int64), np.zeros(0, np.int32)
     journal.add_query(empty, 0.0, 0.0, 0, 0, 0, 0, 0, 0, 0, False, 0, 0, keys, no_bytes, specs, no_bytes)
     journal.clear(empty)
-    blocks_of(np.zeros(0, ROW), True)
+    rows = np.zeros(0, ROW)
+    count_blocks(rows)
+    keys_of_blocks(rows)
+    mark_positions(rows, np.zeros(0, np.bool_))
