@@ -14,6 +14,7 @@ from kvcluster._core.run import Node, Run, Store
 from kvcluster._core.settings.config import port_of_manager
 from kvcluster._core.types import QueryType
 from kvcluster._index import moves, room
+from kvcluster._index.rows import compile_rows
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
 from kvcluster._manager.consensus.state import Group, Instance, State
 from kvcluster._manager.index import NONE_AVOIDED, Index, IndexMemory, WriteRequest
@@ -91,6 +92,7 @@ def compile_kernels(_policy: str = "") -> None:
         index.pin(instance, keys, -1)
     list(divide([], None, None))
     compile_recorder()
+    compile_rows()
     compile_step(index)
     index.drop_keys(instance, keys)
     index.load(0, allocation.entries, RemovalTable().selects([], [], allocation.entries))

@@ -12,6 +12,7 @@ from kvcluster._core import limits, masks
 from kvcluster._core.errors import KVClusterError, invalid_argument
 from kvcluster._core.records import ROW
 from kvcluster._core.types import Records
+from kvcluster._index.rows import count_blocks, split_rows
 from kvcluster._index.write_rules import SLICE_PARTS
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.index import Index
@@ -202,9 +203,7 @@ def _split(rows: Records, success: masks.PackedMask | None) -> tuple[Records, Re
     """The rows that were written, and the others. The mask counts a write's blocks."""
     if success is None:
         return rows, _NO_ROWS
-    block_of_row = np.diff(rows["position"], prepend=-1).astype(np.bool_).cumsum() - 1
-    num_blocks = int(block_of_row[-1]) + 1 if len(rows) else 0
+    num_blocks = count_blocks(rows)
     if not (0 <= success <= num_blocks if isinstance(success, int) else len(success) == num_blocks):
         raise invalid_argument(f"success_block must be {num_blocks} bools, or an offset of at most {num_blocks}")
-    is_written = masks.selected(success, num_blocks)[block_of_row]
-    return rows[is_written], rows[~is_written]
+    return split_rows(rows, masks.selected(success, num_blocks))

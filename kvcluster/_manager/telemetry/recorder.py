@@ -8,11 +8,10 @@ import numpy as np
 
 from kvcluster._core.kernels import bind
 from kvcluster._core.limits import MAX_NAME_CHARS, MAX_TRACE_ID_CHARS
-from kvcluster._core.records import ROW
 from kvcluster._core.types import Int64Array, QueryType, Records
+from kvcluster._index.rows import count_blocks, keys_of_blocks, mark_positions
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.telemetry import journal
-from kvcluster._manager.telemetry.blocks import count_blocks, keys_of_blocks, mark_positions
 from kvcluster._manager.telemetry.journal import UNKNOWN
 from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._metrics import definitions as metric
@@ -227,7 +226,3 @@ def compile_recorder() -> None:
     keys, specs = np.zeros(0, np.int64), np.zeros(0, np.int32)
     journal.add_query(empty, 0.0, 0.0, 0, 0, 0, 0, 0, 0, 0, False, 0, 0, keys, no_bytes, specs, no_bytes)
     journal.clear(empty)
-    rows = np.zeros(0, ROW)
-    count_blocks(rows)
-    keys_of_blocks(rows)
-    mark_positions(rows, np.zeros(0, np.bool_))
