@@ -214,7 +214,7 @@ class Recorder:
     def _new_source(self, instance: ListedInstance) -> t.Source:
         definition, claim = instance.definition, self._claims.get(instance.group.name, b"")
         own_id = "" if instance.own_id == definition.instance_id else instance.own_id
-        return t.Source(definition.instance_id, definition.block_size, sum(instance.spec_bytes), claim, own_id)
+        return t.Source(definition.instance_id, definition.block_size, instance.block_bytes, claim, own_id)
 
 
 def _clamp(count: int) -> int:
