@@ -95,7 +95,7 @@ def test_a_request_takes_four_calls_even_with_a_pool_that_the_ranks_have_not_hea
         scheduler.count_request(keys, 0, 4, 32)
         assert store(scheduler, ranks, keys) == (4, 4, 0)
         assert calls == ["Query", "Query", "StartPut", "FinishPut"]
-        assert [pool.node_id for pool in sent(found).parts.pools.values()] == ["node-1"]
+        assert [pool.node_id for pool in sent(found).placed_parts.pools.values()] == ["node-1"]
 
 
 def test_what_travels_is_small_and_unchanged(cluster, name):
@@ -105,7 +105,7 @@ def test_what_travels_is_small_and_unchanged(cluster, name):
     cache.finish_put(plan, receipts)
     for value in (plan, cache.find(keys)):
         assert len(pickle.dumps(value)) < 82 * len(keys)
-        assert sent(value).parts.rows.tolist() == value.parts.rows.tolist()
+        assert sent(value).placed_parts.rows.tolist() == value.placed_parts.rows.tolist()
     assert len(pickle.dumps(receipts[0])) < 2 * len(keys)
     assert sent(cache.find([-1])).num_blocks == sent(cache.begin_put(keys)).num_wanted == 0
 

@@ -99,7 +99,7 @@ def test_a_reader_falls_back_to_another_copy(fault):
 
         wait_until(are_copied)
         cache = cluster.cache(stub=cluster.connect(), node_id="elsewhere", timeout_s=1800)
-        parts = cache.find(keys).parts
+        parts = cache.find(keys).placed_parts
         (pool,) = [
             pool for pool in cluster.pools.values() if pool.pool_id == parts.pools[parts.rows["pool"][0]].pool_id
         ]

@@ -35,6 +35,9 @@ PACKAGES = ["kvcluster", "kvcluster.events", "kvcluster.worker"]
 TRANSFORMERS = "kvcluster.integrations.transformers"
 _ONLY_RETURNED = {
     "kvcluster.Cluster",
+    "kvcluster.Found",
+    "kvcluster.PutPlan",
+    "kvcluster.Receipt",
     "kvcluster.Stub",
     "kvcluster.worker.TreeStats",
     "kvcluster.worker.TreeRequest",

@@ -98,7 +98,7 @@ class AsyncCache:
 
     async def find(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> Found:
         call = functools.partial(self._cache.find, keys, offset, num_tokens=num_tokens, is_repeat=is_repeat)
-        return await self._on_thread(call, lambda: Found(offset, 0, NO_BYTES, Parts(self._cache.owner), False))
+        return await self._on_thread(call, lambda: Found(offset, 0, NO_BYTES, Parts(self._cache.plan_owner), False))
 
     async def read(
         self,
@@ -129,7 +129,7 @@ class AsyncCache:
     ) -> PutPlan:
         call = functools.partial(self._cache.begin_put, keys, offset, timeout_s=timeout_s, usage=usage)
         return await self._on_thread(
-            call, lambda: PutPlan(offset, len(keys) - offset, 0, 0, "", Parts(self._cache.owner))
+            call, lambda: PutPlan(offset, len(keys) - offset, 0, 0, "", Parts(self._cache.plan_owner))
         )
 
     async def write(self, plan: PutPlan, blocks: Any, start: int | None = None) -> Receipt:

@@ -67,11 +67,11 @@ class Cache(Closing):
         self._node_id = None if node_id is None else check_text(node_id, "node_id")
         self._spec_bytes = dict(definition.specs)
         self._all_specs, self._block_bytes = list(range(len(self._spec_bytes))), sum(self._spec_bytes.values())
-        self.owner = Owner(instance_id, tuple(self._spec_bytes.values()))
+        self.plan_owner = Owner(instance_id, tuple(self._spec_bytes.values()))
         self._link = link = Link(self._session, definition, self._node_id, shared_memory)
         self.meter = Meter(link, self.counters)
-        self._reader = Reader(link, self.owner, self.meter, self.counters)
-        self._writer = Writer(link, self.owner, self.meter, self.counters)
+        self._reader = Reader(link, self.plan_owner, self.meter, self.counters)
+        self._writer = Writer(link, self.plan_owner, self.meter, self.counters)
         compile_kernels()
         try:
             link.register(self._session.now_s() + min(self.call_timeout_s, _FIRST_REGISTRATION_TIMEOUT_S))
@@ -171,7 +171,7 @@ class Cache(Closing):
             self.meter.link_to_match(query, buffers.specs)
         deadline = Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
         found = self._reader.find(query, buffers.specs, deadline.end_s)
-        num_hits = self._reader.read(found, found.parts.rows, buffers, deadline, all_parents, max_threads)
+        num_hits = self._reader.read(found, found.placed_parts.rows, buffers, deadline, all_parents, max_threads)
         num_located = found.num_blocks + found.num_unreachable
         self.meter.record_get(query, num_located, num_hits, deadline.end_s - self.call_timeout_s)
         return num_hits
@@ -222,7 +222,10 @@ class Cache(Closing):
         all_parents = None if parents is None else as_int64(parents, "parents")
         if all_parents is not None and len(all_parents) < stop:
             raise ValueError(f"parents must have an entry for each of the first {stop} keys, got {len(all_parents)}")
-        started_s, rows = self._session.now_s(), found.parts.rows[found.parts.select(buffers.specs, start, stop)]
+        started_s, rows = (
+            self._session.now_s(),
+            found.placed_parts.rows[found.placed_parts.select(buffers.specs, start, stop)],
+        )
         num_read = self._reader.read(found, rows, buffers, self._deadline_for(stop - start), all_parents, max_threads)
         self.meter.record_read(stop - start, num_read, found.is_counted and 0 in buffers.specs, started_s)
         self.meter.report_for_rank()
@@ -264,7 +267,7 @@ class Cache(Closing):
         start = self._checked_start(plan, PutPlan, start)
         stop = min(start + count_buffers(blocks, self._spec_bytes), plan.offset + plan.num_blocks)
         buffers = Buffers(blocks, self._spec_bytes, start, stop - start, writable=False)
-        started_s, indices = self._session.now_s(), plan.parts.select(buffers.specs, start, stop)
+        started_s, indices = self._session.now_s(), plan.placed_parts.select(buffers.specs, start, stop)
         receipt = self._writer.write_share(plan, indices, buffers, self._deadline_for(stop - start))
         self.meter.record_write(started_s)
         self.meter.report_for_rank()
@@ -311,10 +314,10 @@ class Cache(Closing):
     def _checked_start(self, given: Found | PutPlan, expected: type, start: int | None) -> int:
         if not isinstance(given, expected):
             raise TypeError(f"expected a {expected.__name__}, got {type(given).__name__}")
-        if given.parts.owner != self.owner:
+        if (owner := given.placed_parts.owner) != self.plan_owner:
             raise ValueError(
-                f"this {expected.__name__} is for the instance {given.parts.owner.instance_id!r} with specs of "
-                f"{given.parts.owner.spec_bytes} bytes, not for {self.instance_id!r} with {self.owner.spec_bytes}"
+                f"this {expected.__name__} is for the instance {owner.instance_id!r} with specs of {owner.spec_bytes} "
+                f"bytes, not for {self.instance_id!r} with {self.plan_owner.spec_bytes}"
             )
         start, stop = given.offset if start is None else check_integer(start, "start"), given.offset + given.num_blocks
         if not given.offset <= start <= stop:

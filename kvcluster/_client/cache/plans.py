@@ -72,7 +72,7 @@ class Found:
     num_blocks: int
     # The rest is for `Cache`. The keys end with the last hit.
     key_bytes: m.Blob = field(repr=False)
-    parts: Parts = field(repr=False)
+    placed_parts: Parts = field(repr=False)
     is_counted: bool = field(repr=False)
     # How many more hits the leader has counted, which begin with a block that is out of reach.
     num_unreachable: int = field(default=0, repr=False)
@@ -93,13 +93,13 @@ class PutPlan:
     num_wanted: int
     num_skipped: int
     write_id: str = field(repr=False)
-    parts: Parts = field(repr=False)
+    placed_parts: Parts = field(repr=False)
 
     @property
     def wanted(self) -> BoolArray:
         """For each block from `offset` on, whether any of its specs must be written."""
         wanted = np.zeros(self.num_blocks, np.bool_)
-        wanted[self.parts.rows["position"] - self.offset] = True
+        wanted[self.placed_parts.rows["position"] - self.offset] = True
         return wanted
 
 
@@ -114,4 +114,4 @@ class Receipt:
     first_row: int = field(default=0, repr=False)
     written_bits: bytes = field(default=b"", repr=False)
     # The addresses of all pools that the writer cannot reach.
-    unreachable: tuple[str, ...] = field(default=(), repr=False)
+    unreachable_addresses: tuple[str, ...] = field(default=(), repr=False)

@@ -82,7 +82,7 @@ class Reader:
         """
         if not len(rows):
             return 0
-        link, num_specs, uid, pools = self._link, len(buffers.specs), found.parts.uid, found.parts.pools
+        link, num_specs, uid, pools = self._link, len(buffers.specs), found.placed_parts.uid, found.placed_parts.pools
         start, num_blocks = int(rows[0]["position"]), len(rows) // num_specs
         problem, num_failed = "", 0
         for attempt in range(1, _MAX_ATTEMPTS + 1):
@@ -126,7 +126,7 @@ class Reader:
         except KVClusterError as error:
             _log.debug("could not look failed reads up again: %s", error)
             return failed[:0], pools
-        if parts.uid != found.parts.uid:
+        if parts.uid != found.placed_parts.uid:
             return failed[:0], pools
         self._keep_reachable(parts, len(specs), deadline.for_call_s())
         indices = (positions.astype(np.int64) - start) * len(specs) + np.searchsorted(specs, failed["spec"])

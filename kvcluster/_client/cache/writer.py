@@ -43,7 +43,7 @@ class Writer:
         while True:
             stop, started_s = start + max(1, int(round_bytes // block_bytes)), self._session.now_s()
             plan = self.begin(keys[:stop], start, buffers.specs, deadline.timeout_s, deadline.end_s)
-            result = self.finish(plan, self.write(plan, plan.parts.rows, buffers, deadline), deadline.end_s)
+            result = self.finish(plan, self.write(plan, plan.placed_parts.rows, buffers, deadline), deadline.end_s)
             start, num_stored, num_skipped = stop, num_stored + result.num_stored, num_skipped + result.num_skipped
             if start >= len(keys) or result.num_failed:
                 break
@@ -107,7 +107,7 @@ class Writer:
         """Returns which of the rows their pools have stored, or None for all."""
         if not len(rows):
             return None
-        link, parts = self._link, plan.parts
+        link, parts = self._link, plan.placed_parts
         transfer = Transfer(
             link.session, parts.pools, parts.uid, buffers.spans_of, link.may_map, self._counters, deadline
         )
@@ -121,7 +121,7 @@ class Writer:
         """Have the blocks served whose rows are all written, and the others dropped."""
         session, num_stored, success = self._session, plan.num_wanted, None
         if is_written is not None:
-            firsts = np.flatnonzero(np.diff(plan.parts.rows["position"], prepend=-1))
+            firsts = np.flatnonzero(np.diff(plan.placed_parts.rows["position"], prepend=-1))
             success = np.logical_and.reduceat(is_written, firsts).tobytes()
             num_stored -= success.count(0)
         if plan.num_wanted:
@@ -158,11 +158,11 @@ class Writer:
 
     def write_share(self, plan: PutPlan, indices: Int64Array, buffers: Buffers, deadline: Deadline) -> Receipt:
         """Write some of the plan's rows."""
-        rows = plan.parts.rows[indices]
+        rows = plan.placed_parts.rows[indices]
         is_written = self.write(plan, rows, buffers, deadline)
         num_failed = 0 if is_written is None else count_blocks(rows[~is_written])
         receipt = Receipt(count_blocks(rows) - num_failed, num_failed, plan.write_id)
-        receipt.unreachable = tuple(self._session.reachability.unreachable)
+        receipt.unreachable_addresses = tuple(self._session.reachability.unreachable)
         if len(written := indices if is_written is None else indices[is_written]):
             bits = np.zeros(written[-1] + 1 - written[0], np.bool_)
             bits[written - written[0]] = True
@@ -171,8 +171,8 @@ class Writer:
 
     def finish_shared(self, plan: PutPlan, receipts: list[Receipt], deadline_s: float) -> PutResult:
         if receipts:
-            self._link.hear_from_ranks({address for receipt in receipts for address in receipt.unreachable})
-        is_written = np.zeros(len(plan.parts.rows), np.bool_)
+            self._link.hear_from_ranks({address for receipt in receipts for address in receipt.unreachable_addresses})
+        is_written = np.zeros(len(plan.placed_parts.rows), np.bool_)
         for receipt in receipts:
             bits = np.unpackbits(np.frombuffer(receipt.written_bits, np.uint8)).view(np.bool_)
             share = is_written[receipt.first_row : receipt.first_row + len(bits)]

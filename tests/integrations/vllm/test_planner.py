@@ -27,7 +27,7 @@ class SlowCache(contextlib.nullcontext):
     def __init__(self):
         super().__init__()
         self.num_hits, self.asked = 0, []
-        self.owner, self.unwanted = Fields(spec_bytes=(1, 1)), set()
+        self.plan_owner, self.unwanted = Fields(spec_bytes=(1, 1)), set()
         self.counted, self.located, self.begun, self.finished = [], [], [], []
         self.may_answer, self.may_write = threading.Event(), threading.Event()
         self.may_answer.set()

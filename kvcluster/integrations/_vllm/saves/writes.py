@@ -94,7 +94,7 @@ class Writes:
         fill_s = min(_MIN_FILL_S + _FILL_S_PER_TOKEN * num_blocks * self._block_size, _MAX_FILL_S)
 
         def begin(cache: "Cache") -> "PutPlan":
-            num_bytes = (num_blocks_ahead + num_blocks) * sum(cache.owner.spec_bytes)
+            num_bytes = (num_blocks_ahead + num_blocks) * sum(cache.plan_owner.spec_bytes)
             timeout_s = timeout_for(num_bytes, fill_s + self._timeout_s)
             return cache.begin_put(keys, start, timeout_s=timeout_s, usage=usage and usage[1:])
 
