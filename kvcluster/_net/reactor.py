@@ -28,6 +28,7 @@ _Result = TypeVar("_Result")
 _Event = tuple[SocketChannel, int, memoryview | None]
 # After this long with sockets' events, ticks, callbacks and background work have their turn.
 _PASS_S = 2e-3
+_ACCEPTS_PER_TURN = 32
 _MAX_STREAM_THREADS = 32
 _MAX_JOB_THREADS = 8
 _SPARE_FILES = 2048
@@ -204,7 +205,10 @@ class SocketReactor:
         elif descriptor == self._wakeup.fileno():
             self._wakeup.recv(4096)
         elif descriptor == self._listener.fileno():
-            self._accept()
+            # Among many busy connections the listener's turn is rare, and those who dial do not wait long.
+            for _ in range(_ACCEPTS_PER_TURN):
+                if not self._accept():
+                    break
 
     def _tick(self, now_s: float) -> None:
         if not self._is_accepting:
@@ -216,22 +220,24 @@ class SocketReactor:
                 channel.close()
         self.handler.on_tick()
 
-    def _accept(self) -> None:
+    def _accept(self) -> bool:
+        """Returns whether another connection may be waiting."""
         try:
             sock, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
-            return
+            return False
         except OSError as error:
             _log.warning("cannot accept a connection: %s", error)
             self._is_accepting = False
             self.epoll.unregister(self._listener)
-            return
+            return False
         try:
             prepare(sock)
             if len(self._channels) < self._max_connections:
                 self._channels[sock.fileno()] = SocketChannel(self, sock)
-                return
+                return True
             sock.send(handshake.BUSY, socket.MSG_NOSIGNAL)
         except OSError:
             pass
         sock.close()
+        return True
