@@ -34,6 +34,8 @@ class PoolStatus(BaseModel):
     is_draining: bool = False
     # The share of `used_bytes` that is held back.
     held_back_bytes: int = 0
+    # And the share that copies take, of blocks that another pool has too.
+    copy_bytes: int = 0
 
 
 class HeldBackStatus(BaseModel):
@@ -159,4 +161,7 @@ class Status(BaseModel):
     gateway: GatewayStatus | None = None
     live_curve: list[CurvePoint] = []
     held_back: HeldBackStatus | None = None
+    # In this leader's term: blocks copied to the nodes that read them, and moved away to make room for those.
+    num_blocks_copied_to_readers: int = 0
+    num_blocks_moved_away: int = 0
     unreachable: list[UnreachableStatus] = []

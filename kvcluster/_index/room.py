@@ -20,8 +20,10 @@ from kvcluster._index.table import FIRST_QUEUE_USAGE, Table
 from kvcluster._index.tree import delete
 from kvcluster._index.write_rules import SLICE_PARTS
 
-# A block is nearly as cold as another if it is worth at most this many times as much. For LRU it is 0.7 times as old.
-NEARLY = 1 / 0.7
+# A block is nearly as cold as another if it is worth at most this many times as much. For LRU it is 0.4 times as old.
+NEARLY = 2.5
+# Pools with writers take turns at being the coldest. One without would stay so, and keep stale blocks for good.
+_NEARLY_WITHOUT_WRITER = 1 / 0.7
 # A pool that its own node has found full keeps up to this share free for that node.
 _RESERVE_DIVISOR = 16
 _COPIES_PER_SLICE = 2048
@@ -94,6 +96,8 @@ def choose(
                     runner_up = min(runner_up, worth)
         if coldest.pool != NO_POOL:
             break
+    if tolerance == NEARLY and coldest.pool != NO_POOL and not reserve_bytes(index.table, coldest.pool):
+        tolerance = _NEARLY_WITHOUT_WRITER
     max_worth = tolerance * coldest.max_worth if tolerance < math.inf else math.inf
     if nearest.pool != NO_POOL and nearest.pool != coldest.pool and nearest.max_worth <= max_worth:
         return Victims(nearest.queue, nearest.pool, max_worth)
@@ -182,22 +186,18 @@ def make_room_in(index: IndexArrays, queue: int, pool: int, num_bytes: int) -> i
 
 
 @kernel
-def plan_move_away(index: IndexArrays, pool: int, max_bytes: int) -> tuple[int, Int32Array]:
-    """If a pool's reserve is low and its blocks are too warm to evict, choose its coldest and a pool for them.
+def plan_move_away(index: IndexArrays, pool: int, num_bytes: int, max_worth: float) -> tuple[int, Int32Array]:
+    """Choose up to so much of a pool's coldest blocks, and another pool that has room for them, or makes it.
 
     The blocks are parked, so the caller must release them.
     """
     table, totals, nothing = index.table, index.table.totals[0], np.empty(0, np.int32)
-    wanted_bytes = reserve_bytes(table, pool)
-    if 2 * free_bytes(table, pool) < wanted_bytes:
-        drop_copies(table, pool, np.bool_(False))
-    if 2 * free_bytes(table, pool) >= wanted_bytes:
-        return NO_POOL, nothing
-    num_bytes = min(max_bytes, wanted_bytes - free_bytes(table, pool))
     queue, worth = int(np.int64(0)), math.inf
     for other in range(totals.num_queues):
         other_worth = worth_in(index.policy, other, pool, np.int64(1))
         queue, worth = (other, other_worth) if other_worth < worth else (queue, worth)
+    if worth > max_worth:
+        return NO_POOL, nothing
     others = np.empty(totals.num_pools, np.bool_)
     for other in range(len(others)):
         others[other] = other != pool and table.pools[other].limit_bytes > 0
@@ -206,10 +206,7 @@ def plan_move_away(index: IndexArrays, pool: int, max_bytes: int) -> tuple[int, 
         coldest = choose(index, queue, np.bool_(False), others, int(np.int64(NO_POOL)), np.float64(1))
         if coldest.pool == NO_POOL:
             return NO_POOL, nothing
-        may_evict = _excess_bytes(index, queue) > 0 or coldest.queue == queue
-        if may_evict and worth <= NEARLY * worth_in(index.policy, coldest.queue, coldest.pool, np.int64(1)):
-            return NO_POOL, nothing
         target, room_bytes = coldest.pool, make_room_in(index, queue, coldest.pool, num_bytes)
-    if target == NO_POOL or worth == math.inf:
+    if target == NO_POOL:
         return NO_POOL, nothing
-    return target, evict(index.policy, queue, pool, min(num_bytes, room_bytes), np.int64(0), math.inf, np.bool_(True))
+    return target, evict(index.policy, queue, pool, min(num_bytes, room_bytes), np.int64(0), max_worth, np.bool_(True))

@@ -14,6 +14,7 @@ from kvcluster._core.run import Node, Run, Store
 from kvcluster._core.settings.config import port_of_manager
 from kvcluster._core.types import QueryType
 from kvcluster._index import moves, room
+from kvcluster._index.eviction import victims
 from kvcluster._index.rows import compile_rows
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
 from kvcluster._manager.consensus.state import Group, Instance, State
@@ -100,7 +101,7 @@ def compile_kernels(_policy: str = "") -> None:
     index.make_room_in(0, 0, index.room_for(0, NONE_AVOIDED))
     index.drop_copies(0)
     list(index.close_pool(0))
-    table, blocks = index.table, room.plan_move_away(index.arrays, 0, 0)[1]
+    table, blocks = index.table, room.plan_move_away(index.arrays, 0, 0, victims.prospect(index.policy.arrays, 0))[1]
     index.heat(moves.parents_first(table.tree.blocks, moves.blocks_in(table, 0, 0, 0), nothing))
     moves.add_copies(table, moves.movable(table, blocks, 0, False, 0, 0)[0], np.zeros(0, np.int64), 0)
     index.switch(np.zeros(0, moves.LOCATION))

@@ -85,7 +85,7 @@ class Term:
         self._lookups = Lookups(index, pools, replies, recorder, self._step.learn)
         self._open_writes = OpenWrites(index, pools, replies, recorder, tasks)
         self.balancer = Balancer(index, pools, lease, tasks)
-        writes = Writes(index, pools, self._open_writes, replies, tasks, self.balancer.on_write)
+        writes = Writes(index, pools, self._open_writes, replies, tasks)
         self._pins = pins = Pins(index, store, pools, tasks)
         self.teams = Teams(index.catalog, store, pools, recorder, random, run.secret)
         self._handover = Handover(election, tasks, self._open_writes.__len__)
@@ -225,6 +225,7 @@ class Term:
             self._outbox.add_counts(self._recorder.take_changes())
 
     def work(self) -> bool:
+        self.balancer.work()
         has_worked = self._tasks.work()
         self.pools.flush()
         return has_worked
@@ -262,6 +263,8 @@ class Term:
         instances = yield from self.reporter.instances_as_json(request.for_group)
         pinned_bytes, unheard_nodes = (yield from self._pins.bytes_by_group()), self._restorer.unheard_nodes()
         status = yield from self.reporter.status(pinned_bytes, len(self._open_writes), unheard_nodes)
+        status.num_blocks_copied_to_readers = self.balancer.num_copied_to_readers
+        status.num_blocks_moved_away = self.balancer.num_moved_away
         self._outbox.describe(status)
         if request.for_group:
             check_group(self._election.store.state, request.for_group)

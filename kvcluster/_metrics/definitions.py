@@ -75,7 +75,7 @@ POOL_BYTES = _define(
     "pool_bytes",
     "A pool's space.",
     NODE,
-    kind=("capacity", "used", "held", "memory", "disk", "disk_used"),
+    kind=("capacity", "used", "held", "copy", "memory", "disk", "disk_used"),
 )
 POOL_BLOCKS = _define("gauge", "pool_blocks", "Blocks in a pool, counting each spec.", NODE)
 

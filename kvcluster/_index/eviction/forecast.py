@@ -16,7 +16,7 @@ from kvcluster._core.kernels import kernel, subroutine
 from kvcluster._core.types import Records
 from kvcluster._index.eviction.kinds import FINE_SIZE, GAP, NUM_KINDS, ROUGH_SIZE, USES
 from kvcluster._index.eviction.state import NUM_BINS, Row
-from kvcluster._index.eviction.waits import BIN_WIDTHS, bin_of
+from kvcluster._index.eviction.waits import BIN_ENDS, BIN_WIDTHS, bin_of
 
 # Each correction: the traits that make a group, the least doubt (as requests that were hit just as expected), and the
 # share of a bin's counts that its neighbour borrows.
@@ -39,9 +39,8 @@ _MAX_DOUBT = 20.0
 _NUM_CORRECTIONS = len(_CORRECTIONS)
 _MAX_GROUPS = int(_GROUPS.max()) + 1
 
-_BIN_ENDS = np.cumsum(BIN_WIDTHS)
 # Counts fade over this many writes. Long waits are rare and slow to show, so theirs last longer.
-_LIFETIMES = np.maximum(3000, 8 * _BIN_ENDS)
+_LIFETIMES = np.maximum(3000, 8 * BIN_ENDS)
 _MIN_RETURNS = 32
 _BINS_PER_STEP = 2
 # Once estimates have settled, most writes are spared a step.
@@ -83,7 +82,7 @@ def _start_round(state: Row) -> None:
             hits[age_bin, kind] *= kept
             # Only a stamp that has wrapped can make it negative.
             time_waited[age_bin, kind] = max(0.0, kept * time_waited[age_bin, kind])
-            hazard[age_bin, kind] = 0.1 / (_BIN_ENDS[age_bin] + 10)
+            hazard[age_bin, kind] = 0.1 / (BIN_ENDS[age_bin] + 10)
     state.faded_at = state.now
 
 

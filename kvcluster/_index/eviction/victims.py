@@ -25,7 +25,7 @@ from kvcluster._index.eviction.lanes import (
     shard_of,
 )
 from kvcluster._index.eviction.state import PolicyArrays, Row
-from kvcluster._index.eviction.waits import age_of, bin_of, end_wait
+from kvcluster._index.eviction.waits import BIN_ENDS, age_of, bin_of, end_wait
 from kvcluster._index.tree import Tree, is_evictable, leave_parent
 
 # Bounds on one call's work.
@@ -96,6 +96,15 @@ def worth_in(policy: PolicyArrays, queue: int, pool: int, num_ticks: int) -> flo
         counts.worth = _next_victim(policy.links, policy.states, shard)[1]
         counts.worth_until = state.now + num_ticks if state.has_learned else 0
     return float(counts.worth)
+
+
+@kernel
+def prospect(policy: PolicyArrays, block: int) -> float:
+    """What a block that was just used will be worth once it is no longer protected. LRU goes by its usual gap."""
+    state, link = policy.states[0], policy.links[block]
+    if state.has_learned:
+        return _learned_worth(state, link)
+    return _PROTECTED_WORTH / float(BIN_ENDS[link.gap_bin])
 
 
 @kernel

@@ -15,6 +15,7 @@ from kvcluster._index.eviction.kinds import NUM_KINDS
 from kvcluster._index.eviction.state import NUM_BINS, Row
 
 BIN_WIDTHS = 2.0 ** np.maximum(0, np.arange(NUM_BINS) // 4 - 1)
+BIN_ENDS = np.cumsum(BIN_WIDTHS)
 _STAMP_MASK = (1 << 32) - 1
 # Wide bins are credited their time at this interval, and narrow ones twice for each move.
 _MAX_CREDIT_TICKS = 16

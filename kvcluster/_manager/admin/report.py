@@ -167,7 +167,7 @@ class Reporter:
     def _pool_status(self, pool_id: str) -> PoolStatus:
         pool = self._pools.by_id.get(pool_id)
         state: Literal["serving", "joining", "absent"] = "absent"
-        used_bytes = num_blocks = held_back_bytes = 0
+        used_bytes = num_blocks = held_back_bytes = copy_bytes = 0
         if pool is None or pool.info is None or pool.is_closed:
             who = Announcement(pool_id, "", self._store.state.members[pool_id].node_id, 0)
             info = m.PoolInfo(pool_id="", memory_bytes=0, capacity_bytes=0, granule_bytes=0, num_slots=0, num_parts=0)
@@ -178,7 +178,7 @@ class Reporter:
             if pool.number is not None:
                 space = self._index.table.pools[pool.number]
                 used_bytes, num_blocks = int(space["used_bytes"]), int(space["num_parts"])
-                held_back_bytes = int(space["held_back_bytes"])
+                held_back_bytes, copy_bytes = int(space["held_back_bytes"]), int(space["spare_bytes"])
         return PoolStatus(
             pool_id=pool_id,
             state=state,
@@ -194,6 +194,7 @@ class Reporter:
             num_blocks=num_blocks,
             is_draining=who.node_id in self._store.state.drains,
             held_back_bytes=held_back_bytes,
+            copy_bytes=copy_bytes,
         )
 
     def _warnings(self, status: Status) -> list[str]:

@@ -1,7 +1,5 @@
 """Starting a write to the pools: `Cache`'s put, or the two-phase write of the `Stub`. `open_writes.py` ends both."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from kvcluster._core import limits
@@ -22,8 +20,6 @@ from kvcluster._protocol import messages as m
 
 
 class Writes:
-    """`on_placed` is told of the pool on each writer's node, whose room the write may have used up."""
-
     def __init__(
         self,
         index: Index,
@@ -31,10 +27,9 @@ class Writes:
         open_writes: OpenWrites,
         replies: Replies,
         tasks: Tasks,
-        on_placed: Callable[[int], None],
     ) -> None:
         self._index, self._pools, self._open, self._replies = index, pools, open_writes, replies
-        self._tasks, self._on_placed = tasks, on_placed
+        self._tasks = tasks
 
     def start_put(self, channel: Channel, request: m.StartPut) -> None:
         """A put gets the missing specs of as many leading blocks as there is room for."""
@@ -95,7 +90,6 @@ class Writes:
         self._open.add(
             request, instance, rows, num_unplaced, channel if wanted.takes_any_prefix else None, num_unplaced
         )
-        self._on_placed(wanted.writer_pool)
 
     def _refusal(self, instance: ListedInstance) -> KVClusterError:
         if not self._pools.serving():

@@ -1,0 +1,83 @@
+"""Writes that do not fit, and writes that are too long for one slice."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from kvcluster._index.write_rules import SLICE_PARTS
+from tests.placement.fleet import Fleet
+
+
+def keys_from(first, count):
+    return np.arange(first, first + count)
+
+
+def pin_all(fleet, keys):
+    fleet.index.pin(fleet.index.catalog.named(""), keys, 1)
+
+
+def pin_the_last(fleet, keys):
+    pin_all(fleet, keys[-1:])
+
+
+def write_behind(fleet, keys):
+    fleet.begin([*keys, -1], 0, len(keys))
+
+
+@pytest.mark.parametrize("scale", [1, SLICE_PARTS // 100])
+@pytest.mark.parametrize("keep", [pin_all, pin_the_last, write_behind])
+def test_a_refused_write_evicts_nothing(keep, scale):
+    fleet = Fleet([200 * scale] * 3, quotas={"": None, "neighbour": None, "owner": 100 * scale})
+    fleet.put(kept := keys_from(0, 200 * scale), 0)
+    keep(fleet, kept)
+    fleet.put(keys_from(0, 100 * scale), 1, group="owner")
+    fleet.put(keys_from(0, 250 * scale), 1, group="neighbour")
+    assert fleet.put(keys_from(1 << 30, 300 * scale + 1), 0, is_all_or_none=True).num_unplaced
+    assert not fleet.counts["evicted"]
+    assert not fleet.put(keys_from(1 << 30, 300 * scale - 1), 0, is_all_or_none=True).num_unplaced
+    assert len(fleet.pools_of(kept)) == len(kept)
+    assert len(fleet.pools_of(keys_from(0, 100 * scale), group="owner")) == 100 * scale
+
+
+def test_a_write_does_not_evict_for_room_that_its_own_prefix_or_the_gaps_of_pools_take():
+    fleet = Fleet([10.5] * 4, num_specs=2)
+    fleet.put(keys_from(100, 20), 0)
+    fleet.put(keys_from(0, 20), 0)
+    assert fleet.put(keys_from(0, 41), 0, is_all_or_none=True).num_unplaced
+    assert not fleet.counts["evicted"]
+
+
+@pytest.mark.parametrize("limit", ["quota", "pools"])
+@pytest.mark.parametrize("order", ["rank by rank", "chunk by chunk", "all open at once"])
+@pytest.mark.parametrize(("num_fitting", "num_blocks", "chunk"), [(64, 80, 80), (64, 512, 24), (9000, 12_000, 12_000)])
+def test_ranks_that_put_too_long_a_prompt_store_its_leading_blocks_whole(limit, order, num_fitting, num_blocks, chunk):
+    pools, quota = ([num_fitting] * 2, num_fitting) if limit == "quota" else ([num_fitting // 2] * 2, None)
+    fleet, keys, open_rows = Fleet(pools, num_specs=4, quotas={"": quota}), keys_from(0, num_blocks), []
+    fleet.put(keys_from(1 << 30, 20), 0)
+    calls = list(itertools.product(range(4), range(0, num_blocks, chunk)))
+    for rank, start in sorted(calls, key=lambda call: call[1]) if order == "chunk by chunk" else calls:
+        write = fleet.begin if order == "all open at once" else fleet.put
+        open_rows.append(write(keys[: start + chunk], 0, start, specs=[rank]).rows)
+    for rows in open_rows:
+        fleet.index.serve(fleet.index.catalog.named(""), rows)
+    assert len(fleet.pools_of(keys)) == num_fitting
+
+
+def test_a_long_write_is_one_chain_in_bounded_slices():
+    fleet, keys = Fleet([20_000] * 2, num_specs=2), keys_from(0, 30_000)
+    for first in range(1 << 30, (1 << 30) + 40_000, 100):
+        fleet.put(keys_from(first, 100), first // 100 % 2)
+    rows = fleet.put(keys, 0).rows
+    assert fleet.counts["pauses"] >= len(rows) // SLICE_PARTS and fleet.counts["evicted"] == len(keys)
+    assert np.array_equal(rows["position"], np.repeat(keys, 2)) and (np.diff(rows["generation"][::2]) > 0).all()
+    blocks = fleet.index.table.tree.blocks
+    parents = blocks["parent"][fleet.index.find(fleet.index.catalog.named(""), keys)]
+    assert np.array_equal(blocks["key"][parents[1:]], keys[:-1])
+
+
+def test_a_repeated_key_of_many_specs_is_one_part_and_takes_bounded_slices():
+    fleet = Fleet([4], num_specs=1024)
+    fleet.put([1], 0, specs=list(range(1, 1024)))
+    assert len(fleet.put(np.ones(4096, np.int64), 0, specs=[0]).rows) == 1
+    assert fleet.counts["pauses"] >= 16
