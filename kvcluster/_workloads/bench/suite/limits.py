@@ -72,7 +72,9 @@ def _make_calls(stub: Stub, cache: Cache, case: _Case) -> None:
         keys = numbered_keys(number * case.num_keys, case.num_keys)
         for start, end in itertools.pairwise([*range(0, case.num_keys, per_call), case.num_keys]):
             parts = {f"s{spec}": blocks[: end - start] for spec in range(case.num_written_specs)}
-            require(cache.put(keys[:end], parts, start).num_stored == end - start, "a put at the limits")
+            # Of a few specs, only as many blocks are taken as would fit with all of them.
+            num_stored = cache.put(keys[:end], parts, start).num_stored
+            require(num_stored == end - start if is_whole else num_stored, "a put at the limits")
             require(cache.match(keys) == end * is_whole, "a look-up at the limits")
             require(cache.get(keys[:end], parts, start) == (end - start) * is_whole, "a get at the limits")
     if is_whole:
