@@ -73,3 +73,12 @@ def wait_until_whole(cluster: Cluster, num_pools: int) -> Status:
         return status if len(managers) >= num_managers and len(pools) >= num_pools else None
 
     return wait_for(whole_status, f"{num_managers} managers and {num_pools} serving pools")
+
+
+def transfers_per_write(before: Status, after: Status, num_stored: int) -> tuple[float | None, float | None]:
+    """The blocks moved away, and those copied to readers, for each block stored. A new leader counts from zero."""
+    if after.leader.epoch != before.leader.epoch or not num_stored:
+        return None, None
+    num_moved = after.num_blocks_moved_away - before.num_blocks_moved_away
+    num_copied = after.num_blocks_copied_to_readers - before.num_blocks_copied_to_readers
+    return round(num_moved / num_stored, 4), round(num_copied / num_stored, 4)

@@ -44,6 +44,7 @@ def test_a_trace_on_two_nodes_hits_like_one_lru_cache(command, tmp_path):
     assert report["mapped_bytes"] > 0 and report["streamed_bytes"] > 0
     assert (report["ranks"], report["block_bytes"], report["routing"]) == (2, 1000, "sticky")
     assert 0.5 < report["local_read_share"] < 1
+    assert report["copies_per_write"] > 0 and report["moves_per_write"] >= 0
     command.assert_no_process_is_left()
 
 

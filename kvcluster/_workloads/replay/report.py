@@ -34,6 +34,8 @@ class Report(BaseModel):
     read_blocks: int
     stored_blocks: int
     unstored_blocks: int
+    moves_per_write: float | None
+    copies_per_write: float | None
     failed_reads: int
     client_faults: int
     duration_s: float
@@ -80,6 +82,9 @@ class Report(BaseModel):
             ("Written", f"{self.stored_blocks:,} blocks, {self.unstored_blocks:,} not stored"),
             ("Moved", f"{format_size(self.mapped_bytes)} by shared memory, {format_size(self.streamed_bytes)} by TCP"),
         ]
+        if self.moves_per_write is not None and self.nodes > 1:
+            text = f"{self.moves_per_write:.2f} moved away and {self.copies_per_write:.2f} copied, per block written"
+            lines.append(("Between pools", text))
         for call, latency in self.latency_us.items():
             rate = f", {self.bandwidth_gb_per_s[call]:.2f} GB/s" if call in self.bandwidth_gb_per_s else ""
             lines.append((call, f"median {latency.p50:,.0f} us, p99 {latency.p99:,.0f} us{rate}"))

@@ -26,7 +26,7 @@ from kvcluster._workloads.replay.memory import MemoryLog
 from kvcluster._workloads.replay.options import DEFAULT_NUM_REQUESTS, ReplayOptions, Routing
 from kvcluster._workloads.replay.private import PrivateCluster, private_cluster
 from kvcluster._workloads.replay.report import Latency, Report
-from kvcluster._workloads.testbed import connect, extent_bytes, serving_pools, temporary_instance
+from kvcluster._workloads.testbed import connect, extent_bytes, serving_pools, temporary_instance, transfers_per_write
 
 # Takes what is going on, and the finished fraction if that is known.
 OnProgress = Callable[[str, float | None], None]
@@ -149,10 +149,13 @@ class Replay:
         sizes = [pool.memory_bytes for pool in serving_pools(self._first_status)]
         copied = ("requests", "wrong_blocks", "read_blocks", "stored_blocks", "unstored_blocks")
         same_counts: dict[str, Any] = {name: counts[name] for name in (*copied, "mapped_bytes", "streamed_bytes")}
+        moves, copies = transfers_per_write(self._first_status, status, counts["stored_blocks"])
         return Report(
             **same_counts,
             hit_rate=round(tally.hit_rate, 6),
             local_read_share=round(tally.local_read_share, 6),
+            moves_per_write=moves,
+            copies_per_write=copies,
             failed_reads=counts["num_failed_reads"],
             client_faults=counts["num_faults"],
             duration_s=round(duration_s, 3),

@@ -19,7 +19,7 @@ from kvcluster._workloads.fleet.engine import Shape
 from kvcluster._workloads.fleet.requests import read_requests
 from kvcluster._workloads.fleet.tally import Tally
 from kvcluster._workloads.processes import cpu_time_s, stopped, wait_for
-from kvcluster._workloads.testbed import serving_pools
+from kvcluster._workloads.testbed import serving_pools, transfers_per_write
 
 NUM_RANKS = 8
 # The leader never sees a block's bytes, so small ones leave more of the machine for driving it.
@@ -94,14 +94,18 @@ def _read_workloads(rig: Rig) -> dict[str, list[Request]]:
 
 
 def _hit_rows(fleets: list[Fleet], num_requests: int, where: str) -> Iterator[Row]:
-    tallies = [Tally() for _ in fleets]
+    tallies, first_status = [Tally() for _ in fleets], fleets[0].wait_until_whole()
     for first in range(0, num_requests, _BATCH_REQUESTS):
         for fleet, tally in zip(fleets, tallies, strict=True):
             tally.counts += fleet.serve_in_order(fleet.take(min(_BATCH_REQUESTS, num_requests - first)))
     figures = partial(_figures, fleets, num_samples=num_requests)
     yield _ratio_row(f"Hit rate, {where}", figures([100 * t.hit_rate for t in tallies], PERCENT), _HIT_RATE_TARGET)
     ours, *others = figures([100 * tally.local_read_share for tally in tallies], PERCENT)
-    yield reaching(f"Reads from the reader's own node, {where}", ours, _MIN_LOCAL_PERCENT, *others)
+    row = reaching(f"Reads from the reader's own node, {where}", ours, _MIN_LOCAL_PERCENT, *others)
+    moves, copies = transfers_per_write(first_status, fleets[0].wait_until_whole(), tallies[0].counts["stored_blocks"])
+    if moves is not None:
+        row.note = f"{moves:.2f} moves and {copies:.2f} copies for each block written"
+    yield row
 
 
 def _cost_rows(rig: Rig, fleets: list[Fleet], where: str) -> Iterator[Row]:
