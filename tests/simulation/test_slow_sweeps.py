@@ -24,6 +24,10 @@ def test_an_admin_waits_in_proportion_to_the_parts(monkeypatch, method, timeout_
         yield lambda: world.scheduler.now_s >= done_at_s
         return (yield from task)
 
+    def send_after_a_sweep(replies, call_id, channel, task):
+        # The admin first asks for the status, which sweeps nothing.
+        send_after(replies, call_id, channel, task if task.__name__ == "_report" else slowly(task))
+
     def call():
         try:
             getattr(client.admin, method)(*CALLS[method])
@@ -34,5 +38,5 @@ def test_an_admin_waits_in_proportion_to_the_parts(monkeypatch, method, timeout_
     with World() as world:
         client, send_after = put_on(world, world.leader.host), Replies.send_after
         monkeypatch.setattr(admin, "_TIMEOUT_PER_PART_S", timeout_per_part_s)
-        monkeypatch.setattr(Replies, "send_after", lambda *given: send_after(*given[:-1], slowly(given[-1])))
+        monkeypatch.setattr(Replies, "send_after", send_after_a_sweep)
         assert world.wait_for(client.begin(call)) == [is_done]
