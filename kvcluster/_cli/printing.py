@@ -11,7 +11,7 @@ from kvcluster._core.settings.sizes import format_size
 from kvcluster._metrics.definitions import NODE_ID_CHARS
 
 if TYPE_CHECKING:
-    from kvcluster._core.status import GroupStatus, InstanceStatus, PinStatus, PoolStatus, Status
+    from kvcluster._core.status import GroupStatus, InstanceStatus, ManagerStatus, PinStatus, PoolStatus, Status
 
 
 def printable(text: str) -> str:
@@ -26,12 +26,16 @@ def print_result(as_json: bool, result: object, text: str) -> None:
     print_json(result) if as_json else print(printable(text))
 
 
+def _role(manager: "ManagerStatus") -> str:
+    return f"standby ({'warm' if manager.is_warm else 'cold'})" if manager.role == "standby" else manager.role
+
+
 def print_status(status: "Status") -> None:
     used = f"{format_size(status.used_bytes)} of {format_size(status.capacity_bytes)} used"
     print(f"Cluster {status.name}: {used}, policy {status.policy}, {status.num_open_writes} open writes")
     print_table(
         ("MANAGER", "ROLE", "NODE", "ADDRESS", "PID", "EPOCH"),
-        ((m.name, m.role, m.node_id[:NODE_ID_CHARS], m.address, m.pid, m.epoch) for m in status.managers),
+        ((m.name, _role(m), m.node_id[:NODE_ID_CHARS], m.address, m.pid, m.epoch) for m in status.managers),
         is_section=True,
     )
     header = ("POOL", "STATE", "NODE", "ADDRESS", "PID", "USED", "MEMORY", "DISK USED", "BLOCKS")

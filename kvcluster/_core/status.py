@@ -12,6 +12,8 @@ class ManagerStatus(BaseModel):
     address: str
     pid: int
     epoch: int
+    # Whether a standby has the index, and so could take over without reading the pools' directories.
+    is_warm: bool = False
 
 
 class PoolStatus(BaseModel):

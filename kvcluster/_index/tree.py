@@ -87,11 +87,6 @@ def new_tree(max_blocks: int) -> Tree:
     return tree
 
 
-def buckets_for(tree: Tree, start: int, stop: int) -> Int32Array:
-    """The buckets that the tree adds while it grows from `start` to `stop` blocks."""
-    return tree.buckets[int(_BUCKETS_PER_BLOCK * start) : int(_BUCKETS_PER_BLOCK * stop)]
-
-
 @subroutine
 def bucket_of(tree: Tree, instance: int, key: int) -> int:
     # Callers may use 1, 2, 3 as keys, so mix them (splitmix64's finaliser).

@@ -11,13 +11,15 @@ from kvcluster._manager.consensus.election import Election, Poll
 from kvcluster._manager.consensus.state import State
 from kvcluster._manager.plugin import Plugin, PluginFactory
 from kvcluster._manager.pools.discovery import PoolDiscovery
-from kvcluster._manager.spare_index import SpareIndex
+from kvcluster._manager.pools.index import PoolIndex
+from kvcluster._manager.standby.replica import Replica
 from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._manager.term import Term
 from kvcluster._net.interfaces import Channel, Reactor, Step
 from kvcluster._net.stalls import Stalls
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.admin_messages import Campaign
+from kvcluster._protocol.feed_messages import FetchUses
 
 _log = logging.getLogger(__name__)
 
@@ -37,11 +39,13 @@ class Manager:
     ) -> None:
         self.term: Term | None = None
         self._reactor, self._after_term, self._has_term_ended = reactor, after_term, False
-        self._outbox, self._spare = Outbox(reactor), SpareIndex(run.config)
+        self._config, self._outbox = run.config, Outbox(reactor)
         self._election = Election(run, me, 1 + random.getrandbits(62), gcs, reactor, self._on_state)
         self._discovery = PoolDiscovery(gcs, reactor, has_disks=run.config.disk_path is not None)
         self._new_term = partial(Term, run, self._election, self._discovery, reactor, random, self._outbox, new_plugin)
         self._stalls = Stalls(reactor.now_s())
+        # A manager has either this or a term.
+        self.replica: Replica | None = self._new_replica()
 
     @property
     def state(self) -> State:
@@ -51,9 +55,11 @@ class Manager:
         return None if self.term is None else self.term.open_step()
 
     def on_message(self, channel: Channel, message: m.Message) -> None:
-        term = self.term
-        if type(message) is m.FindLeader:
-            channel.send(self._leader_info(0 if term is None else term.index.num_parts))
+        term, replica = self.term, self.replica
+        if replica is not None and replica.on_message(channel, message):
+            self._begin_term_if_due()
+        elif type(message) is m.FindLeader:
+            channel.send(self._leader_info())
         elif type(message) is m.LeaderInfo:
             self._election.on_message(channel, message)
         elif type(message) is m.PollTelemetry or channel is self._outbox.channel:
@@ -61,6 +67,8 @@ class Manager:
         elif type(message) is m.Counts:
             if term is not None:
                 term.on_counts(channel, message)
+        elif term is not None and type(message) is FetchUses:
+            term.standbys.answer(channel, message)
         elif term is None and type(message) is Campaign:
             self._election.on_invitation(message)
         elif term is not None and (pool := term.pools.by_channel.get(channel)):
@@ -89,12 +97,17 @@ class Manager:
         self._outbox.on_close(channel)
         if self.term is not None:
             self.term.on_close(channel)
+        elif self.replica is not None:
+            self.replica.on_close(channel)
+            self._begin_term_if_due()
 
     def on_tick(self) -> None:
         if stall_s := self._stalls.on_tick(self._reactor.now_s()):
             self._election.discount_stall(stall_s)
             if self.term is not None:
                 self.term.pools.discount_stall(stall_s)
+            elif self.replica is not None:
+                self.replica.discount_stall(stall_s)
         if self._has_term_ended:
             self._has_term_ended = False
             self._after_term()
@@ -103,15 +116,18 @@ class Manager:
         if self._election.is_poll_due():
             self._poll()
         self._election.on_tick()
+        if self.replica is not None:
+            self.replica.on_tick(self._discovery.pools)
+            self._begin_term_if_due()
         if self.term is not None:
             self.term.on_tick()
             self._outbox.on_tick(self._election.epoch, not self.term.not_ready_reason(), self.term.reporter.gauges())
         else:
-            self._spare.grow_towards(self._election.num_indexed_parts)
             self._outbox.on_tick(self._election.epoch, is_serving=False)
 
     def work(self) -> bool:
-        return (self.term is not None and self.term.work()) | self._outbox.work()
+        role = self.term or self.replica
+        return (role is not None and role.work()) | self._outbox.work()
 
     def _poll(self) -> None:
         """Read the state and the pools in one job, so that a term never begins without knowing its pools."""
@@ -136,18 +152,41 @@ class Manager:
             term.end()
             self.term, self._has_term_ended = None, True
             _log.warning("%s no longer leads in epoch %d", election.me.name, term.epoch)
-        if election.leads:
+        elif self.replica is not None and self.replica.epoch not in (0, election.epoch):
+            self.replica.close()  # The pools that it has adopted send no more changes.
+            self.replica = None
+        replica = self.replica = self.replica or self._new_replica()
+        replica.on_state(self.state)
+        if election.leads and not replica.epoch:
             _log.info("%s leads in epoch %d", election.me.name, election.epoch)
             if self.state.number > 1:
                 election.lease.note_predecessor()
-            self.term = self._new_term(self._spare.take())
+            replica.take_over(election.epoch)
+        self._begin_term_if_due()
 
-    def _leader_info(self, num_parts: int = 0) -> m.LeaderInfo:
+    def _new_replica(self) -> Replica:
+        index = PoolIndex(self._config.policy, self._config.max_blocks)
+        return Replica(index, self.state, self._election.me, self._reactor)
+
+    def _begin_term_if_due(self) -> None:
+        if (replica := self.replica) is None or not replica.has_caught_up:
+            return
+        replica.finish()
+        self.replica, self.term = None, self._new_term(replica)
+        for channel, pool in replica.by_channel.items():
+            for message in pool.inbox:
+                if self.term is not None and channel in self.term.pools.by_channel:
+                    self.on_message(channel, message)
+
+    def _leader_info(self) -> m.LeaderInfo:
         election, state = self._election, self.state
         leader = state.leader.name if state.leader and state.epoch == election.epoch else ""
-        if self.term is None and leader == election.me.name:
+        if not election.leads and leader == election.me.name:
             leader = ""  # That was an earlier process of this name.
-        reason = "this manager is a standby" if self.term is None else self.term.not_ready_reason()
+        if self.term is not None:
+            reason = self.term.not_ready_reason()
+        else:
+            reason = "the leader is adopting the pools" if election.leads else "this manager is a standby"
         managers = [election.me, *(peer.announcement for peer in election.peers.values())]
         return m.LeaderInfo(
             epoch=election.epoch,
@@ -157,5 +196,4 @@ class Manager:
             managers=managers,
             is_serving=not reason,
             reason=reason,
-            num_parts=num_parts,
         )

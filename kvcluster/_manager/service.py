@@ -15,13 +15,15 @@ from kvcluster._core.settings.config import port_of_manager
 from kvcluster._core.types import QueryType
 from kvcluster._index import moves, room
 from kvcluster._index.eviction import victims
+from kvcluster._index.following import compile_following
 from kvcluster._index.rows import compile_rows
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.index import NONE_AVOIDED, Index, IndexMemory, WriteRequest
+from kvcluster._manager.index import NONE_AVOIDED, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.plugin import PluginFactory
 from kvcluster._manager.pools.changes import divide
+from kvcluster._manager.pools.index import PoolIndex
 from kvcluster._manager.serving.removal_table import RemovalTable
 from kvcluster._manager.step.step import compile_step
 from kvcluster._manager.telemetry.recorder import compile_recorder
@@ -46,7 +48,9 @@ class ManagerService:
             self._reactor.stop()
             raise
         # A term's parts refer to each other, and a standby allocates too little for Python to collect its index.
-        self._manager = Manager(run, me, gcs, self._reactor, SystemRandom(), new_plugin, after_term=gc.collect)
+        # Freeing that takes long, and meanwhile clients must be told who leads.
+        collect = functools.partial(self._reactor.offload, gc.collect, lambda _: None, lambda _: None)
+        self._manager = Manager(run, me, gcs, self._reactor, SystemRandom(), new_plugin, after_term=collect)
         self._reactor.start(self._manager)
 
     @property
@@ -55,7 +59,7 @@ class ManagerService:
 
     def stop(self) -> None:
         self._reactor.stop()
-        self._manager.term = None
+        self._manager.term = self._manager.replica = None
 
 
 def _listen(run: Run, gcs: Store, node: Node, index: int) -> SocketReactor:
@@ -73,14 +77,15 @@ def _listen(run: Run, gcs: Store, node: Node, index: int) -> SocketReactor:
 @functools.cache
 def compile_kernels(_policy: str = "") -> None:
     """Run each of the leader's kernels once. Compiling on first use would stall heartbeats for seconds."""
-    index = Index(IndexMemory.reserve("adaptive", max_parts=16))
+    index = PoolIndex("adaptive", max_parts=16)
     index.begin_term(first_generation=1)
     definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
     groups = {"": Group()}
     index.catalog.update(State(run_id="", groups=groups, instances={"": Instance(1, definition)}))
     instance, nothing = index.catalog.named(""), np.zeros(0, np.bool_)
-    index.open_pool(0, 64, 1, 0)
-    list(index.offer_slots(0, np.ones(1, np.bool_)))
+    index.open_pool(0, 64, 0, 0)
+    index.expect(0)
+    list(index.offer_free_slots(0, np.ones(1, np.bool_)))
     index.set_limit(0, 64)
     for keys in np.arange(2, dtype=np.int64).reshape(2, 1):
         request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 0, True)
@@ -97,6 +102,7 @@ def compile_kernels(_policy: str = "") -> None:
     compile_step(index)
     index.drop_keys(instance, keys)
     index.load(0, allocation.entries, RemovalTable().selects([], [], allocation.entries))
+    compile_following(index.table, index.policy.arrays)
     index.make_room(0, 1, 0)
     index.make_room_in(0, 0, index.room_for(0, NONE_AVOIDED))
     index.drop_copies(0)

@@ -17,7 +17,6 @@ from kvcluster._manager.admin.unreachable import UnreachablePools
 from kvcluster._manager.consensus.election import Election
 from kvcluster._manager.consensus.handover import Handover
 from kvcluster._manager.drain.drains import Drains
-from kvcluster._manager.index import Index, IndexMemory
 from kvcluster._manager.placement.balancer import Balancer
 from kvcluster._manager.plugin import Handlers, PluginFactory, PluginHost, SlowHandlers
 from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
@@ -31,6 +30,8 @@ from kvcluster._manager.serving.removals import Removals, confirm_in_pools
 from kvcluster._manager.serving.replies import Replies
 from kvcluster._manager.serving.teams import Teams
 from kvcluster._manager.serving.writes import Writes
+from kvcluster._manager.standby.replica import Replica
+from kvcluster._manager.standby.standbys import Standbys
 from kvcluster._manager.step.step import LookupStep
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.outbox import Outbox
@@ -57,7 +58,7 @@ class Term:
         random: Random,
         outbox: Outbox,
         new_plugin: PluginFactory,
-        memory: IndexMemory,
+        replica: Replica,
     ) -> None:
         config, epoch, store, lease, now_s = run.config, election.epoch, election.store, election.lease, reactor.now_s
         self.epoch, self._election, self._outbox, self._now_s = epoch, election, outbox, now_s
@@ -69,7 +70,7 @@ class Term:
         recorder.elected(election.me.name)
 
         freed: list[Records] = []
-        self.index = index = Index(memory)
+        self.index = index = replica.index
         index.begin_term(epoch << GENERATION_EPOCH_SHIFT, freed.append, recorder.evicted)
         has_disks, forget_after_s = config.disk_path is not None, config.forget_pool_after_s
         self.pools = pools = PoolConnections(index, freed, store, reactor, random.getrandbits(62), has_disks)
@@ -77,7 +78,7 @@ class Term:
         self._removals = removals = Removals(index, pools, store, tasks, recorder, confirm_removal)
         self._restorer = restorer = Restorer(config, election, pools, discovery, tasks)
         self.membership = Membership(
-            pools, discovery, index, store, lease, tasks, removals, restorer, forget_after_s, election.num_indexed_parts
+            pools, discovery, index, store, lease, tasks, removals, restorer, forget_after_s, replica
         )
         self._drains = Drains(election, index, pools, tasks, forget_after_s)
 
@@ -88,13 +89,16 @@ class Term:
         writes = Writes(index, pools, self._open_writes, replies, tasks)
         self._pins = pins = Pins(index, store, pools, tasks)
         self.teams = Teams(index.catalog, store, pools, recorder, random, run.secret)
-        self._handover = Handover(election, tasks, self._open_writes.__len__)
+        self.standbys = standbys = Standbys(index, pools, now_s)
+        self._handover = Handover(election, tasks, self._open_writes.__len__, lambda: index.num_parts, standbys.is_warm)
 
         save_state, is_restoring = pools.save_state, restorer.is_restoring
         self.plugin = plugin = new_plugin(
             PluginHost(config, reactor, random, store, lease, tasks, index, replies, recorder, save_state, is_restoring)
         )
         self._registry = registry = Registry(run, index, pools, store, lease, tasks, recorder, plugin, random, pins)
+        for instance in replica.gone_instances:
+            registry.sweep_out(instance)
         expiry = Expiry(index, pools, registry, now_s, config.forget_instance_after_s, self._is_kept_alive)
         tasks.repeat(expiry.check, expiry.interval_s, delay_s=expiry.interval_s)
         self.reporter = Reporter(config, election, index, pools, plugin, now_s)
@@ -159,13 +163,17 @@ class Term:
 
     def open_step(self) -> Step | None:
         """The step bypasses `on_request`, so it is closed whenever that does more for a query than to answer it."""
-        return None if self.not_ready_reason() else self._step.open(self._election.lease.end_s)
+        if self.not_ready_reason() or self.membership.stale_numbers:
+            return None
+        return self._step.open(self._election.lease.end_s)
 
     def on_request(self, channel: Channel, request: m.Message, claim: bytes | None = None) -> None:
         """Answer a client. `claim` identifies the group secret that it used, and is None for the admin secret."""
         try:
             if claim is not None:
                 self.teams.confine(claim, request)
+            if self.membership.stale_numbers and isinstance(request, m.KeysRequest):
+                self.membership.drop_stale(request)
             if type(request) is m.Query:
                 self._lookups.answer(channel, request, self._now_s())
             elif handle := self._handlers.get(type(request)):
@@ -200,6 +208,7 @@ class Term:
             self.pools.close(pool, "its connection closed")
         else:
             self._open_writes.on_close(channel)
+            self.standbys.on_close(channel)
 
     def on_state(self) -> None:
         self._step.on_state()
@@ -265,6 +274,7 @@ class Term:
         status = yield from self.reporter.status(pinned_bytes, len(self._open_writes), unheard_nodes)
         status.num_blocks_copied_to_readers = self.balancer.num_copied_to_readers
         status.num_blocks_moved_away = self.balancer.num_moved_away
+        self.standbys.describe(status)
         self._outbox.describe(status)
         if request.for_group:
             check_group(self._election.store.state, request.for_group)

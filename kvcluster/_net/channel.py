@@ -20,6 +20,7 @@ from kvcluster._net.interfaces import Handler, Spans
 from kvcluster._net.sockets import send_all, transfer
 from kvcluster._protocol import handshake
 from kvcluster._protocol import messages as m
+from kvcluster._protocol.feed_messages import Fetch, Uses
 from kvcluster._protocol.frames import FrameParser, ProtocolError, encode_frame, encode_pieces
 from kvcluster._protocol.messages import Message
 
@@ -27,7 +28,7 @@ _MAX_BACKLOG_BYTES = 2 * MAX_FRAME_BYTES
 # A stream fails once nothing has moved for this long.
 _IDLE_TIMEOUT_S = 10.0
 # No request follows these messages closely, so they are not worth polling after.
-_PERIODIC = frozenset((m.Heartbeat, m.PoolUsage, m.FindLeader, m.LeaderInfo, m.Telemetry, m.Entries))
+_PERIODIC = frozenset((m.Heartbeat, m.PoolUsage, m.FindLeader, m.LeaderInfo, m.Telemetry, m.Entries, Fetch, Uses))
 # What one connection gets of the thread before the others have their turn.
 _TURN_S = 500e-6
 _TURN_BYTES = 1 << 20

@@ -130,9 +130,10 @@ class Pool:
         self.tier.on_tick()
         self._resume_waiting_writes()
         # A leader withdraws the announcement of a pool that has been away for long, so one without a leader renews it.
+        # So does one that no standby has found, since a leader may have dialled it just before the withdrawal.
         if self._reactor.now_s() > self._announce_at_s:
             self._announce_at_s = self._reactor.now_s() + _ANNOUNCE_INTERVAL_S
-            if self._leader is None:
+            if self._leader is None or not self._feeds.has_followers:
                 self._reactor.offload(self._announce, lambda _: None, lambda _: None)
 
     def work(self) -> bool:
@@ -250,7 +251,6 @@ class Pool:
             capacity_bytes=self._directory.capacity_bytes,
             granule_bytes=self._directory.granule_bytes,
             num_slots=len(arena.entries),
-            num_parts=0,
             arena_path=str(arena.path.absolute()),
             arena_token=arena.token,
             saved_state=saved_state,

@@ -72,8 +72,6 @@ class LeaderInfo(Message, kw_only=True):
     managers: list[Announcement]
     is_serving: bool
     reason: str = ""
-    # The size of the leader's index, so that a standby can keep enough memory ready.
-    num_parts: int = 0
 
 
 class Register(Message, kw_only=True):
@@ -293,7 +291,7 @@ class StatusReport(Message, kw_only=True):
 
 
 class Adopt(Message):
-    """Follow this leader, and fail all open writes."""
+    """Follow this leader, and fail all open writes. A standby's feed ends with its last changes, ahead of the reply."""
 
 
 class SavedState(msgspec.Struct, array_like=True, frozen=True):
@@ -310,7 +308,7 @@ class PoolInfo(Message, kw_only=True):
     capacity_bytes: int
     granule_bytes: int
     num_slots: int
-    num_parts: int
+    num_parts: int = 0
     arena_path: str = ""
     arena_token: bytes = b""
     saved_state: SavedState = SavedState()

@@ -1,6 +1,5 @@
 """A failover with directories so large that reading them takes seconds, on the simulated world."""
 
-from kvcluster._manager.pools import membership
 from kvcluster._pool.feed import Feeds
 from kvcluster._protocol import messages as m
 from tests.simulation.audit import audit
@@ -28,13 +27,3 @@ def test_a_manager_that_cannot_hear_the_new_leader_lets_it_finish_reading(monkey
         assert len({adoption.epoch for adoption in adoptions}) == 1
         assert client.get("one", KEYS) == 3
         assert audit(world) == 3
-
-
-def test_a_pool_has_longer_to_answer_the_more_parts_there_are(monkeypatch):
-    monkeypatch.setattr(membership, "_GREETING_TIMEOUT_PER_PART_S", 1.0 / len(KEYS))
-    with World(num_hosts=1) as world:
-        client = put_on(world, "host-0")
-        world.run_for(1.0)
-        world.at_next(m.PoolInfo, lambda end: end.delay(1.0))
-        world.leader.kill()
-        assert client.get("one", KEYS) == 3

@@ -6,6 +6,7 @@ from kvcluster._client.stub.locations import PartUri
 from kvcluster._core.records import FREE
 from tests.simulation.client import SPECS
 from tests.simulation.scheduler import ViolationError
+from tests.simulation.takeovers import listed_parts, stored_parts
 
 # Longer than a write's timeout, and than a pool takes to announce itself again.
 _SETTLE_S = 25.0
@@ -50,8 +51,28 @@ def _find_problem(world, auditor):
             return ViolationError(5, f"pool-{index} {leak}")
     if world.index.table.totals["num_spare_parts"][0]:
         return ViolationError(5, "a move has left parts behind")
+    if problem := _find_difference(world, status):
+        return ViolationError(5, problem)
     if any(removal.pools & pools.keys() for removal in world.state.missed_removals):
         return ViolationError(5, "the record of missed removals names a pool that has returned")
+    return None
+
+
+def _find_difference(world, status):
+    """Every manager's index must list exactly what the pools have."""
+    if cold := [manager.name for manager in status.managers if manager.role == "standby" and not manager.is_warm]:
+        return f"{cold} are not warm"
+    stored = {host.pool_id: stored_parts(world.directory(index)) for index, host in enumerate(world.hosts)}
+    for process in world.running("manager"):
+        term, replica = world.roles[process].term, world.roles[process].replica
+        if term is not None:
+            numbers = {pool.pool_id: pool.number for pool in term.pools.serving()}
+        else:
+            numbers = {
+                pool.announcement.name: pool.mirror.number for pool in replica.by_channel.values() if pool.mirror
+            }
+        if {name: listed_parts((term or replica).index, number) for name, number in numbers.items()} != stored:
+            return f"the index of {process.name} is not what the pools have"
     return None
 
 

@@ -1,5 +1,6 @@
 """One seed: a random cluster under random operations and faults, and then the audit."""
 
+import contextlib
 import itertools
 from functools import partial
 from random import Random
@@ -10,8 +11,12 @@ from pytest import MonkeyPatch
 
 from kvcluster._manager.consensus import changes, state, state_log, state_store
 from kvcluster._manager.pools import restoration, state_copies
+from kvcluster._manager.standby import replica
+from kvcluster._pool import feed
+from kvcluster._pool.memory import changes as ring
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.drain_messages import Copied, Copy, HashOpen, StartDrain
+from kvcluster._protocol.feed_messages import Follow
 from tests.simulation.audit import audit
 from tests.simulation.client import SPECS
 from tests.simulation.fakes import STORE_HOST
@@ -22,13 +27,14 @@ _CHAIN_BLOCKS = 4
 _TINY_BYTES = 4096
 _STRUCK_MESSAGES = (m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close)
 _STRUCK_MESSAGES += (m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance, m.Register, m.Pin)
-_STRUCK_MESSAGES += (m.StartPut, m.FinishPut)
+_STRUCK_MESSAGES += (m.StartPut, m.FinishPut, m.PoolInfo, Follow)
 
 
 class Outcome(NamedTuple):
     num_verified_reads: int
     num_durable_keys: int
     num_moved_parts: int
+    num_parts_taken_over: int
 
 
 def run_seed(seed, write_log=None):
@@ -50,7 +56,11 @@ def run_seed(seed, write_log=None):
         settings["groups"] = {"default": {"quota_bytes": 3000}}
     if write_log:
         write_log(f"seed {seed}: {settings}")
-    with MonkeyPatch.context() as patch, World(seed, write_log=write_log, **settings) as world:
+    with (
+        MonkeyPatch.context() as patch,
+        _narrow_feeds(patch, seed),
+        World(seed, write_log=write_log, **settings) as world,
+    ):
         if random.random() < 0.15:
             patch.setattr(state, "MAX_MISSED_KEYS", 2)
             for module in (state, restoration):
@@ -69,7 +79,19 @@ def run_seed(seed, write_log=None):
         Scenario(world).run(duration_s, num_drains=random.choice([0, 0, 0, 1, 2, 3]) if len(world.hosts) > 1 else 0)
         num_durable_keys = audit(world, may_evict)
         num_moved_parts = sum(bool(part.copied_at_s) for parts in world.history.parts.values() for part in parts)
-        return Outcome(world.history.num_verified_reads, num_durable_keys, num_moved_parts)
+        return Outcome(
+            world.history.num_verified_reads, num_durable_keys, num_moved_parts, world.takeovers.num_checked_parts
+        )
+
+
+@contextlib.contextmanager
+def _narrow_feeds(patch, seed):
+    """With their real bounds, the feeds of so small a cluster would have no gap, and no scan of several messages."""
+    random = Random(f"feeds {seed}")
+    for module, name in ((ring, "MAX_RING_CHANGES"), (feed, "_CHUNK_ENTRIES"), (replica, "MAX_UNLISTED_PARTS")):
+        if random.random() < 0.35:
+            patch.setattr(module, name, random.choice([2, 5, 12]))
+    yield
 
 
 def _note_discard(world, end, message):
@@ -126,6 +148,7 @@ class Scenario:
                 self._partition: 4,
                 self._cut_off_leader: 2,
                 self._cut_off_store: 1,
+                self._promote_lagging_standby: 4,
                 self._lose_host: 2,
                 self._shake_wires: 3,
                 self._shake_store: 2,
@@ -308,6 +331,21 @@ class Scenario:
         """Two leaders answer for only half a second, which the other clients would mostly sleep through."""
         for host in (old_leader.host, new_leaders_end.host):
             self._after(0.4 * self._random.random(), partial(self._start_hurried_client, host))
+
+    def _promote_lagging_standby(self):
+        """The leader dies after the standby has missed the store or a pool for a while, or the leader has a pool."""
+        world, random = self._world, self._random
+        leaders, manager = world.leaders()[-1:], random.choice(world.running("manager") or [None])
+        if manager is None or not leaders:
+            return
+        others = [host.name for host in world.hosts if host.name != manager.host]
+        mend = world.wires.cut([manager.host], [random.choice([STORE_HOST, *others, *others])], random.random() < 0.6)
+        operations = {self._put: 4, self._remove: 4, self._trim: 0.5, self._remove_instance: 1}
+        lag_s = random.choice([0.1, 0.6, 2.5]) * random.uniform(0.5, 1.2)
+        self._start_hurried_client(random.choice([OUTSIDE, leaders[0].host]), operations)
+        self._after(lag_s, partial(self._crash, leaders[0]))
+        self._after(lag_s + random.choice([0, self._a_while_s()]), mend)
+        self._after(lag_s, partial(self._start_hurried_client, OUTSIDE, {self._get_removed: 2, self._match: 1}))
 
     def _cut_off_store(self):
         self._after(self._a_while_s(), self._world.isolate(STORE_HOST))

@@ -11,8 +11,12 @@ import pytest
 from kvcluster._client.transfer import pool_read, pool_write
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
-from kvcluster._manager.index import Index
+from kvcluster._manager.pools.index import PoolIndex
+from kvcluster._manager.pools.mirror import Mirror
 from kvcluster._manager.serving.open_writes import OpenWrites
+from kvcluster._manager.serving.removals import Removals
+from kvcluster._pool.feed import Feeds
+from kvcluster._pool.memory.changes import Changes
 from kvcluster._pool.memory.directory import Directory
 from kvcluster._pool.pool import Pool
 from tests.simulation.scenario import run_seed
@@ -33,6 +37,7 @@ def test_seeds_keep_the_promises(first):
             raise
     assert sum(outcome.num_verified_reads for outcome in outcomes) > 10 * _SEEDS_PER_TEST
     assert sum(outcome.num_moved_parts for outcome in outcomes) > 0
+    assert sum(outcome.num_parts_taken_over for outcome in outcomes) > _SEEDS_PER_TEST
     assert sum(outcome.num_durable_keys for outcome in outcomes) > _SEEDS_PER_TEST
 
 
@@ -61,8 +66,34 @@ def without_missed_removals(patch):
 
 
 def without_holding_back(patch):
-    load = Index.load
-    patch.setattr(Index, "load", lambda index, pool, entries, unwanted, _: load(index, pool, entries, unwanted))
+    load = PoolIndex.load
+    patch.setattr(
+        PoolIndex,
+        "load",
+        lambda index, pool, entries, unwanted, _, on_new: load(index, pool, entries, unwanted, 0, on_new),
+    )
+
+
+def without_noticing_gaps(patch):
+    since = Changes.since
+
+    def overwritten(changes, number, max_changes):
+        found = since(changes, number, max_changes)
+        return changes.ring[number % len(changes.ring) :][:1] if found is None else found
+
+    patch.setattr(Changes, "since", overwritten)
+
+
+def without_the_rest_of_the_ring(patch):
+    patch.setattr(Feeds, "end_changes", lambda feeds, channel: feeds.on_close(channel) or True)
+
+
+def without_keeping_unknown_instances(patch):
+    patch.setattr(Mirror, "load_unlisted", lambda mirror, _: mirror.take_unlisted())
+
+
+def without_missed_removals_at_a_takeover(patch):
+    patch.setattr(Removals, "apply_missed", lambda *_: iter(()))
 
 
 def without_checksums(patch):
@@ -103,6 +134,10 @@ def without_the_writes_timeout(patch):
         (without_the_writers_hold, {2}),
         (without_missed_removals, {3}),
         (without_holding_back, {3}),
+        (without_noticing_gaps, {2, 3}),
+        (without_the_rest_of_the_ring, {2, 3}),
+        (without_keeping_unknown_instances, {2}),
+        (without_missed_removals_at_a_takeover, {3}),
         (without_fencing, {4}),
         (without_the_lease, {3, 4}),
         (without_the_writes_timeout, {5}),

@@ -7,11 +7,12 @@ from enum import Enum, auto
 import msgspec
 import numpy as np
 
-from kvcluster._core.records import ENTRY, ROW
+from kvcluster._core.records import CHANGE, ENTRY, ROW
 from kvcluster._protocol import messages as m
+from kvcluster._protocol.feed_messages import Fetch, FetchUses, Uses
 
 MAX_LATENESS_S = 3.0
-_PERIODIC = (m.FindLeader, m.LeaderInfo, m.Heartbeat, m.PoolUsage)
+_PERIODIC = (m.FindLeader, m.LeaderInfo, m.Heartbeat, m.PoolUsage, Fetch, FetchUses, Uses)
 _RECORDS = {"rows": ROW, "copies": ROW, "freed": ROW, "granted": ENTRY, "entries": ENTRY}
 
 
@@ -102,7 +103,7 @@ class End:
         if self.is_closed:
             return
         wires, random = self._wires, self._scheduler.random
-        if self._scheduler.write_log and type(message) not in _PERIODIC:
+        if self._scheduler.write_log and not _is_periodic(message):
             target = self.peer.process.name if self.peer.process else self.peer.address
             self._scheduler.log(self.process.name, f"-> {target}: {describe(message)}")
         for tap in wires.taps:
@@ -169,6 +170,10 @@ class End:
             self.on_readable()
 
 
+def _is_periodic(message):
+    return type(message) in _PERIODIC or (type(message) is m.Entries and not message.entries and not message.freed)
+
+
 def describe(message):
     fields = (
         f"{name}={_show(name, value, message)}" for name, value in msgspec.structs.asdict(message).items() if value
@@ -178,7 +183,7 @@ def describe(message):
 
 def _show(name, value, message):
     if name in _RECORDS and not isinstance(message, m.Accepted):
-        records = np.frombuffer(value, _RECORDS[name])
+        records = np.frombuffer(value, CHANGE if name == "freed" and type(message) is m.Entries else _RECORDS[name])
         parts = zip(records["key"], records["spec"], records["generation"] % (1 << 32), strict=True)
         return "[" + " ".join(f"{key}.{spec}#{generation}" for key, spec, generation in parts) + "]"
     if name == "keys":

@@ -41,6 +41,7 @@ from tests.simulation.disks import Disks, saved_state
 from tests.simulation.fakes import STORE_HOST, FakeReactor, FakeStore, gather
 from tests.simulation.history import History
 from tests.simulation.scheduler import Process, Scheduler, ViolationError
+from tests.simulation.takeovers import Takeovers
 from tests.simulation.wires import Wires
 
 # A host with clients only.
@@ -78,7 +79,7 @@ class World:
         self.wires, self.history = Wires(self.scheduler), History(self.scheduler)
         self.wires.taps.append(self.history.on_send)
         self.store = FakeStore(self.wires, self.history.on_put)
-        self.disks = Disks(self.scheduler)
+        self.disks, self.takeovers = Disks(self.scheduler), Takeovers(self.wires)
         # The newest process of each name, and the `Manager`, `PoolService` or `Client` in each that has started.
         self.processes, self.roles = {}, {}
         self._numbers = itertools.count(1)
@@ -140,6 +141,10 @@ class World:
         leaders = self.leaders()
         term = self.roles[leaders[0]].term if len(leaders) == 1 else None
         return term is not None and len(term.pools.serving()) == len(self.hosts) and not term.not_ready_reason()
+
+    def are_standbys_warm(self):
+        standbys = self.roles[self.leader].term.standbys
+        return all(standbys.is_warm(each.name) for each in self.running("manager") if each is not self.leader)
 
     @property
     def state(self):
@@ -357,6 +362,7 @@ class World:
             patch.setattr(module, "copy_parts", self._interruptible(module.copy_parts))
         patch.setattr(arenas, "map_arena", self._only_on_own_host(arenas.map_arena))
         self.disks.patch(patch)
+        self.takeovers.patch(patch)
         logger = logging.getLogger("kvcluster")
         patch.setattr(logger, "propagate", False)
         patch.setattr(logger, "handlers", [_LogHandler(scheduler)])

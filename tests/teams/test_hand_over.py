@@ -47,13 +47,16 @@ def test_the_successor_can_be_named_and_a_standby_has_nothing_to_hand_over():
         assert cluster.admin.hand_over(to=last).name == last
 
 
-def test_a_standby_on_a_draining_node_is_the_last_choice():
+def test_a_standby_on_a_draining_node_is_the_last_choice_and_a_warm_one_the_first():
     peers = [Peer(Announcement(name, "", f"node of {name}", 0)) for name in "ab"]
     store = SimpleNamespace(state=SimpleNamespace(drains={"node of a"}))
     election = SimpleNamespace(ready_standbys=lambda: peers, store=store)
-    handing_over = handover.Handover(election, float, int)
+    handing_over = handover.Handover(election, float, int, int, is_warm="a".__eq__)
     assert handing_over._standbys(HandOver(leader="", successor="", stay_out_s=0)) == peers[::-1]
     assert handing_over._standbys(HandOver(leader="", successor="a", stay_out_s=0)) == peers[:1]
+    store.state.drains.clear()
+    peers.reverse()
+    assert handing_over._standbys(HandOver(leader="", successor="", stay_out_s=0)) == peers[::-1]
 
 
 def test_the_old_leader_stays_out_for_as_long_as_asked():

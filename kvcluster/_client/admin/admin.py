@@ -25,6 +25,8 @@ _Reply = TypeVar("_Reply", bound=m.Message)
 _TIMEOUT_PER_PART_S = 20e-6
 # To record the end of a secret, a leader on another node starts a process on the head.
 _RECORDING_TIMEOUT_S = 40.0
+# A hand-over waits at least this long for a standby to get warm.
+_WARMING_TIMEOUT_S = 2.0
 
 
 class Admin:
@@ -36,7 +38,7 @@ class Admin:
         return self.session.call(request, reply_type, self.session.deadline_s() + extra_s)
 
     def call_in_bulk(self, request: m.Message, extra_s: float = 0.0) -> None:
-        """Make a call that may drop every block. It gets more time, in proportion to the cluster's parts."""
+        """Make a call that may visit every block. It gets more time, in proportion to the cluster's parts."""
         num_parts = sum(instance.num_blocks * len(instance.specs) for instance in self.status().instances)
         self.call(request, m.Done, extra_s + num_parts * _TIMEOUT_PER_PART_S)
 
@@ -52,7 +54,9 @@ class Admin:
         """
         leader = self.status().leader.name if away_from is None else check_text(away_from, "a manager's name")
         successor = check_text(to or "", "a manager's name")
-        self.call(a.HandOver(leader=leader, successor=successor, stay_out_s=float(stay_out_s)), m.Done)
+        self.call_in_bulk(
+            a.HandOver(leader=leader, successor=successor, stay_out_s=float(stay_out_s)), _WARMING_TIMEOUT_S
+        )
         return self.status().leader
 
     def group(self, name: str) -> GroupStatus:

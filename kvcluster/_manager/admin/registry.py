@@ -73,7 +73,7 @@ class Registry:
     def on_state(self) -> None:
         gone = self._catalog.update(self._store.state)
         for instance in gone:
-            self._tasks.start(self._sweep_out(instance))
+            self.sweep_out(instance)
         changed_uids = [*(instance.uid for instance in gone), *self._catalog.newly_listed]
         # The catalog may have followed the state before this term began.
         self._recorder.follow(self._catalog.by_uid, changed_uids if self._has_followed else None)
@@ -96,6 +96,10 @@ class Registry:
         versions = SecretVersions(dict.fromkeys(state.groups, 0) | state.secret_versions, state.first_secret_version)
         yield from self._tasks.offload(partial(self._run.record_secret_versions, versions), may_hang=True)
         self._recorded_versions = state.secret_versions
+
+    def sweep_out(self, instance: ListedInstance) -> None:
+        """Begin to drop the parts of an instance that has left the catalog."""
+        self._tasks.start(self._sweep_out(instance))
 
     def _sweep_out(self, instance: ListedInstance) -> Task[None]:
         self._num_being_swept += 1

@@ -170,7 +170,7 @@ class Reporter:
         used_bytes = num_blocks = held_back_bytes = copy_bytes = 0
         if pool is None or pool.info is None or pool.is_closed:
             who = Announcement(pool_id, "", self._store.state.members[pool_id].node_id, 0)
-            info = m.PoolInfo(pool_id="", memory_bytes=0, capacity_bytes=0, granule_bytes=0, num_slots=0, num_parts=0)
+            info = m.PoolInfo(pool_id="", memory_bytes=0, capacity_bytes=0, granule_bytes=0, num_slots=0)
             usage = m.PoolUsage(held_bytes=0, reserved_bytes=0)
         else:
             who, info, usage = pool.announcement, pool.info, pool.usage

@@ -60,8 +60,6 @@ class Election:
         self.epoch = 0
         self.peers: dict[str, Peer] = {}
         self.gcs_error = ""
-        # The size of the leader's index, as it last told this standby.
-        self.num_indexed_parts = 0
         self._num_managers = run.config.num_managers
         self._token, self._gcs, self._reactor, self._on_state = token, gcs, reactor, on_state
         self._leader_seen_at_s = reactor.now_s()
@@ -122,7 +120,6 @@ class Election:
         peer.is_awaited, peer.heard_at_s, peer.epoch = False, self._reactor.now_s(), reply.epoch
         if reply.leader == reply.name and reply.epoch >= self.store.state.epoch:
             self._leader_seen_at_s, self._is_leader_gone = peer.heard_at_s, False
-            self.num_indexed_parts = reply.num_parts
         self.learn_of_epoch(reply.epoch)
         # A standby that knows only an earlier epoch may have restarted, and forgotten that it led in a later one.
         if self.leads and reply.epoch == self.epoch:

@@ -1,7 +1,7 @@
 """Handing leadership to a standby.
 
-The leader invites the standby to campaign and serves until it has won. So clients wait only while the successor
-reads the pools' directories, and nothing is lost if the standby fails instead.
+The leader waits until the standby is warm, invites it to campaign, and serves until it has won. So clients hardly
+wait, and nothing is lost if the standby fails instead.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,23 @@ MAX_STAY_OUT_S = 3600.0
 _WRITE_TIMEOUT_S = 0.25
 # A standby that has only just started, or whose term has only just ended, has yet to answer in this epoch.
 _STANDBY_TIMEOUT_S = 1.0
+# A standby that is still not warm after this time takes over all the same. It reads a part in well under a microsecond.
+_WARMING_TIMEOUT_S = 2.0
+_WARMING_TIMEOUT_PER_PART_S = 5e-6
 
 
 class Handover:
-    def __init__(self, election: Election, tasks: Tasks, count_open_writes: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        election: Election,
+        tasks: Tasks,
+        count_open_writes: Callable[[], int],
+        count_parts: Callable[[], int],
+        is_warm: Callable[[str], bool],
+    ) -> None:
         self.holds_back_writes = False
         self._election, self._tasks, self._count_open_writes = election, tasks, count_open_writes
+        self._count_parts, self._is_warm = count_parts, is_warm
 
     def hand_over(self, request: HandOver) -> Task[None]:
         election = self._election
@@ -30,6 +41,11 @@ class Handover:
         if election.me.name != request.leader or election.me.name == request.successor:
             return
         yield from self._tasks.wait_until(lambda: self._standbys(request), _STANDBY_TIMEOUT_S)
+        if self._standbys(request):
+            yield from self._tasks.wait_until(
+                lambda: any(self._is_warm(peer.announcement.name) for peer in self._standbys(request)[:1]),
+                _WARMING_TIMEOUT_S + _WARMING_TIMEOUT_PER_PART_S * self._count_parts(),
+            )
         while self.holds_back_writes:
             yield lambda: not self.holds_back_writes
         if not (standbys := self._standbys(request)):
@@ -46,6 +62,9 @@ class Handover:
         raise KVClusterError(f"{standbys[0].announcement.name} did not take over, so {election.me.name} still leads")
 
     def _standbys(self, request: HandOver) -> list[Peer]:
-        """The standbys that could take over. Those on a node that is being drained come last."""
+        """The standbys that could take over. Those on a node that is being drained come last, and else cold ones."""
         peers = [peer for peer in self._election.ready_standbys() if request.successor in ("", peer.announcement.name)]
-        return sorted(peers, key=lambda peer: peer.announcement.node_id in self._election.store.state.drains)
+        drains = self._election.store.state.drains
+        return sorted(
+            peers, key=lambda peer: (peer.announcement.node_id in drains, not self._is_warm(peer.announcement.name))
+        )

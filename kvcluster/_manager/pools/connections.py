@@ -22,6 +22,8 @@ from kvcluster._protocol.drain_messages import Copied, Copy
 from kvcluster._protocol.messages import array, blob
 
 POOL_SILENCE_S = 2.0
+# How long a new leader keeps clients waiting for a pool that has not answered at all.
+GREETING_TIMEOUT_S = 0.4
 _HEARTBEAT_INTERVAL_S = 0.25
 # A pool whose disk takes longer than this to confirm is treated as having missed the message.
 _SYNC_TIMEOUT_S = 2.0
@@ -130,9 +132,16 @@ class PoolConnections:
 
     def dial(self, announced: Announcement, on_lost: Callable[[PoolConnection], None]) -> PoolConnection:
         pool = PoolConnection(announced, self._reactor.dial(announced.address), self._reactor.now_s(), on_lost)
-        self.by_id[pool.pool_id] = self.by_channel[pool.channel] = pool
+        self.add(pool)
         pool.channel.send(m.Adopt(epoch=self._epoch))
         return pool
+
+    def add(self, pool: PoolConnection) -> None:
+        """One that the standby made has a number already. If it is closed, its pool may be dialled again at once."""
+        if not pool.is_closed:
+            self.by_id[pool.pool_id] = self.by_channel[pool.channel] = pool
+        if pool.number is not None:
+            self.by_number = self.by_number | {pool.number: pool}
 
     def begin_scan(self, pool: PoolConnection, discard: bool) -> int:
         """Ask for the pool's directory. Returns the number that the pool has in the index from now on."""
@@ -142,6 +151,12 @@ class PoolConnections:
         pool.phase = Phase.SCANNING
         pool.channel.send(m.Scan(epoch=self._epoch, discard=discard))
         return pool.number
+
+    def resume_scan(self, pool: PoolConnection) -> None:
+        """Go on with a directory that the standby has begun to read."""
+        pool.phase = Phase.SCANNING
+        if all(address.number != pool.number for address in self.addresses):
+            self._publish()
 
     def start_serving(self, pool: PoolConnection) -> None:
         pool.phase, self._changed_at_s = Phase.SERVING, self._reactor.now_s()
@@ -163,7 +178,8 @@ class PoolConnections:
     def forget(self, pool: PoolConnection) -> None:
         """Drop a closed connection whose parts have left the index."""
         self.flush()  # Its number must not stand for another pool in rows that are still waiting.
-        del self.by_id[pool.pool_id]
+        if self.by_id.get(pool.pool_id) is pool:
+            del self.by_id[pool.pool_id]
         if pool.number is not None:
             self.by_number = {number: other for number, other in self.by_number.items() if other is not pool}
             self._publish()
@@ -322,7 +338,7 @@ class PoolConnections:
         self.addresses = []
         for number, pool in self.by_number.items():
             who, info = pool.announcement, pool.info
-            assert info is not None
-            arena = info.arena_path, info.arena_token
-            self.addresses.append(m.PoolAddress(number, who.name, who.node_id, who.address, *arena))
+            if info is not None:
+                arena = info.arena_path, info.arena_token
+                self.addresses.append(m.PoolAddress(number, who.name, who.node_id, who.address, *arena))
         self.number_on_node = {pool.node_id: pool.number for pool in self.addresses}

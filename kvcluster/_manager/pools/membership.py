@@ -2,46 +2,36 @@
 
 import contextlib
 import logging
-from typing import NamedTuple
+from collections.abc import Iterator
 
-import numpy as np
 from msgspec.structs import replace
 
 from kvcluster._core import limits
 from kvcluster._core.announcements import Announcement
 from kvcluster._core.errors import KVClusterError
-from kvcluster._core.records import ENTRY, GENERATION_EPOCH_SHIFT, ROW
-from kvcluster._core.types import BoolArray
+from kvcluster._core.records import ENTRY
+from kvcluster._index.removal import PartFilter
+from kvcluster._manager.catalog import checked_keys
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import Member, State
 from kvcluster._manager.consensus.state_store import StateStore
-from kvcluster._manager.index import Index
-from kvcluster._manager.pools.connections import Phase, PoolConnection, PoolConnections
+from kvcluster._manager.pools.connections import GREETING_TIMEOUT_S, Phase, PoolConnection, PoolConnections
 from kvcluster._manager.pools.discovery import PoolDiscovery
+from kvcluster._manager.pools.index import PoolIndex
+from kvcluster._manager.pools.mirror import Cutoffs, Mirror
 from kvcluster._manager.pools.restoration import without_pools
 from kvcluster._manager.pools.restorer import Restorer
 from kvcluster._manager.serving.removals import Removals
+from kvcluster._manager.standby.replica import Replica
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.feed_messages import Fetch
 from kvcluster._protocol.messages import array, blob
 
-# How long a new leader keeps clients waiting for a pool that has not answered at all.
-_GREETING_TIMEOUT_S = 0.4
-# A pool goes through its directory before it answers. This much more is still less than reading the parts takes.
-_GREETING_TIMEOUT_PER_PART_S = 50e-9
 _REDIAL_INTERVAL_S = 0.2
 # A pool that a drain has emptied has nothing to come back with. Waiting for it would hold up a cold start.
 _FORGET_EMPTIED_AFTER_S = 3.0
 _log = logging.getLogger(__name__)
-
-
-class _Scan(NamedTuple):
-    """A directory that is being loaded. Generations below `first_kept` go, and those below `first_served` wait."""
-
-    is_free: BoolArray
-    first_kept: int
-    first_served: int
 
 
 class Membership:
@@ -49,29 +39,52 @@ class Membership:
         self,
         pools: PoolConnections,
         discovery: PoolDiscovery,
-        index: Index,
+        index: PoolIndex,
         store: StateStore,
         lease: Lease,
         tasks: Tasks,
         removals: Removals,
         restorer: Restorer,
         forget_after_s: float,
-        num_expected_parts: int,
+        replica: Replica,
     ) -> None:
         # As of the last tick: the pools that polls can skip, and whether this leader is of any use. One that reaches
         # no pool stops its heartbeat in the GCS, so that a standby that cannot hear it may take over.
         self.serving_ids: set[str] = set()
         self.can_serve = True
+        # The numbers of pools whose parts the standby listed, and may have been removed since. See `drop_stale`.
+        self.stale_numbers: set[int] = set()
+        self._stale_ids = set(replica.stale)
         self._pools, self._discovery, self._index, self._store, self._lease = pools, discovery, index, store, lease
         self._tasks, self._removals, self._restorer = tasks, removals, restorer
         self._now_s, self._forget_after_s = tasks.now_s, forget_after_s
         self._dialled_at_s: dict[str, float] = {}
         self._absent_since_s: dict[str, float] = {}
-        self._scans: dict[PoolConnection, _Scan] = {}
+        # The pools that have yet to be loaded in full.
+        self._mirrors: dict[PoolConnection, Mirror] = {}
         self._has_anyone_joined = False
+        self._inherit(replica)
         self._dial_new_pools()
-        self._first_pools = list(pools.by_id.values())
-        self._greetings_due_s = tasks.now_s() + _GREETING_TIMEOUT_S + _GREETING_TIMEOUT_PER_PART_S * num_expected_parts
+        self._first_pools = [pool for pool in pools.by_id.values() if pool.pool_id not in replica.silent_ids]
+        self._greetings_due_s = tasks.now_s() + GREETING_TIMEOUT_S
+
+    def _inherit(self, replica: Replica) -> None:
+        for followed in (*replica.stale.values(), *replica.by_channel.values()):
+            mirror, is_open = followed.mirror, followed.channel in replica.by_channel
+            assert mirror is not None
+            pool = PoolConnection(followed.announcement, followed.channel, self._now_s(), self._on_lost)
+            pool.number, pool.phase = mirror.number, Phase.DIALLING if is_open else Phase.CLOSED
+            self._pools.add(pool)
+            self.stale_numbers.add(mirror.number)
+            if is_open:
+                self._mirrors[pool] = mirror
+            self._tasks.start(self._follow(pool) if is_open else self._leave(pool))
+
+    def drop_stale(self, request: m.KeysRequest) -> None:
+        """Hide the stale parts of a request's keys. Clients do not wait for the sweep, which visits every block."""
+        if instance := self._index.catalog.by_uid.get(request.uid):
+            for number in self.stale_numbers:
+                self._index.drop_keys(instance, checked_keys(request.keys), PartFilter(pool=number))
 
     def is_rebuilding(self) -> bool:
         """Whether the pools that answered at the start of the term are still being read."""
@@ -94,7 +107,7 @@ class Membership:
         members, now_s = self._store.state.members, self._now_s()
         self.serving_ids = serving = self._pools.serving_ids()
         # A scan may outlast a standby's timeout. Two managers that cannot hear each other would then take turns.
-        self.can_serve = bool(serving) or self._pools.is_any_scanning() or not members
+        self.can_serve = bool(serving) or self._pools.is_any_scanning() or bool(self._stale_ids) or not members
         names = {*members, *(pool.name for pool in self._discovery.pools)} - serving
         self._absent_since_s = {name: self._absent_since_s.get(name, now_s) for name in names}
         if self._overdue_members():
@@ -145,15 +158,15 @@ class Membership:
             is_new = pool.name not in self._pools.by_id and pool.name not in self._dialled_at_s
             if is_new and len(self._pools.by_id) < limits.MAX_POOLS:
                 self._dialled_at_s[pool.name] = now_s
-                self._tasks.start(self._follow(pool))
+                self._tasks.start(self._follow(self._pools.dial(pool, self._on_lost)))
 
-    def _follow(self, announced: Announcement) -> Task[None]:
-        pool = self._pools.dial(announced, self._on_lost)
+    def _follow(self, pool: PoolConnection) -> Task[None]:
         try:
             yield from self._join(pool)
         except (KVClusterError, ValueError) as error:
             _log.warning("pool %s could not join: %s", pool.pool_id, error)
             self._pools.close(pool, str(error))
+        self._mirrors.pop(pool, None)
         if pool.is_closed:
             yield from self._leave(pool)
         else:
@@ -169,13 +182,15 @@ class Membership:
         yield None
         if pool.number is not None:
             yield from self._index.close_pool(pool.number)
+            self.stale_numbers.discard(pool.number)
+            self._stale_ids.discard(pool.pool_id)
         self._pools.forget(pool)
         # Polls pass over serving pools, and the next one may be long in coming if the GCS is unreachable.
         if all(other.name != pool.pool_id for other in self._discovery.pools) and pool.info is not None:
             self._discovery.add([pool.announcement])
 
     def _join(self, pool: PoolConnection) -> Task[None]:
-        yield lambda: pool.phase is not Phase.DIALLING
+        yield lambda: pool.phase is not Phase.DIALLING and (pool.is_closed or pool.pool_id not in self._stale_ids)
         if pool.info is not None:
             yield from self._restorer.hear(pool)
         is_member = pool.pool_id in self._store.state.members
@@ -184,7 +199,7 @@ class Membership:
             yield from self._lease.wait_for_old_lease()
         if pool.is_closed:
             return
-        yield from self._scan(pool, discard=not is_member)
+        yield from self._load(pool, discard=not is_member)
         if not is_member and not pool.is_closed:
             yield from self._store.change(lambda state: _with_member(state, pool.announcement))
         drains = self._store.state.drains
@@ -196,41 +211,48 @@ class Membership:
         if pool.pool_id not in self._store.state.members:
             self._pools.close(pool, "it was away for too long")
 
-    def _scan(self, pool: PoolConnection, discard: bool) -> Task[None]:
-        state, info = self._store.state, pool.info
+    def _load(self, pool: PoolConnection, discard: bool) -> Task[None]:
+        """Read a pool's directory, or what the standby had yet to read of it."""
+        cutoffs, info = Cutoffs.of(self._store.state, pool.pool_id), pool.info
         assert info is not None
-        member = state.members.get(pool.pool_id, Member(""))
-        first_served = member.first_epoch << GENERATION_EPOCH_SHIFT if state.is_holding_back else 0
-        is_free = np.ones(info.num_slots, np.bool_)
-        self._scans[pool] = _Scan(is_free, member.first_kept_epoch << GENERATION_EPOCH_SHIFT, first_served)
-        number = self._pools.begin_scan(pool, discard)
-        expected_blocks = 0 if discard else info.num_parts * len(state.members)
-        self._index.open_pool(number, info.granule_bytes, info.num_slots, expected_blocks)
-        yield lambda: pool not in self._scans or pool.is_closed
-        self._scans.pop(pool, None)
-        if not pool.is_closed:
-            yield from self._index.offer_slots(number, is_free)
+        if (mirror := self._mirrors.get(pool)) is None:
+            number = self._pools.begin_scan(pool, discard)
+            mirror = self._mirrors[pool] = Mirror(self._index, number, info.granule_bytes, info.num_slots, cutoffs)
+        elif discard or mirror.cutoffs != cutoffs:
+            raise KVClusterError("its blocks must be read again")
+        else:
+            self._pools.resume_scan(pool)
+            self._read_on(pool, mirror)
+            yield from self._removals.apply_missed(self._index, pool.pool_id, mirror.number)
+            self.stale_numbers.remove(mirror.number)
+        yield lambda: mirror.is_whole or pool.is_closed
+        # The pool can serve once it has the slots for the largest write. The rest come faster than writes take them.
+        slices = mirror.offer_slots()
+        yield from _offer_slots(pool, slices, limits.MAX_PARTS_PER_CALL)
+        self._tasks.start(_offer_slots(pool, slices, info.num_slots + 1))
 
     def on_entries(self, pool: PoolConnection, message: m.Entries) -> None:
-        """Load one chunk of a pool's directory, and have the pool free the parts that the index does not take."""
-        if (scan := self._scans.get(pool)) is None or pool.number is None:
+        if (mirror := self._mirrors.get(pool)) is None or mirror.is_whole:
             self._pools.close(pool, "it sent Entries")
             return
         entries = array(message.entries, ENTRY)
-        unwanted = self._removals.selects(pool.pool_id, entries)
-        if scan.first_kept:
-            is_discarded = entries["generation"] < scan.first_kept
-            unwanted = is_discarded if unwanted is None else unwanted | is_discarded
-        taken = self._index.load(pool.number, entries, unwanted, scan.first_served)
-        scan.is_free[entries["slot"]] = ~taken
-        if not taken.all():
-            rows = np.zeros(len(entries), ROW)
-            rows["slot"], rows["generation"] = entries["slot"], entries["generation"]
-            pool.channel.send(m.Change(epoch=self._store.state.epoch, freed=blob(rows[~taken])))
-        if message.is_last:
-            del self._scans[pool]
-        else:
+        self._index.expect(message.num_unscanned * len(self._store.state.members))
+        mirror.load(entries, self._removals.selects(pool.pool_id, entries))
+        mirror.is_whole = message.is_last
+        # Before that, the state that the pool has saved may yet bring the instances of some unlisted parts.
+        if pool.phase is Phase.SCANNING:
+            self._read_on(pool, mirror)
+
+    def _read_on(self, pool: PoolConnection, mirror: Mirror) -> None:
+        if len(mirror.unlisted):
+            pool.channel.send(m.Change(epoch=self._store.state.epoch, freed=blob(mirror.take_unlisted())))
+        if not mirror.is_whole:
             pool.channel.send(Fetch())
+
+
+def _offer_slots(pool: PoolConnection, slices: Iterator[int], num_wanted: int) -> Task[None]:
+    while not pool.is_closed and next(slices, num_wanted) < num_wanted:
+        yield None
 
 
 def _with_member(state: State, pool: Announcement) -> State:

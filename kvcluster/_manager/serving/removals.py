@@ -14,6 +14,7 @@ from kvcluster._manager.consensus.state import END_OF_TIME_US, Removal, State, p
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnections
+from kvcluster._manager.pools.index import PoolIndex
 from kvcluster._manager.pools.restoration import with_pending
 from kvcluster._manager.serving.backends import Backends
 from kvcluster._manager.serving.removal_table import RemovalTable
@@ -51,6 +52,21 @@ class Removals:
         if running:
             choices.append(self._running_table.selects(running, [True] * len(running), entries))
         return np.logical_or.reduce(choices) if choices else None
+
+    def apply_missed(self, index: PoolIndex, pool_id: str, number: int) -> Task[None]:
+        """Drop what was removed without a pool from its parts that a standby has listed."""
+        by_uid = self._index.catalog.by_uid
+        for removal in self._store.state.missed_removals:
+            if pool_id not in removal.pools or (instance := by_uid.get(removal.uid)) is None:
+                continue
+            only = PartFilter(number, removal.before_generation, removal.begin_us, removal.end_us)
+            if removal.keys is None:
+                yield from self._index.sweep(only, instance)
+                continue
+            keys, step = np.frombuffer(removal.keys, "<i8").astype(np.int64), max(1, _SLICE_PARTS // instance.num_specs)
+            for start in range(0, len(keys), step):
+                index.drop_keys(instance, keys[start : start + step], only)
+                yield None
 
     def remove(self, request: m.Remove) -> Task[None]:
         instance, keys = self._index.catalog.target(request)

@@ -11,7 +11,7 @@ from kvcluster._workloads.bench.full import ballast
 from kvcluster._workloads.bench.rig import IndexedCluster, Rig
 from kvcluster._workloads.bench.rows import Figure, Row, bounded, count_text, median_time
 from kvcluster._workloads.bench.stores import CHAIN_BLOCKS, chain
-from kvcluster._workloads.bench.timing import require
+from kvcluster._workloads.bench.timing import require, timed
 from kvcluster._workloads.processes import kill, stopped, wait_for
 from kvcluster._workloads.testbed import serving_pools
 from kvcluster._workloads.witness import QUOTA_BYTES, Witness
@@ -58,7 +58,7 @@ def _measure_at(rig: Rig, indexed: IndexedCluster, num_repeats: int, faults: lis
 
     with closing(Witness(indexed.stub, also_needs=old_blocks_hit)) as witness:
         witness.write_to([pool.node_id for pool in serving_pools(indexed.wait_until_whole())])
-        most_missing = 0
+        most_missing, warming_s = 0, []
         for name, disturb, target_s in faults:
             work = f"Outage after {name} of the leader, {size} blocks"
             if disturb is network.cut_off and (reason := _why_no_partition(rig)):
@@ -67,10 +67,16 @@ def _measure_at(rig: Rig, indexed: IndexedCluster, num_repeats: int, faults: lis
             outages_s = []
             for repeat in range(num_repeats):
                 rig.announce(f"{work} ({repeat + 1} of {num_repeats})")
-                outages_s.append(_fail_over(indexed, witness, disturb))
+                outage_s, until_warm_s = _fail_over(indexed, witness, disturb)
+                outages_s.append(outage_s)
+                warming_s.append(until_warm_s)
                 most_missing = max(most_missing, indexed.count_missing())
             longest = Figure(name=f"longest of {num_repeats}", value=max(outages_s), unit="s")
             yield bounded(work, median_time("kvcluster", outages_s, "s"), target_s, longest)
+        longest = Figure(name=f"longest of {len(warming_s)}", value=max(warming_s), unit="s")
+        yield bounded(
+            f"A new standby gets warm, {size} blocks", median_time("kvcluster", warming_s, "s"), None, longest
+        )
         require(not witness.num_wrong and not witness.num_revived, "reading after a failover")
         lost = Figure(value=witness.num_lost + most_missing, unit="blocks")
         checked = Figure(name="checked", value=witness.num_checked + indexed.num_blocks, unit="blocks")
@@ -87,15 +93,28 @@ def _why_no_partition(rig: Rig) -> str | None:
     return None
 
 
-def _fail_over(indexed: IndexedCluster, witness: Witness, disturb: Disturbance) -> float:
-    """The old leader stays away until a new one serves, so the outage never ends because the fault did."""
+def _wait_until_warm(indexed: IndexedCluster) -> float:
+    """Returns how long that took once every manager was running."""
+
+    def is_warm() -> bool:
+        return all(each.is_warm for each in indexed.wait_until_whole().managers if each.role != "leader")
+
     indexed.wait_until_whole()
+    return timed(wait_for, is_warm, "a warm standby")[0]
+
+
+def _fail_over(indexed: IndexedCluster, witness: Witness, disturb: Disturbance) -> tuple[float, float]:
+    """Returns the outage, and how long the old leader then took to become a warm standby.
+
+    It stays away until a new one serves, so the outage never ends because the fault did.
+    """
+    _wait_until_warm(indexed)
     with witness.watching():
         time.sleep(random.uniform(*_CALM_RANGE_S))
         leader = indexed.wait_until_whole().leader
         with disturb(leader.pid):
             wait_for(lambda: indexed.cluster.status().leader.epoch > leader.epoch, "a new leader")
             witness.wait_for_service()
-        indexed.wait_until_whole()
+        until_warm_s = _wait_until_warm(indexed)
     witness.audit()
-    return witness.longest_gap_s
+    return witness.longest_gap_s, until_warm_s
