@@ -8,8 +8,7 @@ import tempfile
 
 import numpy as np
 
-from kvcluster import Config
-from kvcluster._manager.spare_index import SpareIndex
+from kvcluster._manager.pools.index import PoolIndex
 from tests.harness import LocalCluster, blocks_for
 
 MISSING = {
@@ -25,9 +24,10 @@ def test_pools_clients_and_standbys_do_without_newer_constants(monkeypatch):
         for name in names:
             monkeypatch.delattr(module, name, raising=False)
     monkeypatch.setattr(tempfile, "_O_TMPFILE_WORKS", False)
-    spare = SpareIndex(Config())
-    spare.grow_towards(1 << 15)
-    assert spare.take().max_parts == Config().max_blocks
+    index = PoolIndex("lru", 1 << 16)
+    index.expect(1 << 16)
+    assert index._has_huge_pages
+    index.begin_term(1)
     with LocalCluster(memory_bytes=1 << 20) as cluster:
         cache, keys, out = cluster.cache(block_bytes=8), np.arange(3), np.zeros((3, 8), np.uint8)
         assert cache.put(keys, blocks_for(keys, 8)).num_stored == 3
