@@ -3,8 +3,6 @@
 Time passes here by the bytes that a client touches, so the machine's own speed does not matter.
 """
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -27,15 +25,16 @@ class ByteClock:
     """Sets a session's clock ahead for each byte moved. Its sockets get deadlines that are ahead by as much."""
 
     def __init__(self, cache, monkeypatch):
-        self.seconds_per_byte, self._ahead_s, self._lock = 0.0, 0.0, threading.Lock()
+        self.seconds_per_byte, self._ahead_s = 0.0, 0.0
         now_s, spans_of = cache._session.now_s, Buffers.spans_of
         cache._session.now_s = lambda: now_s() + self._ahead_s
 
         def timed_spans_of(buffers, rows):
-            with self._lock:
-                self._ahead_s += self.seconds_per_byte * int(rows["num_bytes"].sum())
+            self._ahead_s += self.seconds_per_byte * int(rows["num_bytes"].sum())
             return spans_of(buffers, rows)
 
+        # Pools take turns, or the machine would decide which of them gets the time.
+        monkeypatch.setattr(cache._session.network, "run_together", lambda jobs: [job() for job in jobs])
         monkeypatch.setattr(Buffers, "spans_of", timed_spans_of)
         monkeypatch.setattr(pool_read, "MAX_STEP_BYTES", MIB)
 
@@ -73,7 +72,6 @@ def test_a_late_put_and_a_late_get_count_whole_blocks(cluster, shared_memory, mo
 
     clock.seconds_per_byte = 2 * TIMEOUT_S / TOTAL_BYTES
     num_read = num_right(lambda out: cache.get(KEYS, out))
-    # Pools are read side by side, and here they share the time.
     assert (len(KEYS) // 3 if len(cluster.pools) == 1 else 1) <= num_read < len(KEYS)
     clock.seconds_per_byte = 0
     assert num_right(lambda out: cache.get(KEYS, out)) == len(KEYS)
@@ -84,8 +82,7 @@ def test_a_late_put_and_a_late_get_count_whole_blocks(cluster, shared_memory, mo
 def test_a_request_that_keeps_moving_outlasts_the_timeout(cluster, shared_memory, monkeypatch):
     monkeypatch.setattr("kvcluster._client.transfer.deadline._MIN_BYTES_PER_S", TOTAL_BYTES / (5 * TIMEOUT_S))
     cache = cluster.cache(specs=SPECS, stub=cluster.connect(), shared_memory=shared_memory, timeout_s=TIMEOUT_S)
-    # Each pool's share alone takes no longer than the timeout, unless it is the only one.
-    ByteClock(cache, monkeypatch).seconds_per_byte = (3 if len(cluster.pools) == 1 else 1.2) * TIMEOUT_S / TOTAL_BYTES
+    ByteClock(cache, monkeypatch).seconds_per_byte = 3 * TIMEOUT_S / TOTAL_BYTES
     plan = cache.begin_put(KEYS)
     assert cache.finish_put(plan, [cache.write(plan, BLOCKS)]) == (len(KEYS), 0, 0)
     assert num_right(lambda out: cache.read(cache.find(KEYS), out)) == len(KEYS)

@@ -46,6 +46,8 @@ class Transfer(Call):
         shares = split_by_pool(rows)
         if len(shares) == 1:
             return move(self.pools[next(iter(shares))], rows)
+        # The pool with the first block begins at once, and the others in turn if threads are short.
+        shares = dict(sorted(shares.items(), key=lambda item: int(item[1]["position"][0])))
         jobs: list[Callable[[], Outcomes]] = [
             functools.partial(move, self.pools[number], share) for number, share in shares.items()
         ]

@@ -131,7 +131,7 @@ def test_a_lost_pool_is_a_miss_that_leaves_the_engines_memory_alone():
         cache = ShardCache(cluster.stub, "lost", ParallelLayout(DENSE), 0, shared_memory=False)
         target = whole.blank()
         assert cache.match(KEYS) == 6
-        cluster.crash_pool(1)
+        cluster.crash_pool(0)  # The second rank's parts have joined the first one's.
         assert cache.get(KEYS, target.view()) == 0 and target == whole.blank()
 
 
