@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
 from kvcluster._core.types import Int64Array, Records
-from kvcluster._index.eviction.ranks import add_weight, append_weight, weight_before
 from kvcluster._protocol import telemetry as t
 from kvcluster._protocol.query_rows import QUERY_ROW
 from kvcluster._publisher.published import RecordSink
@@ -26,6 +25,7 @@ _BINS_PER_DOUBLING = 64
 # The last bin is for keys that a level does not know.
 _NUM_BINS = 62 * _BINS_PER_DOUBLING + 1
 _FADES_PER_HALF_LIFE = 16
+_GROUP_MOMENTS = 64
 _TOTALS = np.dtype(
     [
         ("num_queries", "i8"),
@@ -48,7 +48,8 @@ def _level_dtype(num_keys: int) -> np.dtype[np.void]:
             ("reach_bytes", "i8"),
             ("hashes", "u8", (num_moments,)),
             ("sizes", "i8", (num_moments,)),
-            ("sums", "i8", (num_moments,)),
+            # Of each group of moments. A prefix's moments are neighbours, so this costs less than a Fenwick tree.
+            ("sums", "i8", (num_moments // _GROUP_MOMENTS + 1,)),
             # Moments by hash, with open addressing.
             ("slots", "i4", (4 * num_keys,)),
             ("tokens_by_distance", "f8", (_NUM_BINS,)),
@@ -163,7 +164,21 @@ def _append(level: Records, slot: int, hashed: np.uint64, num_bytes: int) -> Non
     level["total_bytes"] += num_bytes
     level["slots"][slot] = level["now"]
     level["hashes"][level["now"]], level["sizes"][level["now"]] = hashed, num_bytes
-    append_weight(level["sums"], level["now"], num_bytes)
+    level["sums"][level["now"] // _GROUP_MOMENTS] += num_bytes
+
+
+@subroutine
+def _bytes_between(level: Records, start: int, stop: int) -> int:
+    first_group, end_group, num_bytes = -(-start // _GROUP_MOMENTS), stop // _GROUP_MOMENTS, 0
+    if first_group < end_group:
+        for size in level["sizes"][end_group * _GROUP_MOMENTS : stop]:
+            num_bytes += size
+        for size in level["sums"][first_group:end_group]:
+            num_bytes += size
+        stop = first_group * _GROUP_MOMENTS
+    for size in level["sizes"][start:stop]:
+        num_bytes += size
+    return num_bytes
 
 
 @subroutine
@@ -178,6 +193,8 @@ def _compact(level: Records) -> None:
     level["now"] = level["total_bytes"] = 0
     for slot in range(len(level["slots"])):
         level["slots"][slot] = 0
+    for group in range(len(level["sums"])):
+        level["sums"][group] = 0
     for moment in range(first, last + 1):
         if sizes[moment]:
             hashed = level["hashes"][moment]
@@ -204,15 +221,14 @@ def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_by
         for hashed in hashes:
             prefetch(level["hashes"], i64(level["slots"][_first_slot(level, hashed)]))
         # A block needs those before it, so its distance is at least theirs.
-        distance_bin, oldest = 0, level["now"] + 1
+        distance_bin, num_bytes, oldest = 0, 0, level["now"] + 1
         for hashed in hashes:
             moment = i64(level["slots"][_slot_of(level, hashed)])
             if not moment:
                 distance_bin = _NUM_BINS - 1
             elif moment < oldest and distance_bin < _NUM_BINS - 1:
-                oldest = moment
-                distance_bytes = float(level["total_bytes"] - weight_before(level["sums"], moment)) * scale
-                distance_bin = min(math.ceil(math.log2(distance_bytes) * _BINS_PER_DOUBLING), _NUM_BINS - 1)
+                num_bytes, oldest = num_bytes + _bytes_between(level, moment, oldest), moment
+                distance_bin = min(math.ceil(math.log2(float(num_bytes) * scale) * _BINS_PER_DOUBLING), _NUM_BINS - 1)
             level["tokens_by_distance"][distance_bin] += block_size
         for position in range(num_sampled - 1, -1, -1):
             if level["now"] + 1 == len(level["sizes"]):
@@ -220,7 +236,7 @@ def _add(levels: Records, keys: Int64Array, salt: int, block_size: int, block_by
             slot = _slot_of(level, hashes[position])
             moment = i64(level["slots"][slot])
             if moment:
-                add_weight(level["sums"][: level["now"] + 1], moment, -level["sizes"][moment])
+                level["sums"][moment // _GROUP_MOMENTS] -= level["sizes"][moment]
                 level["total_bytes"] -= level["sizes"][moment]
                 level["sizes"][moment] = 0
             _append(level, slot, hashes[position], block_bytes)

@@ -12,16 +12,6 @@ def add_weight(sums: Int64Array, moment: int, weight: int) -> None:
 
 
 @subroutine
-def append_weight(sums: Int64Array, moment: int, weight: int) -> None:
-    """Extend a tree that ends before `moment`. On average this reads one sum, where `add_weight` writes a dozen."""
-    span = 1
-    while not moment & span:
-        weight += sums[moment - span]
-        span <<= 1
-    sums[moment] = weight
-
-
-@subroutine
 def weight_before(sums: Int64Array, moment: int) -> int:
     total = 0
     moment -= 1
