@@ -152,5 +152,6 @@ def test_every_section_is_measured_and_no_write_is_lost(command):
     assert {row["section"] for row in rows if row["measured"]} == set(Section)
     assert [row["measured"]["value"] for row in rows if "writes lost" in row["work"]] == [0, 0]
     (calls,) = (row["measured"]["value"] for row in rows if "Calls to the leader" in row["work"])
-    assert 0 < calls < 7
+    # Rows that have grown old cost further calls, but never as many as calls per rank would.
+    assert 0 < calls < 20
     command.assert_no_process_is_left()

@@ -24,6 +24,8 @@ _PART_BYTES = 64
 _TIMEOUT_S = 60.0
 # The pools have room for so many times a prompt. The second prompt therefore evicts most of the first.
 _ROOM = 1.25
+# A block is never split between pools, which matters when a prompt has only a few.
+_SPARE_BLOCKS_PER_POOL = 2
 
 
 class _Case(NamedTuple):
@@ -53,8 +55,9 @@ def measure_limits(rig: Rig) -> Iterator[Row]:
         rig.announce(work)
         specs = {f"s{number}": _PART_BYTES for number in range(case.num_specs)}
         room_bytes = int(_ROOM * case.num_keys * case.num_written_specs * _PART_BYTES)
+        spare_bytes = _SPARE_BLOCKS_PER_POOL * case.num_specs * _PART_BYTES
         with (
-            ballast(cluster, room_bytes // len(serving_pools(status))),
+            ballast(cluster, room_bytes // len(serving_pools(status)) + spare_bytes),
             temporary_instance(cluster, "bench") as instance_id,
             Cache(stub, instance_id, _BLOCK_TOKENS, specs, MODEL, node_id=rig.own_node_id) as cache,
         ):
