@@ -72,7 +72,7 @@ def count_fitting(
         room_bytes = room_for(index, queue, avoided, i64(own_bytes), i64(new_bytes))
     stop_position = first_position
     for block in chain:
-        if blocks[block].is_counted and (blocks[block].num_holds or (block and not len(rows))):
+        if block and blocks[block].is_counted:
             room_bytes -= max(blocks[block].num_bytes, whole_bytes)
         blocks[block].is_counted = False
         stop_position += room_bytes >= 0

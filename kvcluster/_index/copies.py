@@ -86,7 +86,7 @@ def _has_newer_twin(table: Table, newest: int, part: int) -> bool:
 def settle(table: Table, block: int) -> None:
     """After a change of a block's parts, find how many specs it serves, which parts are spare, and its home."""
     owner, mark, num_specs, home = table.tree.blocks[block], next_mark(table), 0, int(np.int64(NO_POOL))
-    part = i64(owner.first_part)
+    part, is_copying = i64(owner.first_part), False
     while part:
         listed, is_spare = table.parts[part], False
         if listed.is_serving and table.marks[listed.spec] != mark:
@@ -97,6 +97,7 @@ def settle(table: Table, block: int) -> None:
             is_spare = has_room and _has_newer_twin(table, i64(table.marked_parts[listed.spec]), part)
         else:
             is_spare = listed.is_spare
+            is_copying |= is_spare
         if is_spare != listed.is_spare:
             set_spare(table, block, part, is_spare)
             if is_spare:
@@ -105,9 +106,13 @@ def settle(table: Table, block: int) -> None:
             home = i64(listed.pool)
         part = i64(listed.next)
     owner.num_serving_specs = num_specs
-    if owner.first_part and not owner.num_bytes:
-        # Only a copy that is under way is left, and a live block must have bytes.
-        home = i64(table.parts[owner.first_part].pool)
-        set_spare(table, block, i64(owner.first_part), np.bool_(False))
+    # A copy that is under way takes the place of an original that has gone.
+    part = i64(owner.first_part) if is_copying else 0
+    while part:
+        listed = table.parts[part]
+        if listed.is_spare and not listed.is_serving and table.marks[listed.spec] != mark:
+            set_spare(table, block, part, np.bool_(False))
+            home = i64(listed.pool) if home == NO_POOL else home
+        part = i64(listed.next)
     if home != NO_POOL and home != owner.home:
         set_home(table.tree, block, home)

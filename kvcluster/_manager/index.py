@@ -167,9 +167,9 @@ class Index:
                 unplaced += _num_blocks(left)
         return Slice(rows, entries, stop, unplaced, room_left, int(rows["key"][-1]) if num_rows else last_key)
 
-    def room_for(self, queue: int, avoided: BoolArray) -> int:
-        """The most bytes that a write could hold, by evicting."""
-        return admission.room_for(self.arrays, queue, avoided, 0, 0)
+    def room_for(self, queue: int, avoided: BoolArray, held_bytes: int = 0) -> int:
+        """The most bytes that a write's blocks could have, by evicting. So much of them is held already."""
+        return admission.room_for(self.arrays, queue, avoided, held_bytes, 0)
 
     def make_room(self, queue: int, missing_bytes: int, num_earlier_rounds: int) -> bool:
         """Evict for blocks of this queue that must leave a pool. Returns whether anything could go.

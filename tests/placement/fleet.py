@@ -158,11 +158,10 @@ class Fleet:
 
 
 def sticky(chains, fleet, num_engines):
-    """Serve each conversation on one node, and a new one on the least loaded. Its second key names a conversation."""
+    """Serve each conversation on one node, and a new one on the least loaded. A turn goes on from an earlier one's end."""
     load, homes = np.zeros(num_engines), {}
     for keys in chains:
-        node = int(load.argmin())
-        node = homes.setdefault(keys[1], node) if len(keys) > 1 else node
+        node = homes[keys[-1]] = next((homes[key] for key in keys[::-1] if key in homes), int(load.argmin()))
         load *= 0.995
         load[node] += len(keys) - fleet.serve(keys, node)
     return homes

@@ -60,11 +60,11 @@ def test_a_write_goes_elsewhere_in_one_piece_rather_than_evict_what_is_far_warme
 
 def test_a_conversation_follows_its_reader_and_colder_blocks_make_way():
     fleet = Fleet([40, 40, 400])
-    fleet.put(keys := chain(0, 10), 1)
     for number in range(1, 11):
         fleet.put(chain(number, 4), 0)
     for _ in range(200):
         fleet.put(chain(99, 1), 2)
+    fleet.put(keys := chain(0, 10), 1)
     for _ in range(2):
         assert fleet.pools_of(keys) == [1] * 10
         fleet.serve(keys, 0)

@@ -42,9 +42,11 @@ def allocate(
     A usual write is one slice, and never yields. One that fails or is refused is left with no part.
     """
     keys, granted, last = request.keys, _Rows(), None
-    is_long = not request.takes_any_prefix and len(keys) * instance.num_specs > SLICE_PARTS
-    if is_long and not (yield from _may_fit(index, instance, request, check)):
-        return Allocation(_NO_ROWS, len(keys), _NO_SLICE)
+    if len(keys) * instance.num_specs > SLICE_PARTS:
+        room_bytes, fits = yield from _survey(index, instance, request, check)
+        if not fits and not request.takes_any_prefix:
+            return Allocation(_NO_ROWS, len(keys), _NO_SLICE)
+        last = _NO_SLICE._replace(room_bytes=max(0, room_bytes))
     try:
         while (last := index.allocate(instance, request, wall_s, last)).stop < len(keys) and not last.num_unplaced:
             grant(last.rows, last.entries)
@@ -83,18 +85,21 @@ class _Rows:
         return self.rows
 
 
-def _may_fit(index: Index, instance: ListedInstance, request: WriteRequest, check: Callable[[], None]) -> Task[bool]:
-    """A slice knows its room before it evicts, but the first cannot know of the last. So this counts all of them."""
+def _survey(
+    index: Index, instance: ListedInstance, request: WriteRequest, check: Callable[[], None]
+) -> Task[tuple[int, bool]]:
+    """The room for all of a long write's blocks, and whether they fit. Its first slice could not know of its last."""
     set_bytes, set_parts = request.spec_sets @ np.array(instance.spec_bytes), request.spec_sets.sum(1)
-    num_bytes = num_parts = 0
+    num_bytes = held_bytes = num_parts = 0
     for start in range(0, len(request.keys), SLICE_KEYS):
         if start:
             yield None
             check()
         keys, firsts = np.unique(request.keys[start : start + SLICE_KEYS], return_index=True)
-        blocks, sets = index.table.tree.blocks[index.find(instance, keys)], request.set_of_key[start + firsts]
+        blocks, sets = index.table.tree.blocks.take(index.find(instance, keys)), request.set_of_key[start + firsts]
         new_sets = sets[(blocks["num_bytes"] == 0) & (sets >= 0)]
         num_parts += int(set_parts[new_sets].sum())
-        num_bytes += int(set_bytes[new_sets].sum() + blocks["num_bytes"][blocks["num_holds"] == 0].sum())
-    room_bytes = index.room_for(instance.group.queue, request.avoided)
-    return not num_parts or (num_parts <= index.max_parts and num_bytes <= room_bytes)
+        num_bytes += int(set_bytes[new_sets].sum() + blocks["num_bytes"].sum())
+        held_bytes += int(blocks["num_bytes"][blocks["num_holds"] > 0].sum())
+    room_bytes = index.room_for(instance.group.queue, request.avoided, held_bytes)
+    return room_bytes, not num_parts or (num_parts <= index.max_parts and num_bytes <= room_bytes)
