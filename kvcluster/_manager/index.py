@@ -22,6 +22,7 @@ NONE_AVOIDED = np.zeros(MAX_POOLS, np.bool_)
 _HELD_BACK_PARTS = PartFilter(only_held_back=1)
 _ANY_GENERATION = np.empty(0, np.int64)
 _SWEEP_SLICE_BLOCKS = 2048
+_SWEEP_SLICE_PARTS = 16384
 _RECLAIM_SLICE_BYTES = 1 << 20
 _SLOTS_PER_SLICE = 1 << 15
 
@@ -261,12 +262,15 @@ class Index:
         left = self.table.pools["num_parts"][only.pool :] if instance is None else self._used_bytes[instance.number :]
         self.num_sweeps += 1
         try:
-            for start in range(1, int(self._tree.totals["num_rows"][0]), _SWEEP_SLICE_BLOCKS):
-                if not left[0]:
-                    return
+            start, stop = 1, int(self._tree.totals["num_rows"][0])
+            while start < stop and left[0]:
                 owners = self._tree.blocks["instance"][start : start + _SWEEP_SLICE_BLOCKS]
                 blocks = start + np.flatnonzero(owners if instance is None else owners == instance.number)
-                self._drop(blocks.astype(np.int32), _ANY_GENERATION, only)
+                # Blocks of many specs end the slice early.
+                num_parts = self._tree.blocks["num_serving_specs"][blocks].cumsum()
+                count = max(1, int(num_parts.searchsorted(_SWEEP_SLICE_PARTS, "right")))
+                start = int(blocks[count]) if count < len(blocks) else start + _SWEEP_SLICE_BLOCKS
+                self._drop(blocks[:count].astype(np.int32), _ANY_GENERATION, only)
                 yield
         finally:
             self.num_sweeps -= 1

@@ -50,6 +50,14 @@ class Model:
         kept.update(part.block for part in self.parts() if not part.is_serving)
         return [name for name in self.names_in(group) if name not in kept]
 
+    def held(self):
+        """The blocks that no eviction can reach: those that are pinned or being written, and their ancestors."""
+        names = {name for names, _ in self.pins.values() for name in names}
+        names.update(part.block for part in self.parts() if not part.is_serving)
+        while more := {self.blocks[name].parent for name in names if name in self.blocks} - names:
+            names |= more
+        return names & self.blocks.keys()
+
     def add(self, part):
         self.blocks.setdefault(part.block, Block()).parts.append(part)
 

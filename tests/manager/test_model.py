@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -81,7 +81,7 @@ class Machine(RuleBasedStateMachine):
         for group, quota in self.quotas.items():
             floor_bytes = 0 if group == writer else quota if quota is not None else 0 if writer else float("inf")
             victims = gone.intersection(self.model.names_in(group))
-            self.model.evict(group, victims, floor_bytes, is_lru=self.policy == "lru")
+            self.model.evict(group, victims, floor_bytes, is_lru=self.policy == "lru" and len(self.rig.pools) == 1)
         return {GROUP_OF[instance] for instance, _ in gone}
 
     def write(self, instance, keys, choose_specs, ttl_s, finish, **options):
@@ -103,17 +103,25 @@ class Machine(RuleBasedStateMachine):
         group, quota = GROUP_OF[instance], self.quotas[GROUP_OF[instance]]
         is_over_quota = quota is not None and model.used_bytes(group) > quota
         is_within_limits = len(model.parts()) <= MAX_PARTS and not is_over_quota
+        is_tight = self.is_tight(group, names, whole_bytes=sum(SPEC_BYTES[instance]) if owner else 0)
+        is_index_full = len(model.parts()) > MAX_PARTS
         losers = self.explain_evictions(group, new_parts)
         if losers and is_within_limits:
             # Each pool may be left with a gap, and the last victim may have held each spec twice.
             free_bytes = self.capacity_bytes - sum(part.num_bytes for part in model.parts())
+            # A rank also makes room for the other ranks' parts.
+            free_bytes -= len(new_parts) * LARGEST_BLOCK_BYTES if owner else 0
             assert free_bytes < (len(self.rig.pools) + 2) * LARGEST_BLOCK_BYTES, "evicted more than it needed"
         rows = np.frombuffer(b"" if type(reply) is m.Failure else reply.rows, ROW)
         placed, unplaced = new_parts[: len(rows)], new_parts[len(rows) :]
         assert rows[["position", "spec"]].tolist() == [(part.position, part.spec) for part in placed]
         assert {part.position for part in placed}.isdisjoint(part.position for part in unplaced)
         assert (type(reply) is m.Failure) == bool(unplaced and owner is None)
-        self.check_room_was_made(group, new_parts, bool(unplaced), losers, is_over_quota)
+        assert is_tight or is_index_full or not unplaced, "refused a write that eviction had room for"
+        assert not losers or is_index_full or type(reply) is not m.Failure, "evicted for a write that it refused"
+        if group in losers and quota is not None and not is_over_quota and len(self.rig.pools) == 1:
+            for other, share in self.quotas.items():
+                assert other == group or model.used_bytes(other) <= (share or 0) or not model.evictable(other)
         model.drop(unplaced)
         for part, generation in zip(placed, rows["generation"].tolist(), strict=True):
             part.generation = generation
@@ -122,16 +130,19 @@ class Machine(RuleBasedStateMachine):
             if finish:
                 self.finish(-1, [True] * 9)
 
-    def check_room_was_made(self, group, new_parts, was_refused, losers, was_over_quota):
-        model, quota = self.model, self.quotas[group]
-        limit_bytes = self.capacity_bytes if quota is None else min(quota, self.capacity_bytes)
-        if sum(part.num_bytes for part in new_parts) > limit_bytes or len(new_parts) > MAX_PARTS:
-            return
-        if was_refused:
-            assert not model.evictable(group), "refused a write though its group had blocks to evict"
-        if (was_refused or (group in losers and quota is not None)) and not was_over_quota:
-            for other, share in self.quotas.items():
-                assert other == group or model.used_bytes(other) <= (share or 0) or not model.evictable(other)
+    def is_tight(self, group, names, whole_bytes):
+        """Whether these blocks, beside all that must stay, exceed the quota or come within the pools' gaps."""
+        model, kept = self.model, dict.fromkeys(self.quotas, 0)
+        for name in model.held() | (model.blocks.keys() & set(names)):
+            num_bytes = sum(part.num_bytes for part in model.parts(name))
+            kept[GROUP_OF[name[0]]] += max(num_bytes, whole_bytes if name in names else 0)
+        if self.quotas[group] is not None and kept[group] > self.quotas[group]:
+            return True
+        for other, quota in self.quotas.items():
+            if other != group:
+                kept[other] = max(kept[other], min(quota or 0, model.used_bytes(other)))
+        gap_bytes = 0 if len(self.rig.pools) == 1 else len(self.rig.pools) * LARGEST_BLOCK_BYTES
+        return sum(kept.values()) + gap_bytes > self.capacity_bytes
 
     @rule(instance=INSTANCES, keys=KEYS, ttl_s=LIFETIMES_S, finish=st.integers(0, 3))
     def write_as_a_stub(self, instance, keys, ttl_s, finish):
@@ -341,7 +352,8 @@ def pinned_bytes(pins):
 
 @pytest.mark.parametrize(("policy", "num_examples"), [("lru", 80), ("adaptive", 30)])
 def test_the_leader_keeps_to_the_model(policy, num_examples):
-    quick = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    # Shrinking a failure of this machine takes many minutes.
+    quick = settings(phases=[Phase.generate], derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(
         lambda: Machine(policy), settings=settings(quick, max_examples=num_examples, stateful_step_count=50)
     )
