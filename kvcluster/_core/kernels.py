@@ -31,6 +31,9 @@ madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 # numba types each integer by its field, and compiles a subroutine again for each mix of widths that it is called with.
 # So kernels widen the integers that they read, and unsigned ones then do not turn into floats beside signed ones.
 i64: Callable[[Any], int] = cast(Any, np.int64)
+# A constant has a type of its own too. `i64(0)` and `flag(False)` pass one as any other value.
+flag: Callable[[bool], bool] = cast(Any, np.bool_)
+_entry_points: dict[object, dict[bytes, Any]] = {}
 
 
 def kernel(function: _Function) -> _Function:
@@ -67,13 +70,15 @@ def bind(compiled: Callable[Concatenate[_State, _Arguments], _Result], state: _S
     types_key = getattr(getattr(numba, "_dispatcher", None), "compute_fingerprint", None)
     if types_key is None or not hasattr(dispatcher, "compile"):
         return cast(Callable[_Arguments, _Result], functools.partial(compiled, state))
-    entry_points: dict[bytes, Callable[..., _Result]] = {}
+    # Shared among states of one type, or each new index would work them out again, a millisecond for each kernel.
+    entry_points = _entry_points.setdefault((dispatcher, type(state), types_key(state)), {})
 
     def call(*arguments: Any) -> _Result:
         key = types_key(arguments)
         if key not in entry_points:
             entry_points[key] = dispatcher.compile(tuple(map(numba.typeof, (state, *arguments))))
-        return entry_points[key](state, *arguments)
+        result: _Result = entry_points[key](state, *arguments)
+        return result
 
     return cast(Callable[_Arguments, _Result], call)
 

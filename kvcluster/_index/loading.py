@@ -3,6 +3,7 @@
 import numpy as np
 
 from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
+from kvcluster._core.limits import MAX_SPECS
 from kvcluster._core.records import HAS_PARENT
 from kvcluster._core.types import Int32Array, Int64Array, Records
 from kvcluster._index.copies import settle
@@ -11,6 +12,20 @@ from kvcluster._index.tree import Tree, attach, bucket_of, find_or_add
 
 _LOAD_BATCH = 256
 _PREFETCHED_LEVELS = 3
+
+
+@kernel
+def instances_of(entries: Records, sorted_uids: Int64Array, numbers: Int32Array, spec_bytes: Int64Array) -> Int32Array:
+    """Each entry's instance, or 0 if it has none or does not fit it. The last uid is above all others."""
+    found, place = np.empty(len(entries), np.int32), 0
+    for index in range(len(entries)):
+        entry = entries[index]
+        if sorted_uids[place] != entry.instance_uid:
+            place = int(np.searchsorted(sorted_uids, entry.instance_uid))
+        is_known = sorted_uids[place] == entry.instance_uid and entry.spec < MAX_SPECS and entry.num_bytes > 0
+        fits = is_known and spec_bytes[numbers[place] * MAX_SPECS + entry.spec] == entry.num_bytes
+        found[index] = numbers[place] if fits else 0
+    return found
 
 
 @subroutine

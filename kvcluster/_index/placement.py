@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcluster._core.kernels import i64, kernel, subroutine
+from kvcluster._core.kernels import flag, i64, kernel, subroutine
 from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.admission import bytes_in, end_of_block
@@ -95,7 +95,7 @@ def _seek_room(
 ) -> int:
     """Take one step towards room for a block that does not fit in `pool`. Returns the pool to try next."""
     table, totals = index.table, index.table.totals[0]
-    usable, capacity_bytes, with_copies = np.empty(totals.num_pools, np.bool_), 0, int(np.int64(NO_POOL))
+    usable, capacity_bytes, with_copies = np.empty(totals.num_pools, np.bool_), 0, i64(NO_POOL)
     for other in range(len(usable)):
         limit_bytes = 0 if avoided[other] else table.pools[other].limit_bytes
         usable[other] = limit_bytes > 0 and limit_bytes >= _block_bytes(table, other, rows, need)
@@ -106,33 +106,33 @@ def _seek_room(
     if pool != NO_POOL and pool == writer_pool:
         table.pools[pool].reserved_until_bytes = until_bytes
     if with_copies != NO_POOL:
-        drop_copies(table, with_copies, np.bool_(False))
+        drop_copies(table, with_copies, flag(False))
         return pool
 
-    other, room_bytes = roomiest(table, usable, promised_bytes, np.bool_(True))
+    other, room_bytes = roomiest(table, usable, promised_bytes, flag(True))
     must_stay = need.has_other_parts and totals.placed_bytes < totals.full_until_bytes
     if other != NO_POOL and not must_stay and room_bytes >= _block_bytes(table, other, rows, need):
         return other
-    chosen = choose(index, queue, np.bool_(False), usable, pool, math.inf if need.has_other_parts else NEARLY)
+    chosen = choose(index, queue, flag(False), usable, pool, math.inf if need.has_other_parts else NEARLY)
     if chosen.pool != NO_POOL:
         totals.full_until_bytes = until_bytes
         missing_bytes = _missing_bytes(table, chosen.pool, rows, need, promised_bytes)
         if missing_bytes > 0:
-            evict_from(index, queue, chosen, missing_bytes + need.later_bytes, np.int64(0))
+            evict_from(index, queue, chosen, missing_bytes + need.later_bytes, i64(0))
         return chosen.pool
 
     # The last resorts are the pools' reserves, copies that are being read, and children in pools that take no writes.
-    other = roomiest(table, usable, promised_bytes, np.bool_(False))[0]
+    other = roomiest(table, usable, promised_bytes, flag(False))[0]
     if other != NO_POOL and _missing_bytes(table, other, rows, need, promised_bytes) <= 0:
         return other
     for other in range(len(usable)):
-        if usable[other] and drop_copies(table, other, np.bool_(True)):
+        if usable[other] and drop_copies(table, other, flag(True)):
             return other
     everywhere = np.ones(len(usable), np.bool_)
-    chosen = choose(index, queue, np.bool_(False), everywhere, int(np.int64(NO_POOL)), np.float64(1))
+    chosen = choose(index, queue, flag(False), everywhere, i64(NO_POOL), np.float64(1))
     if chosen.pool == NO_POOL or not usable.any():
         return _NO_ROOM_ANYWHERE
-    evict_from(index, queue, chosen, 1 + need.later_bytes, np.int64(0))
+    evict_from(index, queue, chosen, 1 + need.later_bytes, i64(0))
     return pool
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcluster._core.kernels import i64, kernel, subroutine
+from kvcluster._core.kernels import flag, i64, kernel, subroutine
 from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array
 from kvcluster._index.copies import expendable_copy
@@ -112,7 +112,7 @@ def evict_from(index: IndexArrays, own_queue: int, chosen: Victims, num_bytes: i
     if (chosen.queue != own_queue or excess_bytes > 0) and excess_bytes < usage.used_bytes:
         # Asked for in bytes, the blocks stop at the group's quota.
         num_bytes, num_blocks = min(max(num_bytes, num_blocks * usage.used_bytes // usage.num_blocks), excess_bytes), 0
-    victims = evict(index.policy, chosen.queue, chosen.pool, num_bytes, num_blocks, chosen.max_worth, np.bool_(False))
+    victims = evict(index.policy, chosen.queue, chosen.pool, num_bytes, num_blocks, chosen.max_worth, flag(False))
     for block in victims:
         victim, row = table.victims[totals.num_victims], table.tree.blocks[block]
         victim.key, victim.owner = row.key, (i64(row.queue) << 16) + i64(row.instance)
@@ -124,7 +124,7 @@ def evict_from(index: IndexArrays, own_queue: int, chosen: Victims, num_bytes: i
 @subroutine
 def roomiest(table: Table, pools: BoolArray, promised_bytes: Int64Array, keeps_reserves: bool) -> tuple[int, int]:
     """Which of these pools has the most room for another node's blocks, and that room."""
-    found, most_bytes = int(np.int64(NO_POOL)), 0
+    found, most_bytes = i64(NO_POOL), 0
     for pool in range(len(pools)):
         room_bytes = free_bytes(table, pool) - promised_bytes[pool] - keeps_reserves * reserve_bytes(table, pool)
         if pools[pool] and room_bytes > most_bytes:
@@ -134,7 +134,7 @@ def roomiest(table: Table, pools: BoolArray, promised_bytes: Int64Array, keeps_r
 
 @subroutine
 def has_expendable_copy(table: Table, pool: int) -> bool:
-    return expendable_copy(table, pool, np.bool_(False)) != 0
+    return expendable_copy(table, pool, flag(False)) != 0
 
 
 @kernel
@@ -157,7 +157,7 @@ def evict_coldest(index: IndexArrays, queue: int, only_own: bool, num_bytes: int
     totals = index.table.totals[0]
     everywhere, num_earlier = np.ones(totals.num_pools, np.bool_), totals.num_victims
     while totals.num_victims == num_earlier:
-        chosen = choose(index, queue, only_own, everywhere, int(np.int64(NO_POOL)), np.float64(1))
+        chosen = choose(index, queue, only_own, everywhere, i64(NO_POOL), np.float64(1))
         if chosen.pool == NO_POOL:
             return False
         evict_from(index, queue, chosen, num_bytes, num_blocks)
@@ -172,16 +172,16 @@ def make_room_in(index: IndexArrays, queue: int, pool: int, num_bytes: int) -> i
     for other in range(len(usable)):
         usable[other] = table.pools[other].limit_bytes > 0
     if free_bytes(table, pool) < num_bytes:
-        drop_copies(table, pool, np.bool_(False))
+        drop_copies(table, pool, flag(False))
     # Until a write has had to evict, there is room somewhere, and no block is lost for the sake of a move.
     for _ in range(_MAX_ROUNDS if totals.placed_bytes < totals.full_until_bytes else 0):
         missing_bytes = num_bytes - free_bytes(table, pool)
         if missing_bytes <= 0 or totals.num_freed > SLICE_PARTS:
             break
-        chosen = choose(index, queue, np.bool_(False), usable, pool, np.float64(NEARLY))
+        chosen = choose(index, queue, flag(False), usable, pool, np.float64(NEARLY))
         if chosen.pool != pool:
             break
-        evict_from(index, queue, chosen, missing_bytes, np.int64(0))
+        evict_from(index, queue, chosen, missing_bytes, i64(0))
     return free_bytes(table, pool)
 
 
@@ -192,7 +192,7 @@ def plan_move_away(index: IndexArrays, pool: int, num_bytes: int, max_worth: flo
     The blocks are parked, so the caller must release them.
     """
     table, totals, nothing = index.table, index.table.totals[0], np.empty(0, np.int32)
-    queue, worth = int(np.int64(0)), math.inf
+    queue, worth = i64(0), math.inf
     for other in range(totals.num_queues):
         other_worth = worth_in(index.policy, other, pool, np.int64(1))
         queue, worth = (other, other_worth) if other_worth < worth else (queue, worth)
@@ -201,12 +201,12 @@ def plan_move_away(index: IndexArrays, pool: int, num_bytes: int, max_worth: flo
     others = np.empty(totals.num_pools, np.bool_)
     for other in range(len(others)):
         others[other] = other != pool and table.pools[other].limit_bytes > 0
-    target, room_bytes = roomiest(table, others, np.zeros(len(others), np.int64), np.bool_(True))
+    target, room_bytes = roomiest(table, others, np.zeros(len(others), np.int64), flag(True))
     if 2 * room_bytes < num_bytes and totals.placed_bytes < totals.full_until_bytes:
-        coldest = choose(index, queue, np.bool_(False), others, int(np.int64(NO_POOL)), np.float64(1))
+        coldest = choose(index, queue, flag(False), others, i64(NO_POOL), np.float64(1))
         if coldest.pool == NO_POOL:
             return NO_POOL, nothing
         target, room_bytes = coldest.pool, make_room_in(index, queue, coldest.pool, num_bytes)
     if target == NO_POOL:
         return NO_POOL, nothing
-    return target, evict(index.policy, queue, pool, min(num_bytes, room_bytes), np.int64(0), max_worth, np.bool_(True))
+    return target, evict(index.policy, queue, pool, min(num_bytes, room_bytes), i64(0), max_worth, flag(True))

@@ -3,7 +3,6 @@
 import numpy as np
 
 from kvcluster._core.kernels import i64, kernel, subroutine
-from kvcluster._core.limits import MAX_SPECS
 from kvcluster._core.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, NO_POOL, ROW
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.copies import settle
@@ -91,6 +90,10 @@ def begin(
                     table.marks[table.parts[part].spec] = mark
                 part, num_looks = i64(table.parts[part].next), num_looks + 1
             num_looks += num_specs
+            # A spec that is written again must not pass for a twin of the part before it, whatever the clock says.
+            created_us, newest = template[0].created_us, tree.blocks[block].first_part
+            if newest and skip_rule != NEEDS_EACH_SPEC:
+                created_us = max(created_us, table.parts[newest].created_us + 1)
             if skip_rule != NEEDS_EACH_SPEC and skip_rule != NEVER_SKIPPED:
                 is_wanted = not _one_location_has(table, block, specs)
             for spec in range(num_specs if is_wanted else 0):
@@ -101,7 +104,7 @@ def begin(
                         tree.blocks[block].reader = writer_pool
                     entries[num_parts] = template[0]
                     entry, row = entries[num_parts], rows[num_parts]
-                    entry.generation += length
+                    entry.generation, entry.created_us = entry.generation + length, created_us
                     entry.key, entry.spec, entry.num_bytes = key, spec, part_bytes(table, instance, spec)
                     if position:
                         entry.parent_key = keys[position - 1]
@@ -146,17 +149,3 @@ def serve(table: Table, instance: int, rows: Records) -> Int32Array:
             served[num_served] = block
             num_served += 1
     return served[:num_served]
-
-
-@kernel
-def instances_of(entries: Records, sorted_uids: Int64Array, numbers: Int32Array, spec_bytes: Int64Array) -> Int32Array:
-    """Each entry's instance, or 0 if it has none or does not fit it. The last uid is above all others."""
-    found, place = np.empty(len(entries), np.int32), 0
-    for index in range(len(entries)):
-        entry = entries[index]
-        if sorted_uids[place] != entry.instance_uid:
-            place = int(np.searchsorted(sorted_uids, entry.instance_uid))
-        is_known = sorted_uids[place] == entry.instance_uid and entry.spec < MAX_SPECS and entry.num_bytes > 0
-        fits = is_known and spec_bytes[numbers[place] * MAX_SPECS + entry.spec] == entry.num_bytes
-        found[index] = numbers[place] if fits else 0
-    return found

@@ -8,8 +8,8 @@ import numpy as np
 from kvcluster._core import limits
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._index.loading import instances_of
 from kvcluster._index.table import Table
-from kvcluster._index.writes import instances_of
 from kvcluster._manager.consensus.state import Group, Instance, State
 from kvcluster._manager.consensus.tracked import changed_keys
 from kvcluster._protocol.messages import Blob, KeysRequest, array

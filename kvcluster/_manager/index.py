@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvcluster._core.kernels import bind
 from kvcluster._core.limits import MAX_POOLS
-from kvcluster._core.records import ENTRY, HAS_PREVIOUS, NO_POOL
+from kvcluster._core.records import ENTRY, HAS_PREVIOUS, NO_POOL, ROW
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index import admission, loading, moves, placement, queries, removal, room, tree, writes
@@ -53,6 +53,9 @@ class Slice(NamedTuple):
     num_unplaced: int
     room_bytes: int
     last_key: int | None
+
+
+NO_SLICE = Slice(np.empty(0, ROW), np.empty(0, ENTRY), 0, 0, -1, None)
 
 
 class IndexMemory(NamedTuple):
@@ -128,11 +131,11 @@ class Index:
             part = int(self.table.parts["next"][part])
 
     def allocate(
-        self, instance: ListedInstance, request: WriteRequest, wall_s: float, earlier: Slice | None = None
+        self, instance: ListedInstance, request: WriteRequest, wall_s: float, earlier: Slice = NO_SLICE
     ) -> Slice:
         """List and place the parts of one slice of a write, evicting as needed. They are held until `serve`."""
         keys, spec_sets, set_of_key, skip_rule, writer_pool, takes_any_prefix, avoided = request
-        start, room_bytes, last_key = (0, -1, None) if earlier is None else (earlier.stop, *earlier[-2:])
+        _, _, start, _, room_bytes, last_key = earlier
         generation, uid, created_us, previous_key, flags = self._template_fields
         generation[0], uid[0], created_us[0] = self.next_generation, instance.uid, int(wall_s * 1e6)
         previous_key[0], flags[0] = (0, 0) if last_key is None else (last_key, HAS_PREVIOUS)

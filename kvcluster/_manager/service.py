@@ -75,7 +75,7 @@ def _listen(run: Run, gcs: Store, node: Node, index: int) -> SocketReactor:
 
 
 @functools.cache
-def compile_kernels(_policy: str = "") -> None:
+def compile_kernels() -> None:
     """Run each of the leader's kernels once. Compiling on first use would stall heartbeats for seconds."""
     index = PoolIndex("adaptive", max_parts=16)
     index.begin_term(first_generation=1)

@@ -353,7 +353,9 @@ def pinned_bytes(pins):
 @pytest.mark.parametrize(("policy", "num_examples"), [("lru", 80), ("adaptive", 30)])
 def test_the_leader_keeps_to_the_model(policy, num_examples):
     # Shrinking a failure of this machine takes many minutes.
-    quick = settings(phases=[Phase.generate], derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    quick = settings(
+        phases=[Phase.generate], derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
     run_state_machine_as_test(
         lambda: Machine(policy), settings=settings(quick, max_examples=num_examples, stateful_step_count=50)
     )

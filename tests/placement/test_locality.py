@@ -32,7 +32,8 @@ def test_conversations_read_from_their_own_node_and_hit_as_often_as_in_one_pool(
     sticky(chains, single, 1)
     assert single.counts["evicted"] > 4000
     assert fleet.counts["hits"] > 0.97 * single.counts["hits"]
-    assert fleet.counts["local"] > (0.9 if num_engines == 8 else 0.6) * fleet.counts["hits"]
+    # With four engines, half of the cache is on no engine's node.
+    assert fleet.counts["local"] > (0.9 if num_engines == 8 else 0.5) * fleet.counts["hits"]
     assert (fleet.index.table.pools["num_parts"][:8] > 450).all()
     fleet.check()
 

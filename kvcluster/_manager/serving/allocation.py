@@ -7,15 +7,14 @@ import numpy as np
 
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.limits import MAX_PARTS_PER_CALL
-from kvcluster._core.records import ENTRY, ROW
+from kvcluster._core.records import ROW
 from kvcluster._core.types import Records
 from kvcluster._index.write_rules import SLICE_KEYS, SLICE_PARTS
 from kvcluster._manager.catalog import ListedInstance
-from kvcluster._manager.index import Index, Slice, WriteRequest
+from kvcluster._manager.index import NO_SLICE, Index, Slice, WriteRequest
 from kvcluster._manager.tasks import Task
 
 _NO_ROWS = np.empty(0, ROW)
-_NO_SLICE = Slice(_NO_ROWS, np.empty(0, ENTRY), 0, 0, 0, None)
 
 
 class Allocation(NamedTuple):
@@ -41,12 +40,12 @@ def allocate(
 
     A usual write is one slice, and never yields. One that fails or is refused is left with no part.
     """
-    keys, granted, last = request.keys, _Rows(), None
+    keys, granted, last = request.keys, _Rows(), NO_SLICE
     if len(keys) * instance.num_specs > SLICE_PARTS:
         room_bytes, fits = yield from _survey(index, instance, request, check)
         if not fits and not request.takes_any_prefix:
-            return Allocation(_NO_ROWS, len(keys), _NO_SLICE)
-        last = _NO_SLICE._replace(room_bytes=max(0, room_bytes))
+            return Allocation(_NO_ROWS, len(keys), NO_SLICE)
+        last = NO_SLICE._replace(room_bytes=max(0, room_bytes))
     try:
         while (last := index.allocate(instance, request, wall_s, last)).stop < len(keys) and not last.num_unplaced:
             grant(last.rows, last.entries)
@@ -60,7 +59,7 @@ def allocate(
     num_unplaced = last.num_unplaced and last.num_unplaced + int(np.count_nonzero(request.set_of_key[last.stop :] >= 0))
     if num_unplaced and not request.takes_any_prefix:
         yield from drop_rows(index, instance, rows[::-1])
-        return Allocation(_NO_ROWS, num_unplaced, _NO_SLICE)
+        return Allocation(_NO_ROWS, num_unplaced, NO_SLICE)
     return Allocation(rows, num_unplaced, last)
 
 

@@ -66,7 +66,7 @@ class OpenWrites:
         if write := self._open.get(request.write_id) or self._empty.get(request.write_id):
             if write.instance.uid != instance.uid:
                 raise invalid_argument("the write's id is in use")
-            if any(write.backends[pool].is_closed for pool in np.flatnonzero(np.bincount(write.rows["pool"]))):
+            if any(write.backends[pool].is_closed for pool in np.flatnonzero(np.bincount(write.rows["pool"])).tolist()):
                 # Its rows' pool numbers no longer mean what they did.
                 self.fail(request.write_id)
                 raise KVClusterError("a pool or storage was lost during the write")

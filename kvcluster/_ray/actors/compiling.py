@@ -25,7 +25,10 @@ def warm_up(role: Role, config: Config) -> None:
     service = importlib.import_module(_SERVICE_MODULES[role])
     if role in ("manager", "pool"):
         with compiling(role):
-            service.compile_kernels(config)
+            if role == "pool":
+                service.compile_kernels(config)
+            else:
+                importlib.import_module("kvcluster._manager.service").compile_kernels()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """A manager with the plug-in for shared files. This is the one that a cluster runs."""
 
 from kvcluster._core.run import Node, Run, Store
-from kvcluster._core.settings.config import Config
 from kvcluster._manager import service
 from kvcluster._manager.consensus import state_log
 from kvcluster._tair.leader.plugin import shared_files
@@ -10,7 +9,7 @@ from kvcluster._tair.storage.claims import release_storages, wait_for_preset_sto
 
 class ManagerWithFiles(service.ManagerService):
     def __init__(self, run: Run, gcs: Store, node: Node, index: int) -> None:
-        compile_kernels(run.config)
+        service.compile_kernels()
         # A run that served before it could read the last one's registry would lose that run's blocks.
         if run.config.gateway and state_log.is_empty(gcs):
             wait_for_preset_storage(run.config, run.run_id)
@@ -21,9 +20,3 @@ class ManagerWithFiles(service.ManagerService):
         super().stop()
         if is_run_over:
             release_storages(self._run.config, self._run.run_id, self._manager.state.files.storages.values())
-
-
-def compile_kernels(config: Config) -> None:
-    service.compile_kernels(config.policy)
-    if config.gateway:
-        service.compile_kernels("lru")  # The index of shared files always has this policy.
