@@ -289,10 +289,11 @@ def test_the_originals_stay_if_the_target_is_lost_at_once():
         world.at_next(m.Committed, lambda _: world.scheduler.call_later(0.5, world.processes["pool-2"].kill))
         assert world.client().drain("node-1").problems == []
         assert keys_in(world, 0) == [*KEYS, 9]
+        # What the lost target brings back is older than the second copy, and so spare. The audit drops it.
         assert audit(world) == 4 and keys_in(world, 2) == []
 
 
-def test_duplicates_go_after_a_failover_though_the_drain_was_undone():
+def test_a_new_leader_knows_the_originals_as_spare_though_the_drain_was_undone():
     with World() as world:
         source, node = fill_a_follower(world)
         client = world.client()
@@ -301,6 +302,7 @@ def test_duplicates_go_after_a_failover_though_the_drain_was_undone():
         client.undrain(node)
         world.leader.kill()
         assert keys_in(world, source) == keys_in(world, 1 - source) == KEYS
+        # The audit drops all that is spare.
         assert audit(world) == 3 and keys_in(world, source) == []
 
 

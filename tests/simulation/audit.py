@@ -5,7 +5,9 @@ import numpy as np
 from kvcluster._client.stub.locations import PartUri
 from kvcluster._core.records import FREE
 from tests.simulation.client import SPECS
+from tests.simulation.fakes import WALL_OFFSET_S
 from tests.simulation.scheduler import ViolationError
+from tests.simulation.tables import served_specs, table_problems
 from tests.simulation.takeovers import listed_parts, stored_parts
 
 # Longer than a write's timeout, and than a pool takes to announce itself again.
@@ -20,7 +22,24 @@ def audit(world, may_evict=False):
     _settle(world, auditor)
     num_durable = sum(_read_back(world, auditor, instance_id, may_evict) for instance_id in SPECS)
     _settle(world, auditor)
+    if world.index.table.totals["num_spare_parts"][0]:
+        _drop_copies(world.index)
+        _settle(world, auditor)
+        for instance_id in SPECS:
+            _read_back(world, auditor, instance_id, may_evict)
     return num_durable
+
+
+def _drop_copies(index):
+    """Copies stay until their pool needs the room. All of it must then come back, at the cost of no block."""
+    served, totals = served_specs(index), index.table.totals[0]
+    for pool in range(totals["num_pools"]):
+        while index.drop_copies(pool):
+            pass
+    if totals["num_spare_parts"]:
+        raise ViolationError(5, f"{totals['num_spare_parts']} spare parts cannot be dropped")
+    if lost := served - served_specs(index):
+        raise ViolationError(2, f"{lost} went with the copies")
 
 
 def _settle(world, auditor):
@@ -49,8 +68,9 @@ def _find_problem(world, auditor):
             return ViolationError(4, f"pool-{index} is not serving")
         if leak := _find_leak(world.directory(index), pools[host.pool_id], host):
             return ViolationError(5, f"pool-{index} {leak}")
-    if world.index.table.totals["num_spare_parts"][0]:
-        return ViolationError(5, "a move has left parts behind")
+    pins = [pin for pin in world.state.pins.values() if pin.until_s > world.scheduler.now_s + WALL_OFFSET_S]
+    if problem := next(table_problems(world.index, pins), None):
+        return ViolationError(5, problem)
     if problem := _find_difference(world, status):
         return ViolationError(5, problem)
     if any(removal.pools & pools.keys() for removal in world.state.missed_removals):
