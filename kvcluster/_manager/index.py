@@ -1,4 +1,4 @@
-"""The leader's index: the block table and the eviction policy, kept in step. It does no I/O."""
+"""A manager's index: the block table and the eviction policy, kept in step. It does no I/O."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvcluster._core.kernels import bind
+from kvcluster._core.kernels import bind, madvise
 from kvcluster._core.limits import MAX_POOLS
 from kvcluster._core.records import ENTRY, HAS_PREVIOUS, NO_POOL, ROW
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index import admission, loading, moves, placement, queries, removal, room, tree, writes
+from kvcluster._index import admission, following, loading, moves, placement, queries, removal, room, tree, writes
 from kvcluster._index.eviction.policy import Policy
 from kvcluster._index.removal import EVERY_PART, PartFilter
-from kvcluster._index.table import FIRST_QUEUE_USAGE, Table, new_table
+from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
 from kvcluster._index.write_rules import NEEDS_EACH_SPEC
 from kvcluster._manager.catalog import Catalog, ListedInstance
 
@@ -25,6 +25,12 @@ _SWEEP_SLICE_BLOCKS = 2048
 _SWEEP_SLICE_PARTS = 16384
 _RECLAIM_SLICE_BYTES = 1 << 20
 _SLOTS_PER_SLICE = 1 << 15
+_SEARCHED_SLOTS_PER_SLICE = 1 << 20
+_MARKED_AS_FREED = PartFilter(before_generation=0)
+_MAX_SLACK_PARTS = 1 << 13
+_MIN_PARTS_FOR_HUGE_PAGES = 1 << 16
+# Builds of Python against old headers, such as conda-forge's, have no name for these.
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 
 
 class WriteRequest(NamedTuple):
@@ -58,24 +64,12 @@ class Slice(NamedTuple):
 NO_SLICE = Slice(np.empty(0, ROW), np.empty(0, ENTRY), 0, 0, -1, None)
 
 
-class IndexMemory(NamedTuple):
-    """The large arrays of an empty index, which a standby can prepare before its term."""
-
-    table: Table
-    policy: Policy
-    max_parts: int
-
-    @classmethod
-    def reserve(cls, policy: PolicyName, max_parts: int) -> "IndexMemory":
-        table = new_table(max_parts)
-        return cls(table, Policy(policy, table.tree), max_parts)
-
-
 class Index:
     """Until `begin_term` it only follows the pools: it knows no free slots, and tells nobody what it drops."""
 
-    def __init__(self, memory: IndexMemory) -> None:
-        self.table, self.policy, self.max_parts = memory
+    def __init__(self, policy: PolicyName, max_parts: int) -> None:
+        self.table, self.max_parts = new_table(max_parts), max_parts
+        self.policy = Policy(policy, self.table.tree)
         self.catalog = Catalog(self.table)
         self.arrays = room.IndexArrays(self.table, self.policy.arrays, self.catalog.quota_of_queue)
         self._on_freed: Callable[[Records], None] = lambda rows: None
@@ -84,7 +78,9 @@ class Index:
         self.capacity_bytes = self._largest_limit_bytes = 0
         # A part that moves gets a new generation, and so could escape a sweep that is under way.
         self.num_sweeps = 0
-        self._has_held_back = False
+        self._has_held_back = self._has_huge_pages = False
+        # A follower may hear of a write before its victims, and learns that a part is spare only by listing it.
+        self._slack_parts = min(_MAX_SLACK_PARTS, max_parts // 64)
         self._tree, totals = self.table.tree, self.table.totals
         totals["is_following"] = 1
         # The kernels that look-ups and writes wait for.
@@ -107,7 +103,10 @@ class Index:
     ) -> None:
         """Parts that leave the index now go to `on_freed` as rows. Before that, `on_evicted` gets any victims' keys."""
         self.next_generation, self._on_freed, self._on_evicted = first_generation, on_freed, on_evicted
-        self.table.totals["is_following"] = 0
+        self.table.totals["is_following"] = self._slack_parts = 0
+        # It keeps the huge pages that it has. Getting another can take milliseconds, which look-ups would wait for.
+        if self._has_huge_pages:
+            self._advise(_MADV_NOHUGEPAGE)
 
     @property
     def num_parts(self) -> int:
@@ -238,14 +237,17 @@ class Index:
             is_whole = self._tree.blocks["num_serving_specs"][served] == instance.num_specs
             self._drop(served[is_whole], _ANY_GENERATION, _HELD_BACK_PARTS)
 
-    def drop_keys(self, instance: ListedInstance, keys: Int64Array) -> None:
-        self._drop(self.find(instance, keys), _ANY_GENERATION, EVERY_PART)
+    def drop_keys(self, instance: ListedInstance, keys: Int64Array, only: PartFilter = EVERY_PART) -> None:
+        self._drop(self.find(instance, keys), _ANY_GENERATION, only)
 
-    def drop_generations(
-        self, instance: ListedInstance, records: Records, only: PartFilter = EVERY_PART, are_evicted: bool = False
-    ) -> int:
+    def drop_freed(self, pool: int, changes: Records, instances: Int32Array) -> None:
+        """Drop the parts that a pool has freed. It cannot say why, and nearly all were evicted."""
+        blocks = following.mark_freed(self.table, pool, changes, instances)
+        self._drop(blocks, _ANY_GENERATION, _MARKED_AS_FREED, are_evicted=True)
+
+    def drop_generations(self, instance: ListedInstance, records: Records, only: PartFilter = EVERY_PART) -> int:
         """Drop the locations that these rows or entries belong to. Returns how many parts were still listed."""
-        return self._drop(self.find(instance, records["key"].copy()), records["generation"].copy(), only, are_evicted)
+        return self._drop(self.find(instance, records["key"].copy()), records["generation"].copy(), only)
 
     def drop_locations(self, locations: Records) -> int:
         """Like `drop_generations`, for `moves.LOCATION`s."""
@@ -296,35 +298,65 @@ class Index:
     def pin(self, instance: ListedInstance, keys: Int64Array, change: int) -> None:
         self.policy.on_release(removal.hold(self._tree, instance.number, instance.group.queue, keys, change))
 
-    def open_pool(self, pool: int, granule_bytes: int, num_slots: int, expected_blocks: int) -> None:
+    def open_pool(self, pool: int, granule_bytes: int) -> None:
         """Prepare a pool number for `load`. Nothing is placed there until `set_limit`."""
         self.table.totals["num_pools"] = max(self.table.totals["num_pools"][0], pool + 1)
         space = self.table.pools[pool]
-        space["granule_bytes"], space["num_slots"], space["reserved_until_bytes"] = granule_bytes, num_slots, 0
-        tree.expect_blocks(self._tree, expected_blocks)
+        space["granule_bytes"], space["reserved_until_bytes"] = granule_bytes, 0
 
-    def load(self, pool: int, entries: Records, unwanted: BoolArray | None, first_served: int = 0) -> BoolArray:
+    def expect(self, num_parts: int) -> None:
+        """Prepare for loading about so many parts."""
+        tree.expect_blocks(self._tree, min(num_parts, self.max_parts))
+        # Loading goes all over the tables, and would miss the TLB. A dead process also closes its sockets only once
+        # its pages have been freed.
+        is_large = self.num_parts + num_parts >= _MIN_PARTS_FOR_HUGE_PAGES
+        if is_large and not self._has_huge_pages and self.table.totals["is_following"][0]:
+            self._has_huge_pages = True
+            self._advise(_MADV_HUGEPAGE)
+
+    def _advise(self, advice: int) -> None:
+        tables = self._tree.blocks, self.table.parts, self.policy.links
+        for rows in (*(each[: self.max_parts] for each in tables), self._tree.buckets):
+            madvise(rows.ctypes.data, rows.nbytes, advice)  # A refusal only costs speed.
+
+    def load(
+        self,
+        pool: int,
+        entries: Records,
+        unwanted: BoolArray | None,
+        first_served: int = 0,
+        on_new: Callable[[Int32Array], None] | None = None,
+    ) -> BoolArray:
         """List a pool's entries, but for the unwanted ones and those of unknown instances. Returns which it took.
 
-        Those of a generation below `first_served` are held back for the life of this index.
+        Those of a generation below `first_served` are held back for the life of this index. The blocks that come to
+        life go to the eviction policy, or else to `on_new`, which must pass them on before a term begins.
         """
         self._has_held_back |= first_served > 0
         numbers = self.catalog.numbers_of(entries)
         taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
-        taken[max(0, self.max_parts - self.num_parts) :] = False
+        taken[max(0, self.max_parts + self._slack_parts - self.num_parts) :] = False
         if not taken.all():
             entries, numbers = entries[taken], numbers[taken]
         new_blocks, moved = loading.load(
             self.table, entries, numbers, self.catalog.queue_of_instance, pool, first_served
         )
-        self.policy.on_load(new_blocks)
+        (on_new or self.policy.on_load)(new_blocks)
         self.policy.on_release(moved)
         return taken
 
-    def offer_slots(self, pool: int, is_free: BoolArray) -> Iterator[None]:
-        for start in reversed(range(0, len(is_free), _SLOTS_PER_SLICE)):
-            loading.offer_slots(self.table, pool, start + np.flatnonzero(is_free[start : start + _SLOTS_PER_SLICE]))
-            yield
+    def offer_slots(self, pool: int, is_free: BoolArray) -> Iterator[int]:
+        """Give writes a loaded pool's free slots, a slice at a time. Yields how many they have got so far."""
+        self.table.pools["num_slots"][pool] = stop = len(is_free)
+        num_offered = 0
+        while stop:
+            start = max(0, stop - _SEARCHED_SLOTS_PER_SLICE)
+            if np.count_nonzero(is_free[start:stop]) > _SLOTS_PER_SLICE:
+                start = stop - _SLOTS_PER_SLICE
+            slots = start + np.flatnonzero(is_free[start:stop])
+            loading.offer_slots(self.table, pool, slots)
+            stop, num_offered = start, num_offered + len(slots)
+            yield num_offered
 
     def set_limit(self, pool: int, limit_bytes: int) -> None:
         limits = self.table.pools["limit_bytes"]

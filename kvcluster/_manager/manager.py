@@ -9,9 +9,9 @@ from kvcluster._core.announcements import Announcement
 from kvcluster._core.run import Run, Store
 from kvcluster._manager.consensus.election import Election, Poll
 from kvcluster._manager.consensus.state import State
+from kvcluster._manager.index import Index
 from kvcluster._manager.plugin import Plugin, PluginFactory
 from kvcluster._manager.pools.discovery import PoolDiscovery
-from kvcluster._manager.pools.index import PoolIndex
 from kvcluster._manager.standby.replica import Replica
 from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._manager.term import Term
@@ -165,7 +165,7 @@ class Manager:
         self._begin_term_if_due()
 
     def _new_replica(self) -> Replica:
-        index = PoolIndex(self._config.policy, self._config.max_blocks)
+        index = Index(self._config.policy, self._config.max_blocks)
         return Replica(index, self.state, self._election.me, self._reactor)
 
     def _begin_term_if_due(self) -> None:

@@ -19,11 +19,10 @@ from kvcluster._index.following import compile_following
 from kvcluster._index.rows import compile_rows
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.index import NONE_AVOIDED, WriteRequest
+from kvcluster._manager.index import NONE_AVOIDED, Index, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.plugin import PluginFactory
 from kvcluster._manager.pools.changes import divide
-from kvcluster._manager.pools.index import PoolIndex
 from kvcluster._manager.serving.removal_table import RemovalTable
 from kvcluster._manager.step.step import compile_step
 from kvcluster._manager.telemetry.recorder import compile_recorder
@@ -77,15 +76,15 @@ def _listen(run: Run, gcs: Store, node: Node, index: int) -> SocketReactor:
 @functools.cache
 def compile_kernels() -> None:
     """Run each of the leader's kernels once. Compiling on first use would stall heartbeats for seconds."""
-    index = PoolIndex("adaptive", max_parts=16)
+    index = Index("adaptive", max_parts=16)
     index.begin_term(first_generation=1)
     definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
     groups = {"": Group()}
     index.catalog.update(State(run_id="", groups=groups, instances={"": Instance(1, definition)}))
     instance, nothing = index.catalog.named(""), np.zeros(0, np.bool_)
-    index.open_pool(0, 64, 0, 0)
+    index.open_pool(0, 64)
     index.expect(0)
-    list(index.offer_free_slots(0, np.ones(1, np.bool_)))
+    list(index.offer_slots(0, np.ones(1, np.bool_)))
     index.set_limit(0, 64)
     for keys in np.arange(2, dtype=np.int64).reshape(2, 1):
         request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 0, True)

@@ -308,7 +308,6 @@ class PoolInfo(Message, kw_only=True):
     capacity_bytes: int
     granule_bytes: int
     num_slots: int
-    num_parts: int = 0
     arena_path: str = ""
     arena_token: bytes = b""
     saved_state: SavedState = SavedState()

@@ -8,7 +8,7 @@ import tempfile
 
 import numpy as np
 
-from kvcluster._manager.pools.index import PoolIndex
+from kvcluster._manager.index import Index
 from tests.harness import LocalCluster, blocks_for
 
 MISSING = {
@@ -24,7 +24,7 @@ def test_pools_clients_and_standbys_do_without_newer_constants(monkeypatch):
         for name in names:
             monkeypatch.delattr(module, name, raising=False)
     monkeypatch.setattr(tempfile, "_O_TMPFILE_WORKS", False)
-    index = PoolIndex("lru", 1 << 16)
+    index = Index("lru", 1 << 16)
     index.expect(1 << 16)
     assert index._has_huge_pages
     index.begin_term(1)

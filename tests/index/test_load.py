@@ -6,17 +6,17 @@ import pytest
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.records import ENTRY, HAS_PARENT
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.index import Index, IndexMemory
+from kvcluster._manager.index import Index
 
 NUM_POOLS = 3
 
 
 def new_index():
-    index = Index(IndexMemory.reserve("lru", max_parts=1 << 16))
+    index = Index("lru", max_parts=1 << 16)
     definition = InstanceDefinition("", "", 1, [("a", 64), ("b", 64)], {}, [], 0)
     index.catalog.update(State(run_id="", groups={"": Group()}, instances={"": Instance(1, definition)}))
     for pool in range(NUM_POOLS):
-        index.open_pool(pool, 64, 1 << 16, 0)
+        index.open_pool(pool, 64)
     return index, index.catalog.named("")
 
 

@@ -60,7 +60,6 @@ class Ledger:
                     capacity_bytes=self.capacity_bytes,
                     granule_bytes=GRANULE_BYTES,
                     num_slots=0,
-                    num_parts=0,
                 )
             case m.Scan():
                 return m.Entries(epoch=order.epoch, entries=b"", is_last=True)

@@ -7,7 +7,7 @@ from kvcluster import Config, GroupConfig, QueryType
 from kvcluster._client.instances import define_instance
 from kvcluster._core import limits
 from kvcluster._index import removal
-from kvcluster._manager.index import Index, IndexMemory
+from kvcluster._manager.index import Index
 from kvcluster._protocol import messages as m
 from tests.harness import MODEL
 from tests.manager.rig import Client, Rig, over_the_wire
@@ -135,9 +135,9 @@ def test_definitions_are_bounded_together(monkeypatch):
 
 
 def test_no_free_slot_is_forgotten_when_every_pool_has_been_the_full_one():
-    index = Index(IndexMemory.reserve("lru", max_parts=(num_slots := 1 << 20)))
+    index = Index("lru", max_parts=(num_slots := 1 << 20))
     index.begin_term(first_generation=1)
     for pool in range(6):
-        index.open_pool(pool, 64, num_slots, 0)
+        index.open_pool(pool, 64)
         list(index.offer_slots(pool, np.ones(num_slots, np.bool_)))
     assert not removal.discard_slots(index.table, 5, num_slots - 1)

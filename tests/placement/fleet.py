@@ -12,7 +12,7 @@ from kvcluster._core.types import QueryType
 from kvcluster._index.table import FIRST_QUEUE_USAGE
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, NO_SPEC_SET
 from kvcluster._manager.consensus.state import Group, Instance, State
-from kvcluster._manager.index import Index, IndexMemory, WriteRequest
+from kvcluster._manager.index import Index, WriteRequest
 from kvcluster._manager.placement.balancer import Balancer
 from kvcluster._manager.pools.connections import Phase
 from kvcluster._manager.serving.allocation import allocate
@@ -35,7 +35,7 @@ class Fleet:
 
     def __init__(self, pool_blocks, policy="lru", num_specs=1, quotas=None, copy_requests=4):
         self.block_bytes, self.num_specs, self.copy_requests = num_specs * PART_BYTES, num_specs, copy_requests
-        self.index = index = Index(IndexMemory.reserve(policy, 1 << 21))
+        self.index = index = Index(policy, 1 << 21)
         self.counts, self.time_s = Counter(), 0.0
         index.begin_term(1, on_evicted=lambda _, keys: self.counts.update(evicted=len(keys)))
         specs, quotas = [(str(spec), PART_BYTES) for spec in range(num_specs)], quotas or {"": None}
@@ -47,7 +47,7 @@ class Fleet:
         index.catalog.update(State(run_id="", groups=groups, instances=instances))
         self.by_number = {number: Pool(number) for number in range(len(pool_blocks))}
         for number, num_blocks in enumerate(pool_blocks):
-            index.open_pool(number, PART_BYTES, 0, 0)
+            index.open_pool(number, PART_BYTES)
             index.set_limit(number, int(num_blocks * self.block_bytes))
         self.tasks = Tasks(SimpleNamespace(now_s=lambda: self.time_s, wall_s=lambda: self.time_s))
         self.balancer = Balancer(index, self, SimpleNamespace(is_valid=lambda: True), self.tasks)

@@ -11,7 +11,7 @@ import pytest
 from kvcluster._client.transfer import pool_read, pool_write
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
-from kvcluster._manager.pools.index import PoolIndex
+from kvcluster._manager.index import Index
 from kvcluster._manager.pools.mirror import Mirror
 from kvcluster._manager.serving.open_writes import OpenWrites
 from kvcluster._manager.serving.removals import Removals
@@ -66,9 +66,9 @@ def without_missed_removals(patch):
 
 
 def without_holding_back(patch):
-    load = PoolIndex.load
+    load = Index.load
     patch.setattr(
-        PoolIndex,
+        Index,
         "load",
         lambda index, pool, entries, unwanted, _, on_new: load(index, pool, entries, unwanted, 0, on_new),
     )

@@ -15,9 +15,9 @@ from kvcluster._manager.catalog import checked_keys
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import Member, State
 from kvcluster._manager.consensus.state_store import StateStore
+from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import GREETING_TIMEOUT_S, Phase, PoolConnection, PoolConnections
 from kvcluster._manager.pools.discovery import PoolDiscovery
-from kvcluster._manager.pools.index import PoolIndex
 from kvcluster._manager.pools.mirror import Cutoffs, Mirror
 from kvcluster._manager.pools.restoration import without_pools
 from kvcluster._manager.pools.restorer import Restorer
@@ -39,7 +39,7 @@ class Membership:
         self,
         pools: PoolConnections,
         discovery: PoolDiscovery,
-        index: PoolIndex,
+        index: Index,
         store: StateStore,
         lease: Lease,
         tasks: Tasks,
@@ -223,7 +223,7 @@ class Membership:
         else:
             self._pools.resume_scan(pool)
             self._read_on(pool, mirror)
-            yield from self._removals.apply_missed(self._index, pool.pool_id, mirror.number)
+            yield from self._removals.apply_missed(pool.pool_id, mirror.number)
             self.stale_numbers.remove(mirror.number)
         yield lambda: mirror.is_whole or pool.is_closed
         # The pool can serve once it has the slots for the largest write. The rest come faster than writes take them.

@@ -8,7 +8,7 @@ import numpy as np
 from kvcluster._core.records import ENTRY, GENERATION_EPOCH_SHIFT, ROW
 from kvcluster._core.types import BoolArray, Int32Array, Records
 from kvcluster._manager.consensus.state import Member, State
-from kvcluster._manager.pools.index import PoolIndex
+from kvcluster._manager.index import Index
 
 
 class Cutoffs(NamedTuple):
@@ -31,7 +31,7 @@ class Mirror:
     standby offers them again, since it may only be behind.
     """
 
-    def __init__(self, index: PoolIndex, number: int, granule_bytes: int, num_slots: int, cutoffs: Cutoffs) -> None:
+    def __init__(self, index: Index, number: int, granule_bytes: int, num_slots: int, cutoffs: Cutoffs) -> None:
         self.number, self.cutoffs = number, cutoffs
         self.is_whole = False
         self.unlisted: Records = np.empty(0, ENTRY)
@@ -39,7 +39,7 @@ class Mirror:
         self._is_free = np.ones(num_slots, np.bool_)
         # No part has been seen in a slot from here on.
         self._num_slots = 0
-        index.open_pool(number, granule_bytes, 0, 0)
+        index.open_pool(number, granule_bytes)
 
     def load(
         self, entries: Records, unwanted: BoolArray | None, on_new: Callable[[Int32Array], None] | None = None
@@ -75,4 +75,4 @@ class Mirror:
         return rows
 
     def offer_slots(self) -> Iterator[int]:
-        return self._index.offer_free_slots(self.number, self._is_free[: self._num_slots])
+        return self._index.offer_slots(self.number, self._is_free[: self._num_slots])

@@ -14,7 +14,6 @@ from kvcluster._manager.consensus.state import END_OF_TIME_US, Removal, State, p
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnections
-from kvcluster._manager.pools.index import PoolIndex
 from kvcluster._manager.pools.restoration import with_pending
 from kvcluster._manager.serving.backends import Backends
 from kvcluster._manager.serving.removal_table import RemovalTable
@@ -53,7 +52,7 @@ class Removals:
             choices.append(self._running_table.selects(running, [True] * len(running), entries))
         return np.logical_or.reduce(choices) if choices else None
 
-    def apply_missed(self, index: PoolIndex, pool_id: str, number: int) -> Task[None]:
+    def apply_missed(self, pool_id: str, number: int) -> Task[None]:
         """Drop what was removed without a pool from its parts that a standby has listed."""
         by_uid = self._index.catalog.by_uid
         for removal in self._store.state.missed_removals:
@@ -65,7 +64,7 @@ class Removals:
                 continue
             keys, step = np.frombuffer(removal.keys, "<i8").astype(np.int64), max(1, _SLICE_PARTS // instance.num_specs)
             for start in range(0, len(keys), step):
-                index.drop_keys(instance, keys[start : start + step], only)
+                self._index.drop_keys(instance, keys[start : start + step], only)
                 yield None
 
     def remove(self, request: m.Remove) -> Task[None]:

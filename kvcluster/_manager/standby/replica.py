@@ -12,8 +12,8 @@ from kvcluster._core.records import CHANGE, ENTRY
 from kvcluster._core.types import Int32Array, Records
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.consensus.state import State
+from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import GREETING_TIMEOUT_S, POOL_SILENCE_S
-from kvcluster._manager.pools.index import PoolIndex
 from kvcluster._manager.pools.mirror import Cutoffs, Mirror
 from kvcluster._manager.standby.uses import UseFollower
 from kvcluster._manager.tasks import Task, Tasks
@@ -46,7 +46,7 @@ class Replica:
     would give, but for the missed removals, and the term takes it from there (`Membership`).
     """
 
-    def __init__(self, index: PoolIndex, state: State, me: Announcement, reactor: Reactor) -> None:
+    def __init__(self, index: Index, state: State, me: Announcement, reactor: Reactor) -> None:
         self.index, self.uses = index, UseFollower(index, me.name, reactor)
         # The epoch in which it is taking over, or 0.
         self.epoch = 0

@@ -10,7 +10,7 @@ from kvcluster._index.table import FIRST_QUEUE_USAGE
 from kvcluster._manager.catalog import ListedGroup, ListedInstance
 from kvcluster._manager.consensus.state import Group
 from kvcluster._manager.consensus.state_store import StateStore
-from kvcluster._manager.index import Index, IndexMemory
+from kvcluster._manager.index import Index
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._protocol.messages import KeysRequest
@@ -29,7 +29,7 @@ class FileIndex(Index):
         on_freed: Callable[[Records], None],
     ) -> None:
         self._pool_index, self._store, self._tasks = pool_index, store, tasks
-        super().__init__(IndexMemory.reserve("lru", max_parts))
+        super().__init__("lru", max_parts)
         self.begin_term(pool_index.next_generation, on_freed, recorder.evicted)
         self._stored_groups: dict[str, Group] = {}
         self._groups: dict[str, Group] = {}

@@ -102,7 +102,8 @@ class Mount:
         if self.manifest.id != expected_id:
             yield from self._store.change(self._with_directory_id)
         num_slots = self.ledger.num_slots
-        index.open_pool(self.number, 1, num_slots, num_slots)
+        index.open_pool(self.number, 1)
+        index.expect(num_slots)
         is_free = np.ones(num_slots, np.bool_)
         for start in range(0, num_slots, _SLICE_PARTS):
             entries = self.ledger.parts["entry"][start : min(num_slots, start + _SLICE_PARTS)].copy()
@@ -112,7 +113,8 @@ class Mount:
             self._charge(entries)
             self._release(entries["slot"][~taken])
             yield None
-        yield from index.offer_slots(self.number, is_free)
+        for _ in index.offer_slots(self.number, is_free):
+            yield None
         if self.error:
             raise self.error
         index.set_limit(self.number, _UNLIMITED_BYTES)
