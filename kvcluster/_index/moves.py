@@ -7,7 +7,7 @@ import numpy as np
 
 from kvcluster._core.kernels import i64, kernel, subroutine
 from kvcluster._core.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, ROW
-from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._core.types import BoolArray, Int32Array, Records
 from kvcluster._index.copies import set_spare, settle
 from kvcluster._index.table import PREVIOUS_IS_LISTED, Table, add_part, part_bytes, put_in_pool, take_slot
 from kvcluster._index.tree import add_holds
@@ -105,21 +105,28 @@ def movable(
 
 
 @kernel
-def add_copies(table: Table, parts: Records, generations: Int64Array, pool: int) -> tuple[Records, Records, Records]:
-    """List and hold a copy of each part. Returns the originals' rows, and the copies' rows and entries, without uid."""
+def add_copies(table: Table, parts: Records, generation: int, pool: int) -> tuple[Records, Records, Records, Records]:
+    """List and hold a copy of each part. The new locations take their generations from `generation` on.
+
+    Returns the originals' rows, and for the copies: rows, entries with the instance's number for a uid, and locations.
+    """
+    locations = np.empty(len(parts), LOCATION)
     rows, copies, entries = np.empty(len(parts), ROW), np.empty(len(parts), ROW), np.empty(len(parts), ENTRY)
     for index in range(len(parts)):
         block, old_part = i64(parts[index].block), i64(parts[index].part)
         owner, old, row, entry = table.tree.blocks[block], table.parts[old_part], rows[index], entries[index]
         row.key, row.generation, row.position, row.spec = owner.key, old.generation, index, old.spec
         row.pool, row.slot, row.num_bytes = old.pool, old.slot, parts[index].num_bytes
+        generation += index > 0 and row.generation != rows[index - 1].generation
+        locations[index].generation, locations[index].block = generation, block
         copies[index] = row
         slot = take_slot(table, pool)
-        copies[index].generation, copies[index].pool, copies[index].slot = generations[index], pool, slot
+        copies[index].generation, copies[index].pool, copies[index].slot = generation, pool, slot
 
-        entry.key, entry.generation, entry.created_us = owner.key, generations[index], old.created_us
+        entry.key, entry.generation, entry.created_us = owner.key, generation, old.created_us
         entry.spec, entry.slot, entry.num_bytes = old.spec, slot, row.num_bytes
-        entry.instance_uid = entry.checksum = entry.first_extent = entry.state = 0
+        entry.instance_uid = owner.instance
+        entry.checksum = entry.first_extent = entry.state = 0
         entry.flags = (HAS_PARENT if owner.parent else 0) | (HAS_PREVIOUS if old.previous else 0)
         entry.parent_key = entry.previous_key = table.tree.blocks[owner.parent].key
 
@@ -130,7 +137,7 @@ def add_copies(table: Table, parts: Records, generations: Int64Array, pool: int)
         put_in_pool(table, part, pool, slot, np.int64(row.num_bytes))
         set_spare(table, block, part, np.bool_(True))
         add_holds(table.tree, block, np.int64(1))
-    return rows, copies, entries
+    return rows, copies, entries, locations
 
 
 @kernel
@@ -140,7 +147,7 @@ def switch(table: Table, copies: Records) -> tuple[Int32Array, int, int]:
     for index in range(len(copies)):
         block, num_earlier = i64(copies[index].block), num_parts
         owner = table.tree.blocks[block]
-        part = i64(owner.first_part)
+        part = 0 if index and copies[index].generation == copies[index - 1].generation else i64(owner.first_part)
         while part:
             listed = table.parts[part]
             if listed.generation == copies[index].generation and not listed.is_serving:

@@ -96,11 +96,14 @@ def _seek_room(
     """Take one step towards room for a block that does not fit in `pool`. Returns the pool to try next."""
     table, totals = index.table, index.table.totals[0]
     usable, capacity_bytes, with_copies = np.empty(totals.num_pools, np.bool_), 0, i64(NO_POOL)
+    is_full = totals.placed_bytes < totals.full_until_bytes
     for other in range(len(usable)):
         limit_bytes = 0 if avoided[other] else table.pools[other].limit_bytes
         usable[other] = limit_bytes > 0 and limit_bytes >= _block_bytes(table, other, rows, need)
         capacity_bytes += limit_bytes
-        if usable[other] and (with_copies == NO_POOL or other == pool) and has_expendable_copy(table, other):
+        # In a full cache each pool drops its own, so a reader has time to finish with an original that was copied.
+        may_drop = usable[other] and (other == pool or (with_copies == NO_POOL and not is_full))
+        if may_drop and has_expendable_copy(table, other):
             with_copies = other
     until_bytes = totals.placed_bytes + capacity_bytes // _MEMORY_DIVISOR
     if pool != NO_POOL and pool == writer_pool:
@@ -110,14 +113,14 @@ def _seek_room(
         return pool
 
     other, room_bytes = roomiest(table, usable, promised_bytes, flag(True))
-    must_stay = need.has_other_parts and totals.placed_bytes < totals.full_until_bytes
+    must_stay = need.has_other_parts and is_full
     if other != NO_POOL and not must_stay and room_bytes >= _block_bytes(table, other, rows, need):
         return other
     chosen = choose(index, queue, flag(False), usable, pool, math.inf if need.has_other_parts else NEARLY)
     if chosen.pool != NO_POOL:
         totals.full_until_bytes = until_bytes
         missing_bytes = _missing_bytes(table, chosen.pool, rows, need, promised_bytes)
-        if missing_bytes > 0:
+        if missing_bytes > 0 and not drop_copies(table, chosen.pool, flag(False)):
             evict_from(index, queue, chosen, missing_bytes + need.later_bytes, i64(0))
         return chosen.pool
 

@@ -11,4 +11,4 @@ NO_SPEC_SET = -1  # the key is there only as a parent
 UNWRITABLE = -2  # its spec group's name is empty, so the call fails unless the block can be skipped
 
 # One slice of a write names at most this many keys, and makes about this many parts.
-SLICE_KEYS = SLICE_PARTS = 1 << 13
+SLICE_KEYS = SLICE_PARTS = 1 << 12

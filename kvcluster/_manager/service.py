@@ -108,5 +108,5 @@ def compile_kernels() -> None:
     list(index.close_pool(0))
     table, blocks = index.table, room.plan_move_away(index.arrays, 0, 0, victims.prospect(index.policy.arrays, 0))[1]
     index.heat(moves.parents_first(table.tree.blocks, moves.blocks_in(table, 0, 0, 0), nothing))
-    moves.add_copies(table, moves.movable(table, blocks, 0, False, 0, 0)[0], np.zeros(0, np.int64), 0)
+    moves.add_copies(table, moves.movable(table, blocks, 0, False, 0, 0)[0], 0, 0)
     index.switch(np.zeros(0, moves.LOCATION))

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcluster._core.errors import KVClusterError
-from kvcluster._core.types import BoolArray, Records
+from kvcluster._core.types import Records
 from kvcluster._index import moves
-from kvcluster._index.moves import LOCATION
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
 from kvcluster._manager.tasks import Task
@@ -51,39 +50,32 @@ def move(
     # Twins are in different pools.
     if table.pools["num_spare_parts"][target.number]:
         index.drop_spare(parts["block"].copy(), target.number)
-    old_generations = table.parts["generation"][parts["part"]]
-    is_first = np.diff(old_generations, prepend=0) != 0
-    location_of = is_first.cumsum() - 1
-    generations = index.next_generation + location_of
-    index.next_generation += int(location_of[-1]) + 1
-    originals, copies = np.zeros((2, int(location_of[-1]) + 1), LOCATION)
-    originals["block"] = copies["block"] = parts["block"][is_first]
-    originals["generation"], copies["generation"] = old_generations[is_first], generations[is_first]
-
-    rows, new_rows, entries = moves.add_copies(table, parts, generations, target.number)
-    numbers = table.tree.blocks["instance"][parts["block"]]
+    rows, new_rows, entries, copies = moves.add_copies(table, parts, index.next_generation, target.number)
+    index.next_generation = int(copies["generation"][-1]) + 1
+    uids, by_number = entries["instance_uid"], index.catalog.by_number
+    numbers = uids.copy()
     for number in set(numbers.tolist()):
-        instance = index.catalog.by_number.get(number)
-        entries["instance_uid"][numbers == number] = 0 if instance is None else instance.uid
+        uids[numbers == number] = by_number[number].uid if number in by_number else 0
     pools.flush(new_rows, entries)
 
-    def locations_with(is_chosen: BoolArray) -> BoolArray:
-        has_some: BoolArray = np.bincount(location_of[is_chosen], minlength=len(copies)) > 0
-        return has_some
-
-    is_stored, num_damaged = np.zeros(len(copies), np.bool_), 0
+    # Dropping one part's location drops the whole of it, which is then neither stored nor served.
+    num_damaged = num_failed = 0
     try:
         reply = yield from pools.copy(source, rows, target, new_rows)
-        outcomes, problem = array(reply.outcomes, np.uint8), reply.problem
-        num_damaged = index.drop_locations(originals[locations_with(outcomes == DAMAGED)])
-        index.drop_locations(copies[locations_with(outcomes == DAMAGED)])
-        is_copied = ~locations_with(outcomes != COPIED)
+        problem, copied = reply.problem, new_rows
+        if reply.outcomes.count(COPIED) < len(rows):
+            outcomes, originals = array(reply.outcomes, np.uint8), copies.copy()
+            originals["generation"] = rows["generation"]
+            num_damaged = index.drop_locations(originals[outcomes == DAMAGED])
+            index.drop_locations(copies[outcomes == DAMAGED])
+            num_failed, copied = index.drop_locations(copies[outcomes != COPIED]), new_rows[outcomes == COPIED]
         # A copy that was removed meanwhile has been freed ahead of this, and is not stored.
-        missing = yield from pools.commit({target.number: target}, new_rows[is_copied[location_of]])
-        is_stored = is_copied & ~np.isin(copies["generation"], missing["generation"])
+        if len(missing := (yield from pools.commit({target.number: target}, copied))):
+            num_failed += index.drop_locations(copies[missing["position"]])
     except KVClusterError as error:
         problem = str(error)
-    num_failed = index.drop_locations(copies[~is_stored])
-    num_parts, num_bytes = index.switch(copies[is_stored])
+        num_failed += index.drop_locations(copies)
+    num_parts, num_bytes = index.switch(copies)
     problem = f"copying to pool {target.pool_id} failed: {problem or 'it lost some parts'}" if num_failed else ""
-    return Moved(int(is_stored.sum()), num_parts, num_bytes, num_damaged, problem)
+    num_blocks = len(set(parts["block"].tolist())) * num_parts // len(parts)
+    return Moved(num_blocks, num_parts, num_bytes, num_damaged, problem)
