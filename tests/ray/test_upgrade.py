@@ -25,6 +25,7 @@ from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._ray.upgrade import upgrade
 from kvcluster._ray.upgrade.changes import RequestedSettings
 from kvcluster._workloads.fleet.chat import generate_chats
+from kvcluster._workloads.fleet.engine import Shape
 from kvcluster._workloads.replay.worker import Worker
 from tests.harness import MODEL, blocks_for
 from tests.ray.support import serving, shm_folder, wait_for
@@ -88,9 +89,9 @@ def replaying(node_ids, shm):
     requests, stop, counts = generate_chats(40, seed=0), threading.Event(), Counter()
 
     def work(node_id):
-        worker, own = Worker(kvcluster.connect(), "replay", 256, node_id), Counter()
+        worker, own = Worker(kvcluster.connect(), Shape("replay", requests[0].block_size, 1, 256)), Counter()
         for request in itertools.cycle(requests):
-            own.update(worker.serve([request]).counts)
+            own.update(worker.serve([node_id], [(0, request)]).counts)
             if stop.wait(0.05):
                 break
         return own
