@@ -219,3 +219,19 @@ def test_a_hand_over_waits_for_the_standby_to_get_warm_but_not_for_ever(warming_
         (leader,) = world.wait_for(client.begin(client.admin.hand_over))
         assert leader.name != old.name
         assert bool(scans) != is_warm
+
+
+def test_a_standby_dials_again_at_once_while_the_dying_leaders_port_still_takes_connections():
+    with World() as world:
+        world.wait_for(world.are_standbys_warm)
+        standby, resets = standby_of(world), []
+
+        def reset(end, message):
+            if end.process is standby and type(message) is m.FindLeader and not world.leaders() and len(resets) < 3:
+                resets.append(end)
+                world.scheduler.call_later(0, lambda: end.reset(lose=True))
+
+        world.wires.taps.append(reset)
+        world.leader.kill()
+        world.wait_for(world.is_whole, timeout_s=0.05)
+        assert len(resets) == 3

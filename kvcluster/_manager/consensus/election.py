@@ -24,6 +24,8 @@ LEADER_SILENCE_S = 1.5
 INVITATION_S = 2.0
 _PING_INTERVAL_S = 0.1
 _POLL_INTERVAL_S = 0.2
+# A dying process closes its sockets one by one, so its port may still take a connection or two, and then reset them.
+_MAX_REDIALS = 8
 # The leader writes a new value here at each poll.
 _HEARTBEAT_KEY = "pulse"
 _log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class Peer:
     heard_at_s: float = -math.inf
     # When the newest question was sent whose answer showed this manager's epoch.
     agreed_at_s: float = -math.inf
+    num_redials_left: int = 0
     epoch: int = 0
 
 
@@ -130,14 +133,16 @@ class Election:
     def on_close(self, channel: Channel, was_refused: bool) -> None:
         if (peer := self._peer_on(channel)) is None:
             return
-        was_heard = peer.heard_at_s > self._reactor.now_s() - 3 * _PING_INTERVAL_S
+        if peer.heard_at_s > self._reactor.now_s() - LEADER_SILENCE_S:
+            peer.num_redials_left = _MAX_REDIALS
         peer.channel, peer.is_awaited, peer.heard_at_s = None, False, -math.inf
         if peer.announcement == self.store.state.leader:
             # A dead leader's host refuses the next connection, long before its silence would tell.
             if was_refused:
                 self._is_leader_gone = True
                 self._campaign_if_leaderless()
-            elif was_heard:
+            elif peer.num_redials_left:
+                peer.num_redials_left -= 1
                 self._ping(peer)
 
     def is_poll_due(self) -> bool:
