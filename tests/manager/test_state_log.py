@@ -3,13 +3,24 @@
 from random import Random
 
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from kvcluster._core.announcements import Announcement
 from kvcluster._core.definition import InstanceDefinition
 from kvcluster._manager.consensus import changes, state_log
 from kvcluster._manager.consensus.changes import as_journal_records, at_once, decode_saved, encode_change
-from kvcluster._manager.consensus.state import Group, Instance, Member, Pin, Removal, Restoration, State, decode_state
+from kvcluster._manager.consensus.state import (
+    Group,
+    Instance,
+    Member,
+    Pin,
+    Removal,
+    Restoration,
+    State,
+    decode_state,
+    encode_state,
+)
 from kvcluster._manager.consensus.state_log import Head, append, read_newer, write_snapshot
 from kvcluster._manager.consensus.tracked import changed_keys, updated
 from tests.harness import DictStore
@@ -20,7 +31,7 @@ FIRST = State(run_id="run", groups={"default": Group()})
 def edited(state, random):
     """The next state, with a change to one field of each kind in turn."""
     name, uid = str(random.randrange(12)), random.randrange(1 << 62)
-    instance = Instance(uid, InstanceDefinition(name, "default", 1, [("kv", 64)], {"model_name": "m"}, [], 0))
+    instance = Instance(uid, InstanceDefinition(name, "default", 1, (("kv", 64),), {"model_name": "m"}, (), 0))
     edits = [
         lambda: replace(state, instances=updated(state.instances, {name: instance})),
         lambda: replace(state, instances={**state.instances, name: instance}),
@@ -65,6 +76,20 @@ def test_a_journal_gives_the_last_state_and_is_refused_if_it_is_cut_short():
     # This is how 0.1.0 reads a saved state. It must not take the snapshot without the changes.
     with pytest.raises(ValueError, match="damaged"):
         decode_state(journal)
+
+
+def test_only_what_version_1_cannot_say_has_version_2_and_later_versions_are_refused():
+    holding = replace(FIRST, restoration=Restoration("earlier", 1, frozenset(), is_holding_back=True))
+    records = encode_state(FIRST), encode_state(holding), encode_change(FIRST, holding)
+    assert [msgpack.decode(record)["version"] for record in records] == [1, 2, 2]
+    plain, held, change = map(changes.decode_record, records)
+    assert plain == FIRST and held == holding == changes.apply_change(FIRST, change)
+    for record in records:
+        with pytest.raises(ValueError, match="format version 3; this release reads up to 2"):
+            changes.decode_record(msgpack.encode(msgpack.decode(record) | {"version": 3}))
+    journal = b"".join(at_once(changes.encode_snapshot(FIRST)))
+    with pytest.raises(ValueError, match="format version 3; this release reads up to 2"):
+        at_once(decode_saved(journal.replace(b"kvcstate\2", b"kvcstate\3")))
 
 
 @pytest.mark.parametrize("max_whole_bytes", [0, 2000, 1 << 20])

@@ -9,7 +9,14 @@ import msgspec
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
-from kvcluster._manager.consensus.state import CHANGES_VERSION, State, decode_state, encode_state, version_of
+from kvcluster._manager.consensus.state import (
+    NEWEST_VERSION,
+    State,
+    check_version,
+    decode_state,
+    encode_state,
+    read_heading,
+)
 from kvcluster._manager.consensus.tracked import changed_keys, updated
 
 # A state of up to this size is stored whole at each change, in the version that 0.1.0 reads.
@@ -41,12 +48,15 @@ class Change(msgspec.Struct):
 
 
 def encode_change(old: State, new: State, previous: int = 0) -> bytes:
-    return _encode(Change(CHANGES_VERSION, previous, _patch_between(old, new)))
+    return _encode(Change(NEWEST_VERSION, previous, _patch_between(old, new)))
 
 
 def decode_record(data: bytes) -> State | Change:
     """Raises `ValueError` for anything but a state or a change."""
-    return msgpack.decode(data, type=Change) if version_of(data) == CHANGES_VERSION else decode_state(data)
+    if (heading := read_heading(data)).previous is None:
+        return decode_state(data)
+    check_version(heading.version)
+    return msgpack.decode(data, type=Change)
 
 
 def apply_change(state: State, change: Change) -> State:
@@ -64,9 +74,9 @@ def encode_snapshot(state: State) -> Generator[None, None, list[bytes]]:
     for field, entries in (("instances", state.instances), ("pins", state.pins)):
         for batch in _batches(entries):
             patch = _Patch(edited={field: Raw(_encode((batch, [])))})
-            pieces.append(as_journal_records([_encode(Change(CHANGES_VERSION, 0, patch))]))
+            pieces.append(as_journal_records([_encode(Change(NEWEST_VERSION, 0, patch))]))
             yield None
-    return [_HEADER.pack(_MAGIC, CHANGES_VERSION, len(pieces)), *pieces]
+    return [_HEADER.pack(_MAGIC, NEWEST_VERSION, len(pieces)), *pieces]
 
 
 def decode_saved(data: bytes) -> Generator[None, None, State]:
@@ -74,8 +84,7 @@ def decode_saved(data: bytes) -> Generator[None, None, State]:
     if not data.startswith(_MAGIC) or len(data) < _HEADER.size:
         return decode_state(data)
     _, version, num_in_snapshot = _HEADER.unpack_from(data)
-    if version != CHANGES_VERSION:
-        raise ValueError(f"the cluster's state has format version {version}; this release reads {CHANGES_VERSION}")
+    check_version(version)
     records = _split(memoryview(data)[_HEADER.size :])
     if len(records) < max(1, num_in_snapshot):
         raise ValueError("the cluster's state is damaged: its snapshot is cut short")

@@ -19,10 +19,8 @@ from kvcluster._manager.consensus.tracked import updated
 from kvcluster._manager.tasks import Task, Tasks
 
 FORMAT_VERSION = 1
-# The version of a state that holds blocks back. Releases that know only version 1 would serve them, and so refuse it.
-_HOLDING_VERSION = 2
-# The version of the changes and journals in which a large state is stored.
-CHANGES_VERSION = 3
+# The version of all that a reader of version 1 must refuse: a state that holds blocks back, changes and journals.
+NEWEST_VERSION = 2
 END_OF_TIME_US = (1 << 63) - 1
 MAX_MISSED_KEYS = 1 << 18
 MAX_MISSED_REMOVALS = 256
@@ -37,7 +35,7 @@ class Group(msgspec.Struct, frozen=True):
     key_hash: str = "sha256"
 
 
-class Instance(msgspec.Struct, frozen=True):
+class Instance(msgspec.Struct, frozen=True, gc=False):
     uid: int
     definition: InstanceDefinition
     # The id that a group's secret has registered it under. The definition then has the listed id.
@@ -324,28 +322,33 @@ def pins_fit(pins: dict[str, Pin]) -> bool:
 
 def encode_state(state: State) -> bytes:
     if state.is_holding_back:
-        state = replace(state, version=_HOLDING_VERSION)
+        state = replace(state, version=NEWEST_VERSION)
     return msgspec.msgpack.encode(state, order="deterministic")
 
 
 def decode_state(data: bytes | memoryview) -> State:
     """Raises `ValueError` for anything but a whole state of a version that this release reads."""
-    if (version := version_of(data)) not in (FORMAT_VERSION, _HOLDING_VERSION):
-        raise ValueError(
-            f"the cluster's state has format version {version}; this release reads up to {CHANGES_VERSION}"
-        )
+    check_version(read_heading(data).version)
     try:
         return replace(msgspec.msgpack.decode(data, type=State), version=FORMAT_VERSION)
     except msgspec.DecodeError as error:
         raise ValueError(f"the cluster's state is damaged: {error}") from None
 
 
-def version_of(data: bytes | memoryview) -> int:
+class Heading(msgspec.Struct):
+    """What tells a record's version and kind. Only a change has `previous`."""
+
+    version: int
+    previous: int | None = None
+
+
+def read_heading(data: bytes | memoryview) -> Heading:
     try:
-        return msgspec.msgpack.decode(data, type=_Versioned).version
+        return msgspec.msgpack.decode(data, type=Heading)
     except msgspec.DecodeError as error:
         raise ValueError(f"the cluster's state is damaged: {error}") from None
 
 
-class _Versioned(msgspec.Struct):
-    version: int
+def check_version(version: int) -> None:
+    if not FORMAT_VERSION <= version <= NEWEST_VERSION:
+        raise ValueError(f"the cluster's state has format version {version}; this release reads up to {NEWEST_VERSION}")
