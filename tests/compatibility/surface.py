@@ -184,8 +184,10 @@ def _events():
 
 def _metrics():
     for metric in METRICS.values():
-        labels = [metric.owner, metric.variant and f"{metric.variant}={'|'.join(metric.variants)}"]
-        yield f"metric {PREFIX}{metric.name} {metric.kind} {' '.join(filter(None, labels))}".strip()
+        line = " ".join(filter(None, ["metric", PREFIX + metric.name, metric.kind, metric.owner, metric.variant]))
+        yield line
+        # A further value of a label breaks no query, so each has a line of its own.
+        yield from (f"{line}={variant}" for variant in metric.variants if metric.variant)
     yield from (f"metric vllm:kvcluster_{name}_total" for name in COUNTERS)
     for metric in vars(tree_stats._metrics()).values():
         suffix = "_total" if metric._type == "counter" else ""
