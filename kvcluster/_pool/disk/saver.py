@@ -121,8 +121,8 @@ class Saver:
         skips_parts = bool(self._waiters) and self._last_job_had_parts
         parts = self._directory.arena.entries[:0] if skips_parts else self._choose_parts()
         growth = self._wanted_file_bytes() if now_s >= self._grow_at_s else 0
-        has_table_work = self._waiters or self._space.has_unerased or self._directory.newly_stored or self._error
-        has_table_work = has_table_work or self.state.is_unsaved
+        has_changes = self._space.has_unerased or self._directory.newly_stored or self.state.is_unsaved
+        has_table_work = has_changes or self._waiters or self._error
         job = self._plan(parts, growth) if len(parts) or growth or has_table_work else None
         if job is not None and (len(job.slots) or growth or has_table_work):
             self._job, self._started_at_s = job, now_s
