@@ -38,9 +38,9 @@ def define_instance(
         check_text(instance_id, "instance_id"),
         check_text(group, "instance_group"),
         check_integer(block_size, "block_size"),
-        sorted((name, check_integer(size, f"the size of spec {name!r}")) for name, size in sizes.items()),
+        tuple(sorted((name, check_integer(size, f"the size of spec {name!r}")) for name, size in sizes.items())),
         fields,
-        sorted((name, check_names(members, f"spec group {name!r}")) for name, members in members_of.items()),
+        tuple((name, tuple(check_names(members_of[name], f"spec group {name!r}"))) for name in sorted(members_of)),
         check_integer(default_query_type, "default_query_type"),
     )
 

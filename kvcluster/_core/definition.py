@@ -7,15 +7,18 @@ from kvcluster._core.errors import invalid_argument
 from kvcluster._core.types import QueryType
 
 
-class InstanceDefinition(msgspec.Struct, frozen=True):
-    """What a registration fixes. Specs and spec groups are sorted by name, and a spec's number is its place."""
+class InstanceDefinition(msgspec.Struct, frozen=True, gc=False):
+    """What a registration fixes. Specs and spec groups are sorted by name, and a spec's number is its place.
+
+    Python's collector soon passes over tuples of plain values. It would walk a full registry's lists for 0.1 s.
+    """
 
     instance_id: str
     group: str
     block_size: int
-    specs: list[tuple[str, int]]
+    specs: tuple[tuple[str, int], ...]
     model: dict[str, str | int | bool]
-    spec_groups: list[tuple[str, list[str]]]
+    spec_groups: tuple[tuple[str, tuple[str, ...]], ...]
     default_query_type: int
 
 
@@ -46,6 +49,7 @@ def check_definition(definition: InstanceDefinition) -> None:
     for name, members in definition.spec_groups:
         check_name(name, "a spec group's name")
         if not members or not specs.keys() >= set(members):
-            raise invalid_argument(f"spec group {name!r} must name some of the instance's specs, got {members!r:.200}")
+            given = f"{list(members)!r:.200}"
+            raise invalid_argument(f"spec group {name!r} must name some of the instance's specs, got {given}")
     if len(msgspec.msgpack.encode(definition)) > limits.MAX_INSTANCE_BYTES:
         raise invalid_argument(f"an instance's definition is limited to {limits.MAX_INSTANCE_BYTES} bytes")

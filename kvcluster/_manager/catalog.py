@@ -15,6 +15,7 @@ from kvcluster._manager.consensus.tracked import changed_keys
 from kvcluster._protocol.messages import Blob, KeysRequest, array
 
 _ABOVE_EVERY_UID = (1 << 63) - 1
+_SPEC_NUMBERS = list(range(limits.MAX_SPECS))
 
 
 @dataclass
@@ -33,9 +34,9 @@ class ListedInstance:
         # Set by any call about the instance, and cleared by `Expiry`.
         self.is_used = True
         self.was_trimmed = False
-        self.spec_bytes = [num_bytes for _, num_bytes in self.definition.specs]
-        self.num_specs, self.max_spec_bytes = len(self.spec_bytes), max(self.spec_bytes)
-        self.block_bytes = sum(self.spec_bytes)
+        # It holds no list, which each of Python's full collections would walk.
+        self.spec_bytes = tuple([num_bytes for _, num_bytes in self.definition.specs])
+        self.num_specs, self.block_bytes = len(self.spec_bytes), sum(self.spec_bytes)
 
     # These are made on first use, so that listing a whole registry is quick.
 
@@ -54,10 +55,6 @@ class ListedInstance:
         return {name: row for row, (name, _) in enumerate(self.definition.spec_groups, 1)}
 
     @cached_property
-    def _every_spec(self) -> list[int]:
-        return list(range(self.num_specs))
-
-    @cached_property
     def _every_spec_number(self) -> Int32Array:
         return np.arange(self.num_specs, dtype=np.int32)
 
@@ -66,9 +63,9 @@ class ListedInstance:
         return self.own_id if group else self.definition.instance_id
 
     def spec_numbers(self, specs: list[int]) -> Int32Array:
-        if specs == self._every_spec:
+        if specs == (every_spec := _SPEC_NUMBERS[: self.num_specs]):
             return self._every_spec_number
-        if len(set(specs).intersection(self._every_spec)) < len(specs):
+        if len(set(specs).intersection(every_spec)) < len(specs):
             raise invalid_argument("the request names a spec twice, or one that the instance does not have")
         return np.array(specs, np.int32)
 

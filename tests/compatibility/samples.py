@@ -55,7 +55,7 @@ TICKET = Ticket("relay", "request", 8)
 QUERY = messages.Query(
     epoch=3, trace_id="trace", uid=-7, keys=messages.blob(np.array(KEYS)), num_tokens=17, query_type=2, mask=b"\1\0"
 )
-DEFINITION = InstanceDefinition("org/modèl", "chat", 4, [("tp/0", 100)], {"dtype": "bf16"}, [("all", ["tp/0"])], 2)
+DEFINITION = InstanceDefinition("org/modèl", "chat", 4, (("tp/0", 100),), {"dtype": "bf16"}, (("all", ("tp/0",)),), 2)
 STORAGE = Storage("fast", "nfs", "/mnt/fast/", 8)
 # No field has its default, so one that is renamed cannot go unnoticed.
 STATE = state.State(

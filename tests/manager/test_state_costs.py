@@ -1,10 +1,12 @@
 """What a change of the state costs beside a small registry and a large one, counted in bytes and in lines run."""
 
+import gc
 import sys
 from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from kvcluster import Config
 from kvcluster._client.instances import define_instance
@@ -95,6 +97,19 @@ def test_a_registration_and_a_pin_cost_no_more_beside_many(work, monkeypatch):
         costs.append(cost_of(work, lambda count=count: leader.add(f"beside {count}")))
     assert costs[1]["bytes"] < 1.05 * costs[0]["bytes"] < 2000
     assert costs[1]["lines"] < 1.05 * costs[0]["lines"]
+
+
+def test_a_full_collection_does_not_walk_an_instances_specs(work):
+    leader, specs = Leader(), {f"{spec:03}": 64 for spec in range(100)}
+    definition = define_instance("default", "wide", 1, specs, MODEL, {spec: [spec] for spec in specs})
+    uid = leader.ask(m.Register(definition=definition)).uid
+    assert type(leader.ask(m.Query(uid=uid, keys=bytes(8), query_type=2, specs=[0]))) is m.Located
+    # A collection lets go of one level of nested tuples.
+    for _ in range(3):
+        gc.collect()
+    listed = leader.manager.term.index.catalog.by_uid[uid]
+    walked = filter(gc.is_tracked, (*vars(listed).values(), *astuple(listed.definition)))
+    assert [each for each in walked if len(gc.get_referents(each)) >= len(specs)] == []
 
 
 def test_an_election_stores_and_sends_only_itself(work):

@@ -12,9 +12,9 @@ def definition_of(request: Proto) -> InstanceDefinition:
         request.instance_id,
         request.instance_group,
         request.block_size,
-        sorted((spec.name, spec.size) for spec in request.location_spec_infos),
+        tuple(sorted((spec.name, spec.size) for spec in request.location_spec_infos)),
         {name: getattr(request.model_deployment, name) for name in ModelDeployment.model_fields},
-        sorted((group.name, list(group.spec_names)) for group in request.location_spec_groups),
+        tuple(sorted((group.name, tuple(group.spec_names)) for group in request.location_spec_groups)),
         request.default_query_type,
     )
 
@@ -28,6 +28,6 @@ def info_fields(definition: InstanceDefinition) -> Fields:
         "block_size": info.block_size,
         "location_spec_infos": [{"name": name, "size": size} for name, size in definition.specs],
         "model_deployment": info.model_deployment.model_dump(),
-        "location_spec_groups": [{"name": name, "spec_names": names} for name, names in definition.spec_groups],
+        "location_spec_groups": [{"name": name, "spec_names": list(names)} for name, names in definition.spec_groups],
         "default_query_type": definition.default_query_type,
     }
