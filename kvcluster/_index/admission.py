@@ -68,6 +68,8 @@ def count_fitting(
     for row in rows:
         new_bytes += row.num_bytes
         kept_bytes[blocks[chain[row.position - first_position]].home] -= row.num_bytes
+    if whole_bytes:
+        kept_bytes[:] = 0  # A put keeps what it gets, and its blocks may have parts outside their homes.
     if room_bytes < 0:
         room_bytes = room_for(index, queue, avoided, i64(own_bytes), i64(new_bytes))
     stop_position = first_position

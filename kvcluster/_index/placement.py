@@ -18,6 +18,7 @@ from kvcluster._index.room import (
     free_bytes,
     group_bytes,
     has_expendable_copy,
+    reserve_bytes,
     roomiest,
 )
 from kvcluster._index.table import Table, put_in_pool, take_slot
@@ -101,8 +102,9 @@ def _seek_room(
         limit_bytes = 0 if avoided[other] else table.pools[other].limit_bytes
         usable[other] = limit_bytes > 0 and limit_bytes >= _block_bytes(table, other, rows, need)
         capacity_bytes += limit_bytes
-        # In a full cache each pool drops its own, so a reader has time to finish with an original that was copied.
-        may_drop = usable[other] and (other == pool or (with_copies == NO_POOL and not is_full))
+        # In a full cache, a pool with a writer drops its own. A reader then has time to finish with an original.
+        is_idle = not (is_full and reserve_bytes(table, other))
+        may_drop = usable[other] and (other == pool or (with_copies == NO_POOL and is_idle))
         if may_drop and has_expendable_copy(table, other):
             with_copies = other
     until_bytes = totals.placed_bytes + capacity_bytes // _MEMORY_DIVISOR
