@@ -12,7 +12,7 @@ import pytest
 
 import kvcluster
 from kvcluster._core.settings.config import load_config
-from kvcluster._manager.consensus import state
+from kvcluster._manager.consensus import changes, state
 from kvcluster._optimizer.traces import read_trace
 from kvcluster._pool.disk import folder as disk_folder
 from kvcluster._protocol import frames, handshake
@@ -81,6 +81,21 @@ def test_configuration(sample):
 def test_disk_tier(sample):
     with LocalCluster(**samples.pool_settings(sample, has_disk=True)) as cluster:
         assert_whole(cluster)
+
+
+def test_a_large_state_that_was_stored_whole_opens_and_goes_on_as_a_journal(sample, monkeypatch):
+    model, names = kvcluster.ModelDeployment(model_name="m", dtype="d", extra="x" * 4000), ["model"]
+    # The first run stores its state whole at any size, as 0.1.0 did.
+    for max_whole_bytes, is_journal in ((1 << 30, False), *[(changes.MAX_WHOLE_BYTES, True)] * 2):
+        monkeypatch.setattr(changes, "MAX_WHOLE_BYTES", max_whole_bytes)
+        with LocalCluster(**samples.pool_settings(sample, has_disk=True)) as cluster:
+            assert samples.open_cache(cluster).match(KEYS) == len(KEYS)
+            assert {instance.instance_id for instance in cluster.status().instances} == set(names)
+            for _ in range(6):
+                names.append(f"large-{len(names)}")
+                kvcluster.Cache(cluster.stub, names[-1], 4, {"kv": 64}, model, timeout_s=20).close()
+        (saved,) = (path.read_bytes() for path in sample.glob(f"disk/*-{NAME}-*/state"))
+        assert (b"kvcstate" in saved) == is_journal and len(saved) > 2 * 4000 * (len(names) - 1)
 
 
 def test_arena_and_records_of_a_running_cluster(sample):
