@@ -60,7 +60,7 @@ class Values:
                 return kind.cls(**{field.name: self.of(field.type, field.name) for field in kind.fields})
             case types.UnionType():
                 return self.of(rng.choice(kind.types))
-            case types.ListType():
+            case types.ListType() | types.VarTupleType():
                 return [self.of(kind.item_type) for _ in range(rng.choice([0, 0, 1, 2, 3]))]
             case types.TupleType():
                 return tuple(map(self.of, kind.item_types))
