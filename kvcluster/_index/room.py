@@ -186,10 +186,13 @@ def make_room_in(index: IndexArrays, queue: int, pool: int, num_bytes: int) -> i
 
 
 @kernel
-def plan_move_away(index: IndexArrays, pool: int, num_bytes: int, max_worth: float) -> tuple[int, Int32Array]:
+def plan_move_away(
+    index: IndexArrays, own_queue: int, pool: int, num_bytes: int, max_worth: float
+) -> tuple[int, Int32Array]:
     """Choose up to so much of a pool's coldest blocks, and another pool that has room for them, or makes it.
 
-    The blocks are parked, so the caller must release them.
+    The move is for blocks of `own_queue`, so it evicts as a write of that group would, whoever's blocks move. They are
+    parked, so the caller must release them.
     """
     table, totals, nothing = index.table, index.table.totals[0], np.empty(0, np.int32)
     queue, worth = i64(0), math.inf
@@ -203,10 +206,10 @@ def plan_move_away(index: IndexArrays, pool: int, num_bytes: int, max_worth: flo
         others[other] = other != pool and table.pools[other].limit_bytes > 0
     target, room_bytes = roomiest(table, others, np.zeros(len(others), np.int64), flag(True))
     if 2 * room_bytes < num_bytes and totals.placed_bytes < totals.full_until_bytes:
-        coldest = choose(index, queue, flag(False), others, i64(NO_POOL), np.float64(1))
-        if coldest.pool == NO_POOL:
+        coldest = choose(index, own_queue, flag(False), others, i64(NO_POOL), np.float64(1))
+        if coldest.pool == NO_POOL or worth_in(index.policy, coldest.queue, coldest.pool, np.int64(1)) > max_worth:
             return NO_POOL, nothing
-        target, room_bytes = coldest.pool, make_room_in(index, queue, coldest.pool, num_bytes)
+        target, room_bytes = coldest.pool, make_room_in(index, own_queue, coldest.pool, num_bytes)
     if target == NO_POOL:
         return NO_POOL, nothing
     return target, evict(index.policy, queue, pool, min(num_bytes, room_bytes), i64(0), max_worth, flag(True))

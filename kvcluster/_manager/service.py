@@ -106,7 +106,7 @@ def compile_kernels() -> None:
     index.make_room_in(0, 0, index.room_for(0, NONE_AVOIDED))
     index.drop_copies(0)
     list(index.close_pool(0))
-    table, blocks = index.table, room.plan_move_away(index.arrays, 0, 0, victims.prospect(index.policy.arrays, 0))[1]
+    table, blocks = index.table, room.plan_move_away(index.arrays, 0, 0, 0, victims.prospect(index.policy.arrays, 0))[1]
     index.heat(moves.parents_first(table.tree.blocks, moves.blocks_in(table, 0, 0, 0), nothing))
     moves.add_copies(table, moves.movable(table, blocks, 0, False, 0, 0)[0], 0, 0)
     index.switch(np.zeros(0, moves.LOCATION))

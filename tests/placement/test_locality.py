@@ -76,6 +76,21 @@ def test_a_conversation_follows_its_reader_and_colder_blocks_make_way():
     fleet.check()
 
 
+@pytest.mark.parametrize("num_reader_blocks", [4, 12])
+def test_a_move_evicts_neither_within_another_groups_quota_nor_the_blocks_that_it_is_for(num_reader_blocks):
+    fleet = Fleet([8, 8 + num_reader_blocks], quotas={"owner": 16, "reader": 100})
+    for number in range(4):
+        fleet.put(chain(number, 4), number // 2, group="owner")
+    for number in range(10, 200):
+        fleet.put(keys := chain(number, 4), 1, group="reader")
+    for _ in range(3):
+        assert fleet.serve(keys, 0, "reader") == 4
+        fleet.step(12)
+    assert all(len(fleet.pools_of(chain(number, 4), group="owner")) == 4 for number in range(4))
+    assert fleet.pools_of(keys, group="reader") == [int(num_reader_blocks == 4)] * 4
+    fleet.check()
+
+
 def with_a_shared_root(**options):
     fleet = filled(**options)
     for number in range(60):

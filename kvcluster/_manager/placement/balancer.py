@@ -81,11 +81,11 @@ class Balancer:
                 break
             ends, part_ends = now["num_bytes"].cumsum(), now["num_serving_specs"].cumsum(dtype=np.int64)
             count = 1 + min(len(ends) - 1, ends.searchsorted(_BATCH_BYTES), part_ends.searchsorted(_BATCH_PARTS))
-            needed_bytes = int(ends[count - 1])
-            missing_bytes = needed_bytes - index.make_room_in(number, int(now["queue"][0]), needed_bytes)
+            needed_bytes, queue = int(ends[count - 1]), int(now["queue"][0])
+            missing_bytes = needed_bytes - index.make_room_in(number, queue, needed_bytes)
             if missing_bytes > 0 and not has_made_room:
                 has_made_room, max_worth = True, _DISPLACED_WORTH * self._prospect(int(blocks[0]))
-                yield from self._move_away(number, missing_bytes, max_worth)
+                yield from self._move_away(queue, number, missing_bytes, max_worth)
                 continue
             batch, homes = blocks[:count], now["home"][:count]
             for home in dict.fromkeys(homes.tolist()):
@@ -103,8 +103,8 @@ class Balancer:
         num_blocks = yield from self._copy(blocks, source, target)
         self.num_copied_to_readers += num_blocks
 
-    def _move_away(self, pool: int, num_bytes: int, max_worth: float) -> Task[int]:
-        target, coldest = self._plan_move_away(pool, num_bytes, max_worth)
+    def _move_away(self, queue: int, pool: int, num_bytes: int, max_worth: float) -> Task[int]:
+        target, coldest = self._plan_move_away(queue, pool, num_bytes, max_worth)
         self._index.report_departures()
         if not len(blocks := coldest[::-1].copy()):
             return 0
