@@ -158,7 +158,7 @@ class Fleet:
 
 
 def sticky(chains, fleet, num_engines):
-    """Serve each conversation on one node, and a new one on the least loaded. A turn goes on from an earlier one's end."""
+    """Serve each conversation on one node, and a new one on the least loaded. A turn continues an earlier one."""
     load, homes = np.zeros(num_engines), {}
     for keys in chains:
         node = homes[keys[-1]] = next((homes[key] for key in keys[::-1] if key in homes), int(load.argmin()))

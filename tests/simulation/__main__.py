@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import traceback
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.simulation.scenario import run_seed
@@ -22,7 +23,7 @@ def try_seed(seed):
 
 def run_range(seeds, num_processes):
     started_s = time.monotonic()
-    num_failed = num_reads = num_keys = num_moved = 0
+    num_failed, totals = 0, Counter()
     # The workers inherit the compiled kernels, and their collections skip all that is loaded by now.
     try_seed(0)
     gc.freeze()
@@ -32,12 +33,12 @@ def run_range(seeds, num_processes):
                 num_failed += 1
                 print(f"seed {seed}: {outcome:.400}", flush=True)
             else:
-                num_reads += outcome.num_verified_reads
-                num_keys += outcome.num_durable_keys
-                num_moved += outcome.num_moved_parts
+                totals.update(outcome._asdict())
     print(
         f"{len(seeds) - num_failed} seeds passed and {num_failed} failed in {time.monotonic() - started_s:.0f} s; "
-        f"{num_reads} parts were read and verified, {num_moved} were drained, and {num_keys} keys had to survive"
+        f"{totals['num_verified_reads']} parts were read and verified, {totals['num_copied_parts']} were sent to "
+        f"another pool, {totals['num_blocks_copied_to_readers']} blocks were copied to readers, "
+        f"{totals['num_blocks_moved_away']} were moved away, and {totals['num_durable_keys']} keys had to survive"
     )
     return num_failed
 

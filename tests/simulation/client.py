@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import pickle
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -10,12 +12,14 @@ from greenlet import getcurrent
 from kvcluster import Cache, ClientErrorCode, KVClusterError, ModelDeployment, QueryType, Stub
 from kvcluster._client.admin import drains
 from kvcluster._client.admin.admin import Admin
+from kvcluster._client.cache.plans import Found, PutPlan, Receipt
 from kvcluster._client.connection.session import Session
 from kvcluster._client.stub.locations import PartUri
 from kvcluster._client.stub.registrations import Registrations
 from kvcluster._core.records import ROW
 from kvcluster._protocol import messages as m
 from tests.simulation.fakes import WALL_OFFSET_S, FakeNetwork
+from tests.simulation.history import Part
 from tests.simulation.scheduler import ViolationError
 
 SPECS = {"one": {"kv": 256}, "two": {"tp0": 128, "tp1": 200}}
@@ -25,6 +29,44 @@ LONG_PIN_S = 3600.0
 _DEADLINE_SLACK_S = 0.03
 
 
+@dataclass(repr=False)
+class Hits:
+    instance_id: str
+    keys: list[int]
+    found_s: float
+    found: Found
+
+    def __repr__(self):
+        return f"hits {self.keys} of {self.instance_id}"
+
+
+@dataclass(repr=False)
+class SharedPut:
+    instance_id: str
+    keys: list[int]
+    plan: PutPlan
+    blocks: dict[str, np.ndarray]
+    granted: list[Part]
+    receipts: list[Receipt] = field(default_factory=list)
+    # The keys and specs of the shares that were written in full.
+    written: set[tuple[int, int]] = field(default_factory=set)
+
+    def __repr__(self):
+        return f"plan for {self.plan.num_wanted} of {self.keys} of {self.instance_id}"
+
+
+def _specs(instance_id, only_spec):
+    return {spec: each for spec, each in enumerate(SPECS[instance_id].items()) if only_spec in (None, spec)}
+
+
+def _room_for(instance_id, num_blocks, only_spec=None):
+    return {name: np.zeros((num_blocks, size), np.uint8) for name, size in _specs(instance_id, only_spec).values()}
+
+
+def _sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
 def operation(method):
     """On one of the client's threads this is a plain call. A script that calls it runs the world until it returns."""
 
@@ -32,6 +74,8 @@ def operation(method):
     def call(client, *arguments, **options):
         if getcurrent() is client.world.scheduler.main:
             return client.world.wait_for(client.begin(call, client, *arguments, **options))[0]
+        if not client.world.scheduler.write_log:
+            return method(client, *arguments, **options)
         shown = f"{method.__name__}({', '.join([*map(str, arguments), *map(str, options.items())]):.150})"
         client.log(f"calls {shown}")
         result = method(client, *arguments, **options)
@@ -76,13 +120,21 @@ class Client:
 
     @operation
     def put(self, instance_id, keys, only_spec=None):
-        cache, parts, blocks = self._cache(instance_id), {}, {}
-        for spec, (name, num_bytes) in enumerate(SPECS[instance_id].items()):
-            if only_spec in (None, spec):
-                made = [self._history.new_part(instance_id, key, spec, num_bytes) for key in keys]
-                parts |= {(part.key, spec): part for part, _ in made}
-                blocks[name] = np.frombuffer(b"".join(content for _, content in made), np.uint8).reshape(len(keys), -1)
-        granted = []
+        cache = self._cache(instance_id)
+        with self._writing(instance_id, keys, only_spec) as (blocks, granted):
+            result = cache.put(keys, blocks)
+        for part in granted:
+            part.is_finished = result.num_stored * len(blocks) == len(granted)
+        return result
+
+    @contextlib.contextmanager
+    def _writing(self, instance_id, keys, only_spec=None):
+        """Gives new bytes for these keys, and a list that will get the parts that the leader grants."""
+        parts, blocks, granted = {}, {}, []
+        for spec, (name, num_bytes) in _specs(instance_id, only_spec).items():
+            made = [self._history.new_part(instance_id, key, spec, num_bytes) for key in keys]
+            parts |= {(part.key, spec): part for part, _ in made}
+            blocks[name] = np.frombuffer(b"".join(content for _, content in made), np.uint8).reshape(len(keys), -1)
 
         def grant(rows, pools):
             for row in rows:
@@ -92,22 +144,71 @@ class Client:
 
         self._grant = grant
         with self._deadline():
-            result = cache.put(keys, blocks)
+            yield blocks, granted
         self._grant = None
-        for part in granted:
-            part.is_finished = result.num_stored * len(blocks) == len(granted)
-        return result
 
     @operation
     def get(self, instance_id, keys):
-        cache = self._cache(instance_id)
-        out = {name: np.zeros((len(keys), num_bytes), np.uint8) for name, num_bytes in SPECS[instance_id].items()}
+        cache, out = self._cache(instance_id), _room_for(instance_id, len(keys))
         with self._deadline() as started_s:
             num_hits = cache.get(keys, out)
-        for spec, rows in enumerate(out.values()):
-            for key, row in zip(keys[:num_hits], rows, strict=False):
-                self._history.check_read(instance_id, self._uid, key, spec, row.tobytes(), started_s)
+        self._check_reads(instance_id, self._uid, keys[:num_hits], out, started_s)
         return num_hits
+
+    def _check_reads(self, instance_id, uid, keys, out, started_s):
+        for spec, name in enumerate(SPECS[instance_id]):
+            for key, row in zip(keys, out.get(name, ()), strict=False):
+                self._history.check_read(instance_id, uid, key, spec, row.tobytes(), started_s)
+
+    # The calls per request. What a scheduler gives its ranks is pickled on the way.
+
+    @operation
+    def find(self, instance_id, keys):
+        cache = self._cache(instance_id)
+        with self._deadline() as started_s:
+            found = cache.find(keys)
+        for key in keys[: found.num_blocks]:
+            self._history.check_match(instance_id, key, self._epoch, started_s)
+        return Hits(instance_id, keys[: found.num_blocks], started_s, found)
+
+    @operation
+    def read(self, hits, only_spec=None, start=0):
+        """As with a URI, a removal since the look-up may not have reached the pool."""
+        cache, out = self._cache(hits.instance_id), _room_for(hits.instance_id, len(hits.keys) - start, only_spec)
+        with self._deadline():
+            num_read = cache.read(_sent(hits.found), out, start)
+        uid = hits.found.placed_parts.uid
+        self._check_reads(hits.instance_id, uid, hits.keys[start : start + num_read], out, hits.found_s)
+        return num_read
+
+    @operation
+    def begin_put(self, instance_id, keys, timeout_s=2.0):
+        cache = self._cache(instance_id)
+        with self._writing(instance_id, keys) as (blocks, granted):
+            plan = cache.begin_put(keys, timeout_s=timeout_s)
+        return SharedPut(instance_id, keys, plan, blocks, granted)
+
+    @operation
+    def write(self, put, only_spec=None, start=0, stop=None):
+        """Returns whether all of this share was written. Its receipt goes to the `SharedPut`."""
+        cache, specs = self._cache(put.instance_id), _specs(put.instance_id, only_spec)
+        blocks = {name: put.blocks[name][start:stop] for name, _ in specs.values()}
+        with self._deadline():
+            receipt = cache.write(_sent(put.plan), blocks, start)
+        put.receipts.append(_sent(receipt))
+        if not receipt.num_failed:
+            put.written |= {(key, spec) for key in put.keys[start:stop] for spec in specs}
+        return not receipt.num_failed
+
+    @operation
+    def finish_put(self, put):
+        """Ranks that are late go on writing."""
+        unfinished = {part.key for part in put.granted if (part.key, part.spec) not in put.written}
+        with self._deadline():
+            result = self.caches[put.instance_id].finish_put(put.plan, put.receipts)
+        for part in put.granted:
+            part.is_finished = result.num_stored > 0 and part.key not in unfinished
+        return result
 
     @operation
     def match(self, instance_id, keys):

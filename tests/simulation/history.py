@@ -35,7 +35,7 @@ class Part:
     uid: int = 0
     pool_id: str = ""
     is_finished: bool = False
-    # The pools to which a drain may have moved it, and from when.
+    # The pools to which it may have been copied or moved, and from when.
     copied_at_s: dict[str, float] = field(default_factory=dict)
 
 
@@ -77,7 +77,7 @@ class History:
         self.num_verified_reads = 0
         self._scheduler = scheduler
         self._part_of_content = {}
-        self._data_lost_at_s = {}
+        self._data_lost_at_s, self._evicted_at_s = {}, {}
         self._newest_states, self._state_of_record = {}, {}
         # When blocks began to be held back, and when that ended.
         self._holds = []
@@ -101,6 +101,9 @@ class History:
 
     def lose_data(self, pool_id):
         self._data_lost_at_s[pool_id] = self._scheduler.now_s
+
+    def note_evicted(self, uid, keys):
+        self._evicted_at_s |= {(uid, key): self._scheduler.now_s for key in keys}
 
     def lose_memory(self, pool_id):
         self.lose_data(pool_id)
@@ -140,9 +143,10 @@ class History:
     def _is_durable(self, part, may_evict):
         # A deposed leader does not know of its successor's pins.
         pinned_at_s = self.pinned_at_s.get((part.instance_id, part.uid, part.key), math.inf) + DEPOSED_ANSWERS_S
+        is_evicted = may_evict and part.started_s <= self._evicted_at_s.get((part.uid, part.key), -math.inf)
         return (
             part.is_finished
-            and (not may_evict or pinned_at_s < part.started_s)
+            and (not is_evicted or pinned_at_s < part.started_s)
             and all(
                 since_s > self._data_lost_at_s.get(pool_id, -math.inf)
                 for pool_id, since_s in (part.copied_at_s | {part.pool_id: part.started_s}).items()
@@ -178,9 +182,11 @@ class History:
                     raise ViolationError(4, f"{end.process.name} still answers, long after {leader.name} took over")
 
     def _note_copy(self, source, target, rows):
-        for row in np.frombuffer(rows, ROW):
-            for part in (part for (_, key), parts in self.parts.items() if key == row["key"] for part in parts):
-                if part.spec == row["spec"] and source in (part.pool_id, *part.copied_at_s):
+        copied = set(np.frombuffer(rows, ROW)[["key", "spec"]].tolist())
+        keys = {key for key, _ in copied}
+        for parts in (parts for (_, key), parts in self.parts.items() if key in keys):
+            for part in parts:
+                if (part.key, part.spec) in copied and source in (part.pool_id, *part.copied_at_s):
                     part.copied_at_s.setdefault(target, self._scheduler.now_s)
 
     def on_put(self, key, value):

@@ -18,13 +18,16 @@ from kvcluster._protocol import messages as m
 from kvcluster._protocol.drain_messages import Copied, Copy, HashOpen, StartDrain
 from kvcluster._protocol.feed_messages import Follow
 from tests.simulation.audit import audit
-from tests.simulation.client import SPECS
+from tests.simulation.client import SPECS, Client
 from tests.simulation.fakes import STORE_HOST
+from tests.simulation.slices import shorten_slices
 from tests.simulation.world import OUTSIDE, World
 
 _NUM_CHAINS = 4
 _CHAIN_BLOCKS = 4
 _TINY_BYTES = 4096
+_TINY_INDEX_PARTS = 24
+_MOVE_MESSAGES = (Copy, Copy, HashOpen, Copied, Copied, m.Commit, m.Committed)
 _STRUCK_MESSAGES = (m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close)
 _STRUCK_MESSAGES += (m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance, m.Register, m.Pin)
 _STRUCK_MESSAGES += (m.StartPut, m.FinishPut, m.PoolInfo, Follow)
@@ -33,7 +36,10 @@ _STRUCK_MESSAGES += (m.StartPut, m.FinishPut, m.PoolInfo, Follow)
 class Outcome(NamedTuple):
     num_verified_reads: int
     num_durable_keys: int
-    num_moved_parts: int
+    # For any reason, drains included.
+    num_copied_parts: int
+    num_blocks_copied_to_readers: int
+    num_blocks_moved_away: int
     num_parts_taken_over: int
 
 
@@ -54,6 +60,13 @@ def run_seed(seed, write_log=None):
         settings["cold_start_wait_s"] = random.choice([0.2, 0.5, 3.0])
     if may_evict and random.random() < 0.3:
         settings["groups"] = {"default": {"quota_bytes": 3000}}
+    is_crowded = settings["num_hosts"] > 1 and random.random() < 0.6
+    if is_crowded and "disk_bytes" not in settings:
+        # With room elsewhere, a pool that is full of its own node's blocks moves them away rather than evicts them.
+        settings["first_pool_bytes"], may_evict = _TINY_BYTES, True
+        settings["memory_bytes"] = random.choice([settings["memory_bytes"], 2 * _TINY_BYTES])
+    if may_evict and random.random() < 0.2:
+        settings["max_blocks"] = _TINY_INDEX_PARTS
     if write_log:
         write_log(f"seed {seed}: {settings}")
     with (
@@ -73,14 +86,21 @@ def run_seed(seed, write_log=None):
             patch.setattr(state_log, "_CHUNK_BYTES", 300)
             patch.setattr(state_copies, "_CHUNK_BYTES", 300)
             patch.setattr(state_copies, "MIN_BUDGET_BYTES", 0)
+        if random.random() < 0.3:
+            shorten_slices(patch, random.choice([1, 2]))
         if may_forget:
             world.wires.taps.append(partial(_note_discard, world))
         duration_s = random.uniform(3, 7) + (random.choice([0, 6]) if world.config.disk_path else 0)
-        Scenario(world).run(duration_s, num_drains=random.choice([0, 0, 0, 1, 2, 3]) if len(world.hosts) > 1 else 0)
+        num_drains = random.choice([0, 0, 0, 1, 2, 3]) if len(world.hosts) > 1 else 0
+        Scenario(world).run(duration_s, num_drains, num_crowds=random.randint(1, 3) if is_crowded else 0)
         num_durable_keys = audit(world, may_evict)
-        num_moved_parts = sum(bool(part.copied_at_s) for parts in world.history.parts.values() for part in parts)
         return Outcome(
-            world.history.num_verified_reads, num_durable_keys, num_moved_parts, world.takeovers.num_checked_parts
+            world.history.num_verified_reads,
+            num_durable_keys,
+            sum(bool(part.copied_at_s) for parts in world.history.parts.values() for part in parts),
+            sum(balancer.num_copied_to_readers for balancer in world.balancers),
+            sum(balancer.num_moved_away for balancer in world.balancers),
+            world.takeovers.num_checked_parts,
         )
 
 
@@ -128,7 +148,7 @@ class Scenario:
     def __init__(self, world):
         self._world, self._random, self._scheduler = world, world.random, world.scheduler
         self._is_over = False
-        self._busy = {}
+        self._busy, self._ranks = {}, {}
         # Each is written only once, so no later write can hide that it was lost, or that it came back.
         self._fresh_keys = {instance_id: [] for instance_id in SPECS}
         self._unused_keys = itertools.count(1000)
@@ -138,6 +158,8 @@ class Scenario:
             self._pin: 1.5,
             self._write_by_uri: 3,
             self._read_by_uri: 2,
+            self._put_by_ranks: 3,
+            self._get_by_ranks: 3,
         }
         self._operations = {self._put: 8, self._get: 7, self._match: 2, self._remove: 3} | _some_of(self._random, rare)
         self._faults = _some_of(
@@ -162,7 +184,7 @@ class Scenario:
         if world.config.disk_path:
             self._faults |= {self._restart_ray: 6, self._restart_without_witnesses: 8, self._slow_down_disks: 2}
 
-    def run(self, duration_s, num_drains=0):
+    def run(self, duration_s, num_drains=0, num_crowds=0):
         world, random = self._world, self._random
         for _ in range(random.randint(2, 4)):
             self._start_client()
@@ -170,6 +192,8 @@ class Scenario:
             self._after(random.uniform(0.2, duration_s - 1), _pick(random, self._faults))
         for _ in range(num_drains):
             self._after(random.uniform(0.3, duration_s - 0.5), self._drain)
+        for _ in range(num_crowds):
+            self._after(random.uniform(0, duration_s - 1.5) * random.random(), self._crowd)
         world.run_for(duration_s)
         self._is_over = True
         world.heal()
@@ -269,12 +293,78 @@ class Scenario:
         if uris:
             client.read_uri(self._random.choice(uris), located_s)
 
+    def _put_by_ranks(self, client, instance_id):
+        random = self._random
+        put = client.begin_put(instance_id, self._keys_to_write(instance_id), timeout_s=1.5)
+        if put.plan.num_wanted:
+            middle = len(put.keys) // 2
+            shares = [(0,), (1,)] if len(SPECS[instance_id]) > 1 else [(None, 0, middle), (None, middle)]
+            self._on_ranks(client, Client.write, [(put, *share) for share in shares])
+        if random.random() < 0.9:
+            client.finish_put(put)
+
+    def _get_by_ranks(self, client, instance_id, keys=None):
+        if (hits := client.find(instance_id, keys or self._chain())).keys:
+            shares = [(0,), (1,)] if len(SPECS[instance_id]) > 1 else [(None, 0), (None, len(hits.keys) // 2)]
+            self._on_ranks(client, Client.read, [(hits, *share) for share in shares])
+
+    def _on_ranks(self, client, call, shares):
+        """One rank is a thread beside the scheduler, and one a process on any host. Either may be late."""
+        world, random = self._world, self._random
+        host = random.choice([client.process.host, *(host.name for host in world.hosts if not host.reconnect)])
+        if host not in self._ranks or not self._ranks[host].process.is_alive:
+            self._ranks[host] = world.client(host, random.choice([0.3, 1.0]))
+        ended = []
+
+        def work(rank, share):
+            rank.process.sleep(random.choice([0.002, 0.002, 0.4]) * random.random())
+            ended.append(call(rank, *share))
+
+        for rank, share in zip([client, self._ranks[host]], shares, strict=True):
+            rank.process.spawn(partial(work, rank, share))
+        for pause_s in (0.01, 0.05, 0.3):
+            if len(ended) < len(shares):
+                client.process.sleep(pause_s)
+
+    def _crowd(self):
+        """The first node's engine fills its pool. Then those on all nodes read two chains again and again."""
+        world, random = self._world, self._random
+        instance_id = random.choice(list(SPECS))
+        keys = list(itertools.islice(self._unused_keys, 22))
+        self._fresh_keys[instance_id] += keys
+        filling, chains = keys[:16], [keys[16:19], random.choice([keys[19:], self._chain()])]
+
+        def work(client, index):
+            for start in () if index else range(0, len(filling), 4):
+                client.put(instance_id, filling[start : start + 4])
+            client.process.sleep(0.03)
+            client.put(instance_id, chains[1 - index % 2])
+            for _ in range(random.randint(3, 7)):
+                # Calls that find no leader cost the most to simulate, and the other clients make enough of them.
+                if self._is_over or client.caches[instance_id].counters.num_faults > 2:
+                    break
+                client.process.sleep(random.choice([0.02, 0.1]) * random.random())
+                chain = random.choice([chains[0], *chains])
+                if random.random() < 0.15:
+                    self._get_by_ranks(client, instance_id, chain)
+                elif client.get(instance_id, chain) < len(chain) and random.random() < 0.3:
+                    client.put(instance_id, chain)
+            del self._busy[client.process]
+
+        def remove(client, _):
+            client.remove(instance_id, random.choice([*chains, filling[:4]])[random.randrange(2) :])
+
+        self._aim_at_a_move(_MOVE_MESSAGES, {remove: 2, self._trim: 1, self._get_removed: 2, self._put: 1})
+        for index, host in enumerate(world.hosts):
+            if not host.reconnect:
+                client = world.client(host.name, 0.3)
+                self._busy[client.process] = client
+                client.process.spawn(partial(work, client, index))
+
     def _drain(self):
-        """A move takes milliseconds, so removals and faults are aimed at its messages."""
         world, random = self._world, self._random
         client, node_id = world.client(), random.choice(world.hosts).node_id
         self._busy[client.process] = client
-        kinds = [StartDrain, Copy, Copy, HashOpen, Copied, Copied, m.Commit, m.Committed]
 
         def work():
             client.drain(node_id, random.choice([0.01, 0.5, 3.0]))
@@ -282,17 +372,28 @@ class Scenario:
                 client.undrain(node_id)
             del self._busy[client.process]
 
+        self._aim_at_a_move([StartDrain, *_MOVE_MESSAGES], {self._remove: 4, self._trim: 1, self._get: 2})
+        client.process.spawn(work)
+
+    def _aim_at_a_move(self, kinds, operations):
+        """A move takes milliseconds, so removals and faults are aimed at its messages."""
+        world, random = self._world, self._random
+
         def remove(end):
             if not self._is_over:
-                operations = {self._remove: 4, self._trim: 1, self._get: 2}
                 self._start_hurried_client(random.choice([OUTSIDE, end.host]), operations)
                 end.delay(0.05 * random.random())
 
-        if random.random() < 0.6:
+        def break_off(end):
+            if not self._is_over:
+                self._after(0, partial(end.reset, lose=True))
+
+        if random.random() < 0.5:
             self._strike_at_message(kinds)
         if random.random() < 0.6:
             world.at_next(random.choice(kinds), remove)
-        client.process.spawn(work)
+        if random.random() < 0.25:
+            world.at_next(HashOpen, break_off)
 
     # Faults.
 

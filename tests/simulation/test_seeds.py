@@ -1,17 +1,22 @@
 """A quick range of seeds, and proof that the seeds can fail: each safeguard is taken out in turn."""
 
+import copy
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from kvcluster._client.transfer import pool_read, pool_write
+from kvcluster._index.moves import LOCATION
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
 from kvcluster._manager.index import Index
+from kvcluster._manager.placement.balancer import Balancer
+from kvcluster._manager.pools.connections import PoolConnections
 from kvcluster._manager.pools.mirror import Mirror
 from kvcluster._manager.serving.open_writes import OpenWrites
 from kvcluster._manager.serving.removals import Removals
@@ -19,6 +24,7 @@ from kvcluster._pool.feed import Feeds
 from kvcluster._pool.memory.changes import Changes
 from kvcluster._pool.memory.directory import Directory
 from kvcluster._pool.pool import Pool
+from kvcluster._protocol.drain_messages import DAMAGED
 from tests.simulation.scenario import run_seed
 from tests.simulation.scheduler import ViolationError
 
@@ -36,7 +42,9 @@ def test_seeds_keep_the_promises(first):
             error.add_note(f"`scripts/simulate {seed}` replays this")
             raise
     assert sum(outcome.num_verified_reads for outcome in outcomes) > 10 * _SEEDS_PER_TEST
-    assert sum(outcome.num_moved_parts for outcome in outcomes) > 0
+    assert sum(outcome.num_copied_parts for outcome in outcomes) > _SEEDS_PER_TEST
+    assert sum(outcome.num_blocks_copied_to_readers for outcome in outcomes) > _SEEDS_PER_TEST
+    assert sum(outcome.num_blocks_moved_away for outcome in outcomes) > 0
     assert sum(outcome.num_parts_taken_over for outcome in outcomes) > _SEEDS_PER_TEST
     assert sum(outcome.num_durable_keys for outcome in outcomes) > _SEEDS_PER_TEST
 
@@ -96,6 +104,50 @@ def without_missed_removals_at_a_takeover(patch):
     patch.setattr(Removals, "apply_missed", lambda *_: iter(()))
 
 
+def without_removing_copies(patch):
+    drop_keys = Index.drop_keys
+
+    def drop_all_but_copies(index, instance, keys):
+        parts = index.table.parts
+        for key, block in zip(keys, index.find(instance, keys).tolist(), strict=True):
+            listed = parts[list(index.parts_of(block))]
+            if listed["is_spare"].any():
+                own = listed["generation"][~listed["is_spare"]]
+                index.drop_locations(np.array([(generation, block) for generation in own], LOCATION))
+            else:
+                drop_keys(index, instance, np.array([key]))
+
+    patch.setattr(Index, "drop_keys", drop_all_but_copies)
+
+
+def without_storing_what_moves_away(patch):
+    move_away = Balancer._move_away
+
+    def commit_nothing(_, rows):
+        yield None
+        return rows[:0]
+
+    def move_unstored(balancer, *arguments):
+        careless, pools = copy.copy(balancer), balancer._pools
+        careless._pools = SimpleNamespace(
+            by_number=pools.by_number, flush=pools.flush, copy=pools.copy, commit=commit_nothing
+        )
+        return move_away(careless, *arguments)
+
+    patch.setattr(Balancer, "_move_away", move_unstored)
+
+
+def without_keeping_the_original_of_a_failed_move(patch):
+    copy_parts = PoolConnections.copy
+
+    def blame_the_original(pools, *arguments):
+        reply = yield from copy_parts(pools, *arguments)
+        reply.outcomes = bytearray(outcome or DAMAGED for outcome in bytes(reply.outcomes))
+        return reply
+
+    patch.setattr(PoolConnections, "copy", blame_the_original)
+
+
 def without_checksums(patch):
     for module in (pool_read, pool_write):
         for name in ("copy_parts", "hash_parts"):
@@ -138,6 +190,9 @@ def without_the_writes_timeout(patch):
         (without_the_rest_of_the_ring, {2, 3}),
         (without_keeping_unknown_instances, {2}),
         (without_missed_removals_at_a_takeover, {3}),
+        (without_removing_copies, {3}),
+        (without_storing_what_moves_away, {2, 5}),
+        (without_keeping_the_original_of_a_failed_move, {2}),
         (without_fencing, {4}),
         (without_the_lease, {3, 4}),
         (without_the_writes_timeout, {5}),

@@ -129,7 +129,7 @@ class End:
     def reset(self, lose):
         """This end sees the connection break at once. What it has sent is lost, or else may still arrive."""
         self._scheduler.log(self.process.name, "*** sees a connection break")
-        if lose:
+        if lose and not self.is_closed:
             self._in_flight.clear()
         self.close()
         self.inbox.append(Signal.CLOSED)

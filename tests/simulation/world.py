@@ -34,7 +34,11 @@ from kvcluster._core.announcements import (
 from kvcluster._core.records import ROW, STORED
 from kvcluster._core.run import Node, Run
 from kvcluster._manager.manager import Manager
+from kvcluster._manager.placement.balancer import Balancer
+from kvcluster._manager.pools.mirror import Mirror
+from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._pool import service as pool_service
+from kvcluster._pool.memory import adoption
 from kvcluster._tair.leader.plugin import shared_files
 from tests.simulation.client import Client
 from tests.simulation.disks import Disks, saved_state
@@ -68,12 +72,14 @@ class Host:
     is_pool_late: bool = False
     # Whether its last pool ended with every finished write on disk.
     has_saved_all: bool = False
+    # In place of the cluster's setting.
+    memory_bytes: int | None = None
 
 
 class World:
     """Pool i runs on host i, and so does manager i if there is such a host. Use it as a context manager."""
 
-    def __init__(self, seed=0, num_hosts=2, inline_bytes=300, write_log=None, **settings):
+    def __init__(self, seed=0, num_hosts=2, inline_bytes=300, write_log=None, first_pool_bytes=None, **settings):
         self.scheduler = Scheduler(seed, write_log)
         self.random, self.run_for = self.scheduler.random, self.scheduler.run_for
         self.wires, self.history = Wires(self.scheduler), History(self.scheduler)
@@ -89,7 +95,10 @@ class World:
         self._folder = Path(tempfile.mkdtemp(prefix="simulation-", dir="/dev/shm"))
         self._settings = {"memory_bytes": 1 << 18, "max_blocks": 4096, "policy": "lru"} | settings
         self.hosts = [Host(f"host-{i}", self._folder / str(i), f"node-{i}") for i in range(num_hosts)]
+        self.hosts[0].memory_bytes = first_pool_bytes
         self.config = self._config_on(self.hosts[0])
+        # Of every term so far.
+        self.balancers = []
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -203,7 +212,9 @@ class World:
         (host.folder / "shm").mkdir(parents=True, exist_ok=True)
 
         def start():
-            service = pool_service.PoolService(run, store, Node(host.node_id, host.name), run.config.memory_bytes)
+            service = pool_service.PoolService(
+                run, store, Node(host.node_id, host.name), host.memory_bytes or run.config.memory_bytes
+            )
             host.pool_id, host.has_saved_all = service.pool_id, False
             process.on_exit.append(lambda: self._note_saved(host, service))
             process.on_exit.append(service.abandon)
@@ -357,15 +368,41 @@ class World:
         patch.setattr(secrets, "token_hex", lambda num_bytes: random.randbytes(num_bytes).hex())
         patch.setattr(secrets, "randbelow", random.randrange)
         patch.setattr(pool_service, "SocketReactor", lambda *_: FakeReactor(self.wires, scheduler.current))
+        patch.setattr(adoption, "memory_room", lambda: None)
         patch.setattr(pool_write, "INLINE_BYTES", self._inline_bytes)
         for module in (pool_read, pool_write):
             patch.setattr(module, "copy_parts", self._interruptible(module.copy_parts))
         patch.setattr(arenas, "map_arena", self._only_on_own_host(arenas.map_arena))
+        patch.setattr(Balancer, "__init__", self._listing_balancers(Balancer.__init__))
+        patch.setattr(Recorder, "evicted", self._noting_evictions(Recorder.evicted))
+        patch.setattr(Mirror, "take_unlisted", self._noting_overflow(Mirror.take_unlisted))
         self.disks.patch(patch)
         self.takeovers.patch(patch)
         logger = logging.getLogger("kvcluster")
         patch.setattr(logger, "propagate", False)
         patch.setattr(logger, "handlers", [_LogHandler(scheduler)])
+
+    def _listing_balancers(self, construct):
+        return lambda balancer, *arguments: self.balancers.append(balancer) or construct(balancer, *arguments)
+
+    def _noting_evictions(self, record):
+        def note(recorder, instance, keys):
+            self.scheduler.log(self.scheduler.current.name, f"evicts {keys.tolist()} of registration {instance.uid}")
+            self.history.note_evicted(instance.uid, keys.tolist())
+            record(recorder, instance, keys)
+
+        return note
+
+    def _noting_overflow(self, take_unlisted):
+        """What a returning pool brings to a full index counts as evicted."""
+
+        def note(mirror):
+            if mirror._index.num_parts >= self.config.max_blocks:
+                for uid, key in mirror.unlisted[["instance_uid", "key"]].tolist():
+                    self.history.note_evicted(uid, [key])
+            return take_unlisted(mirror)
+
+        return note
 
     def _interruptible(self, copy_parts):
         def copy(rows, uid, source, target, **options):
