@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from kvcluster._core.kernels import bind, madvise
 from kvcluster._core.limits import MAX_POOLS
-from kvcluster._core.records import ENTRY, HAS_PREVIOUS, NO_POOL, ROW
+from kvcluster._core.records import ENTRY, NO_POOL, ROW
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index import admission, following, loading, moves, placement, queries, removal, room, tree, writes
+from kvcluster._index import admission, allocation, following, loading, moves, queries, removal, room, tree, writes
 from kvcluster._index.eviction.policy import Policy
 from kvcluster._index.removal import EVERY_PART, PartFilter
 from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
-from kvcluster._index.write_rules import NEEDS_EACH_SPEC
 from kvcluster._manager.catalog import Catalog, ListedInstance
 
 NONE_AVOIDED = np.zeros(MAX_POOLS, np.bool_)
@@ -74,26 +73,21 @@ class Index:
         self.arrays = room.IndexArrays(self.table, self.policy.arrays, self.catalog.quota_of_queue)
         self._on_freed: Callable[[Records], None] = lambda rows: None
         self._on_evicted: Callable[[ListedInstance, Int64Array], None] = lambda instance, keys: None
-        # The sum of the pools' limits, and the largest.
-        self.capacity_bytes = self._largest_limit_bytes = 0
+        # The sum of the pools' limits.
+        self.capacity_bytes = 0
         # A part that moves gets a new generation, and so could escape a sweep that is under way.
         self.num_sweeps = 0
-        self._has_held_back = self._has_huge_pages = False
+        self.has_held_back = self._has_huge_pages = False
         # A follower may hear of a write before its victims, and learns that a part is spare only by listing it.
         self._slack_parts = min(_MAX_SLACK_PARTS, max_parts // 64)
         self._tree, totals = self.table.tree, self.table.totals
         totals["is_following"] = 1
         # The kernels that look-ups and writes wait for.
         self._locate, self.match = bind(queries.locate, self.table), bind(queries.match, self._tree)
-        self._begin, self._place = bind(writes.begin, self.table), bind(placement.place, self.arrays)
-        self._count_fitting = bind(admission.count_fitting, self.arrays)
-        self._serve, self._drop_parts = bind(writes.serve, self.table), bind(removal.drop, self.table)
-        self._delete_blocks, self.note_uses = bind(tree.delete, self._tree), self.policy.on_lookup
+        self._allocate, self._serve = bind(allocation.allocate_slice, self.arrays), bind(writes.serve, self.table)
+        self._discard, self.note_uses = bind(allocation.discard, self.arrays), self.policy.on_lookup
         self._used_bytes, self._num_parts = self.table.usage["used_bytes"], totals["num_parts"]
         self._num_freed, self._num_victims = totals["num_freed"], totals["num_victims"]
-        self._template = np.zeros(1, ENTRY)
-        names = "generation", "instance_uid", "created_us", "previous_key", "flags"
-        self._template_fields = tuple(self._template[name] for name in names)
 
     def begin_term(
         self,
@@ -133,42 +127,13 @@ class Index:
         self, instance: ListedInstance, request: WriteRequest, wall_s: float, earlier: Slice = NO_SLICE
     ) -> Slice:
         """List and place the parts of one slice of a write, evicting as needed. They are held until `serve`."""
-        keys, spec_sets, set_of_key, skip_rule, writer_pool, takes_any_prefix, avoided = request
         _, _, start, _, room_bytes, last_key = earlier
-        generation, uid, created_us, previous_key, flags = self._template_fields
-        generation[0], uid[0], created_us[0] = self.next_generation, instance.uid, int(wall_s * 1e6)
-        previous_key[0], flags[0] = (0, 0) if last_key is None else (last_key, HAS_PREVIOUS)
-        queue = instance.group.queue
-        chain, rows, entries, part_ids = self._begin(
-            instance.number, queue, keys, start, spec_sets, set_of_key, skip_rule, self._template, writer_pool
+        rows, entries, stop, num_unplaced, room_bytes, self.next_generation = self._allocate(
+            *(instance.number, instance.uid, instance.group.queue, instance.block_bytes, self.max_parts),
+            *(self.next_generation, wall_s, *request, start, room_bytes, last_key is not None, last_key or 0),
         )
-        self.next_generation += len(chain)
-        self.policy.on_write(chain)
-        # A block is of use to a `Cache` only with every spec.
-        whole_bytes = sum(instance.spec_bytes) if skip_rule == NEEDS_EACH_SPEC else 0
-        num_rows, room_left = self._count_fitting(queue, avoided, chain, start, rows, whole_bytes, room_bytes)
-        if num_rows > self.max_parts:
-            num_rows = int(rows["position"].searchsorted(rows["position"][self.max_parts]))
-        stop, unplaced, outcome = start + len(chain), 0, placement.PLACED
-        if num_rows < len(rows):
-            num_rows = num_rows if takes_any_prefix else 0
-            unplaced = _num_blocks(rows[num_rows:])
-            self.drop_generations(instance, rows[num_rows:])
-            rows, entries = rows[:num_rows], entries[:num_rows]
-        if num_rows:
-            whole_bytes = whole_bytes if whole_bytes <= self._largest_limit_bytes else 0
-            num_rows, outcome = self._place(
-                queue, avoided, writer_pool, chain, start, rows, entries, part_ids, whole_bytes, self.max_parts
-            )
-            self.report_departures()
-        if outcome != placement.PLACED:
-            left, rows, entries = rows[num_rows:], rows[:num_rows], entries[:num_rows]
-            self.drop_generations(instance, left)
-            if outcome == placement.INTERRUPTED:
-                stop, unplaced, room_left = int(left["position"][0]), 0, -1
-            else:
-                unplaced += _num_blocks(left)
-        return Slice(rows, entries, stop, unplaced, room_left, int(rows["key"][-1]) if num_rows else last_key)
+        self.report_departures()
+        return Slice(rows, entries, stop, num_unplaced, room_bytes, int(rows["key"][-1]) if len(rows) else last_key)
 
     def room_for(self, queue: int, avoided: BoolArray, held_bytes: int = 0) -> int:
         """The most bytes that a write's blocks could have, by evicting. So much of them is held already."""
@@ -209,17 +174,19 @@ class Index:
         """Pass on the victims and the freed parts that kernels have listed."""
         if num_victims := int(self._num_victims[0]):
             self._num_victims[0] = 0
-            victims = self.table.victims[:num_victims]
-            keys, owners = victims["key"], set(victims["owner"].tolist())
-            for owner in sorted(owners):
-                queue, number = divmod(owner, 1 << 16)
-                own_keys = keys if len(owners) == 1 else keys[victims["owner"] == owner]
-                self.catalog.num_evicted[queue] += len(own_keys)
-                if instance := self.catalog.by_number.get(number):
-                    self._on_evicted(instance, own_keys.copy())
+            self.report_victims(self.table.victims[:num_victims])
         if num_freed := int(self._num_freed[0]):
             self._num_freed[0] = 0
-            self._on_freed(self.table.freed[:num_freed].copy())
+            self._on_freed(np.frombuffer(bytearray(self.table.freed[:num_freed].view(np.uint8).data), ROW))
+
+    def report_victims(self, victims: Records) -> None:
+        keys, owners = victims["key"], set(victims["owner"].tolist())
+        for owner in sorted(owners):
+            queue, number = divmod(owner, 1 << 16)
+            own_keys = keys if len(owners) == 1 else keys[victims["owner"] == owner]
+            self.catalog.num_evicted[queue] += len(own_keys)
+            if instance := self.catalog.by_number.get(number):
+                self._on_evicted(instance, own_keys.copy())
 
     def reclaim(self) -> Iterator[None]:
         """Bring each group within its quota, a slice at a time."""
@@ -232,7 +199,7 @@ class Index:
     def serve(self, instance: ListedInstance, rows: Records) -> None:
         served = self._serve(instance.number, rows)
         self.policy.on_release(served)
-        if self._has_held_back:
+        if self.has_held_back:
             # A block that has been written again in full no longer needs its older copy.
             is_whole = self._tree.blocks["num_serving_specs"][served] == instance.num_specs
             self._drop(served[is_whole], _ANY_GENERATION, _HELD_BACK_PARTS)
@@ -287,11 +254,7 @@ class Index:
         self.catalog.release(instance)
 
     def _drop(self, blocks: Int32Array, generations: Int64Array, only: PartFilter, are_evicted: bool = False) -> int:
-        num_dropped, emptied = self._drop_parts(blocks, generations, only)
-        if num_dropped:
-            self.policy.forget(emptied, are_evicted)
-            self._delete_blocks(emptied)
-            self.policy.on_release(blocks[self._tree.blocks["num_bytes"][blocks] > 0])
+        if num_dropped := self._discard(blocks, generations, only, are_evicted):
             self.report_departures()
         return num_dropped
 
@@ -332,7 +295,7 @@ class Index:
         Those of a generation below `first_served` are held back for the life of this index. The blocks that come to
         life go to the eviction policy, or else to `on_new`, which must pass them on before a term begins.
         """
-        self._has_held_back |= first_served > 0
+        self.has_held_back |= first_served > 0
         numbers = self.catalog.numbers_of(entries)
         taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
         taken[max(0, self.max_parts + self._slack_parts - self.num_parts) :] = False
@@ -362,7 +325,6 @@ class Index:
         limits = self.table.pools["limit_bytes"]
         self.capacity_bytes += limit_bytes - int(limits[pool])
         limits[pool] = limit_bytes
-        self._largest_limit_bytes = int(limits.max())
 
     def close_pool(self, pool: int) -> Iterator[None]:
         """Drop all of a pool's parts, a slice at a time. Then its number can be used again."""
@@ -370,7 +332,3 @@ class Index:
         yield from self.sweep(PartFilter(pool=pool))
         while not removal.discard_slots(self.table, pool, _SLOTS_PER_SLICE):
             yield
-
-
-def _num_blocks(rows: Records) -> int:
-    return int(np.count_nonzero(np.diff(rows["position"], prepend=-1)))

@@ -32,7 +32,9 @@ from kvcluster._manager.serving.teams import Teams
 from kvcluster._manager.serving.writes import Writes
 from kvcluster._manager.standby.replica import Replica
 from kvcluster._manager.standby.standbys import Standbys
-from kvcluster._manager.step.step import LookupStep
+from kvcluster._manager.step.puts import MAX_CALLS
+from kvcluster._manager.step.replay import Replay
+from kvcluster._manager.step.step import LeaderStep
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.outbox import Outbox
 from kvcluster._manager.telemetry.recorder import Recorder
@@ -82,13 +84,14 @@ class Term:
         )
         self._drains = Drains(election, index, pools, tasks, forget_after_s)
 
-        self._step = LookupStep(index, pools, recorder, reactor, epoch)
-        self._lookups = Lookups(index, pools, replies, recorder, self._step.learn)
-        self._open_writes = OpenWrites(index, pools, replies, recorder, tasks)
-        self.balancer = Balancer(index, pools, lease, tasks)
-        writes = Writes(index, pools, self._open_writes, replies, tasks)
-        self._pins = pins = Pins(index, store, pools, tasks)
         self.teams = Teams(index.catalog, store, pools, recorder, random, run.secret)
+        self._open_writes = open_writes = OpenWrites(index, pools, replies, recorder, tasks)
+        writes = Writes(index, pools, open_writes, replies, tasks, lambda instance: self._step.learn(instance))
+        replay = Replay(index, open_writes, recorder, self.teams.confine, writes.start_put)
+        self._step: LeaderStep = LeaderStep(index, pools, open_writes.ids, recorder, reactor, epoch, replay)
+        self._lookups = Lookups(index, pools, replies, recorder, self._step.learn)
+        self.balancer = Balancer(index, pools, lease, tasks)
+        self._pins = pins = Pins(index, store, pools, tasks)
         self.standbys = standbys = Standbys(index, pools, now_s)
         self._handover = Handover(election, tasks, self._open_writes.__len__, lambda: index.num_parts, standbys.is_warm)
 
@@ -162,10 +165,18 @@ class Term:
         return "" if self._election.lease.is_valid() else "the leader cannot confirm that it still leads"
 
     def open_step(self) -> Step | None:
-        """The step bypasses `on_request`, so it is closed whenever that does more for a query than to answer it."""
+        """The step bypasses `on_request`, so it is closed whenever that does more for a request than to answer it."""
         if self.not_ready_reason() or self.membership.stale_numbers:
             return None
-        return self._step.open(self._election.lease.end_s)
+        restoration = self._election.store.state.restoration
+        takes_puts = not (
+            self._handover.holds_back_writes
+            or (restoration is not None and restoration.unwritten_uids)
+            or self.index.has_held_back
+            or self.pools.has_unsent_frees
+        )
+        puts_until_s = self._open_writes.admits_until_s(2 * MAX_CALLS) if takes_puts else 0.0
+        return self._step.open(self._election.lease.end_s, puts_until_s)
 
     def on_request(self, channel: Channel, request: m.Message, claim: bytes | None = None) -> None:
         """Answer a client. `claim` identifies the group secret that it used, and is None for the admin secret."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hmac
+import itertools
 import logging
 import math
 import select
@@ -18,6 +19,7 @@ from kvcluster._core.group_secrets import ADMIN_CLAIM
 from kvcluster._core.limits import MAX_FRAME_BYTES
 from kvcluster._net.interfaces import Handler, Spans
 from kvcluster._net.sockets import send_all, transfer
+from kvcluster._net.step_sockets import MAX_DESCRIPTORS
 from kvcluster._protocol import handshake
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.feed_messages import Fetch, Uses
@@ -32,6 +34,7 @@ _PERIODIC = frozenset((m.Heartbeat, m.PoolUsage, m.FindLeader, m.LeaderInfo, m.T
 # What one connection gets of the thread before the others have their turn.
 _TURN_S = 500e-6
 _TURN_BYTES = 1 << 20
+_serial_numbers = itertools.count(1)
 _log = logging.getLogger(__name__)
 
 
@@ -50,7 +53,7 @@ class _Loop(Protocol):
 
     def forget(self, channel: "SocketChannel") -> None: ...
 
-    def set_idle(self, descriptor: int, is_idle: bool, claim: bytes) -> None: ...
+    def set_idle(self, descriptor: int, is_idle: bool, ready_handle: int, claim: bytes) -> None: ...
 
 
 class SocketChannel:
@@ -58,14 +61,15 @@ class SocketChannel:
 
     def __init__(self, loop: _Loop, sock: socket.socket) -> None:
         self.socket = sock
+        self.handle = next(_serial_numbers) * MAX_DESCRIPTORS + sock.fileno() % MAX_DESCRIPTORS
         self.backlog_bytes = 0
         self.handshake_deadline_s = time.monotonic() + handshake.TIMEOUT_S
         self._loop = loop
         self._parser = FrameParser()
         self._backlog: deque[bytes | memoryview] = deque()
         self._is_streaming = self._is_closed = self._is_interrupted = False
-        # Whether frames have arrived that wait for its next turn, and whether the loop has been told that it is idle.
-        self._has_more = self._is_idle = False
+        # Whether frames have arrived that wait for its next turn, and what the loop has last been told of it.
+        self._has_more = self._is_idle = self._is_ready = False
         # Until the handshake is over: how many bytes it waits for, and what takes them.
         self._awaited: tuple[int, Callable[[bytes], None]] | None = (handshake.HELLO.size, self._on_hello)
         self._early_bytes = b""
@@ -183,12 +187,12 @@ class SocketChannel:
             return None
 
     def _tell_if_idle(self) -> None:
-        """A step may read and write the socket of a peer that has dialled, while the channel has nothing under way."""
-        is_busy = self._hello or self._awaited or self._parser.pending or self._backlog or self._is_streaming
-        is_idle = not (is_busy or self._is_closed)
-        if is_idle is not self._is_idle:
-            self._is_idle = is_idle
-            self._loop.set_idle(self.socket.fileno(), is_idle, self._claim or ADMIN_CLAIM)
+        """A step may send while nothing else is being sent, and read from a peer that has dialled between frames."""
+        is_ready = not (self._awaited or self._backlog or self._is_streaming or self._is_closed)
+        is_idle = is_ready and not (self._hello or self._parser.pending)
+        if is_idle is not self._is_idle or is_ready is not self._is_ready:
+            self._is_idle, self._is_ready = is_idle, is_ready
+            self._loop.set_idle(self.socket.fileno(), is_idle, is_ready * self.handle, self._claim or ADMIN_CLAIM)
 
     def _watch(self, events: int) -> None:
         if not events:

@@ -1,6 +1,6 @@
 """The I/O that managers, pools and clients are given. Sockets implement it, and so does the simulation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar, runtime_checkable
 
 from kvcluster._core.types import Int64Array
@@ -14,7 +14,10 @@ Spans = Int64Array
 
 
 class Channel(Protocol):
-    """A server's end of a connection. Messages arrive in order or not at all, and no method blocks or fails."""
+    """A server's end of a connection. Messages arrive in order or not at all, and no method blocks or fails.
+
+    One with a socket also has a `handle`, by which a step can send on it: see `StepSockets.ready_handles`.
+    """
 
     @property
     def backlog_bytes(self) -> int:
@@ -55,11 +58,14 @@ class Handler(Protocol):
 class Step(Protocol):
     """Compiled code that answers a handler's most frequent requests. It leaves any other frame to the handler."""
 
-    def serve(self, sockets: StepSockets, timeout_s: float) -> int:
-        """Wait and answer until the time is up or Python has work. Returns how many events it has left."""
+    def serve(self, sockets: StepSockets, timeout_s: float, channels: Mapping[int, Channel]) -> int:
+        """Wait and answer until the time is up or Python has work. Returns how many events it has left.
 
-    def answer(self, frame: bytes, claim: bytes) -> bytes | None:
-        """The reply's frame, if there is one. This is the same step, for a reactor without sockets."""
+        `channels` goes by descriptor.
+        """
+
+    def answer(self, channel: Channel, frame: bytes, claim: bytes) -> bool:
+        """Returns whether it took the frame. This is the same step, for a reactor without sockets."""
 
 
 @runtime_checkable

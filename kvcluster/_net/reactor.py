@@ -65,10 +65,7 @@ class SocketReactor:
         self._channels: dict[int, SocketChannel] = {}
         self._unfinished: deque[SocketChannel] = deque()
         self._step_sockets = new_step_sockets(self.epoll.fileno())
-        self._step_received, self._unsent_stop = (
-            self._step_sockets.received.data,
-            self._step_sockets.loop["unsent_stop"],
-        )
+        self._step_received, self._num_unsent = self._step_sockets.received.data, self._step_sockets.loop["num_unsent"]
         self._callbacks: deque[Callable[[], None]] = deque()
         self._is_accepting = True
         self._is_stopping = False
@@ -138,9 +135,10 @@ class SocketReactor:
     def resume_soon(self, channel: SocketChannel) -> None:
         self._unfinished.append(channel)
 
-    def set_idle(self, descriptor: int, is_idle: bool, claim: bytes) -> None:
+    def set_idle(self, descriptor: int, is_idle: bool, ready_handle: int, claim: bytes) -> None:
         if descriptor < MAX_DESCRIPTORS:
             self._step_sockets.is_idle[descriptor] = is_idle
+            self._step_sockets.ready_handles[descriptor] = ready_handle
             self._step_sockets.claims[descriptor] = np.frombuffer(claim, np.int64)
 
     def forget(self, channel: SocketChannel) -> None:
@@ -191,12 +189,12 @@ class SocketReactor:
     def _run_step(self, step: Step, timeout_s: float, events: deque[_Event]) -> None:
         """Adds the events that the step has left."""
         sockets = self._step_sockets
-        num_left = step.serve(sockets, timeout_s)
+        num_left = step.serve(sockets, timeout_s, self._channels)
         for descriptor, event, start, stop in sockets.left[:num_left].tolist():
             self._take_event(descriptor, event, self._step_received[start:stop] if stop else None, events)
-        if self._unsent_stop[0]:
-            descriptor, start, stop = sockets.loop[["descriptor", "unsent_start", "unsent_stop"]].item()
-            self._channels[descriptor].send_piece(sockets.reply[start:stop].tobytes())
+        if num_unsent := self._num_unsent[0]:
+            for descriptor, start, stop in sockets.unsent[:num_unsent].tolist():
+                self._channels[descriptor].send_piece(sockets.reply[start:stop].tobytes())
 
     def _take_event(self, descriptor: int, event: int, received: memoryview | None, events: deque[_Event]) -> None:
         """Find the channel at once. By its turn it may be closed, and its descriptor be another socket's."""

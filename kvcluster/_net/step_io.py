@@ -1,4 +1,4 @@
-"""The socket calls of a compiled step. Its kernel calls `begin`, and then `reply` or `leave` for each `next_frame`.
+"""The socket calls of a compiled step. Its kernel calls `begin`, and then `send` or `leave` for each `next_frame`.
 
 A request that the step answers runs no Python, which after a sleep would take longer than all the rest.
 """
@@ -73,7 +73,7 @@ def _wait(sockets: StepSockets) -> None:
 @subroutine
 def begin(sockets: StepSockets, timeout_s: float) -> None:
     loop = sockets.loop[0]
-    loop.num_left = loop.num_left_bytes = loop.unsent_stop = 0
+    loop.num_left = loop.num_left_bytes = loop.num_unsent = 0
     loop.until_s = now_s(sockets) + timeout_s
     _wait(sockets)
 
@@ -105,13 +105,13 @@ def next_frame(sockets: StepSockets, may_wait: bool) -> tuple[int, int]:
     loop = sockets.loop[0]
     while loop.num_events:
         if loop.num_seen == loop.num_events:
-            if not may_wait or loop.num_left or loop.unsent_stop or now_s(sockets) >= loop.until_s:
+            if not may_wait or loop.num_left or loop.num_unsent or now_s(sockets) >= loop.until_s:
                 break
             _wait(sockets)
             continue
         descriptor, event = _event(sockets, loop.num_seen)
         loop.num_seen += 1
-        if event == _READABLE and descriptor < MAX_DESCRIPTORS and sockets.is_idle[descriptor] and not loop.unsent_stop:
+        if event == _READABLE and descriptor < MAX_DESCRIPTORS and sockets.is_idle[descriptor] and not loop.num_unsent:
             free = sockets.received[loop.num_left_bytes :]
             # Python reads again after an error or the end, and deals with it.
             num_bytes = _recv(descriptor, free.ctypes.data, MAX_REQUEST_BYTES, 0)
@@ -124,9 +124,11 @@ def next_frame(sockets: StepSockets, may_wait: bool) -> tuple[int, int]:
 
 
 @subroutine
-def reply(sockets: StepSockets, num_bytes: int) -> None:
-    """Send the start of `sockets.reply`. Python sends whatever the network does not take at once."""
+def send(sockets: StepSockets, descriptor: int, start: int, stop: int) -> None:
+    """Send this range of `sockets.reply`. Python sends whatever the network does not take at once."""
     loop = sockets.loop[0]
-    num_sent = max(0, _send(loop.descriptor, sockets.reply.ctypes.data, num_bytes, _NO_SIGNAL))
-    if num_sent < num_bytes:
-        loop.unsent_start, loop.unsent_stop = num_sent, num_bytes
+    start += max(0, _send(descriptor, sockets.reply[start:].ctypes.data, stop - start, _NO_SIGNAL))
+    if start < stop:
+        unsent = sockets.unsent[loop.num_unsent]
+        unsent.descriptor, unsent.start, unsent.stop = descriptor, start, stop
+        loop.num_unsent += 1

@@ -1,8 +1,12 @@
 """What a manager sends to the publisher. A record holds bytes that the leader already had, and stands by itself."""
 
+from collections.abc import Iterator
+
 import msgspec
+from msgspec.structs import replace
 
 from kvcluster._metrics.tally import Sample
+from kvcluster._protocol.query_rows import QUERY_ROW
 
 
 class Source(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -17,17 +21,6 @@ class Source(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
     wall_s: float
     epoch: int
-
-
-class Queries(Record):
-    """Queries that followed each other, each an event. `rows` are `QUERY_ROW`s, which explains `keys` and `extras`."""
-
-    sources: list[Source]
-    # For each source: the names of its specs, if any of its queries names some.
-    spec_names: list[list[str]]
-    rows: bytes
-    keys: bytes
-    extras: bytes
 
 
 class WriteStarted(Record):
@@ -56,6 +49,19 @@ class WriteEnded(Record):
 class Evicted(Record):
     source: Source
     keys: bytes
+
+
+class Queries(Record):
+    """Queries that followed each other, each an event. `rows` are `QUERY_ROW`s, which explains `keys` and `extras`."""
+
+    sources: list[Source]
+    # For each source: the names of its specs, if any of its queries names some.
+    spec_names: list[list[str]]
+    rows: bytes
+    keys: bytes
+    extras: bytes
+    # The records that came in between, each with the number of queries before it. `decode_batch` takes them out.
+    others: list[tuple[int, WriteStarted | WriteEnded | Evicted]] = []
 
 
 class Removed(Record):
@@ -98,4 +104,24 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     claims: list[bytes] | None = None
 
 
-decode_batch = msgspec.msgpack.Decoder(Batch).decode
+_decoder = msgspec.msgpack.Decoder(Batch)
+
+
+def decode_batch(data: bytes) -> Batch:
+    batch = _decoder.decode(data)
+    batch.records = [each for record in batch.records for each in _in_order(record)]
+    return batch
+
+
+def _in_order(record: AnyRecord) -> Iterator[AnyRecord]:
+    if not isinstance(record, Queries) or not record.others:
+        yield record
+        return
+    start = 0
+    for num_queries, other in record.others:
+        if (stop := num_queries * QUERY_ROW.itemsize) > start:
+            yield replace(record, rows=record.rows[start:stop], others=[])
+            start = stop
+        yield other
+    if start < len(record.rows):
+        yield replace(record, rows=record.rows[start:], others=[])

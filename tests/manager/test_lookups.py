@@ -53,8 +53,7 @@ class Leader(Rig):
 
     def step(self, frame, claim=ADMIN_CLAIM):
         step = self.manager.open_step()
-        reply = step and step.answer(frame, claim)
-        return reply and FrameParser().feed(reply)[0]
+        return client.replies.popleft() if step and step.answer(client := Client(), frame, claim) else None
 
     def look_up(self, query, claim=ADMIN_CLAIM):
         if self.uses_step and (reply := self.step(encode_frame(query), claim)):
@@ -110,8 +109,10 @@ def random_query(random, leader, query_types=(2,) * 9 + (0, 1, 3, 9)):
     )
 
 
-def test_the_step_reads_the_fields_that_a_query_has():
-    assert tuple(frames.FIELDS) == m.Query.__struct_fields__
+def test_the_step_reads_the_fields_that_its_requests_have():
+    assert tuple(frames.QUERY_FIELDS) == m.Query.__struct_fields__
+    assert tuple(frames.START_FIELDS) == m.StartPut.__struct_fields__
+    assert tuple(frames.FINISH_FIELDS) == m.FinishPut.__struct_fields__
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -163,7 +164,7 @@ def test_the_step_stops_answering_when_python_must(change):
     if change == "lease":
         step = leader.manager.open_step()
         leader.time_s += LEASE_S
-        assert step.answer(encode_frame(query), ADMIN_CLAIM) is None
+        assert not step.answer(Client(), encode_frame(query), ADMIN_CLAIM)
     elif change == "epoch":
         query.epoch -= 1
     elif change == "rotation":

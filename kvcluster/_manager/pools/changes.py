@@ -17,7 +17,7 @@ def divide(frees: list[Records], rows: Records | None, entries: Records | None) 
     freed = frees[0] if len(frees) == 1 else np.frombuffer(bytearray().join([each.tobytes() for each in frees]), ROW)
     if rows is None or entries is None:
         rows, entries = _NO_ROWS, _NO_ENTRIES
-    freed, granted, shares = _sort_by_pool(*map(np.ascontiguousarray, (freed, rows, entries)))
+    freed, granted, shares = sort_by_pool(*map(np.ascontiguousarray, (freed, rows, entries)))
     freed_bytes, granted_bytes, free_start, grant_start = freed.data, granted.data, 0, 0
     for pool, free_stop, grant_stop in shares.tolist():
         yield pool, freed_bytes[free_start:free_stop], granted_bytes[grant_start:grant_stop]
@@ -25,7 +25,7 @@ def divide(frees: list[Records], rows: Records | None, entries: Records | None) 
 
 
 @kernel
-def _sort_by_pool(freed: Records, rows: Records, entries: Records) -> tuple[Records, Records, Int64Array]:
+def sort_by_pool(freed: Records, rows: Records, entries: Records) -> tuple[Records, Records, Int64Array]:
     """The bytes of the frees and of the grants, and for each pool that has any: its number, and where both end."""
     num_pools = 0
     for each in (freed, rows):

@@ -236,6 +236,10 @@ class PoolConnections:
             num_unplaced=num_unplaced,
         )
 
+    @property
+    def has_unsent_frees(self) -> bool:
+        return bool(self._unsent_frees)
+
     def flush(self, rows: Records | None = None, entries: Records | None = None) -> None:
         """Send each pool the parts that have been freed, and then its share of these new ones."""
         if self._unsent_frees or rows is not None:

@@ -35,10 +35,12 @@ def allocate(
     wall_s: float,
     grant: Callable[[Records, Records], None],
     check: Callable[[], None],
+    first: Slice | None = None,
 ) -> Task[Allocation]:
     """`grant` gets the rows and entries of each slice but the last. After each pause, `check` may end it by raising.
 
-    A usual write is one slice, and never yields. One that fails or is refused is left with no part.
+    A usual write is one slice, and never yields. One that fails or is refused is left with no part. `first` is the
+    first slice of a short write, if it has that already.
     """
     keys, granted, last = request.keys, _Rows(), NO_SLICE
     if len(keys) * instance.num_specs > SLICE_PARTS:
@@ -47,11 +49,13 @@ def allocate(
             return Allocation(_NO_ROWS, len(keys), NO_SLICE)
         last = NO_SLICE._replace(room_bytes=max(0, room_bytes))
     try:
-        while (last := index.allocate(instance, request, wall_s, last)).stop < len(keys) and not last.num_unplaced:
+        last = first or index.allocate(instance, request, wall_s, last)
+        while last.stop < len(keys) and not last.num_unplaced:
             grant(last.rows, last.entries)
             granted.add(last.rows)
             yield None
             check()
+            last = index.allocate(instance, request, wall_s, last)
     except KVClusterError:
         yield from drop_rows(index, instance, granted.rows)
         raise

@@ -19,6 +19,7 @@ from kvcluster._manager.index import Index
 from kvcluster._manager.serving.allocation import drop_rows
 from kvcluster._manager.serving.backends import Backend, Backends
 from kvcluster._manager.serving.replies import Replies
+from kvcluster._manager.serving.write_ids import MAX_ID_CHARS, WriteIds
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._net.interfaces import Channel
@@ -56,10 +57,15 @@ class OpenWrites:
         # A copy of a start that arrives late must not open the write again.
         self._ended: OrderedDict[str, None] = OrderedDict()
         self._next_deadline_s = math.inf
-        self._done = m.Done()
+        self._done, self.ids = m.Done(), WriteIds()
 
     def __len__(self) -> int:
         return len(self._open) + len(self.starting)
+
+    def admits_until_s(self, num_writes: int) -> float:
+        """Until when `admit` would do nothing but let in this many writes whose ids are not among `ids`."""
+        has_room = not self.starting and len(self._open) + num_writes <= limits.MAX_OPEN_WRITES
+        return self._next_deadline_s if has_room else 0.0
 
     def admit(self, channel: Channel, request: m.StartPut | m.StartWrite, instance: ListedInstance) -> OpenWrite | None:
         """Returns the write whose start this repeats, or None if a new one may open. Raises otherwise."""
@@ -79,8 +85,8 @@ class OpenWrites:
             raise KVClusterError(f"the cluster is at its limit of {limits.MAX_OPEN_WRITES} open writes")
         if len(self.starting) >= _MAX_STARTING:
             raise KVClusterError(f"the leader is at its limit of {_MAX_STARTING} long writes that are starting")
-        if math.isnan(request.timeout_s) or not 0 < len(request.write_id) <= 64:
-            raise invalid_argument("a write needs a timeout, and an id of at most 64 characters")
+        if math.isnan(request.timeout_s) or not 0 < len(request.write_id) <= MAX_ID_CHARS:
+            raise invalid_argument(f"a write needs a timeout, and an id of at most {MAX_ID_CHARS} characters")
         self.expire()
         return None
 
@@ -96,15 +102,33 @@ class OpenWrites:
         rows = rows if len(rows) else _NO_ROWS
         timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
         write = OpenWrite(instance, rows, self._now_s() + timeout_s, self._backends.by_number, owner, grant)
-        self._recorder.write_started(instance, request, rows, num_unplaced)
-        if len(rows):
+        self._list(request, write, num_unplaced)
+        if len(rows) or owner is None:
+            self.ids.count(request.write_id, 1)
+        return write
+
+    def _list(self, request: m.StartPut | m.StartWrite, write: OpenWrite, num_unplaced: int) -> None:
+        self._recorder.write_started(write.instance, request, write.rows, num_unplaced)
+        if len(write.rows):
             self._open[request.write_id] = write
             self._next_deadline_s = min(self._next_deadline_s, write.deadline_s)
-        elif owner is None:
+        elif write.owner is None:
             self._empty[request.write_id] = write
             if len(self._empty) > limits.MAX_OPEN_WRITES:
-                self._empty.popitem(last=False)
-        return write
+                self.ids.count(self._empty.popitem(last=False)[0], -1)
+
+    def replay_start(self, channel: Channel, request: m.StartPut, rows: Records, started_s: float) -> None:
+        """The compiled step has started this put, and has counted its id."""
+        instance = self._index.catalog.by_uid[request.uid]
+        instance.is_used, deadline_s = True, started_s + min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S)
+        self._list(request, OpenWrite(instance, rows, deadline_s, self._backends.by_number, channel, 0), 0)
+
+    def replay_finish(self, request: m.FinishPut) -> None:
+        """The compiled step has served all of this put, and has replied."""
+        write = self._open[request.write_id]
+        self._end(request.write_id)
+        self._replies.remember(request.call_id, self._done)
+        self._recorder.write_ended(write.instance, request.write_id, write.rows, "finished", request)
 
     def finish_put(self, channel: Channel, request: m.FinishPut) -> None:
         """The pools have stored a put's parts already, so they can be served at once."""
@@ -194,9 +218,10 @@ class OpenWrites:
     def _end(self, write_id: str) -> None:
         if self._open.pop(write_id, None) is None:
             del self._empty[write_id]
+        self.ids.end(write_id)
         self._ended[write_id] = None
         if len(self._ended) > _MAX_ENDED_IDS:
-            self._ended.popitem(last=False)
+            self.ids.count(self._ended.popitem(last=False)[0], -1)
 
 
 def _split(rows: Records, success: masks.PackedMask | None) -> tuple[Records, Records]:

@@ -43,7 +43,11 @@ class Replies:
         reply.epoch = self._epoch
         channel.send(reply)
         if key is not None:
-            self._sent[key] = reply
+            self.remember(key, reply)
+
+    def remember(self, key: Hashable, reply: m.Message) -> None:
+        reply.epoch = self._epoch
+        self._sent[key] = reply
         if len(self._sent) > _MAX_REMEMBERED:
             self._sent.popitem(last=False)
 

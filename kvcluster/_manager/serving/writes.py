@@ -1,5 +1,7 @@
 """Starting a write to the pools: `Cache`'s put, or the two-phase write of the `Stub`. `open_writes.py` ends both."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kvcluster._core import limits
@@ -8,7 +10,7 @@ from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import BoolArray, Int64Array, Records
 from kvcluster._index import write_rules
 from kvcluster._manager.catalog import ListedInstance
-from kvcluster._manager.index import NONE_AVOIDED, Index, WriteRequest
+from kvcluster._manager.index import NONE_AVOIDED, Index, Slice, WriteRequest
 from kvcluster._manager.pools.connections import PoolConnections
 from kvcluster._manager.serving.allocation import allocate
 from kvcluster._manager.serving.lookups import check_num_parts
@@ -27,18 +29,23 @@ class Writes:
         open_writes: OpenWrites,
         replies: Replies,
         tasks: Tasks,
+        on_put: Callable[[ListedInstance], None],
     ) -> None:
         self._index, self._pools, self._open, self._replies = index, pools, open_writes, replies
-        self._tasks = tasks
+        self._tasks, self._on_put = tasks, on_put
 
-    def start_put(self, channel: Channel, request: m.StartPut) -> None:
-        """A put gets the missing specs of as many leading blocks as there is room for."""
+    def start_put(self, channel: Channel, request: m.StartPut, first: Slice | None = None) -> None:
+        """A put gets the missing specs of as many leading blocks as there is room for.
+
+        `first` is given for one that the compiled step has admitted, and has allocated so far.
+        """
         instance, keys = self._index.catalog.target(request)
-        if self._is_new(channel, request, instance):
+        self._on_put(instance)
+        if first or self._is_new(channel, request, instance):
             wanted = _plan_put(request, instance, keys, self._pools.number_on_node.get(request.node_id, NO_POOL))
             if request.avoided_pools:
                 wanted = wanted._replace(avoided=self._numbered(request.avoided_pools))
-            self._tasks.start(self._start(channel, request, instance, wanted))
+            self._tasks.start(self._start(channel, request, instance, wanted, first))
 
     def start_write(self, channel: Channel, request: m.StartWrite) -> None:
         """A two-phase write gets all of its missing blocks, or fails."""
@@ -63,7 +70,12 @@ class Writes:
         return is_named
 
     def _start(
-        self, channel: Channel, request: m.StartPut | m.StartWrite, instance: ListedInstance, wanted: WriteRequest
+        self,
+        channel: Channel,
+        request: m.StartPut | m.StartWrite,
+        instance: ListedInstance,
+        wanted: WriteRequest,
+        first: Slice | None = None,
     ) -> Task[None]:
         index, starting, write_id, backends = self._index, self._open.starting, request.write_id, self._pools.by_number
 
@@ -75,7 +87,7 @@ class Writes:
         starting[write_id] = channel
         try:
             rows, num_unplaced, last = yield from allocate(
-                index, instance, wanted, self._tasks.wall_s(), self._pools.flush, check
+                index, instance, wanted, self._tasks.wall_s(), self._pools.flush, check, first
             )
             if num_unplaced and not wanted.takes_any_prefix:
                 raise self._refusal(instance)

@@ -1,6 +1,7 @@
-"""What the step's kernels know of a term, and how they are called."""
+"""Calling the step's kernels, and keeping what they know of the term up to date."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -11,30 +12,44 @@ from kvcluster._index.queries import SLICE_KEYS
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnections
-from kvcluster._manager.step import kernels
-from kvcluster._manager.step.frames import new_parsed_query
+from kvcluster._manager.serving.write_ids import WriteIds
+from kvcluster._manager.step import kernels, puts, state
+from kvcluster._manager.step.frames import QUERY_FIELDS, new_parsed
+from kvcluster._manager.step.replay import Replay
 from kvcluster._manager.telemetry.journal import Journal, new_journal
 from kvcluster._manager.telemetry.recorder import Recorder
-from kvcluster._net.interfaces import Reactor
-from kvcluster._net.step_sockets import MAX_REPLY_BYTES, Bytes, StepSockets, new_step_sockets
+from kvcluster._net.interfaces import Channel, Reactor
+from kvcluster._net.step_sockets import Bytes, StepSockets, new_step_sockets
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.codec import encoder
+from kvcluster._protocol.frames import LENGTH, decode_body, encode_frame
 
 # No other field of a reply has this value, so it shows where the count goes.
 _COUNT_MARK = -(1 << 63)
 
 
-class LookupStep:
-    """The leader's `Step`. It knows an instance once Python has answered a look-up of it, until the state changes."""
+class LeaderStep:
+    """The leader's `Step`. It knows an instance once Python has answered a call about it, until the state changes."""
 
-    def __init__(self, index: Index, pools: PoolConnections, recorder: Recorder, reactor: Reactor, epoch: int) -> None:
-        self._pools, self._recorder, self._reactor, self._epoch = pools, recorder, reactor, epoch
-        self._arrays = _new_arrays(index, recorder.journal)
+    def __init__(
+        self,
+        index: Index,
+        pools: PoolConnections,
+        ids: WriteIds,
+        recorder: Recorder,
+        reactor: Reactor,
+        epoch: int,
+        replay: Replay,
+    ) -> None:
+        self._index, self._pools, self._recorder, self._reactor = index, pools, recorder, reactor
+        self._epoch, self._replay = epoch, replay
+        self._arrays, self._puts = _new_arrays(index, recorder.journal), _new_put_arrays(index, ids, epoch)
         self._state_number, self._pools_version = 1, pools.version
+        self._followed_pools: object = None
         self._known_uids: set[int] = set()
-        self._lease_end_s = 0.0
-        self._serve: Callable[[float, float], tuple[int, bool]] | None = None
-        self._answer: Callable[..., tuple[int, bool]] | None = None
+        self._lease_end_s = self._puts_until_s = 0.0
+        self._serve: Callable[..., tuple[int, bool, int]] | None = None
+        self._answer: Callable[..., tuple[int, bool, int]] | None = None
         self._follow_pools()
 
     def learn(self, instance: ListedInstance) -> None:
@@ -42,9 +57,10 @@ class LookupStep:
             self._known_uids.add(instance.uid)
             instances, definition = self._arrays.instances, instance.definition
             claim = np.frombuffer(self._recorder.source_of(instance).claim.ljust(CLAIM_BYTES, b"\0"), np.int64)
-            instances[kernels.place_of(instances, self._state_number, instance.uid)] = (
+            instances[state.place_of(instances, self._state_number, instance.uid)] = (
                 *(self._state_number, instance.uid, instance.number, instance.num_specs),
-                *(definition.block_size, definition.default_query_type, claim),
+                *(definition.block_size, definition.default_query_type, instance.group.queue, instance.block_bytes),
+                *(_hash(definition.instance_id), _hash(instance.own_id), claim),
             )
 
     def on_state(self) -> None:
@@ -53,30 +69,47 @@ class LookupStep:
         self._arrays.term["state_number"] = self._state_number
         self._known_uids.clear()
 
-    def open(self, lease_end_s: float) -> "LookupStep":
-        self._lease_end_s = lease_end_s
-        if self._pools.version != self._pools_version:
+    def open(self, lease_end_s: float, puts_until_s: float) -> "LeaderStep":
+        self._lease_end_s, self._puts_until_s, pools = lease_end_s, puts_until_s, self._pools
+        if pools.version != self._pools_version:
             self._follow_pools()
+        if pools.by_number is not self._followed_pools:
+            self._followed_pools = pools.by_number
+            for number, pool in pools.by_number.items():
+                self._puts.handles[number] = getattr(pool.channel, "handle", 0)
         return self
 
-    def serve(self, sockets: StepSockets, timeout_s: float) -> int:
+    def serve(self, sockets: StepSockets, timeout_s: float, channels: Mapping[int, Channel]) -> int:
         if self._serve is None:
-            self._serve = bind(kernels.serve, (self._arrays, sockets))
-        num_left, is_journal_full = self._serve(timeout_s, self._lease_end_s)
-        if is_journal_full:
+            self._serve = bind(kernels.serve, (self._arrays, self._puts, sockets))
+        num_left, is_journal_full, num_calls = self._serve(
+            timeout_s, self._lease_end_s, self._puts_until_s, self._index.next_generation
+        )
+        if num_calls:
+            self._replay.run(self._puts, num_calls, channels)
+        elif is_journal_full:
             self._recorder.flush()
         return num_left
 
-    def answer(self, frame: bytes, claim: bytes) -> bytes | None:
-        if self._reactor.now_s() >= self._lease_end_s:
-            return None
+    def answer(self, channel: Channel, frame: bytes, claim: bytes) -> bool:
+        now_s, wall_s, sockets = self._reactor.now_s(), self._reactor.wall_s(), _no_sockets()
+        if now_s >= self._lease_end_s:
+            return False
         if self._answer is None:
-            self._answer = bind(kernels.answer_frame, self._arrays)
-        reply, claim_words = np.empty(MAX_REPLY_BYTES, np.uint8), _bytes(claim).view(np.int64)
-        num_bytes, is_journal_full = self._answer(_bytes(frame), claim_words, reply, self._reactor.wall_s())
-        if is_journal_full:
+            self._answer = bind(kernels.answer_frame, (self._arrays, self._puts, sockets))
+        num_outputs, is_journal_full, num_calls = self._answer(
+            _bytes(frame), _bytes(claim).view(np.int64), now_s, wall_s, self._puts_until_s, self._index.next_generation
+        )
+        start = 0
+        for pool, stop in self._puts.outputs[:num_outputs].tolist():
+            target = self._pools.by_number[pool].channel if start else channel
+            target.send(decode_body(sockets.reply.data[start + LENGTH.size : stop]))
+            start = stop
+        if num_calls:
+            self._replay.run(self._puts, num_calls, {0: channel})
+        elif is_journal_full:
             self._recorder.flush()
-        return reply[:num_bytes].tobytes() or None
+        return bool(num_outputs or num_calls)
 
     def _follow_pools(self) -> None:
         pools, self._pools_version = self._pools, self._pools.version
@@ -97,20 +130,30 @@ def _bytes(data: bytes) -> Bytes:
     return np.frombuffer(bytearray(data), np.uint8)
 
 
+def _hash(text: str) -> int:
+    return state.hash_of(_bytes(text.encode()))
+
+
+@functools.cache
+def _no_sockets() -> StepSockets:
+    """Without an epoll descriptor the wait fails, and the step returns."""
+    return new_step_sockets(-1)
+
+
 def _nodes(number_on_node: dict[str, int]) -> Records:
-    nodes = [(kernels.hash_of_node(_bytes(node_id.encode())), pool) for node_id, pool in number_on_node.items()]
-    return np.array(nodes, kernels.NODE)
+    nodes = [(_hash(node_id), pool) for node_id, pool in number_on_node.items()]
+    return np.array(nodes, state.NODE)
 
 
-def _new_arrays(index: Index, journal: Journal) -> kernels.StepArrays:
-    return kernels.StepArrays(
+def _new_arrays(index: Index, journal: Journal) -> state.StepArrays:
+    return state.StepArrays(
         table=index.table,
         policy=index.policy.arrays,
         journal=journal,
-        term=np.zeros(1, kernels.TERM),
-        instances=np.zeros(kernels.NUM_INSTANCE_PLACES, kernels.INSTANCE),
+        term=np.zeros(1, state.TERM),
+        instances=np.zeros(state.NUM_INSTANCE_PLACES, state.INSTANCE),
         nodes=_nodes({}),
-        query=new_parsed_query(),
+        query=new_parsed(QUERY_FIELDS),
         skipped=np.ones(SLICE_KEYS, np.bool_),
         before_count=_bytes(b""),
         before_located=_bytes(b""),
@@ -118,9 +161,14 @@ def _new_arrays(index: Index, journal: Journal) -> kernels.StepArrays:
     )
 
 
+def _new_put_arrays(index: Index, ids: WriteIds, epoch: int) -> puts.PutArrays:
+    before_change = encoder.encode(m.Change(epoch=epoch)).removesuffix(2 * encoder.encode(m.NO_BYTES))
+    done = encode_frame(m.Done(epoch=epoch))
+    return puts.new_put_arrays(index.max_parts, index.arrays.quotas, ids.arrays, _bytes(before_change), _bytes(done))
+
+
 def compile_step(index: Index) -> None:
     arrays = _new_arrays(index, new_journal(()))
     _nodes({"": 0})
-    kernels.place_of(arrays.instances, 1, 1)
-    # Without an epoll descriptor the wait fails, and the step returns.
-    kernels.serve((arrays, new_step_sockets(-1)), 0.0, 0.0)
+    state.place_of(arrays.instances, 1, 1)
+    kernels.serve((arrays, _new_put_arrays(index, WriteIds(), 0), _no_sockets()), 0.0, 0.0, 0.0, 0)

@@ -54,6 +54,10 @@ class Recorder:
         self._by_uid: dict[int, _Meter] = {}
         self._queried: list[_Meter] = []
         self._claims: dict[str, bytes] = {}
+        # During a replay: how many of the journal's queries came before the present call, and the records so far.
+        self._replayed_at: int | None = None
+        self._others: list[tuple[int, Any]] = []
+        self._other_bytes, self._clock = 0, reactor.wall_s
 
     def elected(self, name: str) -> None:
         self._add(t.Elected(self._wall_s(), self._epoch, name))
@@ -82,6 +86,19 @@ class Recorder:
             self._count_query(self._by_uid[request.uid].instance, request, reply.count, self._now_s() - started_s)
         elif timer := self._timers.get(type(request)):
             timer.observe(self._now_s() - started_s)
+
+    def replay(self, kind: type, num_queries: int, wall_s: float, duration_s: float) -> None:
+        """Time a call that the compiled step has answered. Until `end_replay`, events get its time and its place."""
+        self._timers[kind].observe(duration_s)
+        self._replayed_at, self._wall_s = num_queries, wall_s.__float__
+
+    def skip_query(self) -> None:
+        """The replayed call has added a query itself, which comes before its further events."""
+        self._replayed_at = (self._replayed_at or 0) + 1
+
+    def end_replay(self) -> None:
+        self._replayed_at, self._wall_s = None, self._clock
+        self.flush()
 
     def _count_query(
         self, instance: ListedInstance, request: m.Query, num_hits: int, duration_s: float = UNKNOWN
@@ -130,15 +147,21 @@ class Recorder:
             meter.num_masked += num_masked
         arrays = queries[:num_queries].tobytes(), keys[:num_keys].tobytes(), extras[:num_extra_bytes].tobytes()
         num_bytes = 8 * num_keys + num_extra_bytes + sum(len(name) for names in spec_names for name in names)
-        self._outbox.add(t.Queries(self._wall_s(), self._epoch, sources, spec_names, *arrays), num_bytes, num_queries)
+        record = t.Queries(self._wall_s(), self._epoch, sources, spec_names, *arrays, self._others)
+        self._outbox.add(record, num_bytes + self._other_bytes, num_queries + len(self._others))
+        self._others, self._other_bytes = [], 0
 
     def has_unflushed_query(self, uid: int) -> bool:
         num_queries = self._num_unflushed[0]
         return bool(num_queries) and uid in self.journal.queries["uid"][:num_queries]
 
     def _add(self, record: t.AnyRecord, num_bytes: int = 0) -> None:
-        self.flush()
-        self._outbox.add(record, num_bytes)
+        if self._replayed_at is not None and self._num_unflushed[0]:
+            self._others.append((self._replayed_at, record))
+            self._other_bytes += num_bytes
+        else:
+            self.flush()
+            self._outbox.add(record, num_bytes)
 
     def write_started(
         self, instance: ListedInstance, request: m.StartPut | m.StartWrite, rows: Records, num_unplaced: int

@@ -1,0 +1,113 @@
+"""The changes that take both the table and the eviction policy: allocating a slice of a write, and dropping parts."""
+
+import numpy as np
+
+from kvcluster._core.kernels import flag, i64, kernel
+from kvcluster._core.records import ENTRY, HAS_PREVIOUS
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
+from kvcluster._index.admission import count_fitting
+from kvcluster._index.eviction import forecast, uses, victims
+from kvcluster._index.placement import INTERRUPTED, PLACED, place
+from kvcluster._index.removal import EVERY_PART, PartFilter, drop
+from kvcluster._index.room import IndexArrays
+from kvcluster._index.rows import count_blocks
+from kvcluster._index.tree import delete
+from kvcluster._index.write_rules import NEEDS_EACH_SPEC
+from kvcluster._index.writes import begin
+
+
+@kernel
+def discard(
+    index: IndexArrays, blocks: Int32Array, generations: Int64Array, only: PartFilter, are_evicted: bool
+) -> int:
+    """`drop`, and what follows from it for the blocks. Returns how many parts were still listed."""
+    tree = index.table.tree
+    num_dropped, emptied = drop(index.table, blocks, generations, only)
+    if num_dropped:
+        victims.forget(index.policy, emptied, are_evicted)
+        delete(tree, emptied)
+        live, num_live = np.empty(len(blocks), np.int32), 0
+        for block in blocks:
+            live[num_live] = block
+            num_live += tree.blocks[block].num_bytes > 0
+        victims.release(index.policy, live[:num_live])
+    return num_dropped
+
+
+@kernel
+def _owners(chain: Int32Array, first_position: int, rows: Records) -> tuple[Int32Array, Int64Array]:
+    blocks, generations = np.empty(len(rows), np.int32), np.empty(len(rows), np.int64)
+    for number in range(len(rows)):
+        blocks[number], generations[number] = chain[rows[number].position - first_position], rows[number].generation
+    return blocks, generations
+
+
+@kernel
+def allocate_slice(
+    index: IndexArrays,
+    instance: int,
+    uid: int,
+    queue: int,
+    block_bytes: int,
+    max_parts: int,
+    generation: int,
+    wall_s: float,
+    keys: Int64Array,
+    spec_sets: BoolArray,
+    set_of_key: Int32Array,
+    skip_rule: int,
+    writer_pool: int,
+    takes_any_prefix: bool,
+    avoided: BoolArray,
+    start: int,
+    room_bytes: int,
+    has_last_key: bool,
+    last_key: int,
+) -> tuple[Records, Records, int, int, int, int]:
+    """List and place the parts of a write's keys from `start` on, evicting as needed.
+
+    `WriteRequest` explains the arguments from `keys` on, and `Slice` those from `start` on. Returns the first five
+    fields of the next `Slice`, and the next unused generation.
+    """
+    table, template = index.table, np.zeros(1, ENTRY)
+    entry = template[0]
+    entry.generation, entry.instance_uid, entry.created_us = generation, uid, int(wall_s * 1e6)
+    entry.previous_key, entry.flags = last_key, HAS_PREVIOUS if has_last_key else 0
+    chain, rows, entries, part_ids = begin(
+        table, instance, queue, keys, start, spec_sets, set_of_key, skip_rule, template, writer_pool
+    )
+    uses.write(index.policy, chain)
+    forecast.advance(index.policy.states)
+
+    # A block is of use to a `Cache` only with every spec.
+    whole_bytes = block_bytes if skip_rule == NEEDS_EACH_SPEC else 0
+    num_rows, room_bytes = count_fitting(index, queue, avoided, chain, start, rows, whole_bytes, room_bytes)
+    if num_rows > max_parts:
+        num_rows = max_parts
+        while num_rows and rows[num_rows - 1].position == rows[max_parts].position:
+            num_rows -= 1
+    stop, num_unplaced = start + len(chain), 0
+    if num_rows < len(rows):
+        num_rows = num_rows if takes_any_prefix else 0
+        num_unplaced = count_blocks(rows[num_rows:])
+        blocks, generations = _owners(chain, start, rows[num_rows:])
+        discard(index, blocks, generations, EVERY_PART, flag(False))
+        rows, entries = rows[:num_rows], entries[:num_rows]
+    if not num_rows:
+        return rows, entries, stop, num_unplaced, room_bytes, generation + len(chain)
+
+    fits_a_pool = False
+    for pool in range(table.totals[0].num_pools):
+        fits_a_pool |= whole_bytes <= table.pools[pool].limit_bytes
+    whole_bytes = whole_bytes if fits_a_pool else 0
+    num_rows, outcome = place(
+        index, queue, avoided, writer_pool, chain, start, rows, entries, part_ids, whole_bytes, max_parts
+    )
+    if outcome != PLACED:
+        blocks, generations = _owners(chain, start, rows[num_rows:])
+        discard(index, blocks, generations, EVERY_PART, flag(False))
+        if outcome == INTERRUPTED:
+            stop, num_unplaced, room_bytes = i64(rows[num_rows].position), 0, -1
+        else:
+            num_unplaced += count_blocks(rows[num_rows:])
+    return rows[:num_rows], entries[:num_rows], stop, num_unplaced, room_bytes, generation + len(chain)
