@@ -104,6 +104,13 @@ class _CacheFiles(IndexDataCacheFile):  # type: ignore[misc]
     different signature, or of the source before an upgrade.
     """
 
+    def _load_index(self) -> dict[object, str]:
+        try:
+            index: dict[object, str] = super()._load_index()
+        except (AttributeError, ImportError):
+            return {}  # It is of an older source, and names a class that has gone.
+        return index
+
     def save(self, key: object, data: object) -> None:
         of_kernel = self._index_name.removesuffix("nbi")
         of_source = f"{of_kernel}{self._source_stamp.hex()[:16]}."

@@ -115,7 +115,9 @@ def serve(
                 step_io.leave(sockets, len(frame))
             continue
         wall_s = step_io.wall_s(sockets)
-        if (place := puts.admit_start(step, put_arrays, frame, claim, loop.now_s)) >= 0:
+        place = puts.admit_start(step, put_arrays, frame, claim, loop.now_s)
+        put_place = puts.admit_finish(step, put_arrays, frame, claim, loop.now_s)
+        if place >= 0:
             num_outputs = puts.start(
                 step, put_arrays, frame, claim, place, sockets.ready_handles, sockets.reply, loop.now_s, wall_s
             )
@@ -125,10 +127,10 @@ def serve(
                 descriptor = put_arrays.handles[output.pool] % MAX_DESCRIPTORS if at else loop.descriptor
                 step_io.send(sockets, descriptor, at, output.stop)
                 at = output.stop
-        elif (place := puts.admit_finish(step, put_arrays, frame, claim, loop.now_s)) >= 0:
+        elif put_place >= 0:
             # No other request is handled in between, so the reply can go first.
             step_io.send(sockets, loop.descriptor, i64(0), write_array(sockets.reply, i64(0), put_arrays.done))
-            puts.finish(step, put_arrays, place, claim)
+            puts.finish(step, put_arrays, put_place, claim)
         else:
             step_io.leave(sockets, len(frame))
             continue
@@ -149,18 +151,20 @@ def answer_frame(
     step, put_arrays, sockets = arrays
     puts.begin(put_arrays, puts_until_s, next_generation)
     num_outputs, first = 0, put_arrays.outputs[0]
-    if (place := _admit(step, frame, claim)) >= 0:
-        first.stop, chain, num_hits = _answer(step, frame, place, sockets.reply)
+    query_place, place = _admit(step, frame, claim), puts.admit_start(step, put_arrays, frame, claim, now_s)
+    put_place = puts.admit_finish(step, put_arrays, frame, claim, now_s)
+    if query_place >= 0:
+        first.stop, chain, num_hits = _answer(step, frame, query_place, sockets.reply)
         if first.stop:
             num_outputs = 1
-            _record(step, frame, place, chain, num_hits, wall_s, 0.0)
-    elif (place := puts.admit_start(step, put_arrays, frame, claim, now_s)) >= 0:
+            _record(step, frame, query_place, chain, num_hits, wall_s, 0.0)
+    elif place >= 0:
         num_outputs = puts.start(
             step, put_arrays, frame, claim, place, sockets.ready_handles, sockets.reply, now_s, wall_s
         )
-    elif (place := puts.admit_finish(step, put_arrays, frame, claim, now_s)) >= 0:
+    elif put_place >= 0:
         num_outputs, first.stop = 1, write_array(sockets.reply, i64(0), put_arrays.done)
-        puts.finish(step, put_arrays, place, claim)
+        puts.finish(step, put_arrays, put_place, claim)
     if put_arrays.totals[0].num_calls:
         puts.note_times(put_arrays, i64(0), now_s, wall_s, 0.0)
     return num_outputs, is_full(step.journal), put_arrays.totals[0].num_calls
