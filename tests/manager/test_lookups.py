@@ -256,7 +256,10 @@ def test_the_clients_usual_look_ups_reach_no_python(monkeypatch, is_team):
                 assert cache.match(keys, 2) == cache.find(keys, 2).num_blocks == cache.get(keys, blocks[2:], 2) == 6
                 assert stub.get_cache_location_len("id", "instance", QueryType.QT_PREFIX_MATCH, keys)[1] == 8
                 assert len(stub.get_cache_location("id", "instance", QueryType.QT_PREFIX_MATCH, keys)[1]) == 8
-        assert 1 <= in_python.call_count < 10
+            assert in_python.call_count < 10
+            in_python.reset_mock()
+            stub.get_cache_location_len("é", "instance", QueryType.QT_PREFIX_MATCH, keys)
+            assert in_python.call_count == 1
 
 
 def test_frames_in_any_pieces_and_replies_that_must_wait_keep_their_order():
