@@ -129,8 +129,18 @@ class Index:
         """List and place the parts of one slice of a write, evicting as needed. They are held until `serve`."""
         _, _, start, _, room_bytes, last_key = earlier
         rows, entries, stop, num_unplaced, room_bytes, self.next_generation = self._allocate(
-            *(instance.number, instance.uid, instance.group.queue, instance.block_bytes, self.max_parts),
-            *(self.next_generation, wall_s, *request, start, room_bytes, last_key is not None, last_key or 0),
+            instance.number,
+            instance.uid,
+            instance.group.queue,
+            instance.block_bytes,
+            self.max_parts,
+            self.next_generation,
+            wall_s,
+            *request,
+            start,
+            room_bytes,
+            last_key is not None,
+            last_key or 0,
         )
         self.report_departures()
         return Slice(rows, entries, stop, num_unplaced, room_bytes, int(rows["key"][-1]) if len(rows) else last_key)
