@@ -68,9 +68,7 @@ class FakeChannel:
             item = inbox.popleft()
             if type(item) is bytes:
                 step = reactor.has_step and reactor.handler.open_step()
-                if step and (reply := step.answer(item, ADMIN_CLAIM)):
-                    self._end.send_message(decode_body(reply[LENGTH.size :]), reply)
-                else:
+                if not (step and step.answer(self, item, ADMIN_CLAIM)):
                     reactor.handler.on_message(self, decode_body(item[LENGTH.size :]))
                 reactor.work()
             elif type(item) is bytearray:
