@@ -67,16 +67,25 @@ def _sort_in_first_part(table: Table, block: int) -> None:
 
 @kernel
 def load(
-    table: Table, entries: Records, instances: Int32Array, queues: Int32Array, pool: int, first_served: int
-) -> tuple[Int32Array, Int32Array]:
+    table: Table,
+    entries: Records,
+    instances: Int32Array,
+    queues: Int32Array,
+    pool: int,
+    first_served: int,
+    max_parts: int,
+) -> tuple[int, Int32Array, Int32Array]:
     """List a pool's stored parts, where entry i is of `instances[i]`. Generations below `first_served` are held back.
 
-    Returns the blocks that came to life, and those that have another home now.
+    It stops once the table has `max_parts`, towards which copies do not count. Returns how many entries it took, the
+    blocks that came to life, and those that have another home now.
     """
     tree, wanted = table.tree, np.empty(2 * _LOAD_BATCH, np.int32)
     new_blocks, moved = np.empty(len(entries), np.int32), np.empty(len(entries), np.int32)
     num_new = num_moved = block = 0
     for index in range(len(entries)):
+        if table.totals[0].num_parts >= max_parts:
+            return index, new_blocks[:num_new], moved[:num_moved]
         if index % _LOAD_BATCH == 0:
             _prefetch_rows(tree, entries, instances, index, wanted)
         entry, instance, previous = entries[index], i64(instances[index]), block
@@ -101,12 +110,13 @@ def load(
         else:
             _sort_in_first_part(table, block)
         # Settling takes a pass over the block's parts, so it waits for the last one of this location.
-        if index + 1 == len(entries) or entries[index + 1].key != entry.key or instances[index + 1] != instance:
+        is_last = index + 1 == len(entries) or table.totals[0].num_parts >= max_parts
+        if is_last or entries[index + 1].key != entry.key or instances[index + 1] != instance:
             home = i64(tree.blocks[block].home)
             settle(table, block)
             moved[num_moved] = block
             num_moved += not is_new and tree.blocks[block].home != home
-    return new_blocks[:num_new], moved[:num_moved]
+    return len(entries), new_blocks[:num_new], moved[:num_moved]
 
 
 @kernel

@@ -308,12 +308,12 @@ class Index:
         self.has_held_back |= first_served > 0
         numbers = self.catalog.numbers_of(entries)
         taken: BoolArray = numbers != 0 if unwanted is None else (numbers != 0) & ~unwanted
-        taken[max(0, self.max_parts + self._slack_parts - self.num_parts) :] = False
         if not taken.all():
             entries, numbers = entries[taken], numbers[taken]
-        new_blocks, moved = loading.load(
-            self.table, entries, numbers, self.catalog.queue_of_instance, pool, first_served
-        )
+        queues, max_parts = self.catalog.queue_of_instance, self.max_parts + self._slack_parts
+        num_taken, new_blocks, moved = loading.load(self.table, entries, numbers, queues, pool, first_served, max_parts)
+        if num_taken < len(entries):
+            taken[np.flatnonzero(taken)[num_taken:]] = False
         (on_new or self.policy.on_load)(new_blocks)
         self.policy.on_release(moved)
         return taken

@@ -11,8 +11,8 @@ from kvcluster._manager.index import Index
 NUM_POOLS = 3
 
 
-def new_index():
-    index = Index("lru", max_parts=1 << 16)
+def new_index(max_parts=1 << 16):
+    index = Index("lru", max_parts)
     definition = InstanceDefinition("", "", 1, [("a", 64), ("b", 64)], {}, [], 0)
     index.catalog.update(State(run_id="", groups={"": Group()}, instances={"": Instance(1, definition)}))
     for pool in range(NUM_POOLS):
@@ -51,6 +51,17 @@ def test_every_block_gets_its_parent_unless_that_closes_a_loop(seed):
     parents = blocks["parent"][index.find(instance, keys)]
     assert sorted(keys[parents == 0] % num_rings) == list(range(num_rings))
     assert np.array_equal(blocks["key"][parents[parents != 0]], entries["parent_key"][parents != 0])
+
+
+@pytest.mark.parametrize("num_specs", [1, 2])
+def test_copies_take_no_room_from_the_blocks_behind_them(num_specs):
+    index, _ = new_index(max_parts=4 * num_specs)
+    keys = np.repeat(np.arange(1, 6), num_specs)
+    entries = entries_of(keys, spec=np.arange(len(keys)) % num_specs, generation=keys, created_us=keys)
+    index.load(0, entries[: 3 * num_specs], None)
+    entries["generation"] += 10
+    assert keys[~index.load(1, entries, None)].tolist() == [5] * num_specs
+    assert index.num_parts == 4 * num_specs
 
 
 def test_a_former_ancestor_can_become_a_descendant():
