@@ -53,8 +53,8 @@ def count_fitting(
     rows: Records,
     whole_bytes: int,
     room_bytes: int,
-) -> tuple[int, int]:
-    """How many leading rows of a slice there can be room for, and the room that this leaves. It evicts nothing.
+) -> tuple[int, int, int]:
+    """How many leading rows of a slice there can be room for, and the room before and after. It evicts nothing.
 
     Each block counts as at least `whole_bytes`, since other ranks will add theirs. `room_bytes` is what the slice
     before has left, or negative for the first.
@@ -72,7 +72,7 @@ def count_fitting(
         kept_bytes[:] = 0  # A put keeps what it gets, and its blocks may have parts outside their homes.
     if room_bytes < 0:
         room_bytes = room_for(index, queue, avoided, i64(own_bytes), i64(new_bytes))
-    stop_position = first_position
+    stop_position, room_before = first_position, max(0, room_bytes)
     for block in chain:
         if block and blocks[block].is_counted:
             room_bytes -= max(blocks[block].num_bytes, whole_bytes)
@@ -98,4 +98,4 @@ def count_fitting(
         if max_bytes < 0 or num_blocks == max_blocks:
             break
         num_rows, num_blocks = stop, num_blocks + 1
-    return num_rows, max(0, room_bytes)
+    return num_rows, room_before, max(0, room_bytes)

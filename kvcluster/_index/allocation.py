@@ -81,7 +81,9 @@ def allocate_slice(
 
     # A block is of use to a `Cache` only with every spec.
     whole_bytes = block_bytes if skip_rule == NEEDS_EACH_SPEC else 0
-    num_rows, room_bytes = count_fitting(index, queue, avoided, chain, start, rows, whole_bytes, room_bytes)
+    num_rows, room_before, room_bytes = count_fitting(
+        index, queue, avoided, chain, start, rows, whole_bytes, room_bytes
+    )
     if num_rows > max_parts:
         num_rows = max_parts
         while num_rows and rows[num_rows - 1].position == rows[max_parts].position:
@@ -99,15 +101,18 @@ def allocate_slice(
     fits_a_pool = False
     for pool in range(table.totals[0].num_pools):
         fits_a_pool |= whole_bytes <= table.pools[pool].limit_bytes
-    whole_bytes = whole_bytes if fits_a_pool else 0
+    least_bytes = whole_bytes if fits_a_pool else 0
     num_rows, outcome = place(
-        index, queue, avoided, writer_pool, chain, start, rows, entries, part_ids, whole_bytes, max_parts
+        index, queue, avoided, writer_pool, chain, start, rows, entries, part_ids, least_bytes, max_parts
     )
     if outcome != PLACED:
         blocks, generations = _owners(chain, start, rows[num_rows:])
         discard(index, blocks, generations, EVERY_PART, flag(False))
         if outcome == INTERRUPTED:
-            stop, num_unplaced, room_bytes = i64(rows[num_rows].position), 0, -1
+            # The next slice could not work out its room anew: it knows nothing of what these blocks are yet to get.
+            stop, num_unplaced = i64(rows[num_rows].position), 0
+            done = chain[: stop - start]
+            room_bytes = count_fitting(index, queue, avoided, done, start, rows[:0], whole_bytes, room_before)[2]
         else:
             num_unplaced += count_blocks(rows[num_rows:])
     return rows[:num_rows], entries[:num_rows], stop, num_unplaced, room_bytes, generation + len(chain)
