@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pytest import MonkeyPatch
 
 from kvcluster._manager.consensus import changes, state, state_log, state_store
+from kvcluster._manager.placement import balancer
 from kvcluster._manager.pools import restoration, state_copies
 from kvcluster._manager.standby import replica
 from kvcluster._pool import feed
@@ -88,6 +89,9 @@ def run_seed(seed, write_log=None):
             patch.setattr(state_copies, "MIN_BUDGET_BYTES", 0)
         if random.random() < 0.3:
             shorten_slices(patch, random.choice([1, 2]))
+        if is_crowded:
+            # The real pause after a failed copy would outlast most seeds.
+            patch.setattr(balancer, "_BACKOFF_S", 0.05)
         if may_forget:
             world.wires.taps.append(partial(_note_discard, world))
         duration_s = random.uniform(3, 7) + (random.choice([0, 6]) if world.config.disk_path else 0)
@@ -98,8 +102,8 @@ def run_seed(seed, write_log=None):
             world.history.num_verified_reads,
             num_durable_keys,
             sum(bool(part.copied_at_s) for parts in world.history.parts.values() for part in parts),
-            sum(balancer.num_copied_to_readers for balancer in world.balancers),
-            sum(balancer.num_moved_away for balancer in world.balancers),
+            sum(each.num_copied_to_readers for each in world.balancers),
+            sum(each.num_moved_away for each in world.balancers),
             world.takeovers.num_checked_parts,
         )
 

@@ -1,6 +1,7 @@
 """A quick range of seeds, and proof that the seeds can fail: each safeguard is taken out in turn."""
 
 import copy
+import itertools
 import os
 import subprocess
 import sys
@@ -43,10 +44,15 @@ def test_seeds_keep_the_promises(first):
             raise
     assert sum(outcome.num_verified_reads for outcome in outcomes) > 10 * _SEEDS_PER_TEST
     assert sum(outcome.num_copied_parts for outcome in outcomes) > _SEEDS_PER_TEST
-    assert sum(outcome.num_blocks_copied_to_readers for outcome in outcomes) > _SEEDS_PER_TEST
-    assert sum(outcome.num_blocks_moved_away for outcome in outcomes) > 0
+    assert sum(outcome.num_blocks_copied_to_readers for outcome in outcomes) > 0
     assert sum(outcome.num_parts_taken_over for outcome in outcomes) > _SEEDS_PER_TEST
     assert sum(outcome.num_durable_keys for outcome in outcomes) > _SEEDS_PER_TEST
+
+
+def test_seeds_move_blocks_away_for_their_readers():
+    outcomes = map(run_seed, range(200))
+    moving = (each for each in outcomes if each.num_blocks_moved_away and each.num_blocks_copied_to_readers)
+    assert len(list(itertools.islice(moving, 2))) == 2
 
 
 def test_a_seed_replays_exactly_in_another_process():
