@@ -41,9 +41,13 @@ class ListedInstance:
     # These are made on first use, so that listing a whole registry is quick.
 
     @cached_property
+    def spec_names(self) -> tuple[str, ...]:
+        return tuple([name for name, _ in self.definition.specs])
+
+    @cached_property
     def spec_sets(self) -> BoolArray:
         """Row 0 has every spec, and each spec group has a row after that."""
-        number_of = {name: spec for spec, (name, _) in enumerate(self.definition.specs)}
+        number_of = {name: spec for spec, name in enumerate(self.spec_names)}
         spec_groups = self.definition.spec_groups
         spec_sets = np.zeros((1 + len(spec_groups), self.num_specs), np.bool_)
         rows = [row for row, (_, members) in enumerate(spec_groups, 1) for _ in members]

@@ -78,7 +78,7 @@ def compile_kernels() -> None:
     """Run each of the leader's kernels once. Compiling on first use would stall heartbeats for seconds."""
     index = Index("adaptive", max_parts=16)
     index.begin_term(first_generation=1)
-    definition = InstanceDefinition("", "", 1, [("", 64)], {}, [], 0)
+    definition = InstanceDefinition("", "", 1, (("", 64),), {}, (), 0)
     groups = {"": Group()}
     index.catalog.update(State(run_id="", groups=groups, instances={"": Instance(1, definition)}))
     instance, nothing = index.catalog.named(""), np.zeros(0, np.bool_)

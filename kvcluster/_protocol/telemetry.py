@@ -56,7 +56,7 @@ class Queries(Record):
 
     sources: list[Source]
     # For each source: the names of its specs, if any of its queries names some.
-    spec_names: list[list[str]]
+    spec_names: list[tuple[str, ...]]
     rows: bytes
     keys: bytes
     extras: bytes

@@ -138,7 +138,7 @@ class Recorder:
             meter = self._by_uid[uid]
             meter.instance.is_used = True
             sources.append(meter.source)
-            spec_names.append([name for name, _ in meter.instance.definition.specs] if names_specs else [])
+            spec_names.append(meter.instance.spec_names if names_specs else ())
             if num_counted and not meter.num_queries:
                 self._queried.append(meter)
             meter.num_queries += num_counted
