@@ -56,6 +56,15 @@ def test_compiled_code_is_never_taken_for_that_of_another_source_or_signature(tm
     assert len(list(tmp_path.glob("*.nbc"))) == 2
 
 
+def test_a_cache_that_names_a_class_which_has_gone_counts_as_empty(tmp_path, monkeypatch):
+    _CacheFiles(tmp_path, "kernel", b"old").save(State, "old code")
+    monkeypatch.delitem(globals(), "State")
+    files = _CacheFiles(tmp_path, "kernel", b"new")
+    assert files.load("ints") is None
+    files.save("ints", "new code")
+    assert files.load("ints") == "new code"
+
+
 def test_a_kernel_is_compiled_again_when_a_callee_changes_and_not_when_a_comment_does(tmp_path):
     def result_and_compilations(factor, remark):
         head = f'"""{remark}"""\n' + "# Another line.\n" * len(remark) + "from kvcluster._core.kernels import *\n"
