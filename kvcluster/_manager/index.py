@@ -86,6 +86,11 @@ class Index:
         self._locate, self.match = bind(queries.locate, self.table), bind(queries.match, self._tree)
         self._allocate, self._serve = bind(allocation.allocate_slice, self.arrays), bind(writes.serve, self.table)
         self._discard, self.note_uses = bind(allocation.discard, self.arrays), self.policy.on_lookup
+        # numpy takes many times as long over a few records. A victim is two words: its key and its owner.
+        self._freed_bytes, self._victim_words = (
+            self.table.freed.view(np.uint8).data,
+            self.table.victims.view(np.int64).data,
+        )
         self._used_bytes, self._num_parts = self.table.usage["used_bytes"], totals["num_parts"]
         self._num_freed, self._num_victims = totals["num_freed"], totals["num_victims"]
 
@@ -184,19 +189,21 @@ class Index:
         """Pass on the victims and the freed parts that kernels have listed."""
         if num_victims := int(self._num_victims[0]):
             self._num_victims[0] = 0
-            self.report_victims(self.table.victims[:num_victims])
+            self.report_victims(0, num_victims)
         if num_freed := int(self._num_freed[0]):
             self._num_freed[0] = 0
-            self._on_freed(np.frombuffer(bytearray(self.table.freed[:num_freed].view(np.uint8).data), ROW))
+            self._on_freed(np.frombuffer(bytearray(self._freed_bytes[: num_freed * ROW.itemsize]), ROW))
 
-    def report_victims(self, victims: Records) -> None:
-        keys, owners = victims["key"], set(victims["owner"].tolist())
+    def report_victims(self, start: int, stop: int) -> None:
+        """Pass on this range of `table.victims`."""
+        words = self._victim_words[2 * start : 2 * stop]
+        keys, owners = np.frombuffer(bytearray(words[::2]), np.int64), set(words[1::2])
         for owner in sorted(owners):
             queue, number = divmod(owner, 1 << 16)
-            own_keys = keys if len(owners) == 1 else keys[victims["owner"] == owner]
+            own_keys = keys if len(owners) == 1 else keys[self.table.victims["owner"][start:stop] == owner]
             self.catalog.num_evicted[queue] += len(own_keys)
             if instance := self.catalog.by_number.get(number):
-                self._on_evicted(instance, own_keys.copy())
+                self._on_evicted(instance, own_keys)
 
     def reclaim(self) -> Iterator[None]:
         """Bring each group within its quota, a slice at a time."""

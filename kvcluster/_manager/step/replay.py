@@ -38,12 +38,20 @@ class Replay:
         )
         self._num_victims = index.table.totals["num_victims"]
 
-    def run(self, puts: PutArrays, num_calls: int, channels: Mapping[int, Channel]) -> None:
-        index, recorder, frames, ring = self._index, self._recorder, puts.frames.data, puts.ring.view(np.uint8).data
-        index.next_generation, self._num_victims[0] = int(puts.totals["next_generation"][0]), 0
+    def follow(self, puts: PutArrays) -> None:
+        """Take the step's arrays. numpy's calls cost far more after a sleep than views that are made once."""
+        self._puts, self._frames, self._ring = puts, puts.frames.data, puts.ring.view(np.uint8).data
+        self._calls, self._next_generation = puts.calls.view(np.uint8).data, puts.totals["next_generation"]
+        self._call = struct.Struct(
+            "=" + "".join("q" if kind == "<i8" else "d" for _, kind, *_ in puts.calls.dtype.descr)
+        )
+
+    def run(self, num_calls: int, channels: Mapping[int, Channel]) -> None:
+        index, recorder, frames, ring = self._index, self._recorder, self._frames, self._ring
+        index.next_generation, self._num_victims[0] = self._next_generation.item(), 0
         frame_start = first_victim = 0
         handed_over = None
-        for call in puts.calls[:num_calls].tolist():
+        for call in self._call.iter_unpack(self._calls[: num_calls * self._call.size]):
             kind, descriptor, claim_0, claim_1, frame_stop, first_row, num_rows, num_queries, num_victims = call[:9]
             now_s, wall_s, duration_s = call[9:]
             request, frame_start = decode_body(frames[frame_start + LENGTH.size : frame_stop]), frame_stop
@@ -56,12 +64,12 @@ class Replay:
                 continue
             assert type(request) is m.StartPut
             if num_victims > first_victim:
-                index.report_victims(index.table.victims[first_victim:num_victims])
+                index.report_victims(first_victim, num_victims)
                 first_victim = num_victims
             # numpy would copy records field by field.
             rows = np.frombuffer(bytearray(ring[first_row * ROW.itemsize :][: num_rows * ROW.itemsize]), ROW)
             if kind != STARTED:
-                handed_over = channels[descriptor], request, _first_slice(puts, rows)
+                handed_over = channels[descriptor], request, _first_slice(self._puts, rows)
                 break
             if request.usage is not None:
                 # The step has counted it, after the evictions.

@@ -44,6 +44,7 @@ class LeaderStep:
         self._index, self._pools, self._recorder, self._reactor = index, pools, recorder, reactor
         self._epoch, self._replay = epoch, replay
         self._arrays, self._puts = _new_arrays(index, recorder.journal), _new_put_arrays(index, ids, epoch)
+        replay.follow(self._puts)
         self._state_number, self._pools_version = 1, pools.version
         self._followed_pools: object = None
         self._known_uids: set[int] = set()
@@ -86,7 +87,7 @@ class LeaderStep:
             timeout_s, self._lease_end_s, self._puts_until_s, self._index.next_generation
         )
         if num_calls:
-            self._replay.run(self._puts, num_calls, channels)
+            self._replay.run(num_calls, channels)
         elif is_journal_full:
             self._recorder.flush()
         return num_left
@@ -106,7 +107,7 @@ class LeaderStep:
             target.send(decode_body(sockets.reply.data[start + LENGTH.size : stop]))
             start = stop
         if num_calls:
-            self._replay.run(self._puts, num_calls, {0: channel})
+            self._replay.run(num_calls, {0: channel})
         elif is_journal_full:
             self._recorder.flush()
         return bool(num_outputs or num_calls)
