@@ -11,8 +11,9 @@ from kvcluster._core.limits import MAX_POOLS
 from kvcluster._core.records import ENTRY, NO_POOL, ROW
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index import admission, allocation, following, loading, moves, queries, removal, room, tree, writes
+from kvcluster._index import following, loading, queries, removal, tree, writes
 from kvcluster._index.eviction.policy import Policy
+from kvcluster._index.placement import admission, allocation, moves, room
 from kvcluster._index.removal import EVERY_PART, PartFilter
 from kvcluster._index.table import FIRST_QUEUE_USAGE, new_table
 from kvcluster._manager.catalog import Catalog, ListedInstance

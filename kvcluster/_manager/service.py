@@ -13,9 +13,9 @@ from kvcluster._core.definition import InstanceDefinition
 from kvcluster._core.run import Node, Run, Store
 from kvcluster._core.settings.config import port_of_manager
 from kvcluster._core.types import QueryType
-from kvcluster._index import moves, room
 from kvcluster._index.eviction import victims
 from kvcluster._index.following import compile_following
+from kvcluster._index.placement import moves, room
 from kvcluster._index.rows import compile_rows
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION
 from kvcluster._manager.consensus.state import Group, Instance, State

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from kvcluster._client.transfer import pool_read, pool_write
-from kvcluster._index.moves import LOCATION
+from kvcluster._index.placement.moves import LOCATION
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
 from kvcluster._manager.index import Index

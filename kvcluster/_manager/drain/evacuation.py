@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import Int32Array, Records
-from kvcluster._index import moves
+from kvcluster._index.placement import moves
 from kvcluster._index.table import MAX_SPARE_PARTS
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State

@@ -1,11 +1,11 @@
-"""Bringing blocks to the nodes that use them. docs/placement.md has the rules, and `_index.room` makes the choices."""
+"""Bringing blocks to the nodes that use them. `_index.placement.room` makes the choices."""
 
 import numpy as np
 
 from kvcluster._core.kernels import bind
 from kvcluster._core.types import Int32Array
-from kvcluster._index import moves, room
 from kvcluster._index.eviction import victims
+from kvcluster._index.placement import moves, room
 from kvcluster._index.table import MAX_SPARE_PARTS
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.index import Index

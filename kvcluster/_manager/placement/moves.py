@@ -1,4 +1,4 @@
-"""Moving one batch of parts between two pools. `_index.moves` has the steps in the table."""
+"""Moving one batch of parts between two pools. `_index.placement.moves` has the steps in the table."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.types import Records
-from kvcluster._index import moves
+from kvcluster._index.placement import moves
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
 from kvcluster._manager.tasks import Task

@@ -13,9 +13,9 @@ from kvcluster._core.kernels import flag, i64, kernel, reserve, subroutine
 from kvcluster._core.records import ENTRY, ROW
 from kvcluster._core.types import BoolArray, Int64Array, Records
 from kvcluster._index import writes
-from kvcluster._index.allocation import allocate_slice
 from kvcluster._index.eviction.victims import release
-from kvcluster._index.room import IndexArrays
+from kvcluster._index.placement.allocation import allocate_slice
+from kvcluster._index.placement.room import IndexArrays
 from kvcluster._index.write_rules import NEEDS_EACH_SPEC, NO_SPEC_SET, SLICE_PARTS
 from kvcluster._manager.pools.changes import sort_by_pool
 from kvcluster._manager.serving.write_ids import MAX_ID_CHARS, WriteIdArrays, places_of

@@ -63,6 +63,17 @@ def delete_unlocked_arenas(config: Config, run_id: str | None = None) -> None:
             path.unlink(missing_ok=True)
 
 
+def has_arena(config: Config, run_id: str) -> bool:
+    """Whether an arena of this run is left, owned or not. One that has no header yet may be this run's."""
+    for path in Path(config.shm_path).glob("kvcluster-*.arena"):
+        if _cluster_of(path) == config.name:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+                if (header := arena.read_header(descriptor)) is None or header["run_id"].decode() == run_id:
+                    return True
+    return False
+
+
 def remove_orphans(
     folder: Path, name: str | None = None, *, force: bool = False, dry_run: bool = False
 ) -> list[FoundArena]:

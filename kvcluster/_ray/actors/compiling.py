@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from kvcluster._core.settings.config import Config
 from kvcluster._ray.actors.names import Role
 
-_COMPILE_WAIT_S = 120.0
+_COMPILE_WAIT_S = 400.0
 _POLL_S = 0.05
 _SERVICE_MODULES = {
     "manager": "kvcluster._tair.leader.service",

@@ -25,6 +25,7 @@ _PUBLISHER_TIMEOUT_S = 8.0
 _POOL_TIMEOUT_S = 15.0
 _SWEEP_TIMEOUT_S = 60.0
 _KILL_TIMEOUT_S = 30.0
+_EXIT_TIMEOUT_S = 10.0
 _PURGE_TIMEOUT_S = 3600.0
 # A pool with a disk tier gets the time to save its memory at this rate.
 _SLOWEST_DISK_BYTES_PER_S = 20e6
@@ -230,10 +231,15 @@ def _sweep_nodes(
 
 def _sweep(config: Config, run_id: str | None, reports: list[ActorReport], purge: bool) -> None:
     from kvcluster._pool.disk.folder import purge_unlocked_folders
-    from kvcluster._pool.memory.orphans import delete_unlocked_arenas
+    from kvcluster._pool.memory.orphans import delete_unlocked_arenas, has_arena
 
     _end_processes(reports)
     delete_unlocked_arenas(config, run_id)
+    # A pool that was killed before it reported its process keeps its arena locked until that has ended.
+    deadline_s = time.monotonic() + _EXIT_TIMEOUT_S
+    while run_id is not None and has_arena(config, run_id) and time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+        delete_unlocked_arenas(config, run_id)
     if purge:
         purge_unlocked_folders(config)
 

@@ -5,11 +5,11 @@ import numpy as np
 from kvcluster._core.kernels import flag, i64, kernel
 from kvcluster._core.records import ENTRY, HAS_PREVIOUS
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index.admission import count_fitting
 from kvcluster._index.eviction import forecast, uses, victims
-from kvcluster._index.placement import INTERRUPTED, PLACED, place
+from kvcluster._index.placement.admission import count_fitting
+from kvcluster._index.placement.choice import INTERRUPTED, PLACED, place
+from kvcluster._index.placement.room import IndexArrays
 from kvcluster._index.removal import EVERY_PART, PartFilter, drop
-from kvcluster._index.room import IndexArrays
 from kvcluster._index.rows import count_blocks
 from kvcluster._index.tree import delete
 from kvcluster._index.write_rules import NEEDS_EACH_SPEC

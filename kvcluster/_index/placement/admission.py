@@ -4,7 +4,7 @@ import numpy as np
 
 from kvcluster._core.kernels import i64, kernel, subroutine
 from kvcluster._core.types import BoolArray, Int32Array, Records
-from kvcluster._index.room import IndexArrays, free_bytes, group_bytes
+from kvcluster._index.placement.room import IndexArrays, free_bytes, group_bytes
 from kvcluster._index.table import Table, round_up
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from kvcluster._core.kernels import flag, i64, kernel, subroutine
 from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index.admission import bytes_in, end_of_block
-from kvcluster._index.room import (
+from kvcluster._index.placement.admission import bytes_in, end_of_block
+from kvcluster._index.placement.room import (
     NEARLY,
     IndexArrays,
     choose,
