@@ -25,6 +25,7 @@ class PartFilter(NamedTuple):
     only_serving: int = 0
     only_held_back: int = 0
     only_spare: int = 0
+    only_unfinished: int = 0
 
 
 EVERY_PART = PartFilter()
@@ -63,6 +64,7 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                 and listed.generation < only.before_generation
                 and (listed.is_serving or not only.only_serving)
                 and (listed.is_held_back or not only.only_held_back)
+                and not (listed.is_serving and only.only_unfinished)
                 and (listed.is_spare or not only.only_spare)
                 and only.begin_us <= listed.created_us < only.end_us
             ):

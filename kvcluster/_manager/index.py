@@ -238,6 +238,12 @@ class Index:
         """Like `drop_generations`, for `moves.LOCATION`s."""
         return self._drop(locations["block"].copy(), locations["generation"].copy(), EVERY_PART)
 
+    def drop_bad(self, instance: ListedInstance, rows: Records) -> None:
+        """Drop the locations that a reader could not use. A copy that is under way must not bring them back."""
+        blocks = self.find(instance, rows["key"].copy())
+        self._drop(blocks, _ANY_GENERATION, PartFilter(only_spare=1, only_unfinished=1))
+        self._drop(blocks, rows["generation"].copy(), PartFilter(only_serving=1))
+
     def drop_spare(self, blocks: Int32Array, pool: int) -> None:
         self._drop(blocks, _ANY_GENERATION, PartFilter(pool=pool, only_spare=1))
 

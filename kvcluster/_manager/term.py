@@ -8,7 +8,6 @@ from kvcluster._core.records import GENERATION_EPOCH_SHIFT, ROW
 from kvcluster._core.run import Run
 from kvcluster._core.types import Records
 from kvcluster._index.queries import SLICE_KEYS, SLICE_PARTS
-from kvcluster._index.removal import PartFilter
 from kvcluster._manager.admin.expiry import Expiry
 from kvcluster._manager.admin.explanations import Explanations
 from kvcluster._manager.admin.registry import Registry, check_group
@@ -275,7 +274,7 @@ class Term:
         while start < len(rows) and (instance := self.index.catalog.by_uid.get(request.uid)):
             # Each row's block is searched through all its parts.
             stop = start + min(SLICE_KEYS, SLICE_PARTS // instance.num_specs)
-            self.index.drop_generations(instance, rows[start:stop], PartFilter(only_serving=1))
+            self.index.drop_bad(instance, rows[start:stop])
             if (start := stop) < len(rows):
                 yield None
 

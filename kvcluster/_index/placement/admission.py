@@ -98,4 +98,11 @@ def count_fitting(
         if max_bytes < 0 or num_blocks == max_blocks:
             break
         num_rows, num_blocks = stop, num_blocks + 1
+    # Blocks of several sizes may leave a gap of nearly the largest in each pool but the last.
+    if least_bytes < largest_bytes and not whole_bytes:
+        sure_bytes = largest_bytes - 1
+        for pool in range(num_pools):
+            pool_bytes = 0 if avoided[pool] else table.pools[pool].limit_bytes - kept_bytes[pool]
+            sure_bytes += max(0, pool_bytes - largest_bytes + 1)
+        num_rows = num_rows if new_bytes <= sure_bytes else 0
     return num_rows, room_before, max(0, room_bytes)
