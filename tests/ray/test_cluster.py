@@ -233,7 +233,9 @@ def test_a_node_whose_pool_fails_is_a_warning_until_it_leaves(local, cluster):
     [warning] = wait_for(lambda: cluster.status().warnings)
     assert node_id[:12] in warning
     assert cluster.config.shm_path in warning
-    assert kvcluster.start().status().warnings == [warning]
+    # The pool is tried again, and the free space that the warning names may have changed.
+    [again] = kvcluster.start().status().warnings
+    assert again.partition(" has ")[0] == warning.partition(" has ")[0]
     local.kill_node(node_id)
     wait_for(lambda: not cluster.status().warnings)
 

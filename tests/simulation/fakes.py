@@ -8,6 +8,7 @@ from greenlet import getcurrent
 from kvcluster._core.group_secrets import ADMIN_CLAIM
 from kvcluster._net.interfaces import TICK_S, HandlerWithStep
 from kvcluster._protocol.frames import LENGTH, decode_body, encode_frame
+from kvcluster._protocol.messages import Counts
 from tests.simulation.wires import MAX_LATENESS_S, Signal
 
 STORE_HOST = "gcs"
@@ -170,7 +171,8 @@ class FakeConnection:
             raise TimeoutError("timed out while connecting")
 
     def send(self, message, deadline_s):
-        self._request = message
+        # Counts have no reply, and another of the process's threads may send them while this one waits.
+        self._request = self._request if type(message) is Counts else message
         self._end.send_message(message, encode_frame(message))
 
     def receive(self, deadline_s):
