@@ -14,7 +14,7 @@ import numpy as np
 from kvcluster._core.kernels import i64, subroutine
 from kvcluster._core.records import NO_POOL
 from kvcluster._index.table import MAX_SPARE_PARTS, Table, charge, next_mark, part_bytes, round_up
-from kvcluster._index.tree import set_home
+from kvcluster._index.tree import add_holds, set_home
 
 # A block whose reader has changed this often is shared among nodes, and not one conversation's.
 SHARED_READER_CHANGES = 4
@@ -106,12 +106,13 @@ def settle(table: Table, block: int) -> None:
             home = i64(listed.pool)
         part = i64(listed.next)
     owner.num_serving_specs = num_specs
-    # A copy that is under way takes the place of an original that has gone.
+    # A copy that is under way takes the place of an original that has gone, and then holds its block as a write does.
     part = i64(owner.first_part) if is_copying else 0
     while part:
         listed = table.parts[part]
         if listed.is_spare and not listed.is_serving and table.marks[listed.spec] != mark:
             set_spare(table, block, part, np.bool_(False))
+            add_holds(table.tree, block, i64(1))
             home = i64(listed.pool) if home == NO_POOL else home
         part = i64(listed.next)
     if home != NO_POOL and home != owner.home:

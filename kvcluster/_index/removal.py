@@ -76,7 +76,7 @@ def drop(table: Table, blocks: Int32Array, generations: Int64Array, only: PartFi
                     owner.first_part = following
                 if listed.is_held_back:
                     count_held_back(table, i64(listed.pool), num_bytes, np.int64(-1))
-                elif not listed.is_serving:
+                elif not (listed.is_serving or listed.is_spare):
                     add_holds(table.tree, block, np.int64(-1))
                 if listed.is_spare:
                     set_spare(table, block, part, np.bool_(False))

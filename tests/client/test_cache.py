@@ -168,7 +168,9 @@ def test_a_write_prefers_its_node_and_spills_to_the_others():
         assert_gets(caches[1], keys, block_bytes)
 
 
-def test_space_moves_between_instances_with_very_different_blocks():
+def test_space_moves_between_instances_with_very_different_blocks(monkeypatch):
+    # Each put needs all of the pool, of which a fragmented one would keep some back at its next heartbeat.
+    monkeypatch.setattr("kvcluster._pool.memory.directory._SLACK_WHEN_FRAGMENTED", 0)
     with LocalCluster(memory_bytes=1 << 20) as cluster:
         small, large = cluster.cache("small", 64), cluster.cache("large", 1 << 19)
         for first in (0, 1 << 20):

@@ -76,13 +76,17 @@ def test_draining_the_leaders_node_under_a_replay_loses_nothing(local_ray, clust
             yield from dealt[-320:]
             time.sleep(0.1)
 
+    def num_own_blocks():
+        pool = pool_on(cluster, leaving)
+        return (pool.used_bytes - pool.copy_bytes) // BLOCK_BYTES
+
     shape = Shape("replay", requests[0].block_size, 1, BLOCK_BYTES)
     load = Load(connect(cluster), shape, len(node_ids), node_ids, None, node_ids[0])
     with closing(load), ThreadPoolExecutor(1) as executor:
         load.wait_until_ready()
         serving = executor.submit(load.run, workload(), stop, lambda: None)
         try:
-            wait_for(lambda: serving.done() or pool_on(cluster, leaving).num_blocks > 500)
+            wait_for(lambda: serving.done() or num_own_blocks() > 500)
             report = cluster.drain(leaving[:10])
             num_requests = load.tally.counts["requests"]
             wait_for(lambda: serving.done() or load.tally.counts["requests"] > num_requests + 300)
@@ -91,7 +95,8 @@ def test_draining_the_leaders_node_under_a_replay_loses_nothing(local_ray, clust
         serving.result()
 
     counts, status = load.tally.counts, cluster.status()
-    assert report.num_moved > 500 and (report.num_left, report.num_evicted, report.problems) == (0, 0, [])
+    # Some blocks may have followed their readers to other nodes meanwhile.
+    assert report.num_moved > 250 and (report.num_left, report.num_evicted, report.problems) == (0, 0, [])
     assert status.leader.node_id != leaving
     assert counts["wrong_blocks"] == counts["num_checksum_failures"] == 0 < counts["read_blocks"]
     wait_for(lambda: all(manager.node_id != leaving for manager in cluster.status().managers))

@@ -64,6 +64,17 @@ def test_ranks_that_put_too_long_a_prompt_store_its_leading_blocks_whole(limit, 
     assert len(fleet.pools_of(keys)) == num_fitting
 
 
+def test_a_copy_that_is_under_way_keeps_no_write_out():
+    fleet = Fleet([20, 20], copy_requests=1000)
+    fleet.put(keys := keys_from(0, 28), 0)
+    fleet.serve(keys, 1)
+    fleet.serve(keys, 1)
+    assert fleet.index.table.totals["num_spare_parts"][0]
+    assert not fleet.put(keys_from(100, 40), 0, is_all_or_none=True).num_unplaced
+    fleet.step(1000)
+    fleet.check()
+
+
 def test_a_long_write_is_one_chain_in_bounded_slices():
     fleet, keys = Fleet([20_000] * 2, num_specs=2), keys_from(0, 30_000)
     for first in range(1 << 30, (1 << 30) + 40_000, 100):

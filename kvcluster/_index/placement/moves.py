@@ -1,6 +1,7 @@
 """Copying locations from one pool to another, in the table. `copies` says what becomes of the originals.
 
 `add_copies` lists a location again, in the target pool, as spare and being written. `switch` then serves it.
+Meanwhile the block can be evicted, so a copy never keeps a write from its room.
 """
 
 import numpy as np
@@ -106,7 +107,7 @@ def movable(
 
 @kernel
 def add_copies(table: Table, parts: Records, generation: int, pool: int) -> tuple[Records, Records, Records, Records]:
-    """List and hold a copy of each part. The new locations take their generations from `generation` on.
+    """List a copy of each part. The new locations take their generations from `generation` on.
 
     Returns the originals' rows, and for the copies: rows, entries with the instance's number for a uid, and locations.
     """
@@ -136,7 +137,6 @@ def add_copies(table: Table, parts: Records, generation: int, pool: int) -> tupl
             entry.previous_key = table.previous_keys[part] = table.previous_keys[old_part]
         put_in_pool(table, part, pool, slot, np.int64(row.num_bytes))
         set_spare(table, block, part, np.bool_(True))
-        add_holds(table.tree, block, np.int64(1))
     return rows, copies, entries, locations
 
 
@@ -152,11 +152,11 @@ def switch(table: Table, copies: Records) -> tuple[Int32Array, int, int]:
             listed = table.parts[part]
             if listed.generation == copies[index].generation and not listed.is_serving:
                 listed.is_serving = True
+                add_holds(table.tree, block, -i64(not listed.is_spare))
                 num_parts += 1
                 num_bytes += part_bytes(table, i64(owner.instance), i64(listed.spec))
             part = i64(listed.next)
         served[index] = block if num_parts > num_earlier else 0
         if served[index]:
-            add_holds(table.tree, block, num_earlier - num_parts)
             settle(table, block)
     return served, num_parts, num_bytes
