@@ -214,6 +214,8 @@ class SocketChannel:
             return 0
 
     def _on_writable(self) -> None:
+        if self._is_closed:
+            return  # Such as by what ran when a stream ended.
         if self._awaited:
             self._watch(select.EPOLLIN)
             self._send_some(self._hello)
@@ -242,8 +244,7 @@ class SocketChannel:
             self._early_bytes = data
             return b""
         self.handshake_deadline_s = math.inf
-        if not self._is_closed:
-            self._on_writable()
+        self._on_writable()
         return data
 
     # The handshake's messages are the first on a fresh socket, so each is sent whole.

@@ -6,7 +6,7 @@ from kvcluster._net.reactor import SocketReactor
 from kvcluster._protocol import handshake
 
 
-class _Answering:
+class Answering:
     def __init__(self, answer):
         self._answer = answer
 
@@ -30,7 +30,7 @@ class _Answering:
 def serving(answer, **options):
     """The address of a server with the secret `secret`, which replies with `answer(request)`."""
     reactor = SocketReactor("127.0.0.1", "secret", **options)
-    reactor.start(_Answering(answer))
+    reactor.start(Answering(answer))
     try:
         yield reactor.address
     finally:

@@ -8,18 +8,20 @@ import threading
 from concurrent.futures import Future
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from kvcluster import ClientErrorCode, Stub
 from kvcluster._core.limits import MAX_FRAME_BYTES
 from kvcluster._net.connection import SocketNetwork, submit
+from kvcluster._net.reactor import SocketReactor
 from kvcluster._net.sockets import split_address
 from kvcluster._protocol import handshake
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.frames import LENGTH, encode_frame
 from kvcluster._protocol.handshake import HandshakeRefused
 from tests.harness import LocalCluster, blocks_for, wait_until
-from tests.net.support import ask, dial, read_to_end, serving, shake_hands, soon
+from tests.net.support import Answering, ask, dial, read_to_end, serving, shake_hands, soon
 
 
 @pytest.fixture(scope="module")
@@ -200,3 +202,20 @@ def test_a_connection_that_floods_takes_turns_with_the_others(monkeypatch):
         wait_until(lambda: len(handled) == 2001)
     assert handled.index(-1) < 1000
     assert [number for number in handled if number >= 0] == list(range(2000))
+
+
+def test_a_channel_may_close_as_its_stream_ends():
+    class Streaming(Answering):
+        def on_message(self, channel, message):
+            channel.send_with_bytes(m.Done(), np.zeros((0, 2), np.int64), channel.close)
+
+    reactor = SocketReactor("127.0.0.1", "secret")
+    reactor.start(Streaming(None))
+    try:
+        for _ in range(2):
+            with dial(reactor.address) as connection:
+                assert type(ask(connection, m.Heartbeat())) is m.Done
+                with pytest.raises(ConnectionError):
+                    connection.receive(soon())
+    finally:
+        reactor.stop()
