@@ -13,12 +13,13 @@ from ray.core.generated import autoscaler_pb2
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 import kvcluster
+from kvcluster import Cache
 from kvcluster._ray.private_ray.local import LocalRay
 from kvcluster._workloads.content import Content
 from kvcluster._workloads.fleet.chat import generate_chats
 from kvcluster._workloads.fleet.engine import Shape
 from kvcluster._workloads.replay.load import Load
-from kvcluster._workloads.testbed import connect, open_cache, unique_name, wait_until_whole
+from kvcluster._workloads.testbed import MODEL, connect, open_cache, unique_name, wait_until_whole
 from tests.ray.support import wait_for
 
 pytestmark = pytest.mark.ray
@@ -102,7 +103,7 @@ def test_draining_the_leaders_node_under_a_replay_loses_nothing(local_ray, clust
     wait_for(lambda: all(manager.node_id != leaving for manager in cluster.status().managers))
     local_ray.kill_node(leaving)
     wait_for(lambda: pool_on(cluster, leaving) is None)
-    with open_cache(connect(cluster), "replay", BLOCK_BYTES, requests[0].block_size) as cache:
+    with Cache(connect(cluster), shape.instance_id, shape.block_size, shape.specs, MODEL) as cache:
         assert count_readable(cache, [request.keys for request in dealt]) >= counts["stored_blocks"]
 
 
