@@ -82,10 +82,6 @@ class Feeds:
         self._directory, self._reactor = directory, reactor
         self._feeds: dict[Channel, _Feed] = {}
 
-    @property
-    def has_followers(self) -> bool:
-        return any(feed.next_change is not None for feed in self._feeds.values())
-
     def follow(self, standby: Channel, request: Follow) -> None:
         if request.pool_id != self._directory.arena.pool_id:
             raise ValueError(f"this is not pool {request.pool_id!r:.80}")

@@ -129,12 +129,11 @@ class Pool:
         self._meter.on_tick(self._leader, self._epoch, self._reactor.now_s())
         self.tier.on_tick()
         self._resume_waiting_writes()
-        # A leader withdraws the announcement of a pool that has been away for long, so one without a leader renews it.
-        # So does one that no standby has found, since a leader may have dialled it just before the withdrawal.
+        # A leader withdraws the announcement of a pool that has been away for long, and may have dialled it just
+        # before. Any standby that has yet to find the pool then depends on this.
         if self._reactor.now_s() > self._announce_at_s:
             self._announce_at_s = self._reactor.now_s() + _ANNOUNCE_INTERVAL_S
-            if self._leader is None or not self._feeds.has_followers:
-                self._reactor.offload(self._announce, lambda _: None, lambda _: None)
+            self._reactor.offload(self._announce, lambda _: None, lambda _: None)
 
     def work(self) -> bool:
         return False
