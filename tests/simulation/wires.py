@@ -1,6 +1,7 @@
 """TCP between fake hosts: each direction delivers in order, late or never, and a partition stalls it."""
 
 import itertools
+import zlib
 from collections import deque
 from enum import Enum, auto
 
@@ -192,6 +193,9 @@ def _show(name, value, message):
         return f"(no. {value.number}, {len(value.data)} bytes)"
     if name == "pools":
         return {pool.number: pool.address for pool in value}
+    if name == "json":
+        # With the content in the log, a replay differs whenever anything of the real process gets into a report.
+        return f"(crc {zlib.crc32(value.encode() if isinstance(value, str) else value):08x})"
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value).hex() if len(value) <= 12 else f"({len(value)} bytes)"
-    return "..." if name in ("arena_path", "json", "definition", "storage_configs") else value
+    return "..." if name in ("arena_path", "definition", "storage_configs") else value

@@ -23,6 +23,7 @@ from pytest import MonkeyPatch
 from kvcluster import Config
 from kvcluster._arena import arena as arenas
 from kvcluster._arena.lookup import find_parts
+from kvcluster._client.connection import reachability
 from kvcluster._client.transfer import pool_read, pool_write
 from kvcluster._core.announcements import (
     Announcement,
@@ -368,6 +369,10 @@ class World:
         patch.setattr(secrets, "token_hex", lambda num_bytes: random.randbytes(num_bytes).hex())
         patch.setattr(secrets, "randbelow", random.randrange)
         patch.setattr(pool_service, "SocketReactor", lambda *_: FakeReactor(self.wires, scheduler.current))
+        # Announcements and reports name the process and its host.
+        for module in (pool_service, reachability):
+            patch.setattr(module, "os", SimpleNamespace(getpid=lambda: 1))
+        patch.setattr(reachability, "socket", SimpleNamespace(gethostname=lambda: scheduler.current.host))
         patch.setattr(adoption, "memory_room", lambda: None)
         patch.setattr(pool_write, "INLINE_BYTES", self._inline_bytes)
         for module in (pool_read, pool_write):
