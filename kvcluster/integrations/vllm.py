@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 
 from kvcluster._client.connection.pools import PoolList
 from kvcluster._client.stub.stub import Stub
+from kvcluster._core.limits import MAX_PARTS_PER_CALL
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.origins import Origins
 from kvcluster.integrations._vllm.content.provenance import Provenance
@@ -24,7 +25,7 @@ from kvcluster.integrations._vllm.geometry import Geometry, check_engine, layer_
 from kvcluster.integrations._vllm.hooks import loaded_adapters, logs, plugin, policies
 from kvcluster.integrations._vllm.hooks.callers import find_caller, is_called_from
 from kvcluster.integrations._vllm.hooks.weight_changes import ReachableModel, watch_calls
-from kvcluster.integrations._vllm.identity import Identity, identify, prepare_for_instance, unsupported
+from kvcluster.integrations._vllm.identity import Identity, Shard, identify, prepare_for_instance, unsupported
 from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, Verdict
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
@@ -191,6 +192,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         geometry, self._has_identity = self._geometry, True
         identity = identify(self._vllm_config, self._group, geometry.block_size, geometry.pages_per_block, ranks)
         self._unsent_identity = identity
+        self._ledger.max_blocks_per_call = MAX_PARTS_PER_CALL // len(identity.specs)
         _log.info("kvcluster instance %s, in group %s", identity.instance_id, identity.group)
         return identity
 
@@ -276,7 +278,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
         specs = [layer_specs(group) for group in self._kv_cache_config.kv_cache_groups]
-        groups = [Pages(kv_caches, {name: s.unpadded_page_size_bytes for name, s in one.items()}) for one in specs]
+        sizes = [{name: spec.unpadded_page_size_bytes for name, spec in one.items()} for one in specs]
+        shards = {Shard(group): Pages(kv_caches, one) for group, one in enumerate(sizes) if one}
         layers = config.compilation_config.static_forward_context
         back_ends = {name: layers[name].get_attn_backend().__name__ for name in kv_caches if name in layers}
         traits = {
@@ -286,7 +289,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
             "back_ends": back_ends,
             "hardware": _hardware(next(iter(kv_caches.values())).device),
         }
-        self._mover = Mover(self._settings, groups, traits)
+        self._mover = Mover(self._settings, shards, traits)
 
     def get_handshake_metadata(self) -> _Hello | None:
         futures.wait([self._weights], _WEIGHTS_WAIT_S)

@@ -7,7 +7,7 @@ import secrets
 import numpy as np
 import torch
 
-from kvcluster.integrations._vllm.identity import identify
+from kvcluster.integrations._vllm.identity import Shard, identify
 from kvcluster.integrations._vllm.jobs import Job, Step
 from kvcluster.integrations._vllm.mover import Mover
 from kvcluster.integrations._vllm.pages import Pages
@@ -29,7 +29,7 @@ class Rank(contextlib.AbstractContextManager):
         by_name = {f"layer{index}": layer for index, layer in enumerate(layers)}
         pages = Pages(by_name, {name: layer[0].nbytes for name, layer in by_name.items()})
         settings = Settings(address=cluster.addresses[0], transfer_timeout_s=60, **settings)
-        self._mover = Mover(settings, [pages], {"test": secrets.token_hex(8)}, is_staged=True)
+        self._mover = Mover(settings, {Shard(0): pages}, {"test": secrets.token_hex(8)}, is_staged=True)
         identity = identify(make_config(), "default", 4, [1], {(0, 0): self._mover.rank})
         self._mover.begin_step(Step([], [], identity, True, 0))
         self._scheduler, self._plans = identity.open(cluster.stub, moves_blocks=False), {}

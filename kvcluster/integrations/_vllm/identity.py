@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvcluster._client.admin.identity import identity_note
 from kvcluster._client.stub.stub import Stub
@@ -29,12 +29,30 @@ _IMAGE_SETTINGS = (
 )
 
 
+class Shard(NamedTuple):
+    """Some of a cache group's bytes on one rank. It is stored as one spec."""
+
+    group: int
+    # The tensor ranks together cut its layers into this many different shards. With 0, each rank has one of its own.
+    num_shards: int = 0
+    # Among those of them that this rank has.
+    number: int = 0
+
+
+class Duty(NamedTuple):
+    """A shard's spec. The `num_turns` ranks that have the same bytes take turns to write them."""
+
+    spec: str
+    turn: int
+    num_turns: int
+
+
 @dataclass(frozen=True)
 class Rank:
     """What a worker tells the scheduler of itself."""
 
-    # For each cache group, the size of one of vLLM's blocks on this rank.
-    page_bytes: list[int]
+    # Each shard's part of one of vLLM's blocks.
+    page_bytes: dict[Shard, int]
     traits: dict[str, Any]
     # By this the worker finds its own specs in the `Identity`.
     token: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -47,8 +65,9 @@ class Identity:
     block_size: int
     specs: dict[str, int]
     model: ModelDeployment
-    # For each rank's token, the spec of each cache group that it has layers of.
-    specs_by_token: dict[str, dict[int, str]]
+    # Each spec's cache group.
+    groups: dict[str, int]
+    specs_by_token: dict[str, dict[Shard, Duty]]
 
     def open(self, stub: Stub, moves_blocks: bool = True) -> "Cache":
         """A cache that only looks blocks up need not map the pools' memory."""
@@ -65,11 +84,12 @@ def identify(
     """`config` is the `VllmConfig`, and `ranks` are by pipeline and tensor rank."""
     model, parallel = config.model_config, config.parallel_config
     specs: dict[str, int] = {}
-    specs_by_token: dict[str, dict[int, str]] = {}
-    for (pp_rank, tp_rank), rank in ranks.items():
-        names = {index: f"pp{pp_rank}.tp{tp_rank}.g{index}" for index, size in enumerate(rank.page_bytes) if size}
-        specs |= {name: rank.page_bytes[index] * pages_per_block[index] for index, name in names.items()}
-        specs_by_token[rank.token] = names
+    groups: dict[str, int] = {}
+    specs_by_token: dict[str, dict[Shard, Duty]] = {rank.token: {} for rank in ranks.values()}
+    for spec, holders in sorted(_holders(ranks, parallel.tensor_parallel_size).items()):
+        for turn, (rank, shard) in enumerate(holders):
+            specs[spec], groups[spec] = rank.page_bytes[shard] * pages_per_block[shard.group], shard.group
+            specs_by_token[rank.token][shard] = Duty(spec, turn, len(holders))
     traits = [[place, ranks[place].traits] for place in sorted(ranks)]
     digest = sha256(_canonical([_FORMAT, group, block_size, specs, traits, _engine_traits(config)]).encode())
     name = str(model.hf_config.model_type or "model")[:64]
@@ -82,7 +102,19 @@ def identify(
         extra=digest.hexdigest(),
         user_data=_note(config, [ranks[place] for place in sorted(ranks)]),
     )
-    return Identity(f"vllm-{name}-{digest.hexdigest()[:24]}", group, block_size, specs, deployment, specs_by_token)
+    instance_id = f"vllm-{name}-{digest.hexdigest()[:24]}"
+    return Identity(instance_id, group, block_size, specs, deployment, groups, specs_by_token)
+
+
+def _holders(ranks: Mapping[tuple[int, int], Rank], tp_size: int) -> dict[str, list[tuple[Rank, Shard]]]:
+    """For each spec, the ranks that have it. vLLM deals heads out in order, and neighbours share one if need be."""
+    holders: dict[str, list[tuple[Rank, Shard]]] = {}
+    for (pp_rank, tp_rank), rank in sorted(ranks.items()):
+        for shard in rank.page_bytes:
+            first = tp_rank * shard.num_shards // tp_size
+            part = f"{first + shard.number}of{shard.num_shards}" if shard.num_shards else f"tp{tp_rank}"
+            holders.setdefault(f"pp{pp_rank}.g{shard.group}.{part}", []).append((rank, shard))
+    return holders
 
 
 def _note(config: Any, ranks: list[Rank]) -> str:

@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +19,7 @@ from kvcluster._core.errors import KVClusterError
 from kvcluster._core.keys import parent_keys
 from kvcluster._core.types import BoolArray, Int64Array
 from kvcluster._protocol import messages as m
-from kvcluster.integrations._vllm.identity import Identity, Rank
+from kvcluster.integrations._vllm.identity import Identity, Rank, Shard
 from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, num_blocks_before_window
 from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.routes import InPlace, Route, Staged, make_fence
@@ -51,6 +51,21 @@ class _Task(NamedTuple):
     earlier_bytes: int
 
 
+class _Spec(NamedTuple):
+    name: str
+    group: int
+    pages: Pages
+    turn: int
+    num_turns: int
+
+    def block_bytes(self, job: Job) -> int:
+        return self.pages.page_bytes * int(job.pages[self.group].shape[1])
+
+    def is_written_in(self, job: Job) -> bool:
+        """Without a shared write, one rank puts the whole chain, so that no block comes before its parent."""
+        return self.turn == (0 if job.write_number is None else job.number % self.num_turns)
+
+
 @dataclass
 class _Queue:
     tasks: queue.SimpleQueue[_Task | None] = field(default_factory=queue.SimpleQueue)
@@ -70,11 +85,12 @@ class Mover:
     """The queues are bounded by vLLM's cache, since each job has pages of it."""
 
     def __init__(
-        self, settings: Settings, groups: list[Pages], traits: dict[str, Any], is_staged: bool | None = None
+        self, settings: Settings, shards: Mapping[Shard, Pages], traits: dict[str, Any], is_staged: bool | None = None
     ) -> None:
-        self._settings, self._groups, self._stub = settings, groups, settings.connect()
-        self.rank = Rank([group.page_bytes for group in groups], traits | {"layout": [g.layout for g in groups]})
-        self._device = next(group.stacks[0].device for group in groups if group.stacks)
+        self._settings, self._shards, self._stub = settings, shards, settings.connect()
+        layouts = [pages.layout for shard, pages in shards.items() if not shard.number]
+        self.rank = Rank({shard: pages.page_bytes for shard, pages in shards.items()}, traits | {"layout": layouts})
+        self._device = next(iter(shards.values())).stacks[0].device
         self._loads, self._saves = _Queue(), _Queue()
         self._plans: dict[int, PutPlan] = {}
         self._threads: list[threading.Thread] = []
@@ -82,7 +98,7 @@ class Mover:
         # It stops at the first pass that fails, since later ones build on that one's pages.
         self._num_good_passes = 0
         self._has_given_up = False
-        self._specs: dict[int, str] = {}
+        self._specs: list[_Spec] = []
         self._num_ranks = 1
         self._batch_bytes = settings.staging_bytes // (_NUM_LOADERS * _BUFFERS_PER_LOADER + 1)
         is_staged = self._device.type != "cpu" if is_staged is None else is_staged
@@ -171,7 +187,9 @@ class Mover:
             self._cache.close()
 
     def _start_threads(self, identity: Identity) -> None:
-        self._specs, self._num_ranks = identity.specs_by_token[self.rank.token], len(identity.specs_by_token)
+        self._num_ranks = len(identity.specs_by_token)
+        for shard, duty in identity.specs_by_token[self.rank.token].items():
+            self._specs.append(_Spec(duty.spec, shard.group, self._shards[shard], duty.turn, duty.num_turns))
         for jobs, route in self._lanes:
             thread = threading.Thread(
                 target=self._serve, args=(jobs, route, identity), name="kvcluster-mover", daemon=True
@@ -231,22 +249,27 @@ class Mover:
 
     def _load(self, cache: Cache, route: Route, task: _Task) -> Outcome:
         job, parents = task.job, parent_keys(task.job.keys)
-        for group, spec in self._specs.items():
-            block_bytes = self._block_bytes(job, [group])
+        # A block is good only with every spec, so each one goes no further than those before it got.
+        num_good = job.num_blocks
+        for spec in self._specs:
+            block_bytes, tables = spec.block_bytes(job), job.pages[spec.group][:num_good]
             step = max(1, self._batch_bytes // block_bytes)
-            for row in range(num_blocks_before_window(job.pages[group]), job.num_blocks, step):
-                start, table = job.start + row, job.pages[group][row : row + step]
-                read = functools.partial(_read, cache, job, parents, spec, start)
-                num_filled = 0 if self._is_closed else route.fill(self._groups[group], table, task.fence, read)
+            for row in range(num_blocks_before_window(tables), len(tables), step):
+                start, table = job.start + row, tables[row : row + step]
+                read = functools.partial(_read, cache, job, parents, spec.name, start)
+                num_filled = 0 if self._is_closed else route.fill(spec.pages, table, task.fence, read)
                 self._loads.moved_bytes += num_filled * block_bytes
                 if num_filled < len(table):
                     num_good = row + num_filled if job.may_end_early else 0
-                    return Outcome(job.number, num_good, job.num_blocks - num_good)
-        return Outcome(job.number, job.num_blocks, 0)
+                    break
+        return Outcome(job.number, num_good, job.num_blocks - num_good)
 
     def _save(self, cache: Cache, route: Route, task: _Task) -> Outcome:
-        """Each batch has all of the rank's cache groups. Blocks that the leader does not want stay on the device."""
-        job, plan, block_bytes = task.job, task.plan, self._block_bytes(task.job, self._specs)
+        """Each batch has all specs whose turn it is. Blocks that the leader does not want stay on the device."""
+        job, plan = task.job, task.plan
+        if not (specs := [spec for spec in self._specs if spec.is_written_in(job)]):
+            return Outcome(job.number, 0, 0)
+        block_bytes = sum(spec.block_bytes(job) for spec in specs)
         wanted = np.ones(job.num_blocks, np.bool_)
         if plan is not None:
             wanted = plan.wanted[job.start - plan.offset : len(job.keys) - plan.offset]
@@ -255,8 +278,8 @@ class Mover:
         for first, stop in _batches(wanted, max(1, self._batch_bytes // block_bytes)):
             if self._is_closed:
                 break
-            parts = [(self._groups[group], job.pages[group][first:stop]) for group in self._specs]
-            blocks = dict(zip(self._specs.values(), route.read(parts, task.fence), strict=True))
+            parts = [(spec.pages, job.pages[spec.group][first:stop]) for spec in specs]
+            blocks = dict(zip((spec.name for spec in specs), route.read(parts, task.fence), strict=True))
             if plan is None:
                 result = cache.put(job.keys[: job.start + stop], blocks, job.start + first)
                 num_moved, num_failed = result.num_stored, result.num_failed
@@ -268,9 +291,6 @@ class Mover:
             if num_failed:
                 break
         return Outcome(job.number, num_written, num_left, tuple(receipts))
-
-    def _block_bytes(self, job: Job, groups: Iterable[int]) -> int:
-        return sum(self._groups[group].page_bytes * int(job.pages[group].shape[1]) for group in groups)
 
 
 def _batches(wanted: BoolArray, max_blocks: int) -> Iterator[tuple[int, int]]:

@@ -25,7 +25,7 @@ from kvcluster.integrations._vllm.content.media import Media
 from kvcluster.integrations._vllm.content.provenance import Origin
 from kvcluster.integrations._vllm.content.updates import WeightUpdates
 from kvcluster.integrations._vllm.content.weights import identify_weights
-from kvcluster.integrations._vllm.identity import Rank, identify
+from kvcluster.integrations._vllm.identity import Duty, Rank, Shard, identify
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.settings import Settings, read_settings
 from tests.integrations.vllm.fakes import make_config, make_image, make_request
@@ -59,12 +59,14 @@ def write_weights(folder, changed_byte=None, name="model.safetensors"):
 
 
 def instance_id(config=None, group="default", block_size=16, **traits):
-    return identify(config or make_config(), group, block_size, [1], {(0, 0): Rank([64], traits)}).instance_id
+    ranks = {(0, 0): Rank({Shard(0): 64}, traits)}
+    return identify(config or make_config(), group, block_size, [1], ranks).instance_id
 
 
 def test_what_keeps_two_engines_apart_can_be_named():
     def definition(config, **traits):
-        found = identify(config, "default", 16, [1], {(0, 0): Rank([64], {"weights": ["a"], "vllm": "1"} | traits)})
+        rank = Rank({Shard(0): 64}, {"weights": ["a"], "vllm": "1"} | traits)
+        found = identify(config, "default", 16, [1], {(0, 0): rank})
         return define_instance(found.group, found.instance_id, found.block_size, found.specs, found.model)
 
     changed = make_config()
@@ -261,10 +263,11 @@ def test_the_models_path_never_counts_and_the_longest_context_only_where_it_chan
 
 
 def test_each_rank_has_a_spec_for_each_group_it_has_layers_of():
-    config, ranks = make_config(changes={"parallel_config.world_size": 2}), [Rank([8, 4], {}), Rank([0, 4], {})]
+    config = make_config(changes={"parallel_config.world_size": 2})
+    ranks = [Rank({Shard(0): 8, Shard(1): 4}, {}), Rank({Shard(1): 4}, {})]
     identity = identify(config, "default", 32, [1, 2], {(0, 0): ranks[0], (1, 0): ranks[1]})
-    assert identity.specs == {"pp0.tp0.g0": 8, "pp0.tp0.g1": 8, "pp1.tp0.g1": 8}
-    assert identity.specs_by_token[ranks[1].token] == {1: "pp1.tp0.g1"}
+    assert identity.specs == {"pp0.g0.tp0": 8, "pp0.g1.tp0": 8, "pp1.g1.tp0": 8}
+    assert identity.specs_by_token[ranks[1].token] == {Shard(1): Duty("pp1.g1.tp0", 0, 1)}
 
 
 def image(content, offset, length=3):

@@ -18,7 +18,7 @@ from tests.integrations.vllm.fakes import make_config
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
 from kvcluster.integrations._vllm import mover as mover_module  # noqa: E402
-from kvcluster.integrations._vllm.identity import identify  # noqa: E402
+from kvcluster.integrations._vllm.identity import Shard, identify  # noqa: E402
 from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Step, num_blocks_before_window  # noqa: E402
 from kvcluster.integrations._vllm.mover import Loaded, Mover  # noqa: E402
 from kvcluster.integrations._vllm.pages import Pages  # noqa: E402
@@ -56,7 +56,7 @@ class Worker:
     def __init__(self, cluster, name, layers, is_staged, pages_per_block=1, makes_puts=False, **settings):
         settings = Settings(**{"address": cluster.addresses[0], "transfer_timeout_s": 60} | settings)
         pages = Pages(layers, dict.fromkeys(layers, LAYER_BYTES))
-        self.mover = Mover(settings, [pages], {"test": name}, is_staged)
+        self.mover = Mover(settings, {Shard(0): pages}, {"test": name}, is_staged)
         self.identity = identify(make_config(), "default", 4, [pages_per_block], {(0, 0): self.mover.rank})
         self.mover.begin_step(Step([], [], self.identity, True, 0))
         self.cache, self.makes_puts = self.identity.open(cluster.stub, moves_blocks=False), makes_puts
@@ -143,7 +143,8 @@ def test_one_write_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster
     # Pages of three bytes leave the next group's share of the buffer unaligned.
     groups = [{"odd": torch.randint(1, 256, (12, 3), dtype=torch.uint8)}, make_layers(num_pages=12)]
     pages = [Pages(layers, {name: layer[0].nbytes for name, layer in layers.items()}) for layers in groups]
-    mover = Mover(Settings(address=cluster.addresses[0], transfer_timeout_s=60), pages, {"": next(names)}, is_staged)
+    shards = {Shard(group): each for group, each in enumerate(pages)}
+    mover = Mover(Settings(address=cluster.addresses[0], transfer_timeout_s=60), shards, {"": next(names)}, is_staged)
     identity = identify(make_config(), "default", 4, [1, 1], {(0, 0): mover.rank})
     source, target = np.arange(1, 6), np.arange(6, 11)
     save, load = (Job(0, "request", source, 0, [table[:, None]] * 2) for table in (source, target))
