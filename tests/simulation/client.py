@@ -18,7 +18,7 @@ from kvcluster._client.stub.locations import PartUri
 from kvcluster._client.stub.registrations import Registrations
 from kvcluster._core.records import ROW
 from kvcluster._protocol import messages as m
-from tests.simulation.fakes import WALL_OFFSET_S, FakeNetwork
+from tests.simulation.fakes import WALL_OFFSET_S, FakeLocal, FakeNetwork
 from tests.simulation.history import Part
 from tests.simulation.scheduler import ViolationError
 
@@ -100,9 +100,8 @@ class Client:
         self.caches = {}
         # Runs when this process is about to copy bytes, with the memory already found.
         self.before_copy = None
-        # Of the last request that the leader served.
-        self._uid = self._epoch = 0
-        self._grant = None
+        # `uid` and `epoch` are of the thread's last request that the leader served.
+        self._thread = FakeLocal({"uid": 0, "epoch": 0, "grant": None})
 
     def log(self, text):
         self._scheduler.log(self.process.name, text)
@@ -124,7 +123,7 @@ class Client:
         with self._writing(instance_id, keys, only_spec) as (blocks, granted):
             result = cache.put(keys, blocks)
         for part in granted:
-            part.is_finished = result.num_stored * len(blocks) == len(granted)
+            part.is_finished = result.num_stored == len({each.key for each in granted})
         return result
 
     @contextlib.contextmanager
@@ -139,20 +138,21 @@ class Client:
         def grant(rows, pools):
             for row in rows:
                 part = parts[row["key"], row["spec"]]
-                part.granted_s, part.uid, part.pool_id = self._scheduler.now_s, self._uid, pools[row["pool"]].pool_id
+                part.granted_s, part.uid = self._scheduler.now_s, self._thread.uid
+                part.pool_id = pools[row["pool"]].pool_id
                 granted.append(part)
 
-        self._grant = grant
+        self._thread.grant = grant
         with self._deadline():
             yield blocks, granted
-        self._grant = None
+        self._thread.grant = None
 
     @operation
     def get(self, instance_id, keys):
         cache, out = self._cache(instance_id), _room_for(instance_id, len(keys))
         with self._deadline() as started_s:
             num_hits = cache.get(keys, out)
-        self._check_reads(instance_id, self._uid, keys[:num_hits], out, started_s)
+        self._check_reads(instance_id, self._thread.uid, keys[:num_hits], out, started_s)
         return num_hits
 
     def _check_reads(self, instance_id, uid, keys, out, started_s):
@@ -168,7 +168,7 @@ class Client:
         with self._deadline() as started_s:
             found = cache.find(keys)
         for key in keys[: found.num_blocks]:
-            self._history.check_match(instance_id, key, self._epoch, started_s)
+            self._history.check_match(instance_id, key, self._thread.epoch, started_s)
         return Hits(instance_id, keys[: found.num_blocks], started_s, found)
 
     @operation
@@ -216,7 +216,7 @@ class Client:
         with self._deadline() as started_s:
             num_hits = cache.match(keys)
         for key in keys[:num_hits]:
-            self._history.check_match(instance_id, key, self._epoch, started_s)
+            self._history.check_match(instance_id, key, self._thread.epoch, started_s)
         return num_hits
 
     @operation
@@ -225,7 +225,7 @@ class Client:
         with self._deadline():
             is_pinned = cache.pin(keys, LONG_PIN_S)
         for key in keys if is_pinned else ():
-            self._history.pinned_at_s.setdefault((instance_id, self._uid, key), self._scheduler.now_s)
+            self._history.pinned_at_s.setdefault((instance_id, self._thread.uid, key), self._scheduler.now_s)
         return is_pinned
 
     @operation
@@ -333,7 +333,7 @@ class Client:
         with self._deadline(num_calls):
             is_done = remove()
         if is_done:
-            removal.acknowledged_s, removal.epoch = self._scheduler.now_s, self._epoch
+            removal.acknowledged_s, removal.epoch = self._scheduler.now_s, self._thread.epoch
         return is_done
 
     def _cache(self, instance_id):
@@ -357,7 +357,7 @@ class Client:
     def _on_reply(self, request, reply):
         if not isinstance(request, m.KeysRequest | m.Trim | m.RemoveInstance) or isinstance(reply, m.LeaderInfo):
             return
-        self._uid, self._epoch = getattr(request, "uid", 0), reply.epoch
-        if self._grant and isinstance(request, m.StartPut | m.StartWrite) and isinstance(reply, m.Located):
+        self._thread.uid, self._thread.epoch = getattr(request, "uid", 0), reply.epoch
+        if self._thread.grant and isinstance(request, m.StartPut | m.StartWrite) and isinstance(reply, m.Located):
             pools = reply.pools or self.stub.shared_session.pools.current.by_number.values()
-            self._grant(np.frombuffer(reply.rows, ROW), {pool.number: pool for pool in pools})
+            self._thread.grant(np.frombuffer(reply.rows, ROW), {pool.number: pool for pool in pools})

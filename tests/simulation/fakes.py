@@ -8,7 +8,6 @@ from greenlet import getcurrent
 from kvcluster._core.group_secrets import ADMIN_CLAIM
 from kvcluster._net.interfaces import TICK_S, HandlerWithStep
 from kvcluster._protocol.frames import LENGTH, decode_body, encode_frame
-from kvcluster._protocol.messages import Counts
 from tests.simulation.wires import MAX_LATENESS_S, Signal
 
 STORE_HOST = "gcs"
@@ -25,6 +24,29 @@ def _scatter(data, spans):
     for address, length in spans.tolist():
         ctypes.memmove(address, bytes(data[start : start + length]), length)
         start += length
+
+
+class FakeLocal:
+    """`threading.local` for fake threads, to which the real one gives the same state.
+
+    As in a pool of threads, a new one takes over the state of one that has ended, and so its connection.
+    """
+
+    def __init__(self, defaults):
+        vars(self).update(_defaults=defaults, _states={})
+
+    def __getattr__(self, name):
+        return self._own_state()[name]
+
+    def __setattr__(self, name, value):
+        self._own_state()[name] = value
+
+    def _own_state(self):
+        states, thread = self._states, getcurrent()
+        if thread not in states:
+            ended = next((each for each in states if each.dead), None)
+            states[thread] = dict(self._defaults) if ended is None else states.pop(ended)
+        return states[thread]
 
 
 class FakeChannel:
@@ -171,8 +193,7 @@ class FakeConnection:
             raise TimeoutError("timed out while connecting")
 
     def send(self, message, deadline_s):
-        # Counts have no reply, and another of the process's threads may send them while this one waits.
-        self._request = self._request if type(message) is Counts else message
+        self._request = message
         self._end.send_message(message, encode_frame(message))
 
     def receive(self, deadline_s):

@@ -23,7 +23,7 @@ from pytest import MonkeyPatch
 from kvcluster import Config
 from kvcluster._arena import arena as arenas
 from kvcluster._arena.lookup import find_parts
-from kvcluster._client.connection import reachability
+from kvcluster._client.connection import reachability, session
 from kvcluster._client.transfer import pool_read, pool_write
 from kvcluster._core.announcements import (
     Announcement,
@@ -43,7 +43,7 @@ from kvcluster._pool.memory import adoption
 from kvcluster._tair.leader.plugin import shared_files
 from tests.simulation.client import Client
 from tests.simulation.disks import Disks, saved_state
-from tests.simulation.fakes import STORE_HOST, FakeReactor, FakeStore, gather
+from tests.simulation.fakes import STORE_HOST, FakeLocal, FakeReactor, FakeStore, gather
 from tests.simulation.history import History
 from tests.simulation.scheduler import Process, Scheduler, ViolationError
 from tests.simulation.takeovers import Takeovers
@@ -53,6 +53,7 @@ from tests.simulation.wires import Wires
 OUTSIDE = "outside"
 _UNLOCK_ALL = struct.pack("hhqqi", fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
 _RETRY_START_S = 0.3
+_PER_THREAD = {name: getattr(session._PerThread, name) for name in session._PerThread.__annotations__}
 
 
 def _unlock_all(arena):
@@ -373,6 +374,7 @@ class World:
         for module in (pool_service, reachability):
             patch.setattr(module, "os", SimpleNamespace(getpid=lambda: 1))
         patch.setattr(reachability, "socket", SimpleNamespace(gethostname=lambda: scheduler.current.host))
+        patch.setattr(session, "_PerThread", partial(FakeLocal, _PER_THREAD))
         patch.setattr(adoption, "memory_room", lambda: None)
         patch.setattr(pool_write, "INLINE_BYTES", self._inline_bytes)
         for module in (pool_read, pool_write):

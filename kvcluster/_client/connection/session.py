@@ -43,6 +43,7 @@ class _PerThread(threading.local):
     address: str | None = None
     connection: Connection | None = None
     kept: "weakref.ref[KeptConnection] | None" = None
+    is_calling: bool = False
 
 
 class Session:
@@ -108,6 +109,10 @@ class Session:
     def call(self, request: m.Message, reply_type: type[_Reply], deadline_s: float) -> _Reply:
         """Send a request to whoever leads, again and again until the deadline. Raises `KVClusterError`."""
         finder, thread = self.finder, self._thread
+        if thread.is_calling:
+            # A signal handler or a finalizer has interrupted a call, and would get its reply on the same connection.
+            with self.apart() as session:
+                return session.call(request, reply_type, deadline_s)
         if type(request) in _SETTERS:
             cast(m.Register, request).call_id = self.new_call_id()
         pause_s, started_s = _FIRST_RETRY_S, None
@@ -138,7 +143,9 @@ class Session:
             session.disconnect_thread()
 
     def is_connected(self) -> bool:
-        return self._thread.connection is not None and self._thread.address == self.finder.leader
+        """Whether this thread has a connection to the leader that no call is using."""
+        thread = self._thread
+        return thread.connection is not None and thread.address == self.finder.leader and not thread.is_calling
 
     def post(self, message: m.Message) -> None:
         """Send a message that has no reply on this thread's connection, if that takes it at once."""
@@ -198,6 +205,7 @@ class Session:
     def _try(self, thread: _PerThread, address: str, request: m.Message, deadline_s: float) -> m.Message | None:
         finder = self.finder
         try:
+            thread.is_calling = True
             if thread.address != address:
                 self.disconnect_thread()
                 thread.connection = self.connect(address, min(deadline_s, self.now_s() + _CONNECT_TIMEOUT_S))
@@ -220,6 +228,8 @@ class Session:
                 raise
             finder.record_failure(address, error)
             return None
+        finally:
+            thread.is_calling = False
         return reply
 
 

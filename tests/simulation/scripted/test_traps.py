@@ -7,6 +7,7 @@ from kvcluster._manager.consensus import state
 from kvcluster._protocol import messages as m
 from tests.simulation.audit import audit
 from tests.simulation.client import OK
+from tests.simulation.fakes import FakeConnection
 from tests.simulation.scripting import KEYS, await_new_leader, index_of, other_host, put_on, sent
 from tests.simulation.world import World
 
@@ -163,3 +164,28 @@ def test_a_host_that_returns_as_a_new_node_adopts_its_arena():
         assert host.pool_id == pool_id
         assert host.node_id != node_id
         assert [scan.discard for scan in scans] == [False]
+
+
+def test_a_thread_gets_no_reply_that_is_meant_for_another():
+    with World() as world:
+        client = put_on(world, "host-0")
+        put_on(world, "host-0", [7])
+        world.at_next(m.Located, lambda end: end.delay(0.1))
+        slow = client.begin(client.get, "one", KEYS)
+        world.run_for(0.05)
+        assert client.get("one", [7]) == 1 and not slow
+        assert world.wait_for(slow) == [3]
+
+
+def test_a_call_from_a_signal_handler_gets_no_reply_that_is_meant_for_the_interrupted_one(monkeypatch):
+    with World() as world:
+        client, inner_hits = put_on(world, "host-0"), []
+        put_on(world, "host-0", [7, 8, 9])
+
+        def interrupted(connection, deadline_s):
+            monkeypatch.undo()
+            inner_hits.append(client.get("one", [7, 8, 9]))
+            return connection.receive(deadline_s)
+
+        monkeypatch.setattr(FakeConnection, "receive", interrupted)
+        assert client.get("one", KEYS) == 3 and inner_hits == [3]
