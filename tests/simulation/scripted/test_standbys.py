@@ -1,7 +1,10 @@
 """A standby that follows the pools, and what its takeover must get right although it lags."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from kvcluster._core.announcements import withdraw_pool
 from kvcluster._manager.index import Index
 from kvcluster._manager.standby import replica
 from kvcluster._pool import feed
@@ -235,3 +238,15 @@ def test_a_standby_dials_again_at_once_while_the_dying_leaders_port_still_takes_
         world.leader.kill()
         world.wait_for(world.is_whole, timeout_s=0.05)
         assert len(resets) == 3
+
+
+def test_a_second_standby_finds_a_pool_whose_announcement_was_withdrawn():
+    with World(num_managers=3) as world:
+        world.wait_for(world.are_standbys_warm)
+        standby_of(world).kill()
+        # A leader that has just forgotten the pool does this, even if the pool has joined again by then.
+        withdraw_pool(SimpleNamespace(delete=world.store.values.pop), world.hosts[0].pool_id)
+        world.start_missing()
+        world.run_for(1.0)
+        world.wait_for(world.are_standbys_warm)
+        audit(world)
