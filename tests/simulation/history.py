@@ -74,6 +74,8 @@ class History:
         # (instance id, uid, key) -> when a pin that outlasts the run was acknowledged.
         self.pinned_at_s = {}
         self.damaged_keys = set()
+        # The registrations whose missed removals have been replaced by a removal of everything.
+        self.overflowed_uids = set()
         self.num_verified_reads = 0
         self._scheduler = scheduler
         self._part_of_content = {}
@@ -101,6 +103,23 @@ class History:
 
     def lose_data(self, pool_id):
         self._data_lost_at_s[pool_id] = self._scheduler.now_s
+
+    def note_unordered_runs(self, states):
+        """Ray restarts while a pool is late. These are the limits of late pools, given the states on the disks."""
+        for removal in self.removals:
+            removal.may_take_until_s = self._scheduler.now_s
+        for state in states:
+            pending = state.restoration.pending_removals if state.restoration else []
+            for removal in (*state.missed_removals, *pending):
+                if removal.uid in self.overflowed_uids and removal.keys is None and not removal.begin_us:
+                    for pool_id in removal.pools:
+                        self.lose_data(pool_id)
+        registered_s = {
+            instance.uid: instance.registered_s for state in states for instance in state.instances.values()
+        }
+        for part in (part for parts in self.parts.values() for part in parts if part.uid in registered_s):
+            rivals = [state.instances[part.instance_id] for state in states if part.instance_id in state.instances]
+            part.is_finished &= all(rival.registered_s <= registered_s[part.uid] for rival in rivals)
 
     def note_evicted(self, uid, keys):
         self._evicted_at_s |= {(uid, key): self._scheduler.now_s for key in keys}

@@ -76,9 +76,7 @@ def run_seed(seed, write_log=None):
         World(seed, write_log=write_log, **settings) as world,
     ):
         if random.random() < 0.15:
-            patch.setattr(state, "MAX_MISSED_KEYS", 2)
-            for module in (state, restoration):
-                patch.setattr(module, "bounded_record", _noting_overflow(world.history, module.bounded_record))
+            limit_missed_keys(patch, world.history, 2)
         if seed % 2:
             # The state is stored as a large one is, and its snapshots are frequent and in many pieces.
             patch.setattr(changes, "MAX_WHOLE_BYTES", 900 * (seed % 4 == 1))
@@ -123,6 +121,12 @@ def _note_discard(world, end, message):
         world.history.lose_data(next(host.pool_id for host in world.hosts if host.name == end.peer.host))
 
 
+def limit_missed_keys(patch, history, max_keys):
+    patch.setattr(state, "MAX_MISSED_KEYS", max_keys)
+    for module in (state, restoration):
+        patch.setattr(module, "bounded_record", _noting_overflow(history, module.bounded_record))
+
+
 def _pools_of(removal, removals):
     same = (each for each in removals if replace(each, pools=removal.pools) == removal)
     return frozenset().union(*(each.pools for each in same))
@@ -134,6 +138,7 @@ def _noting_overflow(history, bounded_record):
         for coarser in after:
             for pool_id in coarser.pools - _pools_of(coarser, removals):
                 history.lose_data(pool_id)
+                history.overflowed_uids.add(coarser.uid)
         return after
 
     return record

@@ -333,8 +333,8 @@ class World:
         has_strangers = any(state and pool_ids - state.members.keys() for state in states)
         for removal in self.history.removals:
             removal.is_binding &= not has_strangers
-            if any(state and state.is_holding_back for state in states):
-                removal.may_take_until_s = self.scheduler.now_s
+        if any(state and state.is_holding_back for state in states):
+            self.history.note_unordered_runs([state for state in states if state])
         for host in self.hosts:
             if has_strangers or not all(states) or not host.has_saved_all:
                 self.history.lose_data(host.pool_id)

@@ -108,8 +108,11 @@ class Restoration(msgspec.Struct, frozen=True):
     has_every_removal: bool = False
     # Instances that earlier runs removed, which a late pool must not bring back.
     removed_ids: list[str] = []
-    # Restored instances that have taken no write since. They go if a late pool knows of their removal.
+    # Restored instances that have taken no write in this run. They go if a late pool knows of their removal, or of a
+    # later registration of their id.
     unwritten_uids: frozenset[int] = frozenset()
+    # Those that an earlier run registered or wrote to while it held blocks back. They yield only to a registration.
+    reused_uids: frozenset[int] = frozenset()
 
 
 class FileSettings(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from kvcluster._core import limits
 from kvcluster._core.announcements import Announcement
 from kvcluster._core.records import GENERATION_EPOCH_SHIFT
-from kvcluster._manager.consensus.state import Member, Removal, Restoration, State, bounded_record
+from kvcluster._manager.consensus.state import Instance, Member, Removal, Restoration, State, bounded_record
 
 # In a pending removal: any member of an earlier run that this one has yet to hear of.
 _UNKNOWN_POOLS = "*"
@@ -105,6 +105,7 @@ def released(state: State) -> State:
         pending_removals=[],
         has_every_removal=False,
         unwritten_uids=frozenset(),
+        reused_uids=frozenset(),
     )
     return replace(state, epoch=state.epoch + 1, restoration=ended)
 
@@ -170,14 +171,25 @@ def _with_unmerged_changes(state: State, saved: State) -> State:
         *_naming(theirs.pending_removals if theirs else [], only_ours),
     ]
 
-    removed_uids = _removed_by(saved, state, is_successor) | _superseded_by(saved, state) if is_related else set()
-    unwritten_uids = ours.unwritten_uids if ours else frozenset()
-    for name in [name for name, instance in state.instances.items() if instance.uid in removed_uids & unwritten_uids]:
+    rivals = _rival_registrations(state, saved) if is_related else []
+    # The later registration's run may have removed any key of that id.
+    superseded_uids = {own.uid for own, other in rivals if other.registered_s > own.registered_s}
+    removed_uids = _removed_by(saved, state, is_successor) if is_related else set()
+    unwritten_uids, reused_uids = (ours.unwritten_uids, ours.reused_uids) if ours else (frozenset(), frozenset())
+    gone_uids = unwritten_uids & (superseded_uids | (removed_uids - reused_uids))
+    for name in [name for name, instance in state.instances.items() if instance.uid in gone_uids]:
         state = replace(state.without_instance(name), removed_ids=state.removed_ids)
-    removals += [Removal(uid, 0, pools=frozenset([*state.members, _UNKNOWN_POOLS])) for uid in sorted(removed_uids)]
+    # A removal names an id, so it holds for whichever registration of that id stays.
+    heirs = dict((own.uid, other.uid) if own.uid in gone_uids else (other.uid, own.uid) for own, other in rivals)
+    every_pool = frozenset([*state.members, *new_pools, _UNKNOWN_POOLS])
+    removals = [
+        replace(each, uid=heirs[each.uid], pools=every_pool) if each.uid in heirs else each for each in removals
+    ]
+    removals += [Removal(uid, 0, pools=every_pool) for uid in sorted(removed_uids | superseded_uids)]
 
     merged = state.merged_with(_without_removed(saved, state, is_successor) if is_related else saved)
     new_uids = merged.uids - state.uids
+    reused_uids |= (new_uids - theirs.unwritten_uids) | (new_uids & theirs.reused_uids) if theirs else frozenset()
     if ours is None:
         ours = theirs or Restoration(saved.run_id, saved.number, new_pools, has_every_removal=True)
         # Pools that were foreign to the last run may have served in it.
@@ -196,7 +208,8 @@ def _with_unmerged_changes(state: State, saved: State) -> State:
         numbers={run_id: number for run_id, number in newest.items() if number >= 0},
         pending_removals=[],
         removed_ids=[name for name in removed_ids if name not in merged.instances][-limits.MAX_INSTANCES :],
-        unwritten_uids=(unwritten_uids | (new_uids & theirs.unwritten_uids if theirs else new_uids)) & merged.uids,
+        unwritten_uids=(unwritten_uids | new_uids) & merged.uids,
+        reused_uids=reused_uids & merged.uids,
     )
     members = {name: Member(member.node_id) for name, member in saved.members.items()} | state.members
     if state.restoration is not None and not state.restoration.numbers:
@@ -226,13 +239,13 @@ def _removed_by(saved: State, state: State, is_successor: bool) -> set[int]:
     return {instance.uid for instance in instances} - kept_uids
 
 
-def _superseded_by(saved: State, state: State) -> set[int]:
-    """The uids of this run's instances whose ids the saved state has registered later, and may have removed keys of."""
+def _rival_registrations(state: State, saved: State) -> list[tuple[Instance, Instance]]:
+    """This run's instances whose ids have another registration in the saved state, each with that registration."""
     by_name = {instance.name_in_group: instance for instance in saved.instances.values()}
     pairs = (
         (ours, by_name.get(ours.name_in_group) or saved.instances.get(name)) for name, ours in state.instances.items()
     )
-    return {ours.uid for ours, theirs in pairs if theirs and theirs.registered_s > ours.registered_s}
+    return [(ours, theirs) for ours, theirs in pairs if theirs and theirs.uid != ours.uid]
 
 
 def _without_removed(saved: State, state: State, is_successor: bool) -> State:

@@ -5,6 +5,7 @@ import pytest
 from kvcluster._manager.consensus import state
 from kvcluster._manager.consensus.state import decode_state, encode_state
 from tests.simulation.audit import audit
+from tests.simulation.scenario import limit_missed_keys
 from tests.simulation.scripting import KEYS, await_new_leader, put_on
 from tests.simulation.world import World
 
@@ -217,3 +218,86 @@ def test_an_id_registered_anew_stays_after_a_second_restart(is_written_meanwhile
         start()
         world.run_for(2 * SETTLE_S)
         assert hits(world.client("host-0"), [1, 5, 7]) == ([0, 0, 1] if is_written_meanwhile else [0, 1, 0])
+
+
+def register_anew_after_a_removal(world):
+    """Only pool 1 knows of the second registration of "one", which has blocks 1 and 2."""
+    client = put_on(world, "host-0", [9])
+    stop_pool(world, 0)
+    assert client.remove_instance("one")
+    return put_on(world, "host-1", [1, 2])
+
+
+def register_anew_before_any_pool_reports(world):
+    put_on(world, "host-0", [9])
+    _, start = restart(world, 0, 1)
+    world.client().open_cache("one")
+    start()
+    world.run_for(SETTLE_S)
+    return put_on(world, "host-1", [1, 2])
+
+
+REGISTER_ANEW = [register_anew_after_a_removal, register_anew_before_any_pool_reports]
+
+
+@pytest.mark.parametrize("first", [None, 0, 1], ids=["same run", "pool 0 first", "pool 1 first"])
+@pytest.mark.parametrize("register_anew", REGISTER_ANEW)
+def test_a_removal_holds_for_the_later_registration_that_a_late_pool_brings(register_anew, first):
+    with World(**DISK) as world:
+        client = register_anew(world)
+        (start,) = restart(world, 1)
+        client.open_cache("one")
+        assert client.remove("one", [1])
+        if first is not None:
+            (start,) = restart(world, 1 - first)
+        start()
+        world.run_for(2 * SETTLE_S)
+        assert hits(client, [1, 2, 9]) == [0, 1, 0]
+        audit(world)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("is_written_meanwhile", [False, True])
+@pytest.mark.parametrize("register_anew", REGISTER_ANEW)
+def test_of_two_earlier_registrations_that_took_writes_the_later_stays(register_anew, first, is_written_meanwhile):
+    with World(**DISK) as world:
+        client = register_anew(world)
+        restart(world, 1)
+        put_on(world, "host-0", [5])
+        (start,) = restart(world, 1 - first)
+        if is_written_meanwhile:
+            put_on(world, f"host-{first}", [7])
+        start()
+        world.run_for(2 * SETTLE_S)
+        is_later_kept = first == 1 or not is_written_meanwhile
+        assert hits(client, [1, 5, 7, 9]) == [is_later_kept, 0, is_written_meanwhile, 0]
+        audit(world)
+
+
+def test_an_id_registered_after_its_removal_stays_registered_when_a_late_pool_tells_of_that():
+    with World(**DISK) as world:
+        client = put_on(world, "host-0")
+        stop_pool(world, 0)
+        assert client.remove_instance("one")
+        restart(world, 1)
+        assert client.remove_instance("one")
+        put_on(world, "host-0", [5])
+        uid = world.state.instances["one"].uid
+        restart(world, 1)
+        audit(world)
+        assert world.state.instances["one"].uid == uid
+
+
+def test_a_late_pools_record_that_has_overflowed_takes_the_writes_before_a_second_restart(monkeypatch):
+    with World(**DISK) as world:
+        limit_missed_keys(monkeypatch, world.history, 2)
+        client = put_on(world, "host-0")
+        stop_pool(world, 0)
+        fail_over(world), fail_over(world)
+        assert client.remove("one", [11, 12, 13])
+        restart(world, 1)
+        put_on(world, "host-0", [5])
+        restart(world, 1)
+        put_on(world, "host-0", [6])
+        audit(world)
+        assert hits(client, [*KEYS, 5, 6]) == [0, 0, 0, 0, 1]
