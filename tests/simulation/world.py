@@ -6,7 +6,6 @@ import gc
 import itertools
 import logging
 import os
-import secrets
 import shutil
 import struct
 import tempfile
@@ -39,6 +38,7 @@ from kvcluster._manager.placement.balancer import Balancer
 from kvcluster._manager.pools.mirror import Mirror
 from kvcluster._manager.telemetry.recorder import Recorder
 from kvcluster._pool import service as pool_service
+from kvcluster._pool.disk import folder as disk_folder
 from kvcluster._pool.memory import adoption
 from kvcluster._tair.leader.plugin import shared_files
 from tests.simulation.client import Client
@@ -367,8 +367,10 @@ class World:
 
     def _patch(self, patch):
         random, scheduler = Random(self.random.getrandbits(64)), self.scheduler
-        patch.setattr(secrets, "token_hex", lambda num_bytes: random.randbytes(num_bytes).hex())
-        patch.setattr(secrets, "randbelow", random.randrange)
+        # Only these modules get seeded secrets. Caching a kernel draws one too, in whichever seed first calls it.
+        secrets = SimpleNamespace(token_hex=lambda size: random.randbytes(size).hex(), randbelow=random.randrange)
+        for module in (arenas, adoption, disk_folder):
+            patch.setattr(module, "secrets", secrets)
         patch.setattr(pool_service, "SocketReactor", lambda *_: FakeReactor(self.wires, scheduler.current))
         # Announcements and reports name the process and its host.
         for module in (pool_service, reachability):
