@@ -10,9 +10,11 @@ import torch
 
 from kvcluster.integrations._transformers.identity import instance_id
 from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
-from kvcluster.integrations._vllm.identity import Rank, identify
+from kvcluster.integrations._vllm.identity import Rank, Shard, identify
 from kvcluster.integrations._vllm.pages import Pages
-from kvcluster.integrations._vllm.routes import InPlace, Staged, make_fence
+from kvcluster.integrations._vllm.routes.in_place import InPlace
+from kvcluster.integrations._vllm.routes.staged import Staged
+from kvcluster.integrations._vllm.routes.streams import make_fence
 from kvcluster.worker import KVShape
 from tests.integrations.vllm.fakes import make_config
 
@@ -21,11 +23,12 @@ _CPU = torch.device("cpu")
 
 def engine_values():
     pages = _pages()
-    identity = identify(make_config(), "chat", 8, [2], {(0, 0): Rank([pages.page_bytes], {"layout": [pages.layout]})})
+    rank = Rank({Shard(0): pages.page_bytes}, {"layout": [pages.layout]})
+    identity = identify(make_config(), "chat", 8, [2], {(0, 0): rank})
     return {
         "vllm_instance_2": [identity.instance_id, identity.specs],
-        "vllm_block_in_place": _block_bytes(InPlace(), pages),
-        "vllm_block_staged": _block_bytes(Staged(_CPU, 1024, num_buffers=1), pages),
+        "vllm_block_in_place": _block_bytes(InPlace(1024), pages),
+        "vllm_block_staged": _block_bytes(Staged(_CPU, 1024), pages),
         "vllm_weights_2": _fingerprint(),
         "transformers_instance_2": _transformers_id(),
     }
@@ -38,7 +41,7 @@ def _pages():
 
 
 def _block_bytes(route, pages):
-    ((block,),) = route.read([(pages, np.array([[3, 1]]))], make_fence(_CPU))
+    (((block,),),) = route.read([[(pages, np.array([[3, 1]]))]], make_fence(_CPU))
     return b"".join(piece.tobytes() for piece in block).hex()
 
 

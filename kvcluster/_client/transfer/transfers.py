@@ -17,7 +17,7 @@ from kvcluster._core.types import Int64Array, Records
 from kvcluster._protocol import messages as m
 
 # A smaller share is not given to another thread, because copying it takes less time than waking that thread.
-_MIN_BYTES_PER_THREAD = 4 << 20
+MIN_BYTES_PER_THREAD = 4 << 20
 
 
 class Transfer(Call):
@@ -26,11 +26,11 @@ class Transfer(Call):
     __slots__ = ()
 
     def read(self, rows: Records, parents: Int64Array | None = None, max_threads: int = 1) -> Outcomes:
-        num_threads = 1 if max_threads == 1 else min(max_threads, total_bytes(rows) // _MIN_BYTES_PER_THREAD, len(rows))
+        num_threads = 1 if max_threads == 1 else min(max_threads, total_bytes(rows) // MIN_BYTES_PER_THREAD, len(rows))
         if num_threads <= 1:
             return self._with_each_pool(lambda pool, share: PoolRead(self, pool, share, parents).run(), rows)
         # The threads take turns at the rows, so that together they bring the leading blocks first.
-        rows_per_turn = max(1, len(rows) * _MIN_BYTES_PER_THREAD // total_bytes(rows))
+        rows_per_turn = max(1, len(rows) * MIN_BYTES_PER_THREAD // total_bytes(rows))
         thread_of_row = np.arange(len(rows)) // rows_per_turn % num_threads
         jobs = {
             thread: functools.partial(self.read, rows[thread_of_row == thread], parents)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import os
 import queue
@@ -22,7 +23,10 @@ from kvcluster._protocol import messages as m
 from kvcluster.integrations._vllm.identity import Identity, Rank, Shard
 from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, num_blocks_before_window
 from kvcluster.integrations._vllm.pages import Pages
-from kvcluster.integrations._vllm.routes import InPlace, Route, Staged, make_fence
+from kvcluster.integrations._vllm.routes.in_place import InPlace
+from kvcluster.integrations._vllm.routes.route import Route
+from kvcluster.integrations._vllm.routes.staged import Staged
+from kvcluster.integrations._vllm.routes.streams import make_fence
 from kvcluster.integrations._vllm.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,7 +36,8 @@ if TYPE_CHECKING:
 
 # Two, so that one long load does not keep every short one waiting.
 _NUM_LOADERS = 2
-_BUFFERS_PER_LOADER = 2
+# A loader has this many times as much of `staging_bytes` as the thread that saves.
+_SHARES_PER_LOADER = 2
 # One thread verifies a fraction of what a GPU's link can take. The ranks of a node load at once, and share its cores.
 _READ_THREADS = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
 # An idle engine polls without rest, and would take the GIL from the threads that it is waiting for.
@@ -87,6 +92,8 @@ class Mover:
     def __init__(
         self, settings: Settings, shards: Mapping[Shard, Pages], traits: dict[str, Any], is_staged: bool | None = None
     ) -> None:
+        from kvcluster._client.transfer.transfers import MIN_BYTES_PER_THREAD, compile_kernels  # This loads numba.
+
         self._settings, self._shards, self._stub = settings, shards, settings.connect()
         layouts = [pages.layout for shard, pages in shards.items() if not shard.number]
         self.rank = Rank({shard: pages.page_bytes for shard, pages in shards.items()}, traits | {"layout": layouts})
@@ -100,12 +107,14 @@ class Mover:
         self._has_given_up = False
         self._specs: list[_Spec] = []
         self._num_ranks = 1
-        self._batch_bytes = settings.staging_bytes // (_NUM_LOADERS * _BUFFERS_PER_LOADER + 1)
+        share_bytes = settings.staging_bytes // (_NUM_LOADERS * _SHARES_PER_LOADER + 1)
         is_staged = self._device.type != "cpu" if is_staged is None else is_staged
+        # A smaller batch would leave some of the threads that copy it idle.
+        loader = self._loads, _SHARES_PER_LOADER * share_bytes, _READ_THREADS * MIN_BYTES_PER_THREAD
         # Made now, so that a lack of pinned memory stops the start and not the first request.
         self._lanes = [
-            (jobs, Staged(self._device, self._batch_bytes, num_buffers) if is_staged else InPlace())
-            for jobs, num_buffers in ((self._saves, 1), *[(self._loads, _BUFFERS_PER_LOADER)] * _NUM_LOADERS)
+            (jobs, Staged(self._device, ring_bytes, min_batch_bytes) if is_staged else InPlace(share_bytes))
+            for jobs, ring_bytes, min_batch_bytes in ((self._saves, share_bytes, 0), *[loader] * _NUM_LOADERS)
         ]
         self._cache: Cache | None = None
         self._opening = threading.Lock()
@@ -114,8 +123,6 @@ class Mover:
         self._ended: list[tuple[Job, Outcome, bool]] = []
         self._outcomes: list[Outcome] = []
         self._is_closed = False
-        from kvcluster._client.transfer.transfers import compile_kernels
-
         compile_kernels()
 
     def find_node(self, pools: PoolList | None = None) -> str:
@@ -249,15 +256,17 @@ class Mover:
 
     def _load(self, cache: Cache, route: Route, task: _Task) -> Outcome:
         job, parents = task.job, parent_keys(task.job.keys)
-        # A block is good only with every spec, so each one goes no further than those before it got.
+        # A block is good only with every spec, so each group goes no further than those before it got.
         num_good = job.num_blocks
-        for spec in self._specs:
-            block_bytes, tables = spec.block_bytes(job), job.pages[spec.group][:num_good]
-            step = max(1, self._batch_bytes // block_bytes)
-            for row in range(num_blocks_before_window(tables), len(tables), step):
+        for group, members in itertools.groupby(self._specs, lambda spec: spec.group):
+            specs, tables = list(members), job.pages[group][:num_good]
+            block_bytes, first = sum(spec.block_bytes(job) for spec in specs), num_blocks_before_window(tables)
+            step = _blocks_per_batch(route, len(tables) - first, block_bytes)
+            for row in range(first, len(tables), step):
                 start, table = job.start + row, tables[row : row + step]
-                read = functools.partial(_read, cache, job, parents, spec.name, start)
-                num_filled = 0 if self._is_closed else route.fill(spec.pages, table, task.fence, read)
+                read = functools.partial(_read, cache, job, parents, [spec.name for spec in specs], start)
+                parts = [(spec.pages, table) for spec in specs]
+                num_filled = 0 if self._is_closed else route.fill(parts, task.fence, read)
                 self._loads.moved_bytes += num_filled * block_bytes
                 if num_filled < len(table):
                     num_good = row + num_filled if job.may_end_early else 0
@@ -275,11 +284,12 @@ class Mover:
             wanted = plan.wanted[job.start - plan.offset : len(job.keys) - plan.offset]
         num_written, num_left = 0, int(np.count_nonzero(wanted))
         receipts: list[Receipt] = []
-        for first, stop in _batches(wanted, max(1, self._batch_bytes // block_bytes)):
+        batches = list(_batches(wanted, _blocks_per_batch(route, num_left, block_bytes)))
+        tables = ([(spec.pages, job.pages[spec.group][first:stop]) for spec in specs] for first, stop in batches)
+        for (first, stop), buffers in zip(batches, route.read(tables, task.fence), strict=True):
             if self._is_closed:
                 break
-            parts = [(spec.pages, job.pages[spec.group][first:stop]) for spec in specs]
-            blocks = dict(zip((spec.name for spec in specs), route.read(parts, task.fence), strict=True))
+            blocks = dict(zip((spec.name for spec in specs), buffers, strict=True))
             if plan is None:
                 result = cache.put(job.keys[: job.start + stop], blocks, job.start + first)
                 num_moved, num_failed = result.num_stored, result.num_failed
@@ -293,6 +303,10 @@ class Mover:
         return Outcome(job.number, num_written, num_left, tuple(receipts))
 
 
+def _blocks_per_batch(route: Route, num_blocks: int, block_bytes: int) -> int:
+    return max(1, route.batch_bytes(num_blocks * block_bytes) // block_bytes)
+
+
 def _batches(wanted: BoolArray, max_blocks: int) -> Iterator[tuple[int, int]]:
     """The start and stop of each run of wanted blocks, cut to size."""
     edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False))
@@ -301,10 +315,10 @@ def _batches(wanted: BoolArray, max_blocks: int) -> Iterator[tuple[int, int]]:
             yield first, min(first + max_blocks, stop)
 
 
-def _read(cache: Cache, job: Job, parents: Int64Array, spec: str, start: int, buffers: Any) -> int:
+def _read(cache: Cache, job: Job, parents: Int64Array, specs: list[str], start: int, buffers: list[Any]) -> int:
     num_read = 0
     for found in job.found:
-        if num_read < len(buffers) and 0 <= start + num_read - found.offset < found.num_blocks:
-            out = {spec: buffers[num_read:]}
+        if num_read < len(buffers[0]) and 0 <= start + num_read - found.offset < found.num_blocks:
+            out = {spec: blocks[num_read:] for spec, blocks in zip(specs, buffers, strict=True)}
             num_read += cache.read(found, out, start + num_read, parents=parents, max_threads=_READ_THREADS)
     return num_read

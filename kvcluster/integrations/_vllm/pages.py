@@ -3,21 +3,16 @@
 Back ends arrange a page as they like, whatever its shape says, so pages are only ever moved whole.
 """
 
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.identity import unsupported
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-# Many fit in the buffer that pages pass through on a device.
-_MAX_UNIT_BYTES = 64 << 10
 
 
 @dataclass
@@ -78,50 +73,6 @@ class Pages:
         word_bytes = min((stack.word_bytes for stack in stacks), default=1)
         self.stacks = [stack.view(word_bytes) for stack in stacks]
         self.page_bytes = sum(layer_bytes.values())
-
-    @functools.cached_property
-    def units(self) -> "Units":
-        return Units(self.stacks)
-
-
-class Units:
-    """All layers as one tensor, whose rows are pieces that every page is made of.
-
-    On CUDA each layer has an allocation of its own, and indexing them one by one takes a launch for each. So `memory`
-    spans them all, with whatever lies between them. Only the rows that `rows_of` gives may be touched.
-    """
-
-    def __init__(self, stacks: list[Any]) -> None:
-        word, device = stacks[0].dtype, stacks[0].device
-        first = min(stack.data_ptr() for stack in stacks)
-        starts = [(stack.data_ptr() - first) // word.itemsize for stack in stacks]
-        strides = (stride for stack in stacks for stride in stack.stride()[:-1])
-        unit_words = math.gcd(
-            _MAX_UNIT_BYTES // word.itemsize, *starts, *strides, *(stack.shape[-1] for stack in stacks)
-        )
-        first_rows, page_strides, num_rows = [], [], 0
-        for start, stack in zip(starts, stacks, strict=True):
-            offsets = np.array(start)
-            for length, stride in zip(stack.shape[1:-1], stack.stride()[1:-1], strict=True):
-                offsets = np.add.outer(offsets, np.arange(length) * stride)
-            rows = np.add.outer(offsets // unit_words, np.arange(stack.shape[-1] // unit_words)).ravel()
-            first_rows.append(rows)
-            page_strides.append(np.full_like(rows, stack.stride(0) // unit_words))
-            num_rows = max(num_rows, int(rows.max() + (len(stack) - 1) * page_strides[-1][0]) + 1)
-        self._first_rows = torch.tensor(np.concatenate(first_rows), device=device)
-        self._page_strides = torch.tensor(np.concatenate(page_strides), device=device)
-        self._num_pages = min(len(stack) for stack in stacks)
-        self.unit_bytes: int = unit_words * word.itemsize
-        # torch has no public way to make a tensor from an address on any device.
-        storage = torch._C._construct_storage_from_data_pointer(first, device, num_rows * self.unit_bytes)
-        self.memory = torch.empty(0, dtype=word, device=device).set_(storage).view(num_rows, unit_words)
-
-    def rows_of(self, numbers: Int64Array) -> Any:
-        """The rows of these pages, in the order of their bytes."""
-        if not 0 <= numbers.min() <= numbers.max() < self._num_pages:
-            raise IndexError(f"pages {numbers.min()} to {numbers.max()} are not all among the {self._num_pages}")
-        on_device = torch.tensor(numbers).to(self.memory.device, non_blocking=True)
-        return (on_device[:, None] * self._page_strides + self._first_rows).ravel()
 
 
 def _with_row_per_page(name: str, tensor: Any, page_bytes: int) -> Any:

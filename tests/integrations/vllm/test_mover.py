@@ -22,7 +22,7 @@ from kvcluster.integrations._vllm.identity import Shard, identify  # noqa: E402
 from kvcluster.integrations._vllm.jobs import NO_PAGE, Job, Step, num_blocks_before_window  # noqa: E402
 from kvcluster.integrations._vllm.mover import Loaded, Mover  # noqa: E402
 from kvcluster.integrations._vllm.pages import Pages  # noqa: E402
-from kvcluster.integrations._vllm.routes import Staged  # noqa: E402
+from kvcluster.integrations._vllm.routes.staged import Staged  # noqa: E402
 from kvcluster.integrations._vllm.settings import Settings  # noqa: E402
 
 LAYER_BYTES = 2 * 4 * 64 * 2
@@ -139,7 +139,7 @@ def test_a_page_may_be_several_of_a_kernels_rows_but_not_part_of_one():
 
 @both_routes
 def test_one_write_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster, is_staged, monkeypatch):
-    monkeypatch.setattr("kvcluster.integrations._vllm.routes._PIECE_BYTES", 2 * 3 * LAYER_BYTES)
+    monkeypatch.setattr("kvcluster.integrations._vllm.routes.streams.PIECE_BYTES", 2 * 3 * LAYER_BYTES)
     # Pages of three bytes leave the next group's share of the buffer unaligned.
     groups = [{"odd": torch.randint(1, 256, (12, 3), dtype=torch.uint8)}, make_layers(num_pages=12)]
     pages = [Pages(layers, {name: layer[0].nbytes for name, layer in layers.items()}) for layers in groups]
@@ -165,17 +165,18 @@ def test_one_write_has_every_cache_group_and_a_device_takes_it_in_pieces(cluster
     assert all(torch.equal(content(layers, source), content(layers, target)) for layers in groups)
 
 
-def test_a_load_that_fails_on_the_device_is_reported_only_once_its_stream_is_done(cluster):
+def test_a_load_that_fails_on_the_device_is_reported_only_once_its_streams_are_done(cluster):
     calls = mock.MagicMock()
     calls.scatter.side_effect = RuntimeError("out of memory")
+    calls.make_fences.return_value = [calls.fence]
     with Worker(cluster, next(names), make_layers(), True) as worker:
         worker.save([1])
         with (
             mock.patch.object(torch.Tensor, "index_copy_", calls.scatter),
-            mock.patch("kvcluster.integrations._vllm.routes.make_fence", calls.fence),
+            mock.patch("kvcluster.integrations._vllm.routes.streams.Streams.make_fences", calls.make_fences),
         ):
             assert worker.load([2])[0] == (0, 1)
-    assert [name for name, *_ in calls.mock_calls] == ["scatter", "fence", "fence().synchronize"]
+    assert [name for name, *_ in calls.mock_calls] == ["scatter", "make_fences", "fence.synchronize"]
 
 
 @both_routes
@@ -283,9 +284,9 @@ def test_a_job_waits_behind_one_that_moves_at_full_speed_however_long_that_takes
 def test_blocks_that_the_leader_does_not_want_stay_on_the_device(cluster):
     with Worker(cluster, next(names), make_layers(), True) as worker:
         assert worker.save([1, 2], start=0) == worker.save([5, 6], start=4) == (2, 0)
-        with mock.patch.object(Staged, "read", autospec=True, side_effect=Staged.read) as read:
+        with mock.patch.object(Staged, "_stage", autospec=True, side_effect=Staged._stage) as stage:
             assert worker.save([1, 2, 3, 4, 5, 6, 7]) == (3, 0)
-        assert [call.args[1][0][1].ravel().tolist() for call in read.call_args_list] == [[3, 4], [7]]
+        assert [call.args[1][0][1].ravel().tolist() for call in stage.call_args_list] == [[3, 4], [7]]
 
 
 def test_a_load_with_no_keys_fails_its_request(cluster):
