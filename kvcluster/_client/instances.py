@@ -20,11 +20,15 @@ def define_instance(
     model: ModelDeployment | Mapping[str, Any],
     spec_groups: Mapping[str, Sequence[str]] | None = None,
     default_query_type: int = QueryType.QT_UNSPECIFIED,
+    windows: Mapping[str, int] | None = None,
 ) -> InstanceDefinition:
     """Raises `TypeError` or `ValueError` for arguments of the wrong kind. `check_definition` judges their values."""
     spec_groups = spec_groups or {}
     if not isinstance(specs, Mapping) or not isinstance(spec_groups, Mapping):
         raise TypeError("specs map names to sizes, and spec groups map names to lists of spec names")
+    if not isinstance(windows, Mapping | None):
+        raise TypeError(f"windows map spec names to numbers of blocks, got {type(windows).__name__}")
+    lengths = {check_text(name, "a spec name in windows"): length for name, length in (windows or {}).items()}
     sizes = {check_text(name, "a spec name"): size for name, size in specs.items()}
     members_of = {check_text(name, "a spec group's name"): members for name, members in spec_groups.items()}
     try:
@@ -42,6 +46,7 @@ def define_instance(
         fields,
         tuple((name, tuple(check_names(members_of[name], f"spec group {name!r}"))) for name in sorted(members_of)),
         check_integer(default_query_type, "default_query_type"),
+        tuple((name, check_integer(lengths[name], f"the window of spec {name!r}")) for name in sorted(lengths)),
     )
 
 

@@ -1,5 +1,7 @@
 """What an instance is registered as, and the rules for that."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from kvcluster._core import limits
@@ -7,7 +9,7 @@ from kvcluster._core.errors import invalid_argument
 from kvcluster._core.types import QueryType
 
 
-class InstanceDefinition(msgspec.Struct, frozen=True, gc=False):
+class InstanceDefinition(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """What a registration fixes. Specs and spec groups are sorted by name, and a spec's number is its place.
 
     Python's collector soon passes over tuples of plain values. It would walk a full registry's lists for 0.1 s.
@@ -20,6 +22,23 @@ class InstanceDefinition(msgspec.Struct, frozen=True, gc=False):
     model: dict[str, str | int | bool]
     spec_groups: tuple[tuple[str, tuple[str, ...]], ...]
     default_query_type: int
+    # The specs that a prefix needs only for so many of its last blocks.
+    windows: tuple[tuple[str, int], ...] = ()
+
+
+# The window of a spec that every block needs.
+ENDLESS = (1 << 31) - 1
+
+
+def spec_windows(definition: InstanceDefinition) -> tuple[int, ...]:
+    """Each spec's window, by its number."""
+    windows = dict(definition.windows)
+    return tuple([windows.get(name, ENDLESS) for name, _ in definition.specs])
+
+
+def max_hit_parts(windows: Iterable[int], num_blocks: int) -> int:
+    """How many parts of the specs with these windows a hit of so many blocks has."""
+    return sum([min(window, num_blocks) for window in windows])
 
 
 def check_name(name: str, what: str) -> None:
@@ -51,5 +70,12 @@ def check_definition(definition: InstanceDefinition) -> None:
         if not members or not specs.keys() >= set(members):
             given = f"{list(members)!r:.200}"
             raise invalid_argument(f"spec group {name!r} must name some of the instance's specs, got {given}")
+    for name, num_blocks in definition.windows:
+        if name not in specs:
+            raise invalid_argument(f"there is a window for {name!r:.200}, which is not one of the instance's specs")
+        if not 0 < num_blocks <= limits.MAX_KEYS_PER_CALL:
+            raise invalid_argument(
+                f"the window of spec {name!r} must have 1 to {limits.MAX_KEYS_PER_CALL} blocks, got {num_blocks}"
+            )
     if len(msgspec.msgpack.encode(definition)) > limits.MAX_INSTANCE_BYTES:
         raise invalid_argument(f"an instance's definition is limited to {limits.MAX_INSTANCE_BYTES} bytes")

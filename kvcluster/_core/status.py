@@ -79,6 +79,7 @@ class InstanceStatus(BaseModel):
     specs: dict[str, int]
     num_blocks: int
     used_bytes: int
+    windows: dict[str, int] = {}
 
 
 class PinStatus(BaseModel):

@@ -6,7 +6,7 @@ from kvcluster._core.kernels import i64, kernel, prefetch, subroutine
 from kvcluster._core.records import NO_POOL, ROW
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, QueryType, Records
 from kvcluster._index.copies import SHARED_READER_CHANGES, list_copy
-from kvcluster._index.table import MAX_WANTED, Table, next_mark, part_bytes
+from kvcluster._index.table import MAX_WANTED, Table, next_mark, part_bytes, window_of
 from kvcluster._index.tree import Tree, find_all
 
 # The most keys, and the most keys times the instance's specs, that one call should be given.
@@ -50,9 +50,12 @@ def _note_read(table: Table, block: int, pool: int, is_wanted: bool) -> None:
 
 
 @kernel
-def locate(table: Table, chain: Int32Array, skipped: BoolArray, specs: Int32Array, reader_pool: int) -> Records:
+def locate(
+    table: Table, chain: Int32Array, skipped: BoolArray, specs: Int32Array, reader_pool: int, stop: int
+) -> Records:
     """One row for each of `specs` that each block serves, by position and then in the order of `specs`.
 
+    A spec is left out before its window, if the hit ends at position `stop` of the chain. With 0, none is.
     Of twins, it is the one in `reader_pool`. Blocks that this pool should have are added to `table.wanted`.
     """
     blocks, parts = table.tree.blocks, table.parts
@@ -85,7 +88,8 @@ def locate(table: Table, chain: Int32Array, skipped: BoolArray, specs: Int32Arra
             may_copy = num_parts < _MAX_COPIES * block.num_serving_specs
             _note_read(table, i64(chain[position]), reader_pool, may_copy and not is_local)
         for spec in specs:
-            if table.marks[spec] == mark and not is_skipped:
+            is_needed = not is_skipped and stop - position <= window_of(table, i64(block.instance), i64(spec))
+            if table.marks[spec] == mark and is_needed:
                 found, row = parts[table.marked_parts[spec]], rows[num_rows]
                 row.key, row.position, row.spec = block.key, position, spec
                 row.generation, row.pool, row.slot = found.generation, found.pool, found.slot

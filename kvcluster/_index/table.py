@@ -62,6 +62,8 @@ MAX_WANTED = 1 << 14
 # `owner` is the queue times 65,536, plus the instance.
 _VICTIM = np.dtype([("key", "i8"), ("owner", "i8")])
 _USAGE = np.dtype([("used_bytes", "i8"), ("num_blocks", "i8")])
+# `longest_window` is 0 if every block needs every spec.
+_SHAPE = np.dtype([("num_specs", "i4"), ("longest_window", "i4")])
 _TOTALS = np.dtype(
     [
         # Without the spare ones.
@@ -101,6 +103,9 @@ class Table(NamedTuple):
     usage: Records
     # By instance * MAX_SPECS + spec.
     spec_bytes: Int64Array
+    spec_windows: Int32Array
+    # By instance.
+    shapes: Records
     # By spec: equal to `totals.mark` if the spec was seen since `next_mark`. It spares clearing a set per block.
     marks: Int64Array
     # By spec, for those that are marked.
@@ -131,6 +136,8 @@ def new_table(max_parts: int) -> Table:
         pools=np.zeros(limits.MAX_POOLS, POOL_SPACE),
         usage=np.zeros(FIRST_QUEUE_USAGE + limits.MAX_GROUPS, _USAGE),
         spec_bytes=reserve(FIRST_QUEUE_USAGE * limits.MAX_SPECS, np.int64),
+        spec_windows=reserve(FIRST_QUEUE_USAGE * limits.MAX_SPECS, np.int32),
+        shapes=np.zeros(FIRST_QUEUE_USAGE, _SHAPE),
         marks=np.zeros(limits.MAX_SPECS, np.int64),
         marked_parts=np.zeros(limits.MAX_SPECS, np.int32),
         freed=reserve(max_rows, ROW),
@@ -147,6 +154,11 @@ def new_table(max_parts: int) -> Table:
 @subroutine
 def part_bytes(table: Table, instance: int, spec: int) -> int:
     return int(table.spec_bytes[instance * _MAX_SPECS + spec])
+
+
+@subroutine
+def window_of(table: Table, instance: int, spec: int) -> int:
+    return i64(table.spec_windows[instance * _MAX_SPECS + spec])
 
 
 @subroutine

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from kvcluster._core.definition import ENDLESS
 from kvcluster._core.kernels import i64, kernel, subroutine
 from kvcluster._core.records import ENTRY, HAS_PARENT, HAS_PREVIOUS, NO_POOL, ROW
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.copies import settle
-from kvcluster._index.table import Table, add_part, next_mark, part_bytes, set_previous_key
+from kvcluster._index.table import Table, add_part, next_mark, part_bytes, set_previous_key, window_of
 from kvcluster._index.tree import add_holds, attach, find, find_all, find_or_add, set_home
+from kvcluster._index.windows import count_ends_up_to
 from kvcluster._index.write_rules import (
     NEEDS_ANY_LOCATION,
     NEEDS_EACH_SPEC,
@@ -61,12 +63,14 @@ def begin(
     skip_rule: int,
     template: Records,
     writer_pool: int,
+    ends: Int64Array,
 ) -> tuple[Int32Array, Records, Records, Int32Array]:
     """List and hold the parts that one slice of a write must make, and link its blocks to their parents.
 
-    Key i takes the specs in `spec_sets[set_of_key[i]]`. `template` is an entry with the instance's uid, the time, the
-    generation of `keys[start]`, and the key that the write allocated last. Returns the live block or 0 for each
-    position of the slice, and for each new part its row, entry and id.
+    Key i takes the specs in `spec_sets[set_of_key[i]]`, and in a put only those whose window reaches it from one of
+    the sorted `ends`. `template` is an entry with the instance's uid, the time, the generation of `keys[start]`, and
+    the key that the write allocated last. Returns the live block or 0 for each position of the slice, and for each new
+    part its row, entry and id.
     """
     tree, num_specs = table.tree, spec_sets.shape[1]
     chain = find_all(tree, instance, keys[start : start + SLICE_KEYS])
@@ -96,8 +100,12 @@ def begin(
                 created_us = max(created_us, table.parts[newest].created_us + 1)
             if skip_rule != NEEDS_EACH_SPEC and skip_rule != NEVER_SKIPPED:
                 is_wanted = not _one_location_has(table, block, specs)
+            least_window = 0
+            if skip_rule == NEEDS_EACH_SPEC and table.shapes[instance].longest_window:
+                next_end = count_ends_up_to(ends, position)
+                least_window = min(ENDLESS, ends[next_end] - position) if next_end < len(ends) else ENDLESS
             for spec in range(num_specs if is_wanted else 0):
-                if specs[spec] and table.marks[spec] != mark:
+                if specs[spec] and table.marks[spec] != mark and window_of(table, instance, spec) >= least_window:
                     block = block if block else find_or_add(tree, instance, queue, key)
                     if not tree.blocks[block].num_bytes:
                         set_home(tree, block, max(0, writer_pool))

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from kvcluster._core import limits
+from kvcluster._core.definition import ENDLESS, spec_windows
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.loading import instances_of
@@ -37,6 +38,10 @@ class ListedInstance:
         # It holds no list, which each of Python's full collections would walk.
         self.spec_bytes = tuple([num_bytes for _, num_bytes in self.definition.specs])
         self.num_specs, self.block_bytes = len(self.spec_bytes), sum(self.spec_bytes)
+        self.windows = spec_windows(self.definition)
+        # What every block has: the specs without a window.
+        dense = [size for size, window in zip(self.spec_bytes, self.windows, strict=True) if window == ENDLESS]
+        self.num_dense_specs, self.dense_bytes = len(dense), sum(dense)
 
     # These are made on first use, so that listing a whole registry is quick.
 
@@ -101,7 +106,7 @@ class Catalog:
         self.num_evicted = [0] * limits.MAX_GROUPS
         # Negative for a group without a quota.
         self.quota_of_queue = np.full(limits.MAX_GROUPS, -1, np.int64)
-        self._spec_bytes = table.spec_bytes
+        self._spec_bytes, self._spec_windows, self._shapes = table.spec_bytes, table.spec_windows, table.shapes
         self._free_numbers = list(range(limits.MAX_INSTANCES, 0, -1))
         self._free_queues = list(range(limits.MAX_GROUPS))[::-1]
         # The state's groups and instances as last followed, and the ids that wait for a number.
@@ -168,7 +173,9 @@ class Catalog:
         group.num_instances += 1
         self.newly_listed.append(stored.uid)
         self.queue_of_instance[number], self._uid_of_number[number], self._sorted = group.queue, stored.uid, None
-        self._spec_bytes[number * limits.MAX_SPECS : number * limits.MAX_SPECS + listed.num_specs] = listed.spec_bytes
+        specs = slice(number * limits.MAX_SPECS, number * limits.MAX_SPECS + listed.num_specs)
+        self._spec_bytes[specs], self._spec_windows[specs] = listed.spec_bytes, listed.windows
+        self._shapes[number] = listed.num_specs, max([window for _, window in stored.definition.windows], default=0)
 
     def _unlist(self, listed: ListedInstance) -> ListedInstance:
         del self.by_id[listed.definition.instance_id], self.by_uid[listed.uid], self.by_number[listed.number]

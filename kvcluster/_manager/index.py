@@ -11,7 +11,7 @@ from kvcluster._core.limits import MAX_POOLS
 from kvcluster._core.records import ENTRY, NO_POOL, ROW
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
-from kvcluster._index import following, loading, queries, removal, tree, writes
+from kvcluster._index import following, loading, queries, removal, tree, windows, writes
 from kvcluster._index.eviction.policy import Policy
 from kvcluster._index.placement import admission, allocation, moves, room
 from kvcluster._index.removal import EVERY_PART, PartFilter
@@ -47,6 +47,9 @@ class WriteRequest(NamedTuple):
     takes_any_prefix: bool
     # By pool.
     avoided: BoolArray = NONE_AVOIDED
+    # For a put: the sorted lengths of the prefixes that get their windows.
+    ends: Int64Array = np.empty(0, np.int64)
+    may_decline: bool = False
 
 
 class Slice(NamedTuple):
@@ -85,6 +88,7 @@ class Index:
         totals["is_following"] = 1
         # The kernels that look-ups and writes wait for.
         self._locate, self.match = bind(queries.locate, self.table), bind(queries.match, self._tree)
+        self.match_restorable = bind(windows.match_restorable, self.table)
         self._allocate, self._serve = bind(allocation.allocate_slice, self.arrays), bind(writes.serve, self.table)
         self._discard, self.note_uses = bind(allocation.discard, self.arrays), self.policy.on_lookup
         # numpy takes many times as long over a few records. A victim is two words: its key and its owner.
@@ -115,8 +119,10 @@ class Index:
     def group_bytes(self, queue: int) -> int:
         return int(self._used_bytes[FIRST_QUEUE_USAGE + queue])
 
-    def locate(self, chain: Int32Array, skipped: BoolArray, specs: Int32Array, reader_pool: int = NO_POOL) -> Records:
-        return self._locate(chain, skipped, specs, reader_pool)
+    def locate(
+        self, chain: Int32Array, skipped: BoolArray, specs: Int32Array, reader_pool: int = NO_POOL, stop: int = 0
+    ) -> Records:
+        return self._locate(chain, skipped, specs, reader_pool, stop)
 
     def find(self, instance: ListedInstance, keys: Int64Array) -> Int32Array:
         return tree.find_all(self._tree, instance.number, keys)
@@ -138,7 +144,7 @@ class Index:
             instance.number,
             instance.uid,
             instance.group.queue,
-            instance.block_bytes,
+            instance.dense_bytes,
             self.max_parts,
             self.next_generation,
             wall_s,

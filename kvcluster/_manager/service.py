@@ -91,6 +91,7 @@ def compile_kernels() -> None:
         allocation = index.allocate(instance, request, 0.0)
         index.serve(instance, allocation.rows)
         chain, _ = index.match(instance.number, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 1)
+        index.match_restorable(instance.number, keys, nothing, 0)
         index.note_uses(chain)
         index.locate(chain, nothing, np.zeros(1, np.int32), 0)
         index.pin(instance, keys, 1)

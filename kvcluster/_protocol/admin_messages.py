@@ -59,6 +59,8 @@ class Explained(Message, kw_only=True):
 
     listed_id: str
     num_hits: int
+    # As in `Located`.
+    num_unrestorable: int
     num_cached_later: int
     stored_specs: list[str]
     specs_being_written: list[str]

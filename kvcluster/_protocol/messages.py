@@ -144,6 +144,8 @@ class Located(Message, kw_only=True):
     """`pools` explains the rows' pool numbers. It is None if the client's version of it is current."""
 
     count: int = 0
+    # How many more blocks follow the hits with every spec that has no window.
+    num_unrestorable: int = 0
     rows: Blob = NO_BYTES
     pools_version: int
     pools: list[PoolAddress] | None
@@ -169,6 +171,9 @@ class StartPut(KeysRequest, kw_only=True):
     avoided_pools: list[str] = []
     # This counts the keys as a request: the blocks that its engine had, those that it loaded, and its tokens.
     usage: tuple[int, int, int] | None = None
+    # The lengths of the prefixes that get their windows, as rising int64s.
+    ends: Blob = NO_BYTES
+    may_decline: bool = False
 
 
 class FinishPut(Message, kw_only=True):

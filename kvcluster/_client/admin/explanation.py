@@ -16,6 +16,7 @@ Cause = Literal[
     "partial_block",
     "being_written",
     "incomplete",
+    "no_window",
     "never_stored",
     "evicted",
     "removed",
@@ -29,6 +30,8 @@ _REASONS: dict[Cause, str] = {
     "none": "every block is cached",
     "never_stored": "the publisher has seen no write of it, so the tokens, the salt or an extra key differ from what "
     "was stored, at or before this block, or it left the cache before the publisher's history begins",
+    "no_window": "no prefix that ends there has its window or recurrent state, which are stored only at the ends "
+    "that a write names",
     "evicted": "it was evicted, for lack of room in the cluster or in the group's quota",
     "removed": "it was removed by its key",
     "trimmed": "it was written, and the instance has been trimmed",
@@ -63,15 +66,21 @@ def explain(session: Session, instance: m.Registration, keys: Int64Array, num_to
     definition, deadline_s = instance.definition, session.deadline_s()
     reply = session.call(Explain(instance_id=definition.instance_id, keys=m.blob(keys)), Explained, deadline_s)
     key = int(keys[reply.num_hits]) if reply.num_hits < len(keys) else None
-    missing = sorted({name for name, _ in definition.specs} - {*reply.stored_specs, *reply.specs_being_written})
+    present = {*reply.stored_specs, *reply.specs_being_written, *dict(definition.windows)}
+    missing = sorted(dict(definition.specs).keys() - present)
     cause: Cause
     if key is None:
         num_left = max(0, num_tokens - len(keys) * definition.block_size)
         cause = "partial_block" if num_left else "none"
         reason = f"the last {num_left} tokens do not fill a block" if num_left else _REASONS[cause]
+    elif reply.num_unrestorable:
+        cause, reason = (
+            "no_window",
+            f"{reply.num_unrestorable} blocks from it on are cached, but {_REASONS['no_window']}",
+        )
     elif reply.specs_being_written and not missing:
         cause, reason = "being_written", "a write of it has begun, and has not finished"
-    elif reply.stored_specs or reply.specs_being_written:
+    elif missing and (reply.stored_specs or reply.specs_being_written):
         names = ", ".join(missing[:_MAX_NAMED_SPECS]) + " and more" * (len(missing) > _MAX_NAMED_SPECS)
         cause, reason = "incomplete", f"it lacks {len(missing)} of its {len(definition.specs)} specs: {names}"
     else:

@@ -45,9 +45,10 @@ class AsyncCache:
         node_id: str | None = None,
         shared_memory: bool = True,
         timeout_s: float | None = None,
+        windows: Mapping[str, int] | None = None,
     ) -> None:
         options: dict[str, Any] = {"node_id": node_id, "shared_memory": shared_memory, "timeout_s": timeout_s}
-        self._cache = Cache(stub, instance_id, block_size, specs, model, group, **options)
+        self._cache = Cache(stub, instance_id, block_size, specs, model, group, windows=windows, **options)
         self.instance_id, self.block_size = self._cache.instance_id, self._cache.block_size
 
     @property
@@ -92,8 +93,10 @@ class AsyncCache:
         get = functools.partial(self._cache.get, keys, out, offset, parents=parents, max_threads=max_threads)
         return await self._on_thread(functools.partial(get, num_tokens=num_tokens, is_repeat=is_repeat), int)
 
-    async def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
-        call = functools.partial(self._cache.put, keys, blocks, offset)
+    async def put(
+        self, keys: Integers, blocks: Any, offset: int = 0, *, ends: Integers | None = None, may_decline: bool = False
+    ) -> PutResult:
+        call = functools.partial(self._cache.put, keys, blocks, offset, ends=ends, may_decline=may_decline)
         return await self._on_thread(call, lambda: PutResult(0, 0, len(keys) - offset))
 
     async def find(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> Found:
@@ -126,8 +129,12 @@ class AsyncCache:
         *,
         timeout_s: float | None = None,
         usage: tuple[int, int, int] | None = None,
+        ends: Integers | None = None,
+        may_decline: bool = False,
     ) -> PutPlan:
-        call = functools.partial(self._cache.begin_put, keys, offset, timeout_s=timeout_s, usage=usage)
+        call = functools.partial(
+            self._cache.begin_put, keys, offset, timeout_s=timeout_s, usage=usage, ends=ends, may_decline=may_decline
+        )
         return await self._on_thread(
             call, lambda: PutPlan(offset, len(keys) - offset, 0, 0, "", Parts(self._cache.plan_owner))
         )

@@ -5,11 +5,13 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from kvcluster._client.cache.link import Link
 from kvcluster._client.cache.meter import Counters, Meter
 from kvcluster._client.cache.plans import Found, Owner, PutPlan, Receipt
 from kvcluster._client.cache.reader import Reader
-from kvcluster._client.cache.writer import Usage, Writer, count_blocks
+from kvcluster._client.cache.writer import PutOptions, Usage, Writer, count_blocks
 from kvcluster._client.instances import check_integer, check_text, define_instance
 from kvcluster._client.stub.stub import Stub
 from kvcluster._client.transfer.buffers import Buffers, count_buffers
@@ -17,7 +19,7 @@ from kvcluster._client.transfer.deadline import Deadline, timeout_for
 from kvcluster._client.transfer.transfers import compile_kernels
 from kvcluster._core import limits
 from kvcluster._core.closing import Closing
-from kvcluster._core.definition import check_definition
+from kvcluster._core.definition import check_definition, max_hit_parts, spec_windows
 from kvcluster._core.errors import ClientErrorCode, KVClusterError
 from kvcluster._core.keys import as_int64, block_keys, check_num_keys
 from kvcluster._core.settings.config import DEFAULT_GROUP
@@ -50,11 +52,12 @@ class Cache(Closing):
         node_id: str | None = None,
         shared_memory: bool = True,
         timeout_s: float | None = None,
+        windows: Mapping[str, int] | None = None,
     ) -> None:
         if not isinstance(stub, Stub):
             raise TypeError(f"a Cache needs a Stub, such as kvcluster.connect() returns, got {type(stub).__name__}")
         instance_id = check_text(instance_id, "instance_id")
-        definition = define_instance(group, instance_id, block_size, specs, model)
+        definition = define_instance(group, instance_id, block_size, specs, model, windows=windows)
         try:
             check_definition(definition)
         except KVClusterError as error:
@@ -65,9 +68,11 @@ class Cache(Closing):
         self.instance_id, self.block_size, self.counters = instance_id, definition.block_size, Counters()
         self._stub, self._session, self._shared_memory = stub, stub.shared_session, shared_memory
         self._node_id = None if node_id is None else check_text(node_id, "node_id")
-        self._spec_bytes = dict(definition.specs)
+        self._spec_bytes, self._windows = dict(definition.specs), dict(definition.windows)
         self._all_specs, self._block_bytes = list(range(len(self._spec_bytes))), sum(self._spec_bytes.values())
-        self.plan_owner = Owner(instance_id, tuple(self._spec_bytes.values()))
+        self.plan_owner = Owner(
+            instance_id, tuple(self._spec_bytes.values()), tuple(self._spec_bytes), spec_windows(definition)
+        )
         self._link = link = Link(self._session, definition, self._node_id, shared_memory)
         self.meter = Meter(link, self.counters)
         self._reader = Reader(link, self.plan_owner, self.meter, self.counters)
@@ -83,7 +88,11 @@ class Cache(Closing):
     def __reduce__(self) -> tuple[Any, ...]:
         model, group = self._link.definition.model, self._link.definition.group
         make = functools.partial(
-            Cache, node_id=self._node_id, shared_memory=self._shared_memory, timeout_s=self.call_timeout_s
+            Cache,
+            node_id=self._node_id,
+            shared_memory=self._shared_memory,
+            timeout_s=self.call_timeout_s,
+            windows=self._windows,
         )
         return make, (self._stub, self.instance_id, self.block_size, self._spec_bytes, model, group)
 
@@ -101,7 +110,7 @@ class Cache(Closing):
         return block_keys(as_int64(tokens, "tokens"), self.block_size, self._link.key_hash, salt, extra_keys)
 
     def match(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> int:
-        """How many blocks in a row, from `keys[offset]` on, are cached with every spec.
+        """How many blocks in a row, from `keys[offset]` on, are cached with every spec that they need.
 
         The caller has the blocks before `offset` itself, so they count as the engine's hits.
         The keywords only make hit rates true: the prompt's length, and whether this request has been counted before.
@@ -129,11 +138,11 @@ class Cache(Closing):
 
     def locate(self, keys: Integers) -> dict[str, int]:
         """How many of the leading hits each Ray node holds, in whole or in part."""
-        all_keys = checked_keys(keys, 0, len(self._all_specs))
+        all_keys = self._keys_to_find(keys, 0, self._all_specs)
         if not len(all_keys):
             return {}
         try:
-            parts = self._reader.locate(_query(all_keys, 0, 0, is_repeat=True), self._all_specs, self._deadline_s())
+            parts, _ = self._reader.locate(_query(all_keys, 0, 0, is_repeat=True), self._all_specs, self._deadline_s())
         except KVClusterError as error:
             self.meter.record_fault(error)
             return {}
@@ -160,6 +169,7 @@ class Cache(Closing):
         The other keywords are as for `match`. A `get` that follows this `Cache`'s `match` is a repeat by itself.
         """
         all_keys, offset, buffers = self._prepare(keys, out, offset, writable=True)
+        self._check_hit_parts(len(all_keys) - offset, buffers.specs)
         _check_threads(max_threads)
         all_parents = None if parents is None else as_int64(parents, "parents")
         if all_parents is not None and len(all_parents) != len(all_keys):
@@ -171,19 +181,31 @@ class Cache(Closing):
             self.meter.link_to_match(query, buffers.specs)
         deadline = Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
         found = self._reader.find(query, buffers.specs, deadline.end_s)
-        num_hits = self._reader.read(found, found.placed_parts.rows, buffers, deadline, all_parents, max_threads)
+        blocks = range(offset, offset + found.num_blocks)
+        num_hits = self._reader.read(
+            found, found.placed_parts.rows, blocks, buffers, deadline, all_parents, max_threads
+        )
+        if self._windows and num_hits < found.num_blocks:
+            num_hits = 0  # The leading blocks lack their windows.
         num_located = found.num_blocks + found.num_unreachable
         self.meter.record_get(query, num_located, num_hits, deadline.end_s - self.call_timeout_s)
         return num_hits
 
-    def put(self, keys: Integers, blocks: Any, offset: int = 0) -> PutResult:
-        """Store the blocks of `keys[offset:]` that are not cached yet. Once this returns, any client can get them."""
+    def put(
+        self, keys: Integers, blocks: Any, offset: int = 0, *, ends: Integers | None = None, may_decline: bool = False
+    ) -> PutResult:
+        """Store the blocks of `keys[offset:]` that are not cached yet. Once this returns, any client can get them.
+
+        Specs with a window are stored for the prefixes of the lengths in `ends`, by default that of all the keys.
+        """
         all_keys, offset, buffers = self._prepare(keys, blocks, offset, writable=False)
+        _check_num_parts((len(all_keys) - offset) * len(buffers.specs))
+        options = self._put_options(len(all_keys), ends, may_decline)
         if offset == len(all_keys):
             return PutResult(0, 0, 0)
         deadline = Deadline(self._session.now_s, self.call_timeout_s, self._deadline_s())
         try:
-            result = self._writer.put(all_keys, offset, buffers, deadline)
+            result = self._writer.put(all_keys, offset, buffers, options, deadline)
         except BaseException:
             self._session.disconnect_thread()  # That ends the write.
             raise
@@ -195,7 +217,7 @@ class Cache(Closing):
     def find(self, keys: Integers, offset: int = 0, *, num_tokens: int = 0, is_repeat: bool = False) -> Found:
         """Like `match`, and also learn where the hits are, so that any rank can `read` them."""
         offset = check_integer(offset, "offset")
-        query = _query(checked_keys(keys, offset, len(self._all_specs)), offset, num_tokens, is_repeat)
+        query = _query(self._keys_to_find(keys, offset, self._all_specs), offset, num_tokens, is_repeat)
         started_s = self._session.now_s()
         found = self._reader.find(query, self._all_specs, started_s + self.call_timeout_s)
         self.meter.record_find(query, found.num_unreachable, started_s)
@@ -226,7 +248,8 @@ class Cache(Closing):
             self._session.now_s(),
             found.placed_parts.rows[found.placed_parts.select(buffers.specs, start, stop)],
         )
-        num_read = self._reader.read(found, rows, buffers, self._deadline_for(stop - start), all_parents, max_threads)
+        deadline = self._deadline_for(stop - start)
+        num_read = self._reader.read(found, rows, range(start, stop), buffers, deadline, all_parents, max_threads)
         self.meter.record_read(stop - start, num_read, found.is_counted and 0 in buffers.specs, started_s)
         self.meter.report_for_rank()
         return num_read
@@ -240,15 +263,23 @@ class Cache(Closing):
         self._node_id = self._link.given_node_id = check_text(node_id, "node_id")
 
     def begin_put(
-        self, keys: Integers, offset: int = 0, *, timeout_s: float | None = None, usage: Usage | None = None
+        self,
+        keys: Integers,
+        offset: int = 0,
+        *,
+        timeout_s: float | None = None,
+        usage: Usage | None = None,
+        ends: Integers | None = None,
+        may_decline: bool = False,
     ) -> PutPlan:
         """Open a write of every spec of the blocks of `keys[offset:]` that are not cached yet.
 
         Unless `finish_put` comes within `timeout_s`, which by default grows with its size, the write is dropped.
-        `usage` has the three numbers of `count_request`, which this call then stands for.
+        `usage` has the three numbers of `count_request`, which this call then stands for. The rest is as for `put`.
         """
         offset = check_integer(offset, "offset")
         all_keys = checked_keys(keys, offset, len(self._all_specs))
+        options = self._put_options(len(all_keys), ends, may_decline)
         if timeout_s is None:
             timeout_s = timeout_for((len(all_keys) - offset) * self._block_bytes, self.call_timeout_s)
         timeout_s = _checked_timeout(timeout_s)
@@ -257,7 +288,7 @@ class Cache(Closing):
             usage = int(query.mask), query.num_loaded or 0, query.num_tokens
             if offset == len(all_keys):
                 self._match(query)
-        return self._writer.begin_shared(all_keys, offset, timeout_s, self._deadline_s(), usage)
+        return self._writer.begin_shared(all_keys, offset, options, timeout_s, self._deadline_s(), usage)
 
     def write(self, plan: PutPlan, blocks: Any, start: int | None = None) -> Receipt:
         """Write the specs that `blocks` names, for the blocks from position `start` of the keys on.
@@ -308,8 +339,25 @@ class Cache(Closing):
 
     def _prepare(self, keys: Integers, given: Any, offset: int, writable: bool) -> tuple[Int64Array, int, Buffers]:
         offset = check_integer(offset, "offset")
-        all_keys = checked_keys(keys, offset, len(given) if isinstance(given, dict) else 1)
+        all_keys = checked_keys(keys, offset)
         return all_keys, offset, Buffers(given, self._spec_bytes, offset, len(all_keys) - offset, writable)
+
+    def _keys_to_find(self, keys: Integers, offset: int, specs: list[int]) -> Int64Array:
+        all_keys = checked_keys(keys, offset)
+        self._check_hit_parts(len(all_keys) - offset, specs)
+        return all_keys
+
+    def _check_hit_parts(self, num_blocks: int, specs: list[int]) -> None:
+        if num_blocks * len(specs) > limits.MAX_PARTS_PER_CALL:
+            _check_num_parts(max_hit_parts([self.plan_owner.windows[spec] for spec in specs], num_blocks))
+
+    def _put_options(self, num_keys: int, ends: Integers | None, may_decline: bool) -> PutOptions:
+        if ends is None:
+            return PutOptions(blob(np.array([num_keys], np.int64)) if self._windows else m.NO_BYTES, bool(may_decline))
+        lengths = np.unique(as_int64(ends, "ends"))
+        if len(lengths) and not 0 <= lengths[0] <= lengths[-1] <= limits.MAX_KEYS_PER_CALL:
+            raise ValueError(f"ends must be from 0 to {limits.MAX_KEYS_PER_CALL}, got {lengths[0]} to {lengths[-1]}")
+        return PutOptions(blob(lengths[lengths > 0]) if self._windows else m.NO_BYTES, bool(may_decline))
 
     def _checked_start(self, given: Found | PutPlan, expected: type, start: int | None) -> int:
         if not isinstance(given, expected):
@@ -337,9 +385,13 @@ def checked_keys(keys: Integers, offset: int = 0, num_specs: int = 1) -> Int64Ar
     check_num_keys(len(all_keys))
     if not 0 <= offset <= len(all_keys):
         raise ValueError(f"offset must be from 0 to the number of keys ({len(all_keys)}), got {offset}")
-    if (len(all_keys) - offset) * num_specs > limits.MAX_PARTS_PER_CALL:
-        raise ValueError(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
+    _check_num_parts((len(all_keys) - offset) * num_specs)
     return all_keys
+
+
+def _check_num_parts(num_parts: int) -> None:
+    if num_parts > limits.MAX_PARTS_PER_CALL:
+        raise ValueError(f"a call is limited to {limits.MAX_PARTS_PER_CALL} keys times specs")
 
 
 def _query(keys: Int64Array, offset: int, num_tokens: int, is_repeat: bool) -> m.Query:

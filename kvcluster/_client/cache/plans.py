@@ -20,6 +20,13 @@ class Owner(NamedTuple):
 
     instance_id: str
     spec_bytes: tuple[int, ...]
+    spec_names: tuple[str, ...]
+    windows: tuple[int, ...]
+
+    def number_of(self, spec: str) -> int:
+        if spec not in self.spec_names:
+            raise ValueError(f"the instance has no spec {spec!r}; its specs are {list(self.spec_names)}")
+        return self.spec_names.index(spec)
 
 
 @dataclass(slots=True, eq=False)
@@ -76,6 +83,17 @@ class Found:
     is_counted: bool = field(repr=False)
     # How many more hits the leader has counted, which begin with a block that is out of reach.
     num_unreachable: int = field(default=0, repr=False)
+    num_unrestorable: int = field(default=0, repr=False)
+
+    @property
+    def num_shared_blocks(self) -> int:
+        """How many blocks in a row have every spec without a window. There the request parts from earlier ones."""
+        return self.num_blocks + self.num_unreachable + self.num_unrestorable
+
+    def start_of(self, spec: str) -> int:
+        """The first position at which the hits have this spec."""
+        owner = self.placed_parts.owner
+        return self.offset + max(0, self.num_blocks - owner.windows[owner.number_of(spec)])
 
     @property
     def keys(self) -> Int64Array:
@@ -98,8 +116,16 @@ class PutPlan:
     @property
     def wanted(self) -> BoolArray:
         """For each block from `offset` on, whether any of its specs must be written."""
+        return self._blocks_of(self.placed_parts.rows)
+
+    def wanted_of(self, spec: str) -> BoolArray:
+        """For each block from `offset` on, whether this spec must be written."""
+        rows = self.placed_parts.rows
+        return self._blocks_of(rows[rows["spec"] == self.placed_parts.owner.number_of(spec)])
+
+    def _blocks_of(self, rows: Records) -> BoolArray:
         wanted = np.zeros(self.num_blocks, np.bool_)
-        wanted[self.placed_parts.rows["position"] - self.offset] = True
+        wanted[rows["position"] - self.offset] = True
         return wanted
 
 

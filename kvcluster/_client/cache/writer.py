@@ -1,5 +1,7 @@
 """The three steps of a write, for `Cache.put` and for `begin_put`, `write` and `finish_put`."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from kvcluster._client.cache.link import OUTAGE_CODES, Link
@@ -23,6 +25,13 @@ _ROUND_GROWTH = 8
 Usage = tuple[int, int, int]
 
 
+class PutOptions(NamedTuple):
+    """As in `StartPut`."""
+
+    ends: m.Blob
+    may_decline: bool
+
+
 class Writer:
     """Each step records its faults, and raises none of them."""
 
@@ -36,13 +45,15 @@ class Writer:
     def let_go(self) -> None:
         self._open.clear()
 
-    def put(self, keys: Int64Array, offset: int, buffers: Buffers, deadline: Deadline) -> PutResult:
+    def put(
+        self, keys: Int64Array, offset: int, buffers: Buffers, options: PutOptions, deadline: Deadline
+    ) -> PutResult:
         """The leader evicts as a write begins. So one that may be late takes its room in rounds, by its speed."""
         block_bytes = sum([self._owner.spec_bytes[spec] for spec in buffers.specs])
         round_bytes, start, num_stored, num_skipped = bytes_within(deadline.timeout_s), offset, 0, 0
         while True:
             stop, started_s = start + max(1, int(round_bytes // block_bytes)), self._session.now_s()
-            plan = self.begin(keys[:stop], start, buffers.specs, deadline.timeout_s, deadline.end_s)
+            plan = self.begin(keys[:stop], start, buffers.specs, options, deadline.timeout_s, deadline.end_s)
             result = self.finish(plan, self.write(plan, plan.placed_parts.rows, buffers, deadline), deadline.end_s)
             start, num_stored, num_skipped = stop, num_stored + result.num_stored, num_skipped + result.num_skipped
             if start >= len(keys) or result.num_failed:
@@ -62,6 +73,7 @@ class Writer:
         keys: Int64Array,
         offset: int,
         specs: list[int],
+        options: PutOptions,
         timeout_s: float,
         deadline_s: float,
         usage: Usage | None = None,
@@ -82,6 +94,8 @@ class Writer:
             offset=offset,
             avoided_pools=[pool.pool_id for pool in avoided],
             usage=usage,
+            ends=options.ends,
+            may_decline=options.may_decline,
         )
         try:
             reply = self._link.call(start, m.Located, deadline_s)
@@ -96,7 +110,7 @@ class Writer:
                 self._link.forget_what_ranks_said()
                 if len(self._link.avoided_pools(pools, is_write=True)) < len(avoided):
                     # One of them may be within reach by now, as after its restart at another address.
-                    return self.begin(keys, offset, specs, timeout_s, deadline_s)
+                    return self.begin(keys, offset, specs, options, timeout_s, deadline_s)
             where = " in the pools that can be reached" if avoided else ""
             self._meter.record_fault(f"there is no room for all blocks of a put{where}")
         parts = Parts(self._owner, start.uid, rows, pools)
@@ -107,6 +121,7 @@ class Writer:
         """Returns which of the rows their pools have stored, or None for all."""
         if not len(rows):
             return None
+        buffers.check_given(rows)
         link, parts = self._link, plan.placed_parts
         transfer = Transfer(
             link.session, parts.pools, parts.uid, buffers.spans_of, link.may_map, self._counters, deadline
@@ -143,9 +158,16 @@ class Writer:
     # A write that ranks share. It stays open between calls, beside others.
 
     def begin_shared(
-        self, keys: Int64Array, offset: int, timeout_s: float, deadline_s: float, usage: Usage | None
+        self,
+        keys: Int64Array,
+        offset: int,
+        options: PutOptions,
+        timeout_s: float,
+        deadline_s: float,
+        usage: Usage | None,
     ) -> PutPlan:
-        plan = self.begin(keys, offset, list(range(len(self._owner.spec_bytes))), timeout_s, deadline_s, usage)
+        specs = list(range(len(self._owner.spec_bytes)))
+        plan = self.begin(keys, offset, specs, options, timeout_s, deadline_s, usage)
         now_s = self._session.now_s()
         if plan.num_wanted:
             self._open[plan.write_id] = self._session.keep_connection(), now_s + timeout_s

@@ -32,7 +32,10 @@ class Buffers:
     def __init__(self, given: Any, spec_bytes: dict[str, int], offset: int, num_blocks: int, writable: bool) -> None:
         self._offset, self._num_blocks, self._writable = offset, num_blocks, writable
         self._kept: list[Any] = []
-        self._write_backs: list[Callable[[int], None]] = []
+        self._write_backs: list[tuple[str, Callable[[int, int], None]]] = []
+        # For each spec's number, the blocks that were given None.
+        self._absent: dict[int, list[int]] = {}
+        self._names = list(spec_bytes)
         self._layout = _plain_layout(given, spec_bytes, num_blocks, writable)
         if self._layout is not None:
             self.specs, self._kept = [0], [given]
@@ -57,10 +60,16 @@ class Buffers:
             return _strided_spans(rows, self._offset, self._num_blocks, *self._layout)
         return _listed_spans(rows, self._offset, self._num_blocks, self._spans, self._first_spans, self._first_of_spec)
 
-    def write_back(self, num_filled: int) -> None:
-        """Copy the leading blocks to the buffers that could not be filled in place."""
-        for write_back in self._write_backs:
-            write_back(num_filled)
+    def check_given(self, rows: Records) -> None:
+        """Raise if any of these parts has None for its buffer."""
+        for spec, blocks in self._absent.items():
+            if len(lacking := np.intersect1d(rows["position"][rows["spec"] == spec] - self._offset, blocks)):
+                raise TypeError(f"block {lacking[0]} of spec {self._names[spec]!r} needs a buffer, got None")
+
+    def write_back(self, start_of: Callable[[str], int], num_filled: int) -> None:
+        """Copy the leading blocks, from each spec's first position on, to the buffers that were not filled in place."""
+        for name, write_back in self._write_backs:
+            write_back(start_of(name) - self._offset, num_filled)
 
     def _spans_of_spec(self, blocks: Any, name: str, num_bytes: int) -> tuple[Spans, list[int]]:
         if _is_array(blocks):
@@ -74,8 +83,12 @@ class Buffers:
         counts = []
         for index in range(self._num_blocks):
             block, first_span, total_bytes = blocks[index], len(spans), 0
+            if block is None:
+                self._absent.setdefault(self._names.index(name), []).append(index)
+                counts.append(0)
+                continue
             for buffer in block if isinstance(block, list | tuple) else (block,):
-                address, _, offsets, run_bytes = self._locate(_as_array(buffer)[None], index)
+                address, _, offsets, run_bytes = self._locate(_as_array(buffer)[None], name, index)
                 spans += [(address + offset, run_bytes) for offset in offsets.tolist()]
                 total_bytes += len(offsets) * run_bytes
             if total_bytes != num_bytes:
@@ -92,7 +105,7 @@ class Buffers:
             raise ValueError(
                 f"a row of shape {tuple(blocks.shape[1:])} has {row_bytes} bytes, but spec {name!r} has {num_bytes}"
             )
-        return self._locate(blocks, 0)
+        return self._locate(blocks, name, 0)
 
     def _check_count(self, num_given: int, name: str) -> None:
         if num_given < self._num_blocks or (num_given > self._num_blocks and not self._writable):
@@ -101,7 +114,7 @@ class Buffers:
                 f"from offset {self._offset} on"
             )
 
-    def _locate(self, rows: Any, first_block: int) -> _Layout:
+    def _locate(self, rows: Any, name: str, first_block: int) -> _Layout:
         """Find the memory of an array whose row 0 belongs to `first_block`, staging it if need be."""
         if isinstance(rows, np.ndarray):
             if rows.dtype.hasobject:
@@ -119,23 +132,23 @@ class Buffers:
         if self._writable and _repeats_memory(rows):
             raise ValueError("a buffer to fill is broadcast, so its elements share memory")
         self._kept.append(rows)
-        return layout or self._locate(self._stage(rows[: self._num_blocks], first_block), first_block)
+        return layout or self._locate(self._stage(rows[: self._num_blocks], name, first_block), name, first_block)
 
-    def _stage(self, rows: Any, first_block: int) -> Any:
+    def _stage(self, rows: Any, name: str, first_block: int) -> Any:
         if isinstance(rows, np.ndarray):
             staged = np.empty(rows.shape, rows.dtype)
         else:
             rows = rows.detach()
             staged = rows.new_empty(rows.shape, device="cpu", pin_memory=rows.device.type == "cuda")
 
-        def write_back(num_filled: int) -> None:
-            num_rows = max(0, num_filled - first_block)
+        def write_back(start: int, stop: int) -> None:
+            filled = slice(max(0, start - first_block), max(0, stop - first_block))
             # Engines make their tensors in inference mode, and torch changes those only in that mode.
             with nullcontext() if isinstance(rows, np.ndarray) else sys.modules["torch"].inference_mode():
-                rows[:num_rows] = staged[:num_rows]
+                rows[filled] = staged[filled]
 
         if self._writable:
-            self._write_backs.append(write_back)
+            self._write_backs.append((name, write_back))
         else:
             staged[...] = rows
         return staged

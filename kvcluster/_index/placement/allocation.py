@@ -12,6 +12,7 @@ from kvcluster._index.placement.room import IndexArrays
 from kvcluster._index.removal import EVERY_PART, PartFilter, drop
 from kvcluster._index.rows import count_blocks
 from kvcluster._index.tree import delete
+from kvcluster._index.windows import count_ends_up_to
 from kvcluster._index.write_rules import NEEDS_EACH_SPEC
 from kvcluster._index.writes import begin
 
@@ -48,7 +49,7 @@ def allocate_slice(
     instance: int,
     uid: int,
     queue: int,
-    block_bytes: int,
+    dense_bytes: int,
     max_parts: int,
     generation: int,
     wall_s: float,
@@ -59,6 +60,8 @@ def allocate_slice(
     writer_pool: int,
     takes_any_prefix: bool,
     avoided: BoolArray,
+    ends: Int64Array,
+    may_decline: bool,
     start: int,
     room_bytes: int,
     has_last_key: bool,
@@ -74,13 +77,13 @@ def allocate_slice(
     entry.generation, entry.instance_uid, entry.created_us = generation, uid, int(wall_s * 1e6)
     entry.previous_key, entry.flags = last_key, HAS_PREVIOUS if has_last_key else 0
     chain, rows, entries, part_ids = begin(
-        table, instance, queue, keys, start, spec_sets, set_of_key, skip_rule, template, writer_pool
+        table, instance, queue, keys, start, spec_sets, set_of_key, skip_rule, template, writer_pool, ends
     )
     uses.write(index.policy, chain)
     forecast.advance(index.policy.states)
 
-    # A block is of use to a `Cache` only with every spec.
-    whole_bytes = block_bytes if skip_rule == NEEDS_EACH_SPEC else 0
+    # A block is of use to a `Cache` only with every spec that has no window.
+    whole_bytes = dense_bytes if skip_rule == NEEDS_EACH_SPEC else 0
     num_rows, room_before, room_bytes = count_fitting(
         index, queue, avoided, chain, start, rows, whole_bytes, room_bytes
     )
@@ -90,6 +93,11 @@ def allocate_slice(
             num_rows -= 1
     stop, num_unplaced = start + len(chain), 0
     if num_rows < len(rows):
+        if table.shapes[instance].longest_window:
+            # Behind the last end that fits, nothing could be hit.
+            num_ends = count_ends_up_to(ends, i64(rows[num_rows].position))
+            while num_rows and (not num_ends or rows[num_rows - 1].position >= ends[num_ends - 1]):
+                num_rows -= 1
         num_rows = num_rows if takes_any_prefix else 0
         num_unplaced = count_blocks(rows[num_rows:])
         blocks, generations = _owners(chain, start, rows[num_rows:])

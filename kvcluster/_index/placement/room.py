@@ -18,6 +18,7 @@ from kvcluster._index.eviction.victims import evict, worth_in
 from kvcluster._index.removal import EVERY_PART, SPARE_PARTS, drop
 from kvcluster._index.table import FIRST_QUEUE_USAGE, Table
 from kvcluster._index.tree import delete
+from kvcluster._index.windows import with_stranded
 from kvcluster._index.write_rules import SLICE_PARTS
 
 # A block is nearly as cold as another if it is worth at most this many times as much. For LRU it is 0.4 times as old.
@@ -113,6 +114,7 @@ def evict_from(index: IndexArrays, own_queue: int, chosen: Victims, num_bytes: i
         # Asked for in bytes, the blocks stop at the group's quota.
         num_bytes, num_blocks = min(max(num_bytes, num_blocks * usage.used_bytes // usage.num_blocks), excess_bytes), 0
     victims = evict(index.policy, chosen.queue, chosen.pool, num_bytes, num_blocks, chosen.max_worth, flag(False))
+    victims = with_stranded(table, index.policy, victims)
     for block in victims:
         victim, row = table.victims[totals.num_victims], table.tree.blocks[block]
         victim.key, victim.owner = row.key, (i64(row.queue) << 16) + i64(row.instance)

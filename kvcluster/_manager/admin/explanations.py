@@ -8,6 +8,7 @@ from kvcluster._core.types import Int64Array
 from kvcluster._manager.catalog import ListedInstance, checked_keys
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnections
+from kvcluster._manager.serving.lookups import NOTHING_SKIPPED, find_restorable
 from kvcluster._manager.tasks import Task
 from kvcluster._protocol.admin_messages import Explain, Explained
 
@@ -30,13 +31,14 @@ class Explanations:
                 self._index.catalog.with_uid(instance.uid)  # Once it has gone, its number may be another instance's.
             blocks = self._index.find(instance, keys[start : start + _KEYS_PER_SLICE])
             num_specs = self._index.table.tree.blocks["num_serving_specs"][blocks]
-            is_hit[start : start + _KEYS_PER_SLICE] = num_specs >= instance.num_specs
-        num_hits = len(keys) if is_hit.all() else int(is_hit.argmin())
+            is_hit[start : start + _KEYS_PER_SLICE] = num_specs >= max(1, instance.num_dense_specs)
+        num_hits, num_shared = yield from find_restorable(self._index, instance, keys, NOTHING_SKIPPED)
         first_miss = int(self._index.find(instance, keys[num_hits:][:1])[0]) if num_hits < len(keys) else 0
         stored, being_written = self._specs_of(instance, first_miss)
         reply = Explained(
             listed_id=instance.definition.instance_id,
             num_hits=num_hits,
+            num_unrestorable=num_shared - num_hits,
             num_cached_later=int(np.count_nonzero(is_hit[num_hits:])),
             stored_specs=stored,
             specs_being_written=being_written,

@@ -41,6 +41,7 @@ _IDENTITY = {
     "specs": "location_spec_infos",
     "spec_groups": "location_spec_groups",
     "default_query_type": "default_query_type",
+    "windows": "windows",
 }
 
 

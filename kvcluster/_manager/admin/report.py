@@ -55,6 +55,7 @@ class Reporter:
                 model_name=str(instance.definition.model["model_name"]),
                 block_size=instance.definition.block_size,
                 specs=dict(instance.definition.specs),
+                windows=dict(instance.definition.windows),
                 num_blocks=int(usage["num_blocks"][instance.number]),
                 used_bytes=int(usage["used_bytes"][instance.number]),
             )

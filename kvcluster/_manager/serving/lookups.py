@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcluster._core import limits, masks
+from kvcluster._core.definition import max_hit_parts
 from kvcluster._core.errors import KVClusterError, invalid_argument
 from kvcluster._core.records import NO_POOL
-from kvcluster._core.types import BoolArray, Int32Array, QueryType, Records
+from kvcluster._core.types import BoolArray, Int32Array, Int64Array, QueryType, Records
 from kvcluster._index.queries import SLICE_KEYS, SLICE_PARTS
 from kvcluster._index.table import previous_key
 from kvcluster._manager.catalog import ListedInstance
@@ -34,11 +35,12 @@ _MAX_SLICED_LOOKUPS = 16
 
 
 class Found(NamedTuple):
-    """`rows` is None if only the count was asked for. `hits` is as in `Located`."""
+    """`rows` is None if only the count was asked for. The rest is as in `Located`."""
 
     num_hits: int
     rows: m.Blob | None
     hits: m.Blob
+    num_unrestorable: int = 0
 
 
 class Lookups:
@@ -75,10 +77,13 @@ class Lookups:
 
     def _answer(self, request: m.Query, started_s: float) -> Task[m.Message]:
         pools = self._pools
-        num_hits, rows, hits = yield from look_up(
+        num_hits, rows, hits, num_unrestorable = yield from look_up(
             self._index, request, lambda: pools.version, lambda: pools.number_on_node.get(request.node_id, NO_POOL)
         )
-        reply = m.Count(count=num_hits) if rows is None else pools.located(request.pools_version, rows, num_hits, hits)
+        reply: m.Message = m.Count(count=num_hits)
+        if rows is not None:
+            reply = pools.located(request.pools_version, rows, num_hits, hits)
+            reply.num_unrestorable = num_unrestorable
         self._recorder.served(request, reply, started_s)
         self._on_answered(self._index.catalog.with_uid(request.uid))
         return reply
@@ -128,13 +133,15 @@ class _Lookup:
         self._min_specs = instance.num_specs if request.needs_every_spec else 1
 
     def run(self) -> Task[Found | None]:
-        """Returns None if a block of the window that it chose has gone since."""
+        """Returns None if a block of the window or the prefix that it chose has gone since."""
         request, specs, num_keys, is_prefix = self._request, self._specs, len(self._keys), self._type == _PREFIX_MATCH
+        if is_prefix and request.needs_every_spec and self._instance.definition.windows:
+            return (yield from self._run_with_windows())
         first, stop = (yield from self._find_window()) if self._type == _WINDOW else (0, num_keys)
         all_skipped = masks.selected(request.mask, num_keys) if request.mask and is_prefix else NOTHING_SKIPPED
         is_hit = np.zeros(0 if is_prefix or specs is None else num_keys, np.bool_)
         # Finding a block's rows goes through all its parts, however few specs are asked for.
-        step = SLICE_KEYS if specs is None else min(SLICE_KEYS, SLICE_PARTS // self._instance.num_specs)
+        step = SLICE_KEYS if specs is None else _keys_per_slice(self._instance)
         rows, num_hits = _Rows(0 if specs is None else (stop - first) * len(specs)), 0
         for start in range(first, stop, step):
             if start != first:
@@ -156,6 +163,30 @@ class _Lookup:
             if is_prefix and not is_whole:
                 break
         return Found(num_hits, None if specs is None else rows.blob(), m.blob(is_hit))
+
+    def _run_with_windows(self) -> Task[Found | None]:
+        """Which parts a block gives depends on where the hit ends, so a second pass locates them."""
+        index, instance, specs = self._index, self._instance, self._specs
+        all_skipped = masks.selected(self._request.mask, len(self._keys))
+        stop, num_shared = yield from find_restorable(index, instance, self._keys, all_skipped)
+        num_hits = stop - int(np.count_nonzero(all_skipped[:stop]))
+        num_rows = 0 if specs is None else max_hit_parts([instance.windows[spec] for spec in specs], num_hits)
+        check_num_parts(num_rows)
+        rows, step, first_end = _Rows(num_rows), _keys_per_slice(instance), 0
+        for start in range(0, stop, step):
+            if len(self._keys) > step:
+                yield from self._pause()
+            end = min(stop, start + step)
+            keys, skipped = self._keys[start:end], all_skipped[start:end]
+            chain, _, first_end = index.match_restorable(instance.number, keys, skipped, first_end)
+            if len(chain) < len(keys) or end + first_end > stop:
+                return None
+            if specs is not None:
+                located = index.locate(chain, skipped, specs, self._reader_pool, stop - start)
+                located["position"] += start
+                rows.add(self._describe(located))
+            index.note_uses(chain)
+        return Found(num_hits, None if specs is None else rows.blob(), m.NO_BYTES, num_shared - stop)
 
     def _find_window(self) -> Task[tuple[int, int]]:
         """The start and the end of the last run of `window` hits, or an empty range."""
@@ -179,6 +210,27 @@ class _Lookup:
         yield None
         # If the instance has gone, its number may be another's by now.
         self._index.catalog.with_uid(self._request.uid)
+
+
+def find_restorable(
+    index: Index, instance: ListedInstance, keys: Int64Array, skipped: BoolArray
+) -> Task[tuple[int, int]]:
+    """The length of the longest restorable prefix, and of the longest that has every spec without a window."""
+    step, stop, num_shared, first_end = _keys_per_slice(instance), 0, 0, 0
+    for start in range(0, len(keys), step):
+        if start:
+            yield None
+            index.catalog.with_uid(instance.uid)  # Once it has gone, its number may be another instance's.
+        some = slice(start, start + step)
+        chain, length, first_end = index.match_restorable(instance.number, keys[some], skipped[some], first_end)
+        stop, num_shared = start + length if length else stop, start + len(chain)
+        if len(chain) < step:
+            break
+    return stop, num_shared if instance.num_dense_specs else stop
+
+
+def _keys_per_slice(instance: ListedInstance) -> int:
+    return min(SLICE_KEYS, SLICE_PARTS // instance.num_specs)
 
 
 class _Rows:

@@ -100,7 +100,7 @@ class Pins:
             for start in range(0, len(keys), _SLICE_KEYS):
                 yield from pacer.before(len(some := keys[start : start + _SLICE_KEYS]))
                 num_specs = self._index.table.tree.blocks["num_serving_specs"][self._index.find(instance, some)]
-                num_cached += int(np.count_nonzero(num_specs >= instance.num_specs))
+                num_cached += int(np.count_nonzero(num_specs >= max(1, instance.num_dense_specs)))
             if name in in_force:
                 status = PinStatus(
                     instance_id=instance.id_for(for_group),

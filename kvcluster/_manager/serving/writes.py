@@ -9,7 +9,7 @@ from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argu
 from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import BoolArray, Int64Array, Records
 from kvcluster._index import write_rules
-from kvcluster._manager.catalog import ListedInstance
+from kvcluster._manager.catalog import ListedInstance, checked_keys
 from kvcluster._manager.index import NONE_AVOIDED, Index, Slice, WriteRequest
 from kvcluster._manager.pools.connections import PoolConnections
 from kvcluster._manager.serving.allocation import allocate
@@ -128,7 +128,8 @@ def _plan_put(request: m.StartPut, instance: ListedInstance, keys: Int64Array, w
     if request.offset > 0:
         set_of_key[: request.offset] = write_rules.NO_SPEC_SET
     check_num_parts(max(0, len(keys) - max(0, request.offset)) * len(specs))
-    return WriteRequest(keys, spec_sets, set_of_key, write_rules.NEEDS_EACH_SPEC, writer_pool, True)
+    rule, ends = write_rules.NEEDS_EACH_SPEC, checked_keys(request.ends)
+    return WriteRequest(keys, spec_sets, set_of_key, rule, writer_pool, True, NONE_AVOIDED, ends, request.may_decline)
 
 
 def plan_write(

@@ -43,6 +43,8 @@ START_FIELDS = _KEYS_FIELDS | {
     "node_id": _TEXT,
     "avoided_pools": _EMPTY_LIST,
     "usage": _TRIPLE | _NONE,
+    "ends": _BYTES,
+    "may_decline": _FLAG,
 }
 FINISH_FIELDS = {"epoch": _NUMBER, "instance_id": _TEXT, "write_id": _TEXT, "success": _NONE, "call_id": _NUMBER}
 _LENGTH_BYTES = 4
@@ -179,7 +181,7 @@ def read_query(frame: Bytes, parsed: Parsed) -> bool:
 @subroutine
 def read_start(frame: Bytes, parsed: Parsed) -> bool:
     is_whole = _read(frame, _START_HEAD, _START_KINDS, parsed.values, parsed.start_values, parsed.specs, parsed.triple)
-    return is_whole and _read_keys(frame, parsed)
+    return is_whole and parsed.fields[0].ends % 8 == 0 and _read_keys(frame, parsed)
 
 
 @subroutine
@@ -222,9 +224,9 @@ def write_count(reply: Bytes, before: Bytes, count: int) -> int:
 
 
 @subroutine
-def write_located(reply: Bytes, before: Bytes, count: int, rows: Records, after: Bytes) -> int:
+def write_located(reply: Bytes, before: Bytes, count: int, num_unrestorable: int, rows: Records, after: Bytes) -> int:
     """Write the frame of a `Located`, given its bytes before the count and after the rows."""
-    at = _write_blob(reply, write_count(reply, before, count), rows)
+    at = _write_blob(reply, _write_head(reply, write_count(reply, before, count), 0xCE, num_unrestorable), rows)
     return _write_length(reply, write_array(reply, at, after))
 
 

@@ -7,6 +7,7 @@ from kvcluster._core.kernels import i64, kernel, nogil_kernel, subroutine
 from kvcluster._core.types import Int32Array, Int64Array
 from kvcluster._index.eviction.uses import look_up as note_uses
 from kvcluster._index.queries import SLICE_KEYS, SLICE_PARTS, locate, match
+from kvcluster._index.windows import match_restorable
 from kvcluster._manager.step import puts
 from kvcluster._manager.step.frames import read_query, write_array, write_count, write_located
 from kvcluster._manager.step.puts import PutArrays
@@ -30,6 +31,8 @@ def _admit(step: StepArrays, frame: Bytes, claim: Int64Array) -> int:
         return -1
     if num_keys > SLICE_KEYS or not (num_keys or query.num_tokens):
         return -1
+    if step.table.shapes[instance.number].longest_window and num_keys * instance.num_specs > SLICE_PARTS:
+        return -1
     if query.specs != UNKNOWN:
         is_current = query.pools_version == term.pools_version
         if not is_current or not are_distinct_specs(step.table, step.query.specs[: query.specs], instance.num_specs):
@@ -43,15 +46,21 @@ def _answer(step: StepArrays, frame: Bytes, place: int, reply: Bytes) -> tuple[i
     query, instance = step.query.fields[0], step.instances[place]
     keys, min_specs = step.query.keys[: query.keys // 8], instance.num_specs if query.needs_every_spec else 1
     skipped = step.skipped[: min(query.mask, len(keys))]
-    chain, num_hits = match(step.table.tree, instance.number, keys, i64(PREFIX_MATCH), skipped, min_specs)
+    stop = num_unrestorable = i64(0)
+    if query.needs_every_spec and step.table.shapes[instance.number].longest_window:
+        chain, stop, _ = match_restorable(step.table, instance.number, keys, skipped, i64(0))
+        num_hits, num_unrestorable = stop - len(skipped), len(chain) - stop if instance.dense_bytes else 0
+    else:
+        chain, num_hits = match(step.table.tree, instance.number, keys, i64(PREFIX_MATCH), skipped, min_specs)
     chain = chain[: len(skipped) + num_hits]
     if query.specs == UNKNOWN:
         return write_count(reply, step.before_count, num_hits), chain, num_hits
     if len(chain) * instance.num_specs > SLICE_PARTS:
         return 0, chain, num_hits
     reader_pool = pool_on(step.nodes, frame[step.query.starts[0].node_id :][: query.node_id])
-    rows = locate(step.table, chain, skipped, step.query.specs[: query.specs], reader_pool)
-    return write_located(reply, step.before_located, num_hits, rows, step.after_located), chain, num_hits
+    rows = locate(step.table, chain, skipped, step.query.specs[: query.specs], reader_pool, stop)
+    num_bytes = write_located(reply, step.before_located, num_hits, num_unrestorable, rows, step.after_located)
+    return num_bytes, chain, num_hits
 
 
 @kernel

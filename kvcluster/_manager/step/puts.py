@@ -206,6 +206,8 @@ def start(
     )
     table, keys = step.table, puts.start.keys[: request.keys // 8]
     spec_sets, set_of_key = np.zeros((1, instance.num_specs), np.bool_), np.empty(len(keys), np.int32)
+    ends = np.empty(request.ends // 8, np.int64)
+    frames.write_array(ends, i64(0), frame[starts.ends :][: request.ends])
     for spec in puts.start.specs[: request.specs]:
         spec_sets[0, spec] = True
     for position in range(len(keys)):
@@ -215,7 +217,7 @@ def start(
         instance.number,
         instance.uid,
         instance.queue,
-        instance.block_bytes,
+        instance.dense_bytes,
         totals.max_parts,
         totals.next_generation,
         wall_s,
@@ -226,6 +228,8 @@ def start(
         pool_on(step.nodes, frame[starts.node_id :][: request.node_id]),
         flag(True),
         puts.none_avoided,
+        ends,
+        request.may_decline != 0,
         i64(0),
         i64(-1),
         flag(False),
@@ -250,7 +254,9 @@ def start(
         frames.write_array(puts.entries, i64(0), entries)
         return 0
 
-    at = puts.outputs[0].stop = frames.write_located(reply, step.before_located, i64(0), rows, step.after_located)
+    at = puts.outputs[0].stop = frames.write_located(
+        reply, step.before_located, i64(0), i64(0), rows, step.after_located
+    )
     table.totals[0].num_freed = free_start = grant_start = 0
     for share in range(len(shares)):
         output, free_stop, grant_stop = puts.outputs[1 + share], shares[share, 1], shares[share, 2]

@@ -27,7 +27,7 @@ INSTANCE = np.dtype(
         ("block_size", "i8"),
         ("default_query_type", "i8"),
         ("queue", "i8"),
-        ("block_bytes", "i8"),
+        ("dense_bytes", "i8"),
         # Of the ids by which the admin secret and its group's know it.
         ("id_hash", "i8"),
         ("own_id_hash", "i8"),

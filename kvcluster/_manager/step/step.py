@@ -60,7 +60,7 @@ class LeaderStep:
             claim = np.frombuffer(self._recorder.source_of(instance).claim.ljust(CLAIM_BYTES, b"\0"), np.int64)
             instances[state.place_of(instances, self._state_number, instance.uid)] = (
                 *(self._state_number, instance.uid, instance.number, instance.num_specs),
-                *(definition.block_size, definition.default_query_type, instance.group.queue, instance.block_bytes),
+                *(definition.block_size, definition.default_query_type, instance.group.queue, instance.dense_bytes),
                 *(_hash(definition.instance_id), _hash(instance.own_id), claim),
             )
 
@@ -117,7 +117,7 @@ class LeaderStep:
         self._arrays.term[0] = self._epoch, self._state_number, pools.version
         count = encoder.encode(m.Count(epoch=self._epoch, count=_COUNT_MARK))
         located = encoder.encode(pools.located(pools.version, m.NO_BYTES, _COUNT_MARK))
-        before, _, after = located.partition(encoder.encode(_COUNT_MARK) + encoder.encode(m.NO_BYTES))
+        before, _, after = located.partition(b"".join(map(encoder.encode, (_COUNT_MARK, 0, m.NO_BYTES))))
         self._arrays = self._arrays._replace(
             nodes=_nodes(pools.number_on_node),
             before_count=_bytes(count.removesuffix(encoder.encode(_COUNT_MARK))),

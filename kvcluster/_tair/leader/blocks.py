@@ -96,7 +96,7 @@ class Blocks:
     def _query(self, request: m.Query, started_s: float) -> Task[m.Message]:
         yield from self._prepare(request)
         storages = self._storages
-        count, places, hits = yield from look_up(
+        count, places, hits, _ = yield from look_up(
             self._index, request, lambda: storages.version, describe=storages.places
         )
         reply = m.Count(count=count) if places is None else storages.placed(request.pools_version, count, places, hits)
