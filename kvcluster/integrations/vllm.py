@@ -25,15 +25,15 @@ from kvcluster.integrations._vllm.geometry import Geometry, check_engine, layer_
 from kvcluster.integrations._vllm.hooks import loaded_adapters, logs, plugin, policies
 from kvcluster.integrations._vllm.hooks.callers import find_caller, is_called_from
 from kvcluster.integrations._vllm.hooks.weight_changes import ReachableModel, watch_calls
-from kvcluster.integrations._vllm.identity import Identity, Shard, identify, prepare_for_instance, unsupported
+from kvcluster.integrations._vllm.identity import Identity, identify, prepare_for_instance, unsupported
 from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, Verdict
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
 from kvcluster.integrations._vllm.mover import Loaded, Mover
-from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.planner import Planner, Role
 from kvcluster.integrations._vllm.roster import Greeting, Place, Roster
 from kvcluster.integrations._vllm.settings import read_settings
+from kvcluster.integrations._vllm.shards import cut_into_shards
 from kvcluster.integrations._vllm.stats import Metrics, Stats
 
 __all__ = ["KVClusterConnector"]
@@ -194,6 +194,11 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._unsent_identity = identity
         self._ledger.max_blocks_per_call = MAX_PARTS_PER_CALL // len(identity.specs)
         _log.info("kvcluster instance %s, in group %s", identity.instance_id, identity.group)
+        if reason := identity.why_size_is_fixed:
+            _log.info("kvcluster: engines of another tensor size share no blocks with this one, since %s", reason)
+        else:
+            message = "kvcluster: engines of any tensor size that divides %d share it, if their blocks have %d tokens"
+            _log.info(message, self._settings.shared_tensor_size, identity.block_size)
         return identity
 
     def may_load_async(self, request: Any) -> bool:
@@ -255,7 +260,10 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def _init_worker(self) -> None:
         worker = find_caller("WorkerBase")
-        secondary = getattr(worker and worker.get_model(), "secondary_weights", ())
+        model = worker and worker.get_model()
+        get_draft_model = getattr(getattr(worker, "model_runner", None), "get_draft_model", lambda: None)
+        self._models = [each for each in (model, get_draft_model()) if each is not None]
+        secondary = getattr(model, "secondary_weights", ())
         self._weights = identify_weights(self._vllm_config, self._settings, secondary)
         self._failed_pages: set[int] = set()
         self._callers_error: BaseException | None = None
@@ -278,13 +286,11 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
         specs = [layer_specs(group) for group in self._kv_cache_config.kv_cache_groups]
-        sizes = [{name: spec.unpadded_page_size_bytes for name, spec in one.items()} for one in specs]
-        shards = {Shard(group): Pages(kv_caches, one) for group, one in enumerate(sizes) if one}
+        shards, traits = cut_into_shards(config, specs, kv_caches, self._models, self._settings.shared_tensor_size)
         layers = config.compilation_config.static_forward_context
         back_ends = {name: layers[name].get_attn_backend().__name__ for name in kv_caches if name in layers}
-        traits = {
+        traits |= {
             "vllm": vllm.__version__,
-            "specs": specs,
             "windows": [str(getattr(group, "manager_config", "")) for group in self._kv_cache_config.kv_cache_groups],
             "back_ends": back_ends,
             "hardware": _hardware(next(iter(kv_caches.values())).device),

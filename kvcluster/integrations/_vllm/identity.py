@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from kvcluster._client.cache.cache import Cache
 
 # The version of the keys' recipe and of the order of a block's bytes.
-_FORMAT = 2
+_FORMAT = 3
+# The trait in which a rank says why its bytes are of no use at another tensor size, if they are not.
+FIXED_SIZE = "fixed_tensor_size"
 _STATUS_TIMEOUT_S = 2.0
 _IMAGE_SETTINGS = (
     "mm_processor_kwargs",
@@ -33,8 +35,8 @@ class Shard(NamedTuple):
     """Some of a cache group's bytes on one rank. It is stored as one spec."""
 
     group: int
-    # The tensor ranks together cut its layers into this many different shards. With 0, each rank has one of its own.
-    num_shards: int = 0
+    # The tensor ranks together cut its layers into this many different shards.
+    num_shards: int = 1
     # Among those of them that this rank has.
     number: int = 0
 
@@ -68,6 +70,8 @@ class Identity:
     # Each spec's cache group.
     groups: dict[str, int]
     specs_by_token: dict[str, dict[Shard, Duty]]
+    # Why engines of another tensor size have another instance, or "".
+    why_size_is_fixed: str
 
     def open(self, stub: Stub, moves_blocks: bool = True) -> "Cache":
         """A cache that only looks blocks up need not map the pools' memory."""
@@ -86,34 +90,42 @@ def identify(
     specs: dict[str, int] = {}
     groups: dict[str, int] = {}
     specs_by_token: dict[str, dict[Shard, Duty]] = {rank.token: {} for rank in ranks.values()}
-    for spec, holders in sorted(_holders(ranks, parallel.tensor_parallel_size).items()):
+    traits = {place: _canonical(ranks[place].traits) for place in sorted(ranks)}
+    # Ranks on unlike devices, say, may arrange the same KV in different ways.
+    are_alike = all(text == traits[pp_rank, 0] for (pp_rank, _), text in traits.items())
+    reasons = [ranks[place].traits.get(FIXED_SIZE) for place in traits]
+    why_size_is_fixed = next(filter(None, reasons), "" if are_alike else "its tensor ranks differ from each other")
+    places = [place for place in traits if why_size_is_fixed or not place[1]]
+    for spec, holders in sorted(_holders(ranks, parallel.tensor_parallel_size, are_alike).items()):
         for turn, (rank, shard) in enumerate(holders):
             specs[spec], groups[spec] = rank.page_bytes[shard] * pages_per_block[shard.group], shard.group
             specs_by_token[rank.token][shard] = Duty(spec, turn, len(holders))
-    traits = [[place, ranks[place].traits] for place in sorted(ranks)]
-    digest = sha256(_canonical([_FORMAT, group, block_size, specs, traits, _engine_traits(config)]).encode())
+    rank_traits = [[place, traits[place]] for place in places]
+    digest = sha256(_canonical([_FORMAT, group, block_size, specs, rank_traits, _engine_traits(config)]).encode())
     name = str(model.hf_config.model_type or "model")[:64]
     deployment = ModelDeployment(
         model_name=name,
         dtype=str(model.dtype if config.cache_config.cache_dtype == "auto" else config.cache_config.cache_dtype),
         use_mla=bool(model.use_mla),
-        tp_size=parallel.tensor_parallel_size,
+        tp_size=parallel.tensor_parallel_size if why_size_is_fixed else 1,
         pp_size=parallel.pipeline_parallel_size,
         extra=digest.hexdigest(),
-        user_data=_note(config, [ranks[place] for place in sorted(ranks)]),
+        user_data=_note(config, [ranks[place] for place in places]),
     )
     instance_id = f"vllm-{name}-{digest.hexdigest()[:24]}"
-    return Identity(instance_id, group, block_size, specs, deployment, groups, specs_by_token)
+    return Identity(instance_id, group, block_size, specs, deployment, groups, specs_by_token, why_size_is_fixed)
 
 
-def _holders(ranks: Mapping[tuple[int, int], Rank], tp_size: int) -> dict[str, list[tuple[Rank, Shard]]]:
+def _holders(
+    ranks: Mapping[tuple[int, int], Rank], tp_size: int, are_alike: bool
+) -> dict[str, list[tuple[Rank, Shard]]]:
     """For each spec, the ranks that have it. vLLM deals heads out in order, and neighbours share one if need be."""
     holders: dict[str, list[tuple[Rank, Shard]]] = {}
     for (pp_rank, tp_rank), rank in sorted(ranks.items()):
         for shard in rank.page_bytes:
-            first = tp_rank * shard.num_shards // tp_size
-            part = f"{first + shard.number}of{shard.num_shards}" if shard.num_shards else f"tp{tp_rank}"
-            holders.setdefault(f"pp{pp_rank}.g{shard.group}.{part}", []).append((rank, shard))
+            number = tp_rank * shard.num_shards // tp_size + shard.number
+            spec = f"pp{pp_rank}.g{shard.group}.{number}of{shard.num_shards}"
+            holders.setdefault(spec if are_alike else f"{spec}.tp{tp_rank}", []).append((rank, shard))
     return holders
 
 

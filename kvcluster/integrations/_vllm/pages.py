@@ -60,7 +60,7 @@ class Pages:
         stacks: list[_Stack] = []
         self.layout: list[object] = []
         for name, num_bytes in layer_bytes.items():
-            tensor = _with_row_per_page(name, tensors.get(name), num_bytes)
+            tensor = with_row_per_page(name, tensors.get(name), num_bytes)
             axes = sorted((axis for axis in range(1, tensor.ndim) if tensor.shape[axis] > 1), key=tensor.stride)[::-1]
             self.layout.append([name, str(tensor.dtype), list(tensor.shape[1:]), axes])
             size = tensor.itemsize
@@ -75,7 +75,7 @@ class Pages:
         self.page_bytes = sum(layer_bytes.values())
 
 
-def _with_row_per_page(name: str, tensor: Any, page_bytes: int) -> Any:
+def with_row_per_page(name: str, tensor: Any, page_bytes: int) -> Any:
     if not isinstance(tensor, torch.Tensor) or tensor.ndim < 2:
         raise unsupported(f"the cache of layer {name} is not a tensor with a row per block")
     # Some kernels see a page as several smaller ones.

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvcluster._client.stub.stub import Stub
 from kvcluster._connect import connect
-from kvcluster._core.limits import MAX_WRITE_TIMEOUT_S
+from kvcluster._core.limits import MAX_SPECS, MAX_WRITE_TIMEOUT_S
 from kvcluster._core.settings.config import DEFAULT_GROUP, GroupName, describe_invalid
 from kvcluster._core.settings.types import Seconds, Size
 
@@ -23,6 +23,7 @@ class Settings(BaseModel):
     lookup_timeout_s: Seconds = Field(default=0.1, gt=0, le=60)
     transfer_timeout_s: Seconds = Field(default=5.0, gt=0, le=MAX_WRITE_TIMEOUT_S)
     staging_bytes: Size = Field(default=640 << 20, gt=0)
+    shared_tensor_size: int = Field(default=8, ge=1, le=MAX_SPECS)
     weights_version: str = ""
     weights_version_file: str | None = None
 

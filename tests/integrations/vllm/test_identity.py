@@ -25,7 +25,7 @@ from kvcluster.integrations._vllm.content.media import Media
 from kvcluster.integrations._vllm.content.provenance import Origin
 from kvcluster.integrations._vllm.content.updates import WeightUpdates
 from kvcluster.integrations._vllm.content.weights import identify_weights
-from kvcluster.integrations._vllm.identity import Duty, Rank, Shard, identify
+from kvcluster.integrations._vllm.identity import FIXED_SIZE, Duty, Rank, Shard, identify
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.settings import Settings, read_settings
 from tests.integrations.vllm.fakes import make_config, make_image, make_request
@@ -266,8 +266,29 @@ def test_each_rank_has_a_spec_for_each_group_it_has_layers_of():
     config = make_config(changes={"parallel_config.world_size": 2})
     ranks = [Rank({Shard(0): 8, Shard(1): 4}, {}), Rank({Shard(1): 4}, {})]
     identity = identify(config, "default", 32, [1, 2], {(0, 0): ranks[0], (1, 0): ranks[1]})
-    assert identity.specs == {"pp0.g0.tp0": 8, "pp0.g1.tp0": 8, "pp1.g1.tp0": 8}
-    assert identity.specs_by_token[ranks[1].token] == {Shard(1): Duty("pp1.g1.tp0", 0, 1)}
+    assert identity.specs == {"pp0.g0.0of1": 8, "pp0.g1.0of1": 8, "pp1.g1.0of1": 8}
+    assert identity.specs_by_token[ranks[1].token] == {Shard(1): Duty("pp1.g1.0of1", 0, 1)}
+
+
+def identify_ranks(tp_size, shards, traits_of=lambda rank: {}):
+    ranks = {(0, rank): Rank(dict.fromkeys(shards, 8), traits_of(rank)) for rank in range(tp_size)}
+    config = make_config(changes={"parallel_config.tensor_parallel_size": tp_size})
+    identity = identify(config, "default", 16, [1], ranks)
+    return identity, [list(identity.specs_by_token[rank.token].values()) for rank in ranks.values()]
+
+
+def test_neighbours_with_the_same_head_take_turns_at_its_spec_which_any_size_has():
+    narrow, (both,) = identify_ranks(1, [Shard(0, 2, 0), Shard(0, 2, 1)])
+    wide, duties = identify_ranks(4, [Shard(0, 2, 0)])
+    assert (wide.instance_id, wide.specs, wide.model) == (narrow.instance_id, narrow.specs, narrow.model)
+    assert duties == [[Duty(duty.spec, turn, 2)] for duty in both for turn in range(2)]
+
+
+def test_a_rank_can_fix_the_tensor_size_and_unlike_ranks_share_no_spec():
+    one, two = (identify_ranks(size, [Shard(0)], lambda _: {FIXED_SIZE: "of that"})[0] for size in (1, 2))
+    assert one.specs == two.specs and one.instance_id != two.instance_id and two.why_size_is_fixed == "of that"
+    unlike, duties = identify_ranks(2, [Shard(0)], lambda rank: {"hardware": rank})
+    assert len(unlike.specs) == 2 and [duty.num_turns for (duty,) in duties] == [1, 1] and unlike.why_size_is_fixed
 
 
 def image(content, offset, length=3):

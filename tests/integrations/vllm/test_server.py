@@ -94,7 +94,7 @@ def test_two_ranks_share_and_count_through_an_outage(tmp_path, monkeypatch):
         assert server.metric("external_prefix_cache_hits") == 96
         (instance,) = cluster.status().instances
         _, info = cluster.stub.get_instance_info("", instance.instance_id)
-        assert list(info.location_spec_infos) == ["pp0.g0.tp0", "pp0.g0.tp1"]
+        assert list(info.location_spec_infos) == ["pp0.g0.0of2", "pp0.g0.1of2"]
 
         other = write_tiny_model(tmp_path / "other", seed=1)
         server.post("collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": other}})
