@@ -90,8 +90,3 @@ class FrameParser:
             message = decode_body(body)
         del pending[:end]
         return message
-
-    def feed(self, data: bytes | memoryview) -> list[Message]:
-        """Add bytes to the stream, and return all its whole messages."""
-        first = self.take(data)
-        return [] if first is None else [first, *iter(self.take, None)]

@@ -134,7 +134,7 @@ def test_handshake_and_frames(sample):
     assert handshake.proof_for(wire["hello"], wire["challenge"], wire["secret"]) == wire["proof"]
     challenge, proof = handshake.challenge_for(wire["hello"], samples.SECRET)
     assert handshake.proof_for(wire["hello"], challenge, wire["secret"]) == proof
-    assert frames.FrameParser().feed(wire["frame"]) == [samples.QUERY]
+    assert frames.FrameParser().take(wire["frame"]) == samples.QUERY
 
 
 def test_event_log(sample):

@@ -18,7 +18,7 @@ GRANULE_BYTES = 64
 
 
 def over_the_wire(message):
-    return FrameParser().feed(encode_frame(message))[0]
+    return FrameParser().take(encode_frame(message))
 
 
 class Client:

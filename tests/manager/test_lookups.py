@@ -282,5 +282,6 @@ def test_frames_in_any_pieces_and_replies_that_must_wait_keep_their_order():
                     assert ask(other, m.Query(uid=uid, keys=keys[:8])).count == 1
         parser, replies = FrameParser(), []
         while len(replies) < len(sizes):
-            replies += parser.feed(sock.recv(1 << 20))
+            if (reply := parser.take() or parser.take(sock.recv(1 << 20))) is not None:
+                replies.append(reply)
         assert [(reply.count, len(reply.rows) // ROW.itemsize) for reply in replies] == [(n, 3 * n) for n in sizes]

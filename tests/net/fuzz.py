@@ -61,7 +61,8 @@ class Values:
             case types.UnionType():
                 return self.of(rng.choice(kind.types))
             case types.ListType() | types.VarTupleType():
-                return [self.of(kind.item_type) for _ in range(rng.choice([0, 0, 1, 2, 3]))]
+                items = [self.of(kind.item_type) for _ in range(rng.choice([0, 0, 1, 2, 3]))]
+                return items if isinstance(kind, types.ListType) else tuple(items)
             case types.TupleType():
                 return tuple(map(self.of, kind.item_types))
             case types.DictType():
@@ -105,7 +106,8 @@ def parse_in_pieces(data, rng):
     parser, messages, start = FrameParser(), [], 0
     while start < len(data):
         stop = start + rng.choice([1, 3, 50, 5000, len(data)])
-        messages += parser.feed(memoryview(data)[start:stop])
+        if (first := parser.take(memoryview(data)[start:stop])) is not None:
+            messages += [first, *iter(parser.take, None)]
         start = stop
     return messages
 

@@ -23,5 +23,5 @@ def test_a_decoder_that_allocates_what_a_length_claims_ends_no_process(monkeypat
 def test_large_fields_are_framed_without_a_copy(sizes):
     freed, granted = (bytearray(random.Random(size).randbytes(size)) for size in sizes)
     pieces = frames.encode_pieces(message := Change(epoch=7, freed=freed, granted=granted))
-    assert frames.FrameParser().feed(b"".join(pieces)) == [message]
+    assert frames.FrameParser().take(b"".join(pieces)) == message
     assert sum(len(piece) for piece in pieces if type(piece) is bytes) < 100

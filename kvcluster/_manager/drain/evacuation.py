@@ -10,12 +10,11 @@ from msgspec.structs import replace
 from kvcluster._core.records import NO_POOL
 from kvcluster._core.types import Int32Array, Records
 from kvcluster._index.placement import moves
-from kvcluster._index.table import MAX_SPARE_PARTS
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.consensus.state import State
 from kvcluster._manager.consensus.state_store import StateStore
 from kvcluster._manager.index import Index
-from kvcluster._manager.placement.moves import free_bytes, move, num_fitting, sizes_in
+from kvcluster._manager.placement.moves import free_bytes, may_move, move, num_fitting, sizes_in
 from kvcluster._manager.pools.connections import Phase, PoolConnection, PoolConnections
 from kvcluster._manager.tasks import Task, Tasks
 from kvcluster._protocol.drain_messages import DrainProgress
@@ -217,13 +216,10 @@ class Evacuation:
         return has_left_some
 
     def _has_turn(self, source: PoolConnection) -> Callable[[], bool]:
-        index, totals = self._index, self._index.table.totals[0]
-
-        def may_begin() -> bool:
-            has_rows = totals["num_spare_parts"] < MAX_SPARE_PARTS // 2
-            return has_rows and not index.num_sweeps and self._lease.is_valid()
-
-        return lambda: self._num_in_flight < _MAX_BATCHES_IN_FLIGHT and (may_begin() or not self._may_go_on(source))
+        return lambda: (
+            self._num_in_flight < _MAX_BATCHES_IN_FLIGHT
+            and (may_move(self._index, self._lease) or not self._may_go_on(source))
+        )
 
     def _free_bytes(self, pool: PoolConnection) -> int:
         return free_bytes(self._index, cast(int, pool.number))

@@ -9,7 +9,7 @@ from kvcluster._index.placement import moves, room
 from kvcluster._index.table import MAX_SPARE_PARTS
 from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.index import Index
-from kvcluster._manager.placement.moves import free_bytes, move, num_fitting
+from kvcluster._manager.placement.moves import free_bytes, may_move, move, num_fitting
 from kvcluster._manager.pools.connections import Phase, PoolConnection, PoolConnections
 from kvcluster._manager.tasks import Task, Tasks
 
@@ -72,7 +72,7 @@ class Balancer:
         blocks = blocks[: rows["num_bytes"][blocks].cumsum().searchsorted(share_bytes, "right")]
         keys, has_made_room = rows["key"][blocks], False
         self._receiving.add(pool)
-        while not pool.is_closed and self._may_begin():
+        while not pool.is_closed and may_move(index, self._lease):
             # Blocks may have been evicted meanwhile, and their rows used again.
             now = rows[blocks]
             is_left = (now["key"] == keys) & (now["num_serving_specs"] > 0) & (now["home"] != number)
@@ -96,22 +96,18 @@ class Balancer:
             blocks, keys, has_made_room = blocks[count:], keys[count:], False
         self._receiving.remove(pool)
 
-    def _may_begin(self) -> bool:
-        return not self._index.num_sweeps and self._num_spare_parts[0] < MAX_SPARE_PARTS // 2 and self._lease.is_valid()
-
     def _copy_to_reader(self, blocks: Int32Array, source: int, target: int) -> Task[None]:
         num_blocks = yield from self._copy(blocks, source, target)
         self.num_copied_to_readers += num_blocks
 
-    def _move_away(self, queue: int, pool: int, num_bytes: int, max_worth: float) -> Task[int]:
+    def _move_away(self, queue: int, pool: int, num_bytes: int, max_worth: float) -> Task[None]:
         target, coldest = self._plan_move_away(queue, pool, num_bytes, max_worth)
         self._index.report_departures()
         if not len(blocks := coldest[::-1].copy()):
-            return 0
+            return
         num_blocks = yield from self._copy(blocks, pool, target)
         self._index.policy.on_release(blocks)
         self.num_moved_away += num_blocks
-        return num_blocks
 
     def _copy(self, blocks: Int32Array, source_number: int, target_number: int) -> Task[int]:
         """Copy one batch of the leading blocks, unless either pool is busy. Returns how many that were."""

@@ -7,6 +7,8 @@ import numpy as np
 from kvcluster._core.errors import KVClusterError
 from kvcluster._core.types import Records
 from kvcluster._index.placement import moves
+from kvcluster._index.table import MAX_SPARE_PARTS
+from kvcluster._manager.consensus.lease import Lease
 from kvcluster._manager.index import Index
 from kvcluster._manager.pools.connections import PoolConnection, PoolConnections
 from kvcluster._manager.tasks import Task
@@ -41,10 +43,16 @@ def num_fitting(index: Index, parts: Records, pool: int, room_bytes: int) -> int
     return count if count == len(parts) else int(parts["position"].searchsorted(parts["position"][count]))
 
 
+def may_move(index: Index, lease: Lease) -> bool:
+    """A batch needs rows for its copies, and its new generations could escape a sweep that is under way."""
+    has_rows = index.table.totals["num_spare_parts"][0] < MAX_SPARE_PARTS // 2
+    return bool(has_rows) and not index.num_sweeps and lease.is_valid()
+
+
 def move(
     index: Index, pools: PoolConnections, parts: Records, source: PoolConnection, target: PoolConnection
 ) -> Task[Moved]:
-    """Copy whole locations, given as `MOVABLE`s that fit in the target. No sweep may be under way at the start."""
+    """Copy whole locations, given as `MOVABLE`s that fit in the target. `may_move` must hold at the start."""
     table = index.table
     assert target.number is not None
     # Twins are in different pools.

@@ -37,17 +37,12 @@ def unlocked_arenas(
     """
     with contextlib.ExitStack() as descriptors:
         found = []
-        for path in sorted(Path(config.shm_path).glob("kvcluster-*.arena")):
-            if _cluster_of(path) == config.name:
+        for descriptor, path, header in _open_arenas(config, descriptors):
+            if header is None or path.name == file_name(config, header["pool_id"].decode()):
+                found.append((descriptor, path, header))
+            else:
                 with contextlib.suppress(OSError):
-                    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
-                    descriptors.callback(os.close, descriptor)
-                    if os.fstat(descriptor).st_uid != os.geteuid():
-                        continue
-                    header = arena.read_header(descriptor)
-                    if header is None or path.name == file_name(config, header["pool_id"].decode()):
-                        found.append((descriptor, path, header))
-                    elif not arena.is_owned(descriptor):
+                    if not arena.is_owned(descriptor):
                         path.unlink()
         found.sort(key=lambda each: each[2] is None or each[2]["node_id"] != prefer_node_id.encode())
         for descriptor, path, header in found:
@@ -65,13 +60,22 @@ def delete_unlocked_arenas(config: Config, run_id: str | None = None) -> None:
 
 def has_arena(config: Config, run_id: str) -> bool:
     """Whether an arena of this run is left, owned or not. One that has no header yet may be this run's."""
-    for path in Path(config.shm_path).glob("kvcluster-*.arena"):
+    with contextlib.ExitStack() as descriptors:
+        headers = [header for _, _, header in _open_arenas(config, descriptors)]
+        return any(header is None or header["run_id"].decode() == run_id for header in headers)
+
+
+def _open_arenas(config: Config, descriptors: contextlib.ExitStack) -> list[tuple[int, Path, np.void | None]]:
+    """This user's arenas of this cluster's name, each with its descriptor and its header."""
+    found = []
+    for path in sorted(Path(config.shm_path).glob("kvcluster-*.arena")):
         if _cluster_of(path) == config.name:
-            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
-                if (header := arena.read_header(descriptor)) is None or header["run_id"].decode() == run_id:
-                    return True
-    return False
+            with contextlib.suppress(OSError):
+                descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+                descriptors.callback(os.close, descriptor)
+                if os.fstat(descriptor).st_uid == os.geteuid():
+                    found.append((descriptor, path, arena.read_header(descriptor)))
+    return found
 
 
 def remove_orphans(

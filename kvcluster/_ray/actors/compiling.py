@@ -23,12 +23,9 @@ _SERVICE_MODULES = {
 def warm_up(role: Role, config: Config) -> None:
     """Import a role's code, and compile or load its kernels."""
     service = importlib.import_module(_SERVICE_MODULES[role])
-    if role in ("manager", "pool"):
+    if compile_kernels := getattr(service, "compile_kernels", None):
         with compiling(role):
-            if role == "pool":
-                service.compile_kernels(config)
-            else:
-                importlib.import_module("kvcluster._manager.service").compile_kernels()
+            compile_kernels(config)
 
 
 @contextlib.contextmanager
