@@ -32,10 +32,18 @@ def hash_parts(rows: Records, instance_uid: int, source: Int64Array) -> NDArray[
 
 
 def copy_parts(
-    rows: Records, instance_uid: int, source: Int64Array, target: Int64Array, to_arena: bool = False
+    rows: Records,
+    instance_uid: int,
+    source: Int64Array,
+    target: Int64Array,
+    to_arena: bool = False,
+    num_shares: int = 1,
 ) -> NDArray[np.uint64]:
-    """Copy the parts from one list of spans to another, and return the checksums of the copies."""
-    bypass_bytes = _BYPASS_CACHE_TO_ARENA_BYTES if to_arena else _BYPASS_CACHE_BYTES
+    """Copy the parts from one list of spans to another, and return the checksums of the copies.
+
+    If this is one of `num_shares` equal shares of a copy, the size of the whole decides whether it bypasses the cache.
+    """
+    bypass_bytes = (_BYPASS_CACHE_TO_ARENA_BYTES if to_arena else _BYPASS_CACHE_BYTES) // num_shares
     return _copy_parts(rows, instance_uid, source, target, bypass_bytes, SECRET, np.empty(_SCRATCH_WORDS, np.uint64))
 
 

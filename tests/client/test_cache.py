@@ -233,7 +233,7 @@ def test_a_cancelled_call_ends_only_once_it_has_let_go_of_the_buffers(cluster, s
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_a_read_that_threads_share_gives_what_one_thread_would(shared_memory, monkeypatch):
-    monkeypatch.setattr("kvcluster._client.transfer.transfers.MIN_BYTES_PER_THREAD", 4096)
+    monkeypatch.setattr("kvcluster._client.transfer.shares.MIN_BYTES_PER_THREAD", 4096)
     with LocalCluster(2, memory_bytes=1 << 20) as cluster:
         cache, keys = cluster.cache(shared_memory=shared_memory), np.arange(400)
         blocks, out = blocks_for(keys, 4096), np.zeros((400, 4096), np.uint8)

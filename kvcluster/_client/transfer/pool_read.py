@@ -1,5 +1,7 @@
 """Reading parts from one pool: through a mapping what is in its memory, and otherwise by asking it."""
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,28 +18,34 @@ from kvcluster._client.transfer.exchange import (
     Outcomes,
     checked_answers,
 )
+from kvcluster._client.transfer.shares import count_threads, cut_copy
 from kvcluster._client.transfer.steps import MAX_STEP_BYTES, MAX_STEP_ROWS, leading, total_bytes
 from kvcluster._core.records import STORED
 from kvcluster._core.types import BoolArray, Int64Array, Records
-from kvcluster._net.interfaces import Connection
+from kvcluster._net.interfaces import Connection, Spans
 from kvcluster._protocol import messages as m
 from kvcluster._protocol.frames import ProtocolError
 from kvcluster._protocol.messages import array, blob
 
 
 class PoolRead(Exchange):
-    """`parents` has, by position, the keys that the parts must have been written behind."""
+    """`parents` has, by position, the keys that the parts must have been written behind.
 
-    __slots__ = ("_outcomes", "_parents", "_rows")
+    Up to `max_threads` threads share the copies from a mapping, and each gets a step's bytes.
+    """
 
-    def __init__(self, call: Call, pool: m.PoolAddress, rows: Records, parents: Int64Array | None) -> None:
+    __slots__ = ("_max_threads", "_outcomes", "_parents", "_rows")
+
+    def __init__(
+        self, call: Call, pool: m.PoolAddress, rows: Records, parents: Int64Array | None, max_threads: int = 1
+    ) -> None:
         super().__init__(call, pool)
-        self._rows, self._parents = rows, parents
+        self._rows, self._parents, self._max_threads = rows, parents, max_threads
 
     def run(self) -> Outcomes:
         rows, mapping = self._rows, self.mapping()
         is_moved = is_mapped = None
-        if mapping is not None and leading(rows, MAX_STEP_BYTES)[0] < len(rows):
+        if mapping is not None and self._count_step(rows) < len(rows):
             mapping.arena.refresh()
             is_mapped = find_parts(mapping.arena, rows, STORED).found
         elif mapping is not None and (is_moved := self._copy(mapping, rows)) is None:
@@ -51,6 +59,9 @@ class PoolRead(Exchange):
         except OSError as error:
             self.record_failure(error)
         return self._outcomes if self._outcomes.any() else None
+
+    def _count_step(self, rows: Records) -> int:
+        return leading(rows, self._max_threads * MAX_STEP_BYTES)[0]
 
     def _read_in_order(self, mapping: Mapping | None, to_copy: Int64Array, to_ask_for: Int64Array) -> None:
         """Each step takes the earliest rows that are left, whichever way they come."""
@@ -67,7 +78,7 @@ class PoolRead(Exchange):
     def _copy_step(self, mapping: Mapping, indices: Int64Array) -> tuple[int, Int64Array]:
         """Returns how many of these rows it tried, and those that failed."""
         rows = self._rows.take(indices)
-        indices = indices[: leading(rows, MAX_STEP_BYTES)[0]]
+        indices = indices[: self._count_step(rows)]
         is_copied = self._copy(mapping, rows[: len(indices)])
         self._outcomes[indices if is_copied is None else indices[is_copied]] = MOVED
         return len(indices), indices[:0] if is_copied is None else indices[~is_copied]
@@ -80,13 +91,23 @@ class PoolRead(Exchange):
         have_parents = None if self._parents is None else self._have_parents(rows, stored_parents(arena.entries, rows))
         found, checksums, source = find_parts(arena, rows, STORED)
         present = rows if len(checksums) == len(rows) else rows[found]
-        copied = copy_parts(present, call.uid, source, call.spans_of(present))
+        copied = self._copy_on_threads(present, source, call.spans_of(present))
         num_bytes = leading(present, 1 << 62)[1]
         call.traffic.mapped_bytes += num_bytes
         if present is rows and copied.tobytes() == checksums.tobytes():
             return None if have_parents is None or 0 not in have_parents.tobytes() else have_parents
         found[found.copy()] = copied == checksums
         return found if have_parents is None else found & have_parents
+
+    def _copy_on_threads(self, rows: Records, source: Spans, target: Spans) -> NDArray[np.uint64]:
+        """The other threads run only the kernel, which needs no GIL. Returns the checksums."""
+        if (num_threads := count_threads(rows, self._max_threads)) == 1:
+            return copy_parts(rows, self.call.uid, source, target)
+        jobs = [
+            functools.partial(copy_parts, share, self.call.uid, sources, targets, num_shares=num_threads)
+            for share, sources, targets in cut_copy(rows, source, target, num_threads)
+        ]
+        return np.concatenate(self.call.session.network.run_together(list(jobs)))
 
     def _fetch(self, mapping: Mapping | None, indices: Int64Array) -> int:
         """Ask the pool for these rows. Returns how many of the leading ones are settled."""
@@ -103,7 +124,7 @@ class PoolRead(Exchange):
         found = array(checked_answers(reply.found, rows), np.bool_)
         if mapping is None or not reply.is_mapped:
             return len(found)
-        count = leading(rows[: len(found)], MAX_STEP_BYTES)[0]
+        count = self._count_step(rows[: len(found)])
         indices, found = indices[:count], found[:count]
         self._outcomes[indices[~found]] = BAD
         _, failed = self._copy_step(mapping, indices[found])

@@ -11,13 +11,11 @@ from kvcluster._client.transfer.buffers import Buffers
 from kvcluster._client.transfer.exchange import Call, Outcomes
 from kvcluster._client.transfer.pool_read import PoolRead
 from kvcluster._client.transfer.pool_write import INLINE_BYTES, PoolWrite
+from kvcluster._client.transfer.shares import count_threads
 from kvcluster._client.transfer.steps import leading, total_bytes
 from kvcluster._core.records import ROW, split_by_pool
 from kvcluster._core.types import Int64Array, Records
 from kvcluster._protocol import messages as m
-
-# A smaller share is not given to another thread, because copying it takes less time than waking that thread.
-MIN_BYTES_PER_THREAD = 4 << 20
 
 
 class Transfer(Call):
@@ -26,21 +24,27 @@ class Transfer(Call):
     __slots__ = ()
 
     def read(self, rows: Records, parents: Int64Array | None = None, max_threads: int = 1) -> Outcomes:
-        num_threads = 1 if max_threads == 1 else min(max_threads, total_bytes(rows) // MIN_BYTES_PER_THREAD, len(rows))
-        if num_threads <= 1:
-            return self._with_each_pool(lambda pool, share: PoolRead(self, pool, share, parents).run(), rows)
-        # The threads take turns at the rows, so that together they bring the leading blocks first.
-        rows_per_turn = max(1, len(rows) * MIN_BYTES_PER_THREAD // total_bytes(rows))
-        thread_of_row = np.arange(len(rows)) // rows_per_turn % num_threads
-        jobs = {
-            thread: functools.partial(self.read, rows[thread_of_row == thread], parents)
-            for thread in range(num_threads)
-        }
-        return _merge(thread_of_row, list(jobs), self.session.network.run_together(list(jobs.values())))
+        def read_share(pool: m.PoolAddress, share: Records) -> Outcomes:
+            num_threads = count_threads(share, -(-max_threads * len(share) // len(rows)))
+            reading = PoolRead(self, pool, share, parents, num_threads)
+            if num_threads == 1 or reading.mapping() is not None:
+                return reading.run()
+            return self._stream_on_threads(pool, share, parents, num_threads)
+
+        return self._with_each_pool(read_share, rows)
 
     def write(self, rows: Records, store: bool) -> Outcomes:
         """With `store`, the parts are finished in their pools. Otherwise that waits for the leader."""
         return self._with_each_pool(lambda pool, share: PoolWrite(self, pool, share, store).run(), rows)
+
+    def _stream_on_threads(
+        self, pool: m.PoolAddress, rows: Records, parents: Int64Array | None, num_threads: int
+    ) -> Outcomes:
+        """Each has a connection. They take turns at the rows, so that together they bring the leading blocks first."""
+        rows_per_turn = max(1, len(rows) // count_threads(rows, len(rows)))
+        thread_of_row = np.arange(len(rows)) // rows_per_turn % num_threads
+        jobs = [PoolRead(self, pool, rows[thread_of_row == thread], parents).run for thread in range(num_threads)]
+        return _merge(thread_of_row, list(range(num_threads)), self.session.network.run_together(list(jobs)))
 
     def _with_each_pool(self, move: Callable[[m.PoolAddress, Records], Outcomes], rows: Records) -> Outcomes:
         shares = split_by_pool(rows)

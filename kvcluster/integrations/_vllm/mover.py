@@ -92,7 +92,9 @@ class Mover:
     def __init__(
         self, settings: Settings, shards: Mapping[Shard, Pages], traits: dict[str, Any], is_staged: bool | None = None
     ) -> None:
-        from kvcluster._client.transfer.transfers import MIN_BYTES_PER_THREAD, compile_kernels  # This loads numba.
+        # These load numba.
+        from kvcluster._client.transfer.shares import MIN_BYTES_PER_THREAD
+        from kvcluster._client.transfer.transfers import compile_kernels
 
         self._settings, self._shards, self._stub = settings, shards, settings.connect()
         layouts = [pages.layout for shard, pages in shards.items() if not shard.number]
