@@ -15,7 +15,7 @@ LATENCY_BOUNDS_S = (
 # Multiples of the cluster's capacity at which the live curve is reported.
 CURVE_SCALES = ("0.125", "0.25", "0.5", "1", "2", "4", "8", "16", "+Inf")
 # The causes that the publisher finds in the events. Clients report the other two.
-HISTORY_CAUSES = ("never_stored", "evicted", "removed", "save_dropped", "other", "partial_block")
+HISTORY_CAUSES = ("never_stored", "evicted", "removed", "save_dropped", "other", "partial_block", "no_window")
 SINK_OUTCOMES = ("delivered", "skipped", "refused", "failed", "dropped")
 
 _Kind = Literal["counter", "gauge", "histogram"]

@@ -138,13 +138,15 @@ class PoolAddress(msgspec.Struct, frozen=True):
 
 class Count(Message, kw_only=True):
     count: int
+    # How many more blocks follow the hits with every spec that has no window.
+    num_unrestorable: int = 0
 
 
 class Located(Message, kw_only=True):
     """`pools` explains the rows' pool numbers. It is None if the client's version of it is current."""
 
+    # These two are as in `Count`.
     count: int = 0
-    # How many more blocks follow the hits with every spec that has no window.
     num_unrestorable: int = 0
     rows: Blob = NO_BYTES
     pools_version: int

@@ -16,6 +16,9 @@ class Source(msgspec.Struct, array_like=True, frozen=True, gc=False):
     # The claim of its group's secret, and the id by which that knows the instance, if it is another.
     claim: bytes = b""
     own_id: str = ""
+    # Of the specs with a window: their share of `block_bytes`, and what they take at one end of a prefix.
+    window_bytes: int = 0
+    end_bytes: int = 0
 
 
 class Record(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -34,6 +37,8 @@ class WriteStarted(Record):
     # A bool for each key.
     is_written: bytes
     num_unplaced: int
+    # As in `StartPut`. None unless it is a put to an instance with windows.
+    ends: bytes | None = None
 
 
 class WriteEnded(Record):

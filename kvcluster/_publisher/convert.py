@@ -88,6 +88,7 @@ def _write_started(record: t.WriteStarted) -> dict[str, Any]:
         "write_timeout_seconds": max(0.0, min(record.timeout_s, 1e9)),
         "keys": keys_in(record.keys),
         "dropped_keys": unplaced_keys(record),
+        "ends": None if record.ends is None else ends_of(record).tolist(),
     }
 
 
@@ -100,6 +101,10 @@ def _write_ended(record: t.WriteEnded) -> dict[str, Any]:
         "outcome": record.outcome,
         "dropped_keys": unwritten_keys(record),
     }
+
+
+def ends_of(record: t.WriteStarted) -> Int64Array:
+    return np.frombuffer(record.ends or b"", np.int64)
 
 
 def unplaced_keys(record: t.WriteStarted) -> Int64Array:

@@ -70,7 +70,9 @@ class LiveOptimizer(RecordSink):
     def take(self, record: t.AnyRecord) -> bool:
         if type(record) is not t.Queries:
             return False
-        sources = [(salt_of(source.instance_id), source.block_bytes) for source in record.sources]
+        sources = [
+            (salt_of(each.instance_id), each.block_bytes, each.window_bytes, each.end_bytes) for each in record.sources
+        ]
         with self._lock:
             self._curve.add_rows(record.rows, record.keys, sources)
         return True
@@ -105,10 +107,10 @@ class LiveCurve:
             raise ValueError(f"block_size and block_bytes must be positive, got {block_size} and {block_bytes}")
         row = np.zeros(1, QUERY_ROW)
         row["num_keys"], row["num_tokens"], row["block_size"] = len(keys), num_tokens, block_size
-        self.add_rows(row.tobytes(), np.asarray(keys, np.int64).tobytes(), [(salt_of(instance_id), block_bytes)])
+        self.add_rows(row.tobytes(), np.asarray(keys, np.int64).tobytes(), [(salt_of(instance_id), block_bytes, 0, 0)])
 
-    def add_rows(self, rows: bytes, keys: bytes, sources: list[tuple[int, int]]) -> None:
-        """Count the `QUERY_ROW`s that are not repeats. Each of their sources is a salt and the bytes of a block."""
+    def add_rows(self, rows: bytes, keys: bytes, sources: list[tuple[int, int, int, int]]) -> None:
+        """Count the `QUERY_ROW`s that are not repeats. Each source is a salt and a `Source`'s three sizes."""
         arrays = np.frombuffer(rows, QUERY_ROW), np.frombuffer(keys, np.int64), np.array(sources, np.int64)
         _add_rows(self._levels, self._totals, *arrays)
 
@@ -259,4 +261,7 @@ def _add_rows(levels: Records, totals: Records, rows: Records, keys: Int64Array,
         total.block_tokens += block_tokens
         total.input_tokens += max(float(row.num_tokens), block_tokens)
         own_keys = keys[row.first_key : row.first_key + row.num_keys]
-        _add(levels, own_keys, sources[row.source, 0], row.block_size, sources[row.source, 1])
+        source = sources[row.source]
+        # The blocks share the windows of one end.
+        block_bytes = source[1] - max(0, source[2] - 1 - source[3] // max(1, len(own_keys)))
+        _add(levels, own_keys, source[0], row.block_size, block_bytes)

@@ -8,13 +8,14 @@ from kvcluster._core.types import Int64Array, QueryType, Records
 from kvcluster._metrics.definitions import HISTORY_CAUSES, MISS_TOKENS
 from kvcluster._protocol import telemetry as t
 from kvcluster._protocol.query_rows import QUERY_ROW
-from kvcluster._publisher.convert import keys_in, unplaced_keys, unwritten_keys
+from kvcluster._publisher.convert import ends_of, keys_in, unplaced_keys, unwritten_keys
 from kvcluster._publisher.live_curve import mix_key, salt_of
 from kvcluster._publisher.metrics.totals import Totals
 from kvcluster._publisher.published import RecordSink
 
-# A key that was written, and misses though nothing was seen to take it, has the cause "other".
-_NEVER_STORED, _EVICTED, _REMOVED, _SAVE_DROPPED, _WRITTEN, _PARTIAL_BLOCK = range(len(HISTORY_CAUSES))
+# A key that was written, and misses though nothing was seen to take it, has the cause "other". So has an end of a
+# prefix with windows. The blocks before it are marked `_NO_END`, and take the cause of the next end.
+_NEVER_STORED, _EVICTED, _REMOVED, _SAVE_DROPPED, _WRITTEN, _PARTIAL_BLOCK, _NO_END = range(len(HISTORY_CAUSES))
 _CAUSE_BITS = 3
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 
@@ -36,7 +37,11 @@ class MissCauses(RecordSink):
             for name, tokens in zip(names, self._explain(names, record.rows, record.keys, record.extras), strict=True):
                 self._tokens[name] = self._tokens[name] + tokens if name in self._tokens else tokens
         elif type(record) is t.WriteStarted:
-            self._mark(record.source, keys_in(record.keys), _WRITTEN)
+            keys, ends = keys_in(record.keys), ends_of(record)
+            if record.ends is not None:
+                self._mark(record.source, keys, _NO_END)
+                keys = keys_in(keys[ends[(ends > 0) & (ends <= len(keys))] - 1].tobytes())
+            self._mark(record.source, keys, _WRITTEN)
             self._mark(record.source, unplaced_keys(record), _SAVE_DROPPED)
         elif type(record) is t.WriteEnded:
             self._mark(record.source, unwritten_keys(record), _SAVE_DROPPED)
@@ -80,11 +85,19 @@ def _place_of(history: NDArray[np.uint32], salt: int, key: int) -> tuple[int, in
     return int(np.int64(place)), int(np.int64(mixed & np.uint64(0xFFFFFFFF))) >> _CAUSE_BITS
 
 
+@subroutine
+def _recall(history: NDArray[np.uint32], salt: int, key: int) -> int:
+    place, fingerprint = _place_of(history, salt, key)
+    entry = int(np.int64(history[place]))
+    return entry & ((1 << _CAUSE_BITS) - 1) if entry >> _CAUSE_BITS == fingerprint else _NEVER_STORED
+
+
 @kernel
 def _mark(history: NDArray[np.uint32], salt: int, keys: Int64Array, cause: int) -> None:
     for key in keys:
         place, fingerprint = _place_of(history, salt, key)
-        history[place] = fingerprint << _CAUSE_BITS | cause
+        if cause != _NO_END or history[place] != fingerprint << _CAUSE_BITS | _WRITTEN:
+            history[place] = fingerprint << _CAUSE_BITS | cause
 
 
 @kernel
@@ -126,15 +139,17 @@ def _count(
         if is_prefix_match and num_hits:
             num_hits -= 1
             continue
-        place, fingerprint = _place_of(history, salt, keys[position])
-        entry = int(np.int64(history[place]))
-        cause = entry & ((1 << _CAUSE_BITS) - 1) if entry >> _CAUSE_BITS == fingerprint else _NEVER_STORED
+        cause = _recall(history, salt, keys[position])
         if first_cause < 0:
-            first_cause = cause
+            first_cause, end = cause, position + 1
+            while first_cause == _NO_END and end < len(keys):
+                first_cause, end = _recall(history, salt, keys[end]), end + 1
+            first_cause = _NO_END if cause == _NO_END and first_cause == _NEVER_STORED else first_cause
+        cause = _WRITTEN if cause == _NO_END else cause
         # A block that is there, but behind a miss, is lost for that miss's cause.
         num_blocks[first_cause if is_prefix_match and cause == _WRITTEN else cause] += 1
     # Other queries do not say which keys hit. Those that were written are the likeliest, and then the unknown ones.
-    for cause in (_WRITTEN, _NEVER_STORED, _SAVE_DROPPED, _EVICTED, _REMOVED):
+    for cause in (_WRITTEN, _NEVER_STORED, _SAVE_DROPPED, _EVICTED, _REMOVED, _NO_END):
         num_taken = min(num_hits, num_blocks[cause])
         num_hits -= num_taken
         tokens[cause] += (num_blocks[cause] - num_taken) * block_size

@@ -50,6 +50,24 @@ def test_every_missed_token_has_its_cause(cluster):
     assert total(text, "query_tokens_total") == total(text, "hit_tokens_total") + total(text, "miss_tokens_total")
 
 
+@pytest.mark.parametrize("windows", [{"state": 1}, {"state": 1, "kv": 2}])
+def test_misses_and_events_know_where_windows_are(cluster, windows):
+    cache = cluster.cache(specs={"kv": 64, "state": 64}, windows=windows)
+    blocks = dict.fromkeys(["kv", "state"], np.zeros((6, 64), np.uint8))
+    with cluster.stub.subscribe() as events:
+        cache.put([1, 2, 3, 4, 5, 6], blocks, ends=[2, 6])
+        while (event := events.poll(timeout_s=30)).type != "StartWriteCache":
+            pass
+    assert event.ends == [2, 6]
+    assert cache.match_or_none(np.array([1, 2, 3, 4, 99])) == (2, 2 if "kv" in windows else 4)
+    assert cache.match([1, 2, 3, 4, 99]) == 2
+    cluster.wait_for_metric(8, "miss_tokens_total", cause="no_window")
+    assert cluster.admin.explain("instance", keys=[1, 2, 3, 4, 99]).cause == "no_window"
+    cluster.stub.remove_cache("", "instance", [6])
+    assert cache.match([1, 2, 3, 4, 5, 6]) == 2
+    cluster.wait_for_metric(16, "miss_tokens_total", cause="removed")
+
+
 def test_a_put_that_finds_no_room_is_a_dropped_save(cluster):
     with cluster.cache() as cache:
         keys = np.arange(CAPACITY_BLOCKS + 5)

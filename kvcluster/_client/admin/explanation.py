@@ -84,7 +84,7 @@ def explain(session: Session, instance: m.Registration, keys: Int64Array, num_to
         names = ", ".join(missing[:_MAX_NAMED_SPECS]) + " and more" * (len(missing) > _MAX_NAMED_SPECS)
         cause, reason = "incomplete", f"it lacks {len(missing)} of its {len(definition.specs)} specs: {names}"
     else:
-        cause = _cause_of_absence(session, reply, key, deadline_s)
+        cause = _cause_of_absence(session, reply, key, len(definition.windows) < len(definition.specs), deadline_s)
         reason = _REASONS[cause] + "; this looks only in the pools, not in shared files" * reply.has_blocks_elsewhere
     return Explanation(
         instance_id=definition.instance_id,
@@ -99,10 +99,12 @@ def explain(session: Session, instance: m.Registration, keys: Int64Array, num_to
     )
 
 
-def _cause_of_absence(session: Session, reply: Explained, key: int, deadline_s: float) -> Cause:
+def _cause_of_absence(session: Session, reply: Explained, key: int, has_dense_specs: bool, deadline_s: float) -> Cause:
     # Wait briefly, because the newest events are still on their way to the publisher.
     session.network.sleep(3 * TICK_S)
     cause = _CAUSE_OF_HISTORY.get(_recall(session, Recall(listed_id=reply.listed_id, key=key), deadline_s), "unknown")
+    if cause == "no_window" and has_dense_specs:
+        cause = "lost"  # It was written, and even between ends it would have those specs.
     if cause == "lost" and reply.num_absent_pools:
         return "pool_absent"
     return "trimmed" if cause == "lost" and reply.was_trimmed else cause

@@ -73,7 +73,7 @@ class AsyncCache:
         call = functools.partial(self._cache.match, keys, offset, num_tokens=num_tokens, is_repeat=is_repeat)
         return await self._on_thread(call, int)
 
-    async def match_or_none(self, keys: Int64Array) -> int | None:
+    async def match_or_none(self, keys: Int64Array) -> tuple[int, int] | None:
         return await self._on_thread(functools.partial(self._cache.match_or_none, keys), lambda: None)
 
     async def locate(self, keys: Integers) -> dict[str, int]:

@@ -116,25 +116,30 @@ class Cache(Closing):
         The keywords only make hit rates true: the prompt's length, and whether this request has been counted before.
         """
         offset = check_integer(offset, "offset")
-        return self._match(_query(checked_keys(keys, offset), offset, num_tokens, is_repeat)) or 0
+        reply = self._match(_query(checked_keys(keys, offset), offset, num_tokens, is_repeat))
+        return 0 if reply is None else reply.count
 
-    def match_or_none(self, keys: Int64Array) -> int | None:
-        """A repeat of `match` that tells a fault from a miss, which `counters` cannot if other threads call too."""
-        return self._match(_query(checked_keys(keys), 0, 0, is_repeat=True))
+    def match_or_none(self, keys: Int64Array) -> tuple[int, int] | None:
+        """A repeat of `match` that tells a fault from a miss, which `counters` cannot if other threads call too.
 
-    def _match(self, query: m.Query) -> int | None:
+        It gives a `Found`'s `num_blocks` and `num_shared_blocks`.
+        """
+        reply = self._match(_query(checked_keys(keys), 0, 0, is_repeat=True))
+        return None if reply is None else (reply.count, reply.count + reply.num_unrestorable)
+
+    def _match(self, query: m.Query) -> m.Count | None:
         if not query.keys and not query.num_tokens:
-            return 0
+            return m.Count(count=0)
         started_s = self._session.now_s()
         try:
-            num_hits = self._link.call(query, m.Count, started_s + self.call_timeout_s).count
+            reply = self._link.call(query, m.Count, started_s + self.call_timeout_s)
         except KVClusterError as error:
             self.meter.record_fault(error)
             self.meter.record_timeout(query)
             self.meter.record_match(query, 0, started_s)
             return None
-        self.meter.record_match(query, num_hits, started_s)
-        return num_hits
+        self.meter.record_match(query, reply.count, started_s)
+        return reply
 
     def locate(self, keys: Integers) -> dict[str, int]:
         """How many of the leading hits each Ray node holds, in whole or in part."""

@@ -80,7 +80,7 @@ class Lookups:
         num_hits, rows, hits, num_unrestorable = yield from look_up(
             self._index, request, lambda: pools.version, lambda: pools.number_on_node.get(request.node_id, NO_POOL)
         )
-        reply: m.Message = m.Count(count=num_hits)
+        reply: m.Message = m.Count(count=num_hits, num_unrestorable=num_unrestorable)
         if rows is not None:
             reply = pools.located(request.pools_version, rows, num_hits, hits)
             reply.num_unrestorable = num_unrestorable

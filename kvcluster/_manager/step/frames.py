@@ -217,16 +217,16 @@ def _write_length(reply: Bytes, num_bytes: int) -> int:
 
 
 @subroutine
-def write_count(reply: Bytes, before: Bytes, count: int) -> int:
+def write_count(reply: Bytes, before: Bytes, count: int, num_unrestorable: int) -> int:
     """Write the frame of a `Count`, given its bytes before the count. Returns the frame's size."""
     at = write_array(reply, i64(_LENGTH_BYTES), before)
-    return _write_length(reply, _write_head(reply, at, 0xCE, count))
+    return _write_length(reply, _write_head(reply, _write_head(reply, at, 0xCE, count), 0xCE, num_unrestorable))
 
 
 @subroutine
 def write_located(reply: Bytes, before: Bytes, count: int, num_unrestorable: int, rows: Records, after: Bytes) -> int:
     """Write the frame of a `Located`, given its bytes before the count and after the rows."""
-    at = _write_blob(reply, _write_head(reply, write_count(reply, before, count), 0xCE, num_unrestorable), rows)
+    at = _write_blob(reply, write_count(reply, before, count, num_unrestorable), rows)
     return _write_length(reply, write_array(reply, at, after))
 
 

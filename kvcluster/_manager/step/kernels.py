@@ -54,7 +54,7 @@ def _answer(step: StepArrays, frame: Bytes, place: int, reply: Bytes) -> tuple[i
         chain, num_hits = match(step.table.tree, instance.number, keys, i64(PREFIX_MATCH), skipped, min_specs)
     chain = chain[: len(skipped) + num_hits]
     if query.specs == UNKNOWN:
-        return write_count(reply, step.before_count, num_hits), chain, num_hits
+        return write_count(reply, step.before_count, num_hits, num_unrestorable), chain, num_hits
     if len(chain) * instance.num_specs > SLICE_PARTS:
         return 0, chain, num_hits
     reader_pool = pool_on(step.nodes, frame[step.query.starts[0].node_id :][: query.node_id])

@@ -120,7 +120,7 @@ class LeaderStep:
         before, _, after = located.partition(b"".join(map(encoder.encode, (_COUNT_MARK, 0, m.NO_BYTES))))
         self._arrays = self._arrays._replace(
             nodes=_nodes(pools.number_on_node),
-            before_count=_bytes(count.removesuffix(encoder.encode(_COUNT_MARK))),
+            before_count=_bytes(count.partition(encoder.encode(_COUNT_MARK))[0]),
             before_located=_bytes(before),
             after_located=_bytes(after),
         )

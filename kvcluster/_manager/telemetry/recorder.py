@@ -177,7 +177,9 @@ class Recorder:
             *(self._wall_s(), self._epoch, self.source_of(instance), trace_id, request.write_id, cast(bytes, keys)),
             *(request.num_tokens, request.timeout_s, groups, is_written.tobytes(), num_unplaced),
         )
-        self._add(record, len(keys) + len(is_written) + len(trace_id) + 64 * len(groups))
+        if type(request) is m.StartPut and instance.definition.windows:
+            record.ends = bytes(request.ends)
+        self._add(record, len(keys) + len(record.ends or b"") + len(is_written) + len(trace_id) + 64 * len(groups))
 
     def write_ended(
         self,
@@ -237,7 +239,10 @@ class Recorder:
     def _new_source(self, instance: ListedInstance) -> t.Source:
         definition, claim = instance.definition, self._claims.get(instance.group.name, b"")
         own_id = "" if instance.own_id == definition.instance_id else instance.own_id
-        return t.Source(definition.instance_id, definition.block_size, instance.block_bytes, claim, own_id)
+        name, block_bytes, spec_bytes = definition.instance_id, instance.block_bytes, dict(definition.specs)
+        end_bytes = sum(spec_bytes[spec] * window for spec, window in definition.windows)
+        window_bytes = block_bytes - instance.dense_bytes
+        return t.Source(name, definition.block_size, block_bytes, claim, own_id, window_bytes, end_bytes)
 
 
 def _clamp(count: int) -> int:
