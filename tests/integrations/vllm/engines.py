@@ -11,6 +11,7 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
+import psutil
 import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -124,7 +125,10 @@ class Output(NamedTuple):
 
 
 class Engine:
-    """Engines are forked from one process that has imported vLLM, since that is most of a start."""
+    """Engines and their ranks are forked from one process that has imported vLLM, since that is most of a start.
+
+    The argument `prepare` is a function that runs in the engine's process before it starts.
+    """
 
     def __init__(self, cluster, model, **arguments):
         context = multiprocessing.get_context("forkserver")
@@ -160,14 +164,23 @@ class Engine:
         self._pipe.send(("call", function, values))
         return self._receive()
 
+    def pages(self):
+        """For each rank and layer, the bytes of the last request's pages."""
+        self._pipe.send(("pages",))
+        return self._receive()
+
     def fail_half_way(self, tokens):
         """The pass raises between two layers, and the caller aborts its request."""
         self._pipe.send(("fail_half_way", tokens))
         self._receive()
 
     def close(self):
+        ranks = psutil.Process(self._process.pid).children() if self._process.is_alive() else []
         self._process.kill()
         self._process.join()
+        # They end when they notice, and remove their shared memory.
+        for rank in psutil.wait_procs(ranks, timeout=30)[1]:
+            rank.kill()
         self._pipe.close()
 
     def _receive(self):
@@ -175,6 +188,19 @@ class Engine:
         if isinstance(message := self._pipe.recv(), Exception):
             raise message
         return message
+
+
+def let_mla_begin_mid_prompt():
+    """vLLM's reference MLA for CPUs can read a prefix from its pages, but the platform turns that off."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    check = CpuPlatform.check_and_update_config
+
+    def check_and_allow_prefixes(config):
+        check(config)
+        config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = True
+
+    CpuPlatform.check_and_update_config = staticmethod(check_and_allow_prefixes)
 
 
 def model_of(llm):
@@ -194,12 +220,33 @@ def _serve(pipe, secret, arguments):
         pipe.send(RuntimeError(traceback.format_exc()))
 
 
+def _wait_for_weights(worker):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    get_kv_transfer_group()._weights.result()
+
+
+def _read_pages(worker, tables):
+    import torch
+
+    from kvcluster.integrations._vllm.geometry import layer_specs
+
+    modules, found = worker.vllm_config.compilation_config.static_forward_context, {}
+    for group, table in zip(worker.model_runner.kv_cache_config.kv_cache_groups, tables, strict=True):
+        for name in layer_specs(group):
+            if isinstance(cache := modules[name].kv_cache, torch.Tensor):
+                found[name] = cache.view(torch.uint8)[table].numpy()
+    return found
+
+
 class _Driver:
     def __init__(self, pipe, arguments):
         import vllm
         from vllm.config import KVTransferConfig
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
+        from vllm.v1.executor import multiproc_executor
 
+        multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+        arguments.pop("prepare", lambda: None)()
         # Left to itself, vLLM starts another interpreter to inspect each architecture.
         for name, module in _MODULES.items():
             model_class = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
@@ -210,11 +257,14 @@ class _Driver:
         self._pipe, self._llm = pipe, vllm.LLM(**{"skip_tokenizer_init": True} | arguments)
         self._core = self._llm.llm_engine.engine_core.engine_core
         self._counts, self._pauses = Counter(), False
-        scheduler, worker = self._core.scheduler.connector, get_kv_transfer_group()
+        scheduler = self._core.scheduler.connector
         self._take_stats, scheduler.get_kv_connector_stats = scheduler.get_kv_connector_stats, self._count
         self._plan_load, scheduler.update_state_after_alloc = scheduler.update_state_after_alloc, self._pause_and_load
+        self._finish, scheduler.request_finished_all_groups = scheduler.request_finished_all_groups, self._note_pages
+        # This call is not taken for a change of the weights.
+        self._call_ranks = self._core.model_executor.collective_rpc.__wrapped__
         # Requests miss until then.
-        worker._weights.result()
+        self._call_ranks(_wait_for_weights)
 
     def generate(self, tokens, num_tokens, pauses, keep_own_cache, options):
         import vllm
@@ -237,6 +287,9 @@ class _Driver:
         self._step_until_idle()
         return result
 
+    def pages(self):
+        return self._call_ranks(_read_pages, args=(self._tables,))
+
     def fail_half_way(self, tokens):
         # A hook would count as a change of the model.
         mlp = type(model_of(self._llm).model.layers[0].mlp)
@@ -254,6 +307,10 @@ class _Driver:
         if stats := self._take_stats():
             self._counts.update(stats.data)
         return stats
+
+    def _note_pages(self, request, tables):
+        self._tables = tables
+        return self._finish(request, tables)
 
     def _pause_and_load(self, request, blocks, num_tokens):
         if self._pauses and num_tokens:
