@@ -9,11 +9,13 @@ import torch
 
 from kvcluster.integrations._vllm.identity import Shard, identify
 from kvcluster.integrations._vllm.jobs import Job, Step
-from kvcluster.integrations._vllm.mover import Mover
+from kvcluster.integrations._vllm.mover import _READ_THREADS, Mover
 from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.settings import Settings
 from tests.integrations.vllm.fakes import make_config
 
+# One rank's layers, and the bytes of a layer's page of 16 tokens.
+SHAPES = {"Qwen3-8B": (36, 64 << 10), "Llama-70B, one of 8 ranks": (80, 8 << 10)}
 _numbers = itertools.count()
 
 
@@ -24,12 +26,16 @@ def random_layers(device, num_layers, num_pages, page_bytes):
         return [torch.randint(0, 256, shape, dtype=torch.uint8, device=device) for _ in range(num_layers)]
 
 
+def pages_of(layers):
+    by_name = {f"layer{index}": layer for index, layer in enumerate(layers)}
+    return Pages(by_name, {name: layer[0].nbytes for name, layer in by_name.items()})
+
+
 class Rank(contextlib.AbstractContextManager):
     def __init__(self, cluster, layers, **settings):
-        by_name = {f"layer{index}": layer for index, layer in enumerate(layers)}
-        pages = Pages(by_name, {name: layer[0].nbytes for name, layer in by_name.items()})
+        self.pages = pages_of(layers)
         settings = Settings(address=cluster.addresses[0], transfer_timeout_s=60, **settings)
-        self._mover = Mover(settings, {Shard(0): pages}, {"test": secrets.token_hex(8)}, is_staged=True)
+        self._mover = Mover(settings, {Shard(0): self.pages}, {"test": secrets.token_hex(8)}, is_staged=True)
         identity = identify(make_config(), "default", 4, [1], {(0, 0): self._mover.rank})
         self._mover.begin_step(Step([], [], identity, True, 0))
         self._scheduler, self._plans = identity.open(cluster.stub, moves_blocks=False), {}
@@ -48,6 +54,18 @@ class Rank(contextlib.AbstractContextManager):
         self._mover.begin_step(step)
         self._mover.end_step(step)
 
+    def find(self, chain, num_blocks):
+        return self._scheduler.find(_keys(chain, num_blocks))
+
+    def prepare_copy(self, chain, out):
+        """A call that does only a load's copy from the pool, into a row of `out` per block."""
+        found, cache = self.find(chain, len(out)), self._mover._cache
+
+        def copy():
+            assert cache.read(found, out, max_threads=_READ_THREADS) == len(out)
+
+        return copy
+
     def finish(self):
         """Wait for all jobs, and return how many blocks they moved."""
         with self._mover._changed:
@@ -60,9 +78,13 @@ class Rank(contextlib.AbstractContextManager):
         return sum(outcome.num_moved for outcome in outcomes)
 
 
+def _keys(chain, num_blocks):
+    return (chain << 32) + np.arange(num_blocks)
+
+
 def _job(chain_and_pages):
     chain, pages = chain_and_pages
-    return Job(next(_numbers), "", (chain << 32) + np.arange(len(pages)), 0, [np.array(pages)[:, None]])
+    return Job(next(_numbers), "", _keys(chain, len(pages)), 0, [np.array(pages)[:, None]])
 
 
 class Model:

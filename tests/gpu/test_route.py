@@ -6,6 +6,7 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 
 from tests.client.test_cache_faults import damage  # noqa: E402
+from tests.gpu.deferred import DeferredDevice  # noqa: E402
 from tests.gpu.rig import Model, Rank, random_layers  # noqa: E402
 from tests.harness import LocalCluster  # noqa: E402
 
@@ -23,13 +24,19 @@ def either_mode(request):
 
 
 @pytest.mark.parametrize("page_bytes", [32768, 16 * 576 * 2, 1001])
-def test_loads_and_saves_side_by_side_beside_a_busy_model_move_their_pages_only(cluster, device, page_bytes):
+def test_loads_and_saves_side_by_side_beside_a_busy_model_move_their_pages_only(
+    cluster, device, page_bytes, monkeypatch
+):
+    # A batch is several pieces, so that both streams have a share.
+    monkeypatch.setattr("kvcluster.integrations._vllm.routes.streams.PIECE_BYTES", 128 << 10)
+    if device.type == "cpu":
+        DeferredDevice(monkeypatch)
     layers, model = random_layers(device, 12, 200, page_bytes), Model(device, 100)
     first, second, one_target, other_target = np.random.default_rng(0).permutation(200)[:160].reshape(4, 40)
     expected = content(layers)
     expected[one_target] = expected[other_target] = expected[first]
-    # A batch is a few blocks, so that each buffer is used many times.
-    with Rank(cluster, layers, staging_bytes=5 * 3 * 12 * page_bytes) as rank:
+    # A batch is a few blocks, so that the pinned memory is used many times.
+    with Rank(cluster, layers, staging_bytes=5 * 8 * 12 * page_bytes) as rank:
         rank.begin(saves=[(1, first)])
         assert rank.finish() == 40
         rank.begin(loads=[(1, one_target), (1, other_target)], saves=[(2, second)])
