@@ -16,13 +16,12 @@ from vllm.logger import init_logger
 
 from kvcluster._client.connection.pools import PoolList
 from kvcluster._client.stub.stub import Stub
-from kvcluster._core.limits import MAX_PARTS_PER_CALL
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.origins import Origins
 from kvcluster.integrations._vllm.content.provenance import Provenance
 from kvcluster.integrations._vllm.content.weights import identify_weights
-from kvcluster.integrations._vllm.geometry import Geometry, check_engine, layer_specs
-from kvcluster.integrations._vllm.hooks import loaded_adapters, logs, plugin, policies
+from kvcluster.integrations._vllm.geometry import Geometry, cached_groups, check_engine, layer_specs
+from kvcluster.integrations._vllm.hooks import loaded_adapters, logs, plugin, policies, resets
 from kvcluster.integrations._vllm.hooks.callers import find_caller, is_called_from
 from kvcluster.integrations._vllm.hooks.weight_changes import ReachableModel, watch_calls
 from kvcluster.integrations._vllm.identity import Identity, identify, prepare_for_instance, unsupported
@@ -34,6 +33,7 @@ from kvcluster.integrations._vllm.planner import Planner, Role
 from kvcluster.integrations._vllm.roster import Greeting, Place, Roster
 from kvcluster.integrations._vllm.settings import read_settings
 from kvcluster.integrations._vllm.shards import cut_into_shards
+from kvcluster.integrations._vllm.states import States
 from kvcluster.integrations._vllm.stats import Metrics, Stats
 
 __all__ = ["KVClusterConnector"]
@@ -101,7 +101,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
-        return False
+        return True
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
@@ -127,7 +127,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._own_role = Role(
             loads=transfer.is_kv_consumer and not reason,
             saves=transfer.is_kv_producer and not reason,
-            drops_last_block=config.speculative_config is not None,
+            # vLLM 0.32 does not say which of the drafters that read ahead keep KV that depends on it.
+            num_lookahead_tokens=getattr(config, "num_hash_lookahead_tokens", config.num_prefill_lookahead_tokens),
             steps_while_idle=_steps_while_idle(),
             is_in_multi_connector=self._is_in_multi_connector,
         )
@@ -155,7 +156,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         encodes_own_media = not getattr(config.ec_transfer_config, "is_ec_consumer", False)
         origins = Origins(settings.weights_version_file, config.lora_config, encodes_own_media)
         provenance = Provenance(geometry, getattr(config.lora_config, "enable_tower_connector_lora", False))
-        self._planner = Planner(settings, self._own_role, geometry, self._ledger, self._lookups, origins, provenance)
+        parts = geometry, self._ledger, self._lookups, origins, provenance, States(kv_cache_manager, geometry)
+        self._planner = Planner(settings, self._own_role, *parts)
+        resets.call_before_reset(kv_cache_manager, self._planner.let_go_of_preempted)
         if (engine := find_caller("EngineCore")) is not None:
             self._watch(engine, provenance)
 
@@ -190,9 +193,11 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         if self._has_identity or (ranks := self._roster.add(greetings)) is None:
             return None
         geometry, self._has_identity = self._geometry, True
-        identity = identify(self._vllm_config, self._group, geometry.block_size, geometry.pages_per_block, ranks)
+        identity = identify(
+            self._vllm_config, self._group, geometry.block_size, geometry.pages_per_block, ranks, geometry.windows
+        )
         self._unsent_identity = identity
-        self._ledger.max_blocks_per_call = MAX_PARTS_PER_CALL // len(identity.specs)
+        self._ledger.fit_calls_to(identity)
         _log.info("kvcluster instance %s, in group %s", identity.instance_id, identity.group)
         if reason := identity.why_size_is_fixed:
             _log.info("kvcluster: engines of another tensor size share no blocks with this one, since %s", reason)
@@ -215,7 +220,10 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def build_connector_meta(self, scheduler_output: Any) -> _Orders:
         self._plans.plan_encoding(scheduler_output.scheduled_encoder_inputs, scheduler_output.free_encoder_mm_hashes)
-        step = self._plans.plan_step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
+        handovers = getattr(scheduler_output.kv_connector_block_state, "boundary_state_offloads", None)
+        step = self._plans.plan_step(
+            scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or (), handovers
+        )
         if self._reachable_model is not None and not self._reachable_model.check_step(bool(step.loads or step.saves)):
             step.loads, step.saves = [job.voided() for job in step.loads], [job.voided() for job in step.saves]
         step.identity, self._unsent_identity = self._unsent_identity, None
@@ -285,7 +293,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
-        specs = [layer_specs(group) for group in self._kv_cache_config.kv_cache_groups]
+        specs = [layer_specs(group) for group in cached_groups(self._kv_cache_config)]
         shards, traits = cut_into_shards(config, specs, kv_caches, self._models, self._settings.shared_tensor_size)
         layers = config.compilation_config.static_forward_context
         back_ends = {name: layers[name].get_attn_backend().__name__ for name in kv_caches if name in layers}

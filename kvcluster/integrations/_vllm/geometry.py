@@ -1,7 +1,8 @@
 """The scheduler's side of vLLM's cache: which pages a request has, and keeping them from reuse."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,19 @@ from kvcluster.integrations._vllm.identity import unsupported
 from kvcluster.integrations._vllm.jobs import NO_PAGE
 
 # With these, a full page depends only on the tokens up to its end, and never changes again.
-_KNOWN_MANAGERS = ("FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager")
+_SLIDING_MANAGERS = ("SlidingWindowManager", "DFlashSlidingWindowManager")
+_FULL_MANAGER, _CHUNKED_MANAGER = "FullAttentionManager", "ChunkedLocalAttentionManager"
+# There, that holds only for the pages that vLLM hands over.
+_RECURRENT_MANAGER = "MambaManager"
+# Longer than any window.
+_FAR_TOKENS = 1 << 40
 
 
 def check_engine(config: Any, cache_config: Any) -> None:
     """Raise for a `VllmConfig` and `KVCacheConfig` whose blocks cannot be shared."""
-    groups, parallel_ranks = cache_config.kv_cache_groups, config.parallel_config.world_size
+    groups, parallel_ranks = cached_groups(cache_config), config.parallel_config.world_size
     if not groups:
-        raise unsupported("the model has no KV cache")
+        raise unsupported("the model has no KV cache that vLLM lets be restored from a prefix")
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise unsupported("prefill context parallelism is not supported")
     if config.parallel_config.enable_fault_tolerance:
@@ -26,14 +32,19 @@ def check_engine(config: Any, cache_config: Any) -> None:
         raise unsupported(f"each of its {parallel_ranks} ranks has a scheduler of its own")
     if config.model_config.is_diffusion or config.attention_config.use_non_causal:
         raise unsupported("its attention is not causal")
-    for index, group in enumerate(groups):
+    for group in groups:
         for layer, spec in layer_specs(group).items():
-            if not any(kind.__name__ == "AttentionSpec" for kind in type(spec).__mro__):
-                raise unsupported(f"layer {layer} keeps a {type(spec).__name__}, which is not attention's KV")
+            if not any(kind.__name__ in ("AttentionSpec", "MambaSpec") for kind in type(spec).__mro__):
+                raise unsupported(f"layer {layer} keeps a {type(spec).__name__}, which is neither KV nor a state")
             if getattr(spec, "non_causal", False):
                 raise unsupported(f"the attention of layer {layer} is not causal")
-        if group.host_resident or index not in cache_config.prefix_cacheable_group_ids:
-            raise unsupported(f"vLLM does not let cache group {index} be restored from a prefix")
+            if group.host_resident:
+                raise unsupported(f"the cache of layer {layer} is in host memory")
+
+
+def cached_groups(cache_config: Any) -> list[Any]:
+    """vLLM rebuilds the other groups after a hit. The connector numbers only these."""
+    return [cache_config.kv_cache_groups[number] for number in cache_config.prefix_cacheable_group_ids]
 
 
 def layer_specs(group: Any) -> dict[str, Any]:
@@ -44,43 +55,72 @@ def layer_specs(group: Any) -> dict[str, Any]:
     return {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
 
 
+class Group(NamedTuple):
+    """One of the cache groups that are shared."""
+
+    vllm_id: int
+    page_tokens: int
+    # The last pages of each block that are stored: all of them, unless the window is shorter than a block.
+    num_stored_pages: int
+    # The trailing blocks that a prefix needs in order to resume, or None for all.
+    window: int | None
+    is_recurrent: bool
+
+
+def _describe(vllm_id: int, manager: Any, block_size: int) -> Group:
+    kind, page_tokens = type(manager).__name__, manager.block_size
+    if kind == _FULL_MANAGER:
+        return Group(vllm_id, page_tokens, block_size // page_tokens, None, False)
+    if kind == _CHUNKED_MANAGER:
+        reach_tokens = manager.attention_chunk_size - math.gcd(manager.attention_chunk_size, block_size)
+    elif kind in (*_SLIDING_MANAGERS, _RECURRENT_MANAGER):
+        reach_tokens = _FAR_TOKENS - manager.get_num_skipped_tokens(_FAR_TOKENS)
+    else:
+        raise unsupported(f"it does not know the caches of a {kind}")
+    if kind == _RECURRENT_MANAGER and manager.has_positionally_stable_blocks:
+        raise unsupported("vLLM hands over the states of recurrent layers only with --enable-prefix-caching")
+    reach_tokens = max(1, reach_tokens)
+    num_stored_pages = -(-min(reach_tokens, block_size) // page_tokens)
+    return Group(vllm_id, page_tokens, num_stored_pages, -(-reach_tokens // block_size), kind == _RECURRENT_MANAGER)
+
+
 class Geometry:
     """Wraps a `KVCacheManager`."""
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._pool = manager, manager.block_pool
-        groups = manager.coordinator.single_type_managers
-        self.block_size: int = math.lcm(*(group.block_size for group in groups))
-        self.pages_per_block: list[int] = [self.block_size // group.block_size for group in groups]
+        managers = manager.coordinator.single_type_managers
+        self.block_size: int = math.lcm(*(each.block_size for each in managers))
+        self.groups = [
+            _describe(number, managers[number], self.block_size)
+            for number in manager.kv_cache_config.prefix_cacheable_group_ids
+        ]
+        self.pages_per_block = [group.num_stored_pages for group in self.groups]
+        self.windows = [group.window for group in self.groups]
+        self.has_windows = any(self.windows)
+        # vLLM keeps the good part of a failed load only with one group, and only full attention can go on from there.
+        self.keeps_partial_loads = len(managers) == 1 and not self.has_windows
+        self.has_own_cache: bool = manager.enable_caching
         self.num_pages: int = self._pool.num_gpu_blocks
-        self._windowed = [group for group in groups if type(group).__name__ != "FullAttentionManager"]
-        for group in groups:
-            if type(group).__name__ not in _KNOWN_MANAGERS:
-                raise unsupported(f"it does not know the caches of a {type(group).__name__}")
-            if group.get_num_skipped_tokens(self.block_size - 1) >= group.block_size:
-                raise unsupported(f"a sliding window is shorter than the groups' common block of {self.block_size}")
 
     def pages_of(self, request_id: str, start: int, stop: int) -> list[Int64Array]:
-        """For each group, a row of pages for each block from `start` to `stop`."""
-        tables = []
-        for pages, width in zip(self._manager.get_blocks(request_id).blocks, self.pages_per_block, strict=True):
-            numbers = [NO_PAGE if page.is_null else page.block_id for page in pages[start * width : stop * width]]
+        """For each group, a row of the stored pages for each block from `start` to `stop`."""
+        tables = self.all_pages_of(request_id, start, stop)
+        return [table[:, -width:] for table, width in zip(tables, self.pages_per_block, strict=True)]
+
+    def all_pages_of(self, request_id: str, start: int, stop: int) -> list[Int64Array]:
+        tables, by_group = [], self._manager.get_blocks(request_id).blocks
+        for group in self.groups:
+            width = self.block_size // group.page_tokens
+            pages = by_group[group.vllm_id][start * width : stop * width]
+            numbers = [NO_PAGE if page.is_null else page.block_id for page in pages]
             numbers += [NO_PAGE] * ((stop - start) * width - len(numbers))
             tables.append(np.array(numbers, np.int64).reshape(-1, width))
         return tables
 
-    def has_gap(self, request_id: str) -> bool:
-        """Whether any of the request's pages has left its window."""
-        return any(page.is_null for pages in self._manager.get_blocks(request_id).blocks for page in pages)
-
-    def leaves_window(self, position: int, num_tokens: int) -> bool:
-        """Whether vLLM frees a page of the block at `position` once `num_tokens` are computed."""
-        first_token = position * self.block_size
-        return any(g.get_num_skipped_tokens(num_tokens) >= first_token + g.block_size for g in self._windowed)
-
-    def hold(self, tables: list[Int64Array]) -> list[Any]:
+    def hold(self, numbers: Sequence[int]) -> list[Any]:
         """Keep pages as they are, whatever becomes of their request."""
-        held = [self._pool.blocks[number] for number in np.hstack(tables).ravel().tolist()]
+        held = [self._pool.blocks[number] for number in numbers]
         self._pool.touch(held)
         return held
 

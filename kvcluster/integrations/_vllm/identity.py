@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -69,6 +69,8 @@ class Identity:
     model: ModelDeployment
     # Each spec's cache group.
     groups: dict[str, int]
+    # For the specs that have one, the trailing blocks that a prefix needs.
+    windows: dict[str, int]
     specs_by_token: dict[str, dict[Shard, Duty]]
     # Why engines of another tensor size have another instance, or "".
     why_size_is_fixed: str
@@ -77,13 +79,17 @@ class Identity:
         """A cache that only looks blocks up need not map the pools' memory."""
         from kvcluster._client.cache.cache import Cache  # This loads numba.
 
-        return Cache(
-            stub, self.instance_id, self.block_size, self.specs, self.model, self.group, shared_memory=moves_blocks
-        )
+        definition = self.instance_id, self.block_size, self.specs, self.model, self.group
+        return Cache(stub, *definition, windows=self.windows, shared_memory=moves_blocks)
 
 
 def identify(
-    config: Any, group: str, block_size: int, pages_per_block: list[int], ranks: Mapping[tuple[int, int], Rank]
+    config: Any,
+    group: str,
+    block_size: int,
+    pages_per_block: list[int],
+    ranks: Mapping[tuple[int, int], Rank],
+    group_windows: Sequence[int | None] = (),
 ) -> Identity:
     """`config` is the `VllmConfig`, and `ranks` are by pipeline and tensor rank."""
     model, parallel = config.model_config, config.parallel_config
@@ -101,7 +107,10 @@ def identify(
             specs[spec], groups[spec] = rank.page_bytes[shard] * pages_per_block[shard.group], shard.group
             specs_by_token[rank.token][shard] = Duty(spec, turn, len(holders))
     rank_traits = [[place, traits[place]] for place in places]
-    digest = sha256(_canonical([_FORMAT, group, block_size, specs, rank_traits, _engine_traits(config)]).encode())
+    by_group = {index: window for index, window in enumerate(group_windows) if window is not None}
+    windows = {spec: by_group[index] for spec, index in groups.items() if index in by_group}
+    named = [_FORMAT, group, block_size, specs, rank_traits, _engine_traits(config)]
+    digest = sha256(_canonical([*named, windows] if windows else named).encode())
     name = str(model.hf_config.model_type or "model")[:64]
     deployment = ModelDeployment(
         model_name=name,
@@ -113,7 +122,9 @@ def identify(
         user_data=_note(config, [ranks[place] for place in places]),
     )
     instance_id = f"vllm-{name}-{digest.hexdigest()[:24]}"
-    return Identity(instance_id, group, block_size, specs, deployment, groups, specs_by_token, why_size_is_fixed)
+    return Identity(
+        instance_id, group, block_size, specs, deployment, groups, windows, specs_by_token, why_size_is_fixed
+    )
 
 
 def _holders(

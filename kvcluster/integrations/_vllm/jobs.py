@@ -22,21 +22,26 @@ NO_PAGE = -1
 
 
 class Job(NamedTuple):
-    """Move the blocks of `keys[start:]`. For each cache group, `pages` has a row of page numbers per block."""
+    """Move the blocks of `keys[start:]`. For each cache group, `pages` has a row of page numbers per block.
+
+    In a save, a group's rows are empty if the blocks lie outside its windows. In a load they have `NO_PAGE` there.
+    """
 
     number: int
     request_id: str
     keys: Int64Array
     start: int
     pages: list[Int64Array]
-    # Pages in front of `start` have left their window, so the request cannot go on from just any of these blocks.
-    follows_gap: bool = False
+    # A load's leading blocks are of use without the rest.
+    may_end_early: bool = False
     # The adapter that the keys name.
     claim: Claim | None = None
     # Where a load's blocks are: in one piece, unless they have more rows than a reply can hold.
     found: "tuple[Found, ...]" = ()
     # The write that a save fills. Without one, each rank puts its own part.
     write_number: int | None = None
+    # With windows, the lengths at which a save makes its prefix resumable.
+    ends: tuple[int, ...] | None = None
 
     @property
     def num_blocks(self) -> int:
@@ -45,11 +50,6 @@ class Job(NamedTuple):
     def voided(self) -> "Job":
         """A job with no keys moves nothing, and fails."""
         return self._replace(keys=self.keys[:0], start=0, found=())
-
-    @property
-    def may_end_early(self) -> bool:
-        """Whether leading blocks are of use without the rest. They are not if their window was never loaded."""
-        return len(self.pages) == 1 and not self.follows_gap and NO_PAGE not in self.pages[0]
 
 
 class Outcome(NamedTuple):
@@ -61,6 +61,8 @@ class Outcome(NamedTuple):
     receipts: "tuple[Receipt, ...]" = ()
     # The rank has not finished a pass, so it saves nothing any more.
     is_refused: bool = False
+    # The cache has declined the rank's own put.
+    is_declined: bool = False
 
 
 class Verdict(NamedTuple):

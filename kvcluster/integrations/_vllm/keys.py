@@ -26,11 +26,14 @@ def is_cacheable(request: Any) -> bool:
 
 
 class KeyChain:
-    """Grows with its request. With no images, adapter or updated weights, it equals `Cache.block_keys`."""
+    """Grows with its request. With no images, adapter, drafter or updated weights, it equals `Cache.block_keys`.
 
-    def __init__(self, request: Any, block_size: int, origin: Origin) -> None:
-        self._request, self._block_size = request, block_size
-        self._max_blocks = min(origin.num_keyed_tokens // block_size, MAX_KEYS_PER_CALL)
+    A drafter's KV depends on the `num_lookahead_tokens` that follow, so each key covers that many beyond its block.
+    """
+
+    def __init__(self, request: Any, block_size: int, origin: Origin, num_lookahead_tokens: int = 0) -> None:
+        self._request, self._block_size, self._num_lookahead_tokens = request, block_size, num_lookahead_tokens
+        self._num_keyed_tokens = origin.num_keyed_tokens
         self._state = chain_root(block_size, request.cache_salt)
         self._keys: Int64Array = np.empty(0, np.int64)
         extras: defaultdict[int, list[object]] = defaultdict(list)
@@ -39,15 +42,24 @@ class KeyChain:
         for item, content in zip(origin.features, origin.media, strict=True):
             place = item.mm_position
             # Later blocks have it through the chain.
-            extras[place.offset // block_size].append([item.modality, content, place.offset, place.length])
+            position = max(0, place.offset - num_lookahead_tokens) // block_size
+            extras[position].append([item.modality, content, place.offset, place.length])
         self._extras = {position: json.dumps(items).encode() for position, items in extras.items()}
 
-    def up_to(self, num_tokens: int) -> Int64Array:
-        """The keys of the full blocks among the first `num_tokens`."""
-        start, stop = len(self._keys), min(num_tokens // self._block_size, self._max_blocks)
+    def num_blocks_in(self, num_tokens: int) -> int:
+        """How many blocks have a key once `num_tokens` are known."""
+        num_tokens = min(num_tokens, self._num_keyed_tokens) - self._num_lookahead_tokens
+        return min(max(0, num_tokens) // self._block_size, MAX_KEYS_PER_CALL)
+
+    def up_to(self, num_blocks: int) -> Int64Array:
+        """The keys of the first blocks, as far as they have any."""
+        start, stop = len(self._keys), min(num_blocks, self.num_blocks_in(self._request.num_tokens))
         if stop > start:
-            tokens = np.array(self._request.all_token_ids[start * self._block_size : stop * self._block_size], np.int64)
+            size, shift, all_tokens = self._block_size, self._num_lookahead_tokens, self._request.all_token_ids
+            tokens = np.array(all_tokens[start * size + shift : stop * size + shift], np.int64)
             extras = {position - start: extra for position, extra in self._extras.items() if position >= start}
-            self._state, keys = extend_chain(self._state, tokens, self._block_size, extras)
+            if shift and not start:
+                extras[0] = json.dumps(["first tokens", all_tokens[:shift]]).encode() + extras.get(0, b"")
+            self._state, keys = extend_chain(self._state, tokens, size, extras)
             self._keys = np.concatenate([self._keys, keys])
         return self._keys[:stop]

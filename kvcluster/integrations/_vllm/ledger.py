@@ -12,7 +12,8 @@ from kvcluster._core.limits import MAX_PARTS_PER_CALL
 from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.geometry import Geometry
-from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, num_blocks_before_window
+from kvcluster.integrations._vllm.identity import Identity
+from kvcluster.integrations._vllm.jobs import Job, Outcome, Step
 from kvcluster.integrations._vllm.lookups import Lookups
 from kvcluster.integrations._vllm.saves.chunks import Chunks
 from kvcluster.integrations._vllm.saves.writes import Writes
@@ -57,7 +58,8 @@ class Ledger:
         self._timeout_s, self._now_s = timeout_s, now_s
         self._numbers = itertools.count()
         self.counts: Counter[str] = Counter()
-        self.max_blocks_per_call = max(1, MAX_PARTS_PER_CALL // (num_ranks * len(geometry.pages_per_block)))
+        # Until the instance is known, no call is made.
+        self.max_blocks_per_put = self.max_blocks_per_find = MAX_PARTS_PER_CALL
         self.chunks = Chunks(geometry, num_ranks, self._numbers, self.counts, now_s)
         self.writes = Writes(lookups, self.counts, geometry.block_size, timeout_s, now_s)
         self._unsent_loads: list[_UnsentLoad] = []
@@ -74,14 +76,19 @@ class Ledger:
         """The calls to the leader that jobs are waiting for."""
         return [load.rows for load in self._unsent_loads] + self.writes.calls
 
+    def fit_calls_to(self, identity: Identity) -> None:
+        """A call has a bounded number of parts. Those of a hit's windows do not grow with its length."""
+        num_specs, windows = len(identity.specs), identity.windows.values()
+        self.max_blocks_per_put = MAX_PARTS_PER_CALL // num_specs
+        num_beside_windows = (MAX_PARTS_PER_CALL - sum(windows)) // max(1, num_specs - len(windows))
+        self.max_blocks_per_find = max(self.max_blocks_per_put, num_beside_windows)
+
     def add_load(
         self, request_id: str, keys: Int64Array, start: int, pages: list[Int64Array], claim: Claim | None = None
     ) -> Future[Any]:
         """Its rows are asked for only now, so they are fresh however long the request has waited. Returns that call."""
-        follows_gap = start > 0 and self._geometry.has_gap(request_id)
-        job = Job(next(self._numbers), request_id, keys, start, pages, follows_gap, claim)
-        first = start + min(map(num_blocks_before_window, pages), default=0)
-        rows = self._lookups.find(keys, first, self.max_blocks_per_call)
+        job = Job(next(self._numbers), request_id, keys, start, pages, self._geometry.keeps_partial_loads, claim)
+        rows = self._lookups.find(keys, start, self.max_blocks_per_find)
         self._unsent_loads.append(_UnsentLoad(job, rows, self._now_s() + self._timeout_s))
         self._loads[job.number] = _Load(job.num_blocks)
         return rows

@@ -20,8 +20,16 @@ _FIRST_PROBE_S = 1.0
 _PROBE_KEYS = np.zeros(1, np.int64)
 _log = logging.getLogger("kvcluster")
 
-# How many leading blocks are cached, or None if the cluster did not say.
-Answer = Future[int | None]
+
+class Hits(NamedTuple):
+    # The longest prefix that can be loaded.
+    num_blocks: int
+    # Here the prompt parts from earlier ones. With windows, that may lie beyond the hit.
+    num_shared_blocks: int
+
+
+# None if the cluster did not say.
+Answer = Future[Hits | None]
 
 
 class _Question(NamedTuple):
@@ -78,8 +86,8 @@ class Lookups:
         self._queue.put(_RowsQuestion(keys, offset, max_blocks_per_call, answer))
         return answer
 
-    def count(self, usage: Usage) -> None:
-        if self.is_up:
+    def count(self, usage: Usage | None) -> None:
+        if usage is not None and self.is_up:
             self._queue.put(usage)
 
     def prefer_node(self, node_id: str) -> None:
@@ -124,12 +132,12 @@ class Lookups:
                 elif self.is_up:
                     cache.count_request(*item)
 
-    def _match(self, cache: "Cache", keys: Int64Array) -> int | None:
+    def _match(self, cache: "Cache", keys: Int64Array) -> Hits | None:
         if not len(keys):
-            return 0
-        num_hits = cache.match_or_none(keys)
-        self.is_up = num_hits is not None
-        return num_hits
+            return Hits(0, 0)
+        counts = cache.match_or_none(keys)
+        self.is_up = counts is not None
+        return None if counts is None else Hits(*counts)
 
 
 def _find(cache: "Cache", question: _RowsQuestion) -> "Iterator[Found]":

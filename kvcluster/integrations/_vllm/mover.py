@@ -278,12 +278,11 @@ class Mover:
     def _save(self, cache: Cache, route: Route, task: _Task) -> Outcome:
         """Each batch has all specs whose turn it is. Blocks that the leader does not want stay on the device."""
         job, plan = task.job, task.plan
-        if not (specs := [spec for spec in self._specs if spec.is_written_in(job)]):
+        specs = [spec for spec in self._specs if job.pages[spec.group].size and spec.is_written_in(job)]
+        specs, wanted = (specs, np.ones(job.num_blocks, np.bool_)) if plan is None else _wanted(plan, job, specs)
+        if not specs:
             return Outcome(job.number, 0, 0)
         block_bytes = sum(spec.block_bytes(job) for spec in specs)
-        wanted = np.ones(job.num_blocks, np.bool_)
-        if plan is not None:
-            wanted = plan.wanted[job.start - plan.offset : len(job.keys) - plan.offset]
         num_written, num_left = 0, int(np.count_nonzero(wanted))
         receipts: list[Receipt] = []
         batches = list(_batches(wanted, _blocks_per_batch(route, num_left, block_bytes)))
@@ -293,7 +292,10 @@ class Mover:
                 break
             blocks = dict(zip((spec.name for spec in specs), buffers, strict=True))
             if plan is None:
-                result = cache.put(job.keys[: job.start + stop], blocks, job.start + first)
+                keys = job.keys[: job.start + stop]
+                result = cache.put(keys, blocks, job.start + first, ends=job.ends, may_decline=True)
+                if getattr(result, "num_declined", 0):
+                    return Outcome(job.number, num_written + result.num_stored, result.num_failed, is_declined=True)
                 num_moved, num_failed = result.num_stored, result.num_failed
             else:
                 receipts.append(receipt := cache.write(plan, blocks, job.start + first))
@@ -303,6 +305,15 @@ class Mover:
             if num_failed:
                 break
         return Outcome(job.number, num_written, num_left, tuple(receipts))
+
+
+def _wanted(plan: PutPlan, job: Job, specs: list[_Spec]) -> tuple[list[_Spec], BoolArray]:
+    """The specs and the blocks that the plan has rows of. A window may be all that stored blocks lack."""
+    parts, wanted = plan.placed_parts, np.zeros(job.num_blocks, np.bool_)
+    by_number = {parts.owner.number_of(spec.name): spec for spec in specs}
+    rows = parts.rows[parts.select(list(by_number), job.start, len(job.keys))]
+    wanted[rows["position"] - job.start] = True
+    return [by_number[number] for number in np.unique(rows["spec"]).tolist()], wanted
 
 
 def _blocks_per_batch(route: Route, num_blocks: int, block_bytes: int) -> int:

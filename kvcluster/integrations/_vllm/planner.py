@@ -5,14 +5,13 @@ computed on top of a failed load.
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kvcluster._core.limits import MAX_KEYS_PER_CALL
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.origins import Origins, PendingOrigin
 from kvcluster.integrations._vllm.content.provenance import Origin, Provenance
@@ -20,9 +19,11 @@ from kvcluster.integrations._vllm.geometry import Geometry
 from kvcluster.integrations._vllm.jobs import Step, Verdict
 from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
 from kvcluster.integrations._vllm.ledger import Ledger
-from kvcluster.integrations._vllm.lookups import Answer, Lookups, Usage
+from kvcluster.integrations._vllm.lookups import Answer, Hits, Lookups, Usage
 from kvcluster.integrations._vllm.saves.backlogs import Backlogs
 from kvcluster.integrations._vllm.settings import Settings
+from kvcluster.integrations._vllm.shared_loads import SharedLoads
+from kvcluster.integrations._vllm.states import Handover, State, States
 
 # In one step, the scheduler waits this long for all answers together. Later ones are picked up in a later step.
 _WAIT_PER_STEP_S = 0.005
@@ -38,8 +39,8 @@ _ORIGIN_TIMEOUT_S = 5.0
 class Role:
     loads: bool = True
     saves: bool = True
-    # A draft model's KV depends on the token that follows, so the last block of a hit is computed again.
-    drops_last_block: bool = False
+    # A drafter's KV depends on this many of the tokens that follow.
+    num_lookahead_tokens: int = 0
     # The engine goes on stepping after its last token, for as long as saves need that.
     steps_while_idle: bool = True
     # Other connectors work beside this one.
@@ -70,9 +71,15 @@ class _Progress:
     # Tokens that the model has been told to compute, or to build on.
     num_run_tokens: int = 0
     num_labelled_tokens: int = 0
+    # Where vLLM was told that the prompt parts from others, when this run began.
+    fork_tokens: int = 0
 
     @property
-    def num_hits(self) -> int | None:
+    def num_computed_tokens(self) -> int:
+        return int(min(self.num_run_tokens, self.request.num_computed_tokens))
+
+    @property
+    def hits(self) -> Hits | None:
         return self.answer.result() if self.answer is not None and self.answer.done() else None
 
 
@@ -86,13 +93,15 @@ class Planner:
         lookups: Lookups,
         origins: Origins,
         provenance: Provenance,
+        states: States,
         now_s: Callable[[], float] = time.monotonic,
     ) -> None:
         self._role, self._geometry, self._ledger, self._lookups = role, geometry, ledger, lookups
-        self._origins, self._provenance = origins, provenance
+        self._origins, self._provenance, self._states = origins, provenance, states
         self._now_s, self._timeout_s = now_s, settings.lookup_timeout_s
         self._block_size = geometry.block_size
-        self._backlogs = Backlogs(geometry, ledger, lambda: lookups.is_up, role.steps_while_idle)
+        self._backlogs = Backlogs(geometry, ledger, lookups, role.steps_while_idle)
+        self._shared_loads = SharedLoads(is_of_use_in_part=not geometry.has_windows)
         self._requests: dict[str, _Progress] = {}
         self._wait_left_s = _WAIT_PER_STEP_S
         # Hashes that a request has given up on. While a thread is stuck in one, no other request waits.
@@ -128,14 +137,22 @@ class Planner:
             return None
         # Even a request that has nothing to load asks: that refreshes its prefix, and shows what to save.
         self._ask(progress)
-        # The model needs a token to compute.
-        max_blocks = (request.num_tokens - 1) // self._block_size
-        if not self._may_load(progress) or max_blocks <= progress.num_local_blocks:
+        start, max_blocks = progress.num_local_blocks, self._max_hit_blocks(request.num_tokens)
+        may_load = self._may_load(progress) and start < max_blocks
+        # A state can be saved at a fork only if that is known before the prefill passes it.
+        seeks_fork = self._geometry.has_windows and start < max_blocks
+        if not may_load and not (seeks_fork and self._role.saves):
             return 0
         if not self._wait_for_answer(progress):
             return None
-        num_blocks = min((progress.num_hits or 0) - self._role.drops_last_block, max_blocks)
-        return max(0, num_blocks - progress.num_local_blocks) * self._block_size
+        hits = progress.hits or Hits(0, 0)
+        if seeks_fork and hits.num_shared_blocks > start:
+            self._states.ask_at_fork(request, hits.num_shared_blocks)
+        if not may_load or (stop := min(hits.num_blocks, max_blocks)) <= start:
+            return 0
+        if self._shared_loads.should_wait(request.request_id, progress.chain.up_to(stop), start):
+            return None
+        return (stop - start) * self._block_size
 
     def plan_load(self, request: Any, num_tokens: int) -> None:
         """vLLM has given the request pages, and waits to hear that kvcluster has filled `num_tokens` of them."""
@@ -155,7 +172,9 @@ class Planner:
             self._ledger.add_load(request_id, np.empty(0, np.int64), 0, [])
             return
         start, origin = progress.num_local_blocks, progress.origin
-        keys = progress.chain.up_to(start * self._block_size + num_tokens)
+        keys = progress.chain.up_to(start + num_tokens // self._block_size)
+        if self._geometry.has_own_cache:
+            self._shared_loads.add(request, keys, start)
         progress.loaded_in_run, progress.load = request.num_preemptions, range(start, len(keys))
         self._provenance.label(request_id, origin, start * self._block_size, len(keys) * self._block_size)
         pages = self._geometry.pages_of(request_id, start, len(keys))
@@ -171,7 +190,9 @@ class Planner:
             return True
         for progress in self._requests.values():
             # With asynchronous scheduling, a block's last token may have come in since its step was planned.
-            self._offer(progress, min(progress.num_run_tokens, progress.request.num_computed_tokens))
+            self._offer(progress, progress.num_computed_tokens)
+        if self._backlogs.make_way():
+            return True
         self._backlogs.hold()
         return False
 
@@ -183,7 +204,12 @@ class Planner:
             for index in indices:
                 self._provenance.encode(progress.request.mm_features[index], progress.origin, index)
 
-    def plan_step(self, num_scheduled_tokens: Mapping[str, int], preempted_ids: Collection[str] = ()) -> Step:
+    def plan_step(
+        self,
+        num_scheduled_tokens: Mapping[str, int],
+        preempted_ids: Collection[str] = (),
+        handovers: Mapping[str, Sequence[Handover]] | None = None,
+    ) -> Step:
         """The jobs of this step. Its saves may be of blocks that it fills."""
         self._wait_left_s = _WAIT_PER_STEP_S
         self._backlogs.release(preempted_ids)
@@ -191,16 +217,19 @@ class Planner:
             self._ledger.chunks.make_way()
         self._is_out_of_pages, self._ids_without_pages = False, set()
         claims: set[Claim] = set()
+        handovers = handovers or {}
         for request_id, num_tokens in num_scheduled_tokens.items():
             progress = self._requests[request_id]
             self._run(progress, num_tokens)
             if progress.origin is not None and progress.origin.claim is not None:
                 claims.add(progress.origin.claim)
-            self._offer(progress, progress.num_run_tokens)
-            usage = self._take_usage(progress)
-            if not self._backlogs.open_prompts_write(request_id, usage) and usage is not None:
-                self._lookups.count(usage)
-            self._backlogs.send_if_due(request_id, progress.num_run_tokens)
+            self._offer(progress, progress.num_run_tokens, self._take_states(progress, handovers.get(request_id)))
+            self._backlogs.send_due(request_id, self._take_usage(progress))
+            if progress.num_run_tokens >= progress.request.num_tokens and request_id in self._backlogs:
+                self._states.ask_in_answer(progress.request)
+        for request_id in (handovers.keys() & self._requests.keys()) - num_scheduled_tokens.keys():
+            progress = self._requests[request_id]
+            self._offer(progress, progress.num_computed_tokens, self._take_states(progress, handovers[request_id]))
         is_idle = not any(num_scheduled_tokens.values())
         self._num_passes += not is_idle
         if claims:
@@ -225,12 +254,22 @@ class Planner:
             progress.pending.settle()
         elif progress.answer is not None:
             # An answer that is still on its way is not late, since the request did not wait for it.
-            self._count_lookup(progress, is_unanswered=progress.answer.done() and progress.num_hits is None)
+            self._count_lookup(progress, is_unanswered=progress.answer.done() and progress.hits is None)
         elif progress.chain is None and not progress.is_counted:
             self._ledger.counts["uncacheable_requests"] += 1
         num_computed = min(progress.num_run_tokens, request.num_computed_tokens - request.num_in_flight_tokens)
         self._offer(progress, num_computed)
         self._backlogs.finish(request.request_id)
+        self._shared_loads.forget(request.request_id)
+        if progress.has_run:
+            # vLLM ranks the request's cached states by this.
+            request.shared_prefix_boundary = progress.fork_tokens
+
+    def let_go_of_preempted(self) -> None:
+        """vLLM is about to clear its own cache, for which it may have preempted every request between two steps."""
+        for request_id, progress in self._requests.items():
+            if not progress.request.num_computed_tokens:
+                self._backlogs.discard(request_id)
 
     def change_weights(self, cause: str) -> None:
         self._origins.updates.change(cause)
@@ -283,7 +322,9 @@ class Planner:
         if progress.pending is not None:
             progress.origin, progress.pending = progress.pending.settle(), None
             if progress.origin is not None:
-                progress.chain = KeyChain(progress.request, self._block_size, progress.origin)
+                progress.chain = KeyChain(
+                    progress.request, self._block_size, progress.origin, self._role.num_lookahead_tokens
+                )
 
     def _awaits_instance(self, progress: _Progress) -> bool:
         """An idle engine does not hear that its workers know their weights by now, so a request waits for one step."""
@@ -304,13 +345,21 @@ class Planner:
         return self._role.loads and is_first_try and not needs_every_token and not has_remote_prefill
 
     def _should_ask_again(self, progress: _Progress) -> bool:
-        has_failed = progress.answer is not None and progress.answer.done() and progress.num_hits is None
+        has_failed = progress.answer is not None and progress.answer.done() and progress.hits is None
         return has_failed and progress.is_counted and self._now_s() > progress.asked_at_s + _ASK_AGAIN_AFTER_S
 
     def _ask(self, progress: _Progress) -> None:
         if progress.answer is None and progress.chain is not None:
-            progress.answer = self._lookups.ask(progress.chain.up_to(progress.request.num_tokens))
-            progress.asked_at_s = self._now_s()
+            num_tokens = progress.request.num_tokens
+            stop = progress.chain.num_blocks_in(num_tokens)
+            if self._geometry.has_windows:
+                # Such a hit can be neither shortened afterwards nor found in pieces.
+                stop = min(self._max_hit_blocks(num_tokens), self._ledger.max_blocks_per_find)
+            progress.answer, progress.asked_at_s = self._lookups.ask(progress.chain.up_to(stop)), self._now_s()
+
+    def _max_hit_blocks(self, num_tokens: int) -> int:
+        """The model needs a token to compute."""
+        return max(0, num_tokens - max(1, self._role.num_lookahead_tokens)) // self._block_size
 
     def _wait_for_answer(self, progress: _Progress) -> bool:
         """False while it is worth asking again."""
@@ -318,7 +367,7 @@ class Planner:
             if self._now_s() <= progress.asked_at_s + self._timeout_s:
                 return False
             self._lookups.suspect()
-        self._count_lookup(progress, is_unanswered=progress.num_hits is None)
+        self._count_lookup(progress, is_unanswered=progress.hits is None)
         return True
 
     def _wait_for(self, future: "futures.Future[Any]") -> bool:
@@ -341,10 +390,14 @@ class Planner:
         start, stop = request.num_computed_tokens, request.num_computed_tokens + num_tokens
         # vLLM also goes back without a look-up, when another connector's load fails in the middle of a step.
         if not progress.num_run_tokens or start < min(progress.num_run_tokens, request.num_prompt_tokens):
+            # After a hit, vLLM may go back to rebuild a group that it does not cache. The others keep their pages.
+            num_found_tokens = 0 if progress.num_run_tokens else progress.num_local_blocks * self._block_size
             # What is computed again is offered again, in case that is because its load failed.
             progress.num_local_blocks, progress.num_labelled_tokens = start // self._block_size, 0
             if origin is not None:
-                self._provenance.check_prefix(request.request_id, origin, start)
+                self._provenance.check_prefix(request.request_id, origin, max(start, num_found_tokens))
+            progress.fork_tokens = request.shared_prefix_boundary
+            self._shared_loads.forget(request.request_id)
         progress.num_run_tokens = stop
         if origin is not None and origin.features and start < request.num_prompt_tokens:
             self._provenance.check_media(origin, start, stop)
@@ -357,30 +410,48 @@ class Planner:
         has_run, progress.has_run = progress.has_run, True
         if has_run or progress.chain is None:
             return None
-        keys = progress.chain.up_to(num_tokens := progress.request.num_tokens)
+        keys = progress.chain.up_to(progress.chain.num_blocks_in(num_tokens := progress.request.num_tokens))
         num_found = min(progress.num_local_blocks, len(keys))
         num_loaded = len(range(progress.load.start, min(progress.load.stop, num_found)))
         return Usage(keys, num_found - num_loaded, num_loaded, num_tokens)
 
-    def _offer(self, progress: _Progress, num_computed_tokens: int) -> None:
+    def _take_states(self, progress: _Progress, handovers: Sequence[Handover] | None) -> list[State]:
+        """Those that this run has computed. vLLM also hands over a state that has been loaded, by any connector."""
+        if not handovers or not progress.num_run_tokens:
+            return []
+        states = self._states.take(progress.request, handovers)
+        states = [state for state in states if state.num_tokens > progress.num_local_blocks * self._block_size]
+        self._provenance.label_states(progress.origin, states)
+        return states
+
+    def _offer(self, progress: _Progress, num_computed_tokens: int, states: Sequence[State] = ()) -> None:
         """Add the request's full blocks to its backlog."""
-        request, origin = progress.request, progress.origin
-        if not self._role.saves or origin is None or progress.chain is None:
+        request, origin, chain = progress.request, progress.origin, progress.chain
+        if not self._role.saves or origin is None or chain is None:
             return
         # Beyond `num_tokens` lie guesses, and tokens that the scheduler has not heard of yet.
-        max_blocks = min(min(request.num_tokens, origin.num_true_tokens) // self._block_size, MAX_KEYS_PER_CALL)
-        if num_computed_tokens <= 0 or not max_blocks:
+        max_blocks = chain.num_blocks_in(min(request.num_tokens, origin.num_true_tokens))
+        num_filled = num_computed_tokens // self._block_size
+        if num_computed_tokens <= 0 or not (max_blocks or num_filled) or not origin.num_true_tokens:
             return
         if request.request_id not in self._backlogs:
-            self._ask(progress)
-            if progress.answer is not None and self._lookups.is_up:
-                self._wait_for(progress.answer)
-            num_hits = progress.num_hits
-            if num_hits is None:
-                # In doubt vLLM's own hit is saved too, unless it has left its window: that would stop every save.
-                num_hits = progress.num_local_blocks if self._geometry.has_gap(request.request_id) else 0
-            self._backlogs.open(
-                request.request_id, progress.chain, origin.claim, min(num_hits, progress.num_local_blocks)
-            )
-        stop, prompt_stop = num_computed_tokens // self._block_size, request.num_prompt_tokens // self._block_size
-        self._backlogs.extend(request.request_id, min(stop, max_blocks), min(prompt_stop, max_blocks))
+            self._open_backlog(progress, chain, origin)
+            states = [*self._states.of_hit(request, progress.num_local_blocks), *states]
+        states = [state for state in states if state.num_tokens <= origin.num_true_tokens]
+        prompt_stop = min(chain.num_blocks_in(request.num_prompt_tokens), max_blocks)
+        self._backlogs.extend(request.request_id, min(num_filled, max_blocks), prompt_stop, num_filled, states)
+
+    def _open_backlog(self, progress: _Progress, chain: KeyChain, origin: Origin) -> None:
+        self._ask(progress)
+        if progress.answer is not None and self._lookups.is_up:
+            self._wait_for(progress.answer)
+        # In doubt vLLM's own hit is saved too.
+        request, hits, num_found = progress.request, progress.hits or Hits(0, 0), progress.num_local_blocks
+        start = min(hits.num_blocks, num_found)
+        if self._geometry.has_windows and start < hits.num_blocks:
+            # Nothing says that the cluster can resume before its hit.
+            start = 0
+        # The same prompt may come again, and others may part from it where it has parted from earlier ones.
+        forks = hits.num_shared_blocks, progress.fork_tokens // self._block_size, num_found
+        ends = self._max_hit_blocks(request.num_prompt_tokens), *forks
+        self._backlogs.open(request.request_id, chain, origin.claim, start, ends)

@@ -9,6 +9,7 @@ def make_request(tokens, request_id="request", **changes):
     fields["num_prompt_tokens"] = len(tokens)
     fields |= dict.fromkeys(("cache_salt", "prompt_embeds", "lora_request", "resumable", "kv_transfer_params"))
     fields |= dict.fromkeys(("num_computed_tokens", "num_in_flight_tokens", "num_preemptions"), 0)
+    fields |= {"shared_prefix_boundary": 0, "status": Fields(name="WAITING")}
     return Fields(**fields | changes)
 
 
@@ -65,9 +66,7 @@ class FullAttentionManager:
         self.block_size, self.num_gpu_blocks = block_size, num_pages
         self.blocks = [Fields(block_id=number, is_null=not number, ref_cnt=0) for number in range(num_pages)]
         self.block_pool, self.coordinator = self, Fields(single_type_managers=[self])
-
-    def get_num_skipped_tokens(self, _):
-        return 0
+        self.kv_cache_config, self.enable_caching = Fields(prefix_cacheable_group_ids=(0,)), True
 
     def get_blocks(self, _):
         return Fields(blocks=(self.blocks[1:],))

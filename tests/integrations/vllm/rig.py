@@ -1,9 +1,11 @@
 """vLLM's real scheduler, cache specs and tensors around a model that only checks its pages.
 
-A full page holds bytes that follow from the tokens up to its end, the layer and the rank. Before each step, the
-model compares every page that attention would read. This runs on vLLM 0.32 and 0.36, whose internals differ.
+A full page holds bytes that follow from the tokens up to its end, the layer and the rank, and so does a recurrent
+state. Before each step, the model compares every page that it would read. This runs on vLLM 0.32 and 0.36, whose
+internals differ.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -11,8 +13,9 @@ import pickle
 import time
 from collections import Counter, deque
 from concurrent import futures
-from typing import NamedTuple
+from unittest import mock
 
+import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm import config as configs
@@ -30,57 +33,31 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from kvcluster._client.connection.session import Session
+from kvcluster._core.keys import as_int64, block_keys
 from kvcluster.integrations._vllm.geometry import layer_specs
 from tests.harness import wait_until
 from tests.integrations.vllm.engines import own_counts, transfer_config
+from tests.integrations.vllm.layers import BLOCK_SIZE, HAS_LAYER_CONFIGS, Layer
 
 load_general_plugins()
-
-BLOCK_SIZE = 16
-HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
-
-
-class Layer(NamedTuple):
-    kind: str = "gqa"
-    window: int | None = None
-    head_size: int = 32
-
-    def describe(self):
-        if self.kind == "mamba":
-            spec = specs.MambaSpec(block_size=BLOCK_SIZE, shapes=((64,),), dtypes=(torch.float32,))
-            return managers.MambaManager.layer_config(spec) if HAS_LAYER_CONFIGS else spec
-        fields = {"block_size": BLOCK_SIZE, "num_kv_heads": 2, "head_size": self.head_size, "dtype": torch.bfloat16}
-        if self.kind == "fp8":
-            fields |= {"dtype": torch.float8_e4m3fn, "kv_quant_mode": specs.KVQuantMode.FP8_PER_TENSOR}
-        if self.kind == "mla":
-            spec = specs.MLAAttentionSpec(**fields | {"num_kv_heads": 1, "head_size": 576})
-        elif HAS_LAYER_CONFIGS:
-            spec = specs.AttentionSpec(**fields)
-        elif self.window:
-            spec = specs.SlidingWindowSpec(**fields, sliding_window=self.window)
-        else:
-            spec = specs.FullAttentionSpec(**fields)
-        if not HAS_LAYER_CONFIGS:
-            return spec
-        if self.window:
-            return managers.SlidingWindowManager.layer_config(spec, sliding_window=self.window)
-        return managers.FullAttentionManager.layer_config(spec)
-
 
 TWO_LAYERS = (Layer(), Layer())
 
 
-def make_config(model, transfer, num_ranks, num_pages, layout, is_async):
+def make_config(model, transfer, num_ranks, num_pages, layout, is_async, block_size=BLOCK_SIZE):
+    """The longest request and a step are a fixed number of blocks."""
+    max_len = 16 * block_size
     config = configs.VllmConfig(
-        model_config=configs.ModelConfig(model, dtype="bfloat16", max_model_len=256, skip_tokenizer_init=True),
+        model_config=configs.ModelConfig(model, dtype="bfloat16", max_model_len=max_len, skip_tokenizer_init=True),
         scheduler_config=configs.SchedulerConfig(
-            max_model_len=256,
+            max_model_len=max_len,
             is_encoder_decoder=False,
             max_num_seqs=4,
-            max_num_batched_tokens=56,
+            max_num_batched_tokens=7 * block_size // 2,
             async_scheduling=False,
         ),
-        cache_config=configs.CacheConfig(block_size=BLOCK_SIZE, num_gpu_blocks_override=num_pages),
+        cache_config=configs.CacheConfig(block_size=block_size, num_gpu_blocks_override=num_pages),
         kv_transfer_config=configs.KVTransferConfig(**transfer),
         device_config=configs.DeviceConfig("cpu"),
     )
@@ -95,7 +72,10 @@ def make_config(model, transfer, num_ranks, num_pages, layout, is_async):
 
 def plan_caches(config, layers, num_ranks):
     """The scheduler's cache configuration, and each worker's."""
-    described = [{f"model.layers.{index}.attn": layer.describe() for index, layer in enumerate(layers)}] * num_ranks
+    caches_prefixes = config.cache_config.enable_prefix_caching
+    described = [
+        {f"model.layers.{n}.attn": each.describe(caches_prefixes) for n, each in enumerate(layers)}
+    ] * num_ranks
     if HAS_LAYER_CONFIGS:
         groups = core.get_global_kv_cache_groups(config, described)
         return core.plan_kv_cache(config, described, [1 << 30] * num_ranks, groups)
@@ -120,13 +100,18 @@ class Rig:
     ):
         tolerates_faults = extra.pop("tolerates_faults", False)
         connectors = extra.pop("connectors", None)
+        caches_prefixes = extra.pop("caches_prefixes", True)
         waits_for_weights = extra.pop("waits_for_weights", True)
         transfer = transfer_config(cluster, **extra.pop("settings", {})) | extra
         if connectors is not None:
             transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"} | {
                 "kv_connector_extra_config": {"connectors": connectors(transfer)}
             }
-        config = make_config(model, transfer, num_ranks, num_pages, layout, is_async)
+        block_size = max(layer.block_size for layer in layers)
+        config = make_config(model, transfer, num_ranks, num_pages, layout, is_async, block_size)
+        config.cache_config.enable_prefix_caching = caches_prefixes
+        config.cache_config.mamba_cache_mode = "align" if caches_prefixes else "none"
+        num_lookahead_tokens = config.num_hash_lookahead_tokens = max(layer.num_lookahead_tokens for layer in layers)
         config.parallel_config.enable_fault_tolerance = tolerates_faults
         scheduler_cache_config, cache_configs = plan_caches(config, layers, num_ranks)
         self.workers, self.tensors = [], [allocate(cache_config, layout) for cache_config in cache_configs]
@@ -135,9 +120,10 @@ class Rig:
             self.workers[-1].register_kv_caches(tensors)
         self._layers, self._groups = layers, [layer_specs(group) for group in cache_configs[0].kv_cache_groups]
         self.block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(scheduler_cache_config, config)
-        self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            config, scheduler_cache_config, StructuredOutputManager(config), self.block_size, hash_size
-        )
+        with mock.patch.object(configs.VllmConfig, "num_prefill_lookahead_tokens", num_lookahead_tokens):
+            self.scheduler = config.scheduler_config.get_scheduler_cls()(
+                config, scheduler_cache_config, StructuredOutputManager(config), self.block_size, hash_size
+            )
         self.connector = self.scheduler.connector
         for worker in self.workers * waits_for_weights:
             for each in getattr(worker, "sub_connectors", [worker]):
@@ -146,7 +132,9 @@ class Rig:
         hellos = {(0, rank): _sent(worker.get_handshake_metadata()) for rank, worker in enumerate(self.workers)}
         self.connector.set_xfer_handshake_metadata_pp_aware({at: hello for at, hello in hellos.items() if hello})
         kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(
+            hash_size, sha256, *[num_lookahead_tokens] * HAS_LAYER_CONFIGS
+        )
         self._aggregator, self._numbers = KVOutputAggregator(num_ranks), itertools.count()
         self._in_flight, self._depth, self._tokens = deque(), int(is_async), {}
         self.counts, self.weights, self.before_load = Counter(), 0, None
@@ -192,6 +180,16 @@ class Rig:
         assert not futures.wait(self.connector._ledger.calls, 60).not_done
         wait_until(lambda: not any(worker._mover._num_open for worker in self.workers))
 
+    def least_bytes(self, num_tokens):
+        """Of the pages that one rank reads when it goes on from there."""
+        num_bytes = 0
+        for name, spec in (item for group in self._groups for item in group.items()):
+            layer = self._layers[int(name.split(".")[2])]
+            first = num_tokens - 1 if layer.kind == "mamba" else layer.first_token_read(num_tokens)
+            num_pages = num_tokens // spec.block_size - first // spec.block_size
+            num_bytes += 0 if layer.is_replayed else num_pages * spec.real_page_size_bytes
+        return num_bytes
+
     def fail_step(self, runner):
         """The pass raises, so the scheduler gets no output."""
         plan = self.scheduler.schedule()
@@ -212,34 +210,71 @@ class Rig:
         if self.before_load and plan.kv_connector_metadata.step.loads:
             before_load, self.before_load = self.before_load, None
             before_load()
-        sampled = [self._forward(request_id, count) for request_id, count in plan.num_scheduled_tokens.items()]
+        sampled = [self._forward(request_id, plan) for request_id in plan.num_scheduled_tokens]
         fields = {"req_ids": list(plan.num_scheduled_tokens), "sampled_token_ids": sampled}
         if "req_id_to_index" in {field.name for field in dataclasses.fields(ModelRunnerOutput)}:
             fields["req_id_to_index"] = {request_id: index for index, request_id in enumerate(fields["req_ids"])}
         outputs = [ModelRunnerOutput(**fields, kv_connector_output=_drive(worker, plan)) for worker in self.workers]
         return self._aggregator.aggregate(outputs)
 
-    def _forward(self, request_id, num_tokens):
+    def _forward(self, request_id, plan):
         tokens, stop = self._tokens[request_id], self.scheduler.requests[request_id].num_computed_tokens
-        start, tables = stop - num_tokens, self.scheduler.kv_cache_manager.get_block_ids(request_id)
-        self.counts["computed_tokens"] += num_tokens
-        for table, group in zip(tables, self._groups, strict=True):
-            for (name, spec), (rank, tensors) in itertools.product(group.items(), enumerate(self.tensors)):
-                size, window = spec.block_size, self._layers[int(name.split(".")[2])].window
-                for index in range(max(0, start - window + 1) // size if window else 0, -(-stop // size)):
-                    page, end = tensors[name].view(torch.uint8)[table[index]], (index + 1) * size
-                    seed = repr((self.weights, name, rank, tokens[: min(end, stop)])).encode()
-                    content = torch.frombuffer(
-                        bytearray(hashlib.shake_128(seed).digest(page.numel())), dtype=page.dtype
-                    )
-                    if end <= start:
-                        assert torch.equal(page, content.view(page.shape)), f"wrong KV in page {index} of {name}"
-                    else:
-                        page.copy_(content.view(page.shape))
-        if stop < len(tokens):
-            return []
-        tokens.append(3 + sum(tokens) % 500)
-        return tokens[-1:]
+        start = stop - plan.num_scheduled_tokens[request_id]
+        self.counts["computed_tokens"] += stop - start
+        sampled = [] if stop < len(tokens) else [3 + sum(tokens) % 500]
+        tokens += sampled
+        for number, table in enumerate(self.scheduler.kv_cache_manager.get_block_ids(request_id)):
+            for name, spec in self._groups[number].items():
+                layer, size = self._layers[int(name.split(".")[2])], spec.block_size
+                if layer.kind == "mamba":
+                    read = [(table[(start - 1) // size], start)] if start else []
+                    written = [(table[(stop - 1) // size], stop), *self._checkpoints(plan, number, request_id, start)]
+                elif not layer.is_replayed:
+                    indices = range(layer.first_token_read(start) // size, -(-stop // size))
+                    pages = [(table[index], (index + 1) * size) for index in indices]
+                    read = [(page, end) for page, end in pages if end <= start]
+                    written = [(page, min(end, stop)) for page, end in pages[len(read) :]]
+                else:
+                    continue
+                for rank, tensors in enumerate(self.tensors):
+                    for index, (number_of_page, end) in enumerate(read + written):
+                        page = tensors[name].view(torch.uint8)[number_of_page]
+                        content = self._content(name, rank, tokens[: end + layer.num_lookahead_tokens], page)
+                        assert number_of_page, f"{name} has no page up to token {end}"
+                        if index < len(read):
+                            assert torch.equal(page, content), f"wrong KV up to token {end} in {name}"
+                        else:
+                            page.copy_(content)
+        return sampled
+
+    def _checkpoints(self, plan, group, request_id, start):
+        """The page and the tokens of a state that the kernel keeps in passing."""
+        if HAS_LAYER_CONFIGS:
+            found = (plan.mamba_prefill_checkpoints or {}).get(group, {}).get(request_id)
+            return [(found[1], start + found[0])] if found else []
+        manager = self.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
+        found = manager._checkpoints.get(request_id)
+        return [(manager.req_to_blocks[request_id][found[1]].block_id, found[0])] if found else []
+
+    def _content(self, name, rank, tokens, page):
+        seed = hashlib.sha256(repr((self.weights, name, rank, tokens)).encode()).digest()
+        content = np.random.default_rng(int.from_bytes(seed[:8])).bytes(page.numel())
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8).view(page.shape)
+
+
+@contextlib.contextmanager
+def leader_calls(rig):
+    """The kinds of the scheduler's calls to the leader. The ranks must make none."""
+    with mock.patch.object(Session, "call", autospec=True, side_effect=Session.call) as call:
+        yield (kinds := [])
+    assert all(each.args[0] is rig.connector._stub.shared_session for each in call.call_args_list)
+    kinds += [type(each.args[1]).__name__ for each in call.call_args_list]
+
+
+def remove_block(cluster, rig, tokens, position):
+    (instance,) = cluster.status().instances
+    key = block_keys(as_int64(tokens, "tokens"), rig.block_size)[position]
+    assert not cluster.stub.remove_cache("", instance.instance_id, [key])
 
 
 def _sent(message):

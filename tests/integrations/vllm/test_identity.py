@@ -304,14 +304,29 @@ def chain_of(weights_update="", adapter="", **changes):
 
 
 def keys_of(*arguments, **changes):
-    return chain_of(*arguments, **changes).up_to(12).tolist()
+    return chain_of(*arguments, **changes).up_to(3).tolist()
 
 
 def test_plain_keys_are_the_caches_own_however_they_grow():
     chain = chain_of(cache_salt="s")
     expected = block_keys(np.arange(12), 4, salt="s").tolist()
-    for num_tokens in (3, 5, 4, 12, 9):
-        assert chain.up_to(num_tokens).tolist() == expected[: num_tokens // 4]
+    for num_blocks in (0, 1, 1, 4, 2):
+        assert chain.up_to(num_blocks).tolist() == expected[:num_blocks]
+
+
+def test_a_drafters_keys_cover_every_token_up_to_those_that_it_reads_ahead():
+    def keys(tokens, **changes):
+        request = make_request(tokens, **changes)
+        origin = Origin("", None, request.mm_features, ["content"] * len(request.mm_features))
+        return KeyChain(request, 4, origin, num_lookahead_tokens=2).up_to(9).tolist()
+
+    plain = keys(range(13))
+    assert len(plain) == 2
+    for position in range(13):
+        changed = keys([*range(position), 99, *range(position + 1, 13)])
+        with_image = keys(range(13), mm_features=[make_image("a", position, 1)])
+        for other in (changed, with_image):
+            assert [a == b for a, b in zip(plain, other, strict=True)] == [position >= 6, position >= 10]
 
 
 def test_salts_adapters_and_images_cannot_stand_in_for_each_other():
@@ -326,8 +341,8 @@ def test_an_image_changes_the_keys_from_its_first_block_on():
     first, second = (keys_of(mm_features=[image(name, 7)]) for name in "ab")
     assert [a == b for a, b in zip(first, second, strict=True)] == [True, False, False]
     chain = chain_of(mm_features=[image("a", 7)])
-    chain.up_to(4)
-    assert chain.up_to(12).tolist() == first
+    chain.up_to(1)
+    assert chain.up_to(3).tolist() == first
 
 
 def test_an_image_is_named_by_its_tensors_alone():

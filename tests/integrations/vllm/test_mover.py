@@ -70,7 +70,8 @@ class Worker:
 
     def plan(self, is_load, pages, start=0, is_idle=False):
         keys = np.arange(1, 1 + start + len(pages))
-        job = Job(next(names), "request", keys, start, [np.array(pages).reshape(len(pages), -1)])
+        table = np.array(pages).reshape(len(pages), -1)
+        job = Job(next(names), "request", keys, start, [table], may_end_early=NO_PAGE not in table)
         self.num_passes += not is_idle
         step = Step([], [], None, is_idle, self.num_passes)
         if is_load:

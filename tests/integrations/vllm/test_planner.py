@@ -17,6 +17,7 @@ from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
 from kvcluster.integrations._vllm.planner import Planner, Role
 from kvcluster.integrations._vllm.settings import Settings
+from kvcluster.integrations._vllm.states import States
 from tests.harness import wait_until
 from tests.integrations.vllm.fakes import FullAttentionManager, make_image, make_request
 
@@ -27,7 +28,7 @@ class SlowCache(contextlib.nullcontext):
     def __init__(self):
         super().__init__()
         self.num_hits, self.asked = 0, []
-        self.plan_owner, self.unwanted = Fields(spec_bytes=(1, 1)), set()
+        self.plan_owner, self.unwanted, self.num_declined = Fields(spec_bytes=(1, 1)), set(), 0
         self.counted, self.located, self.begun, self.finished = [], [], [], []
         self.may_answer, self.may_write = threading.Event(), threading.Event()
         self.may_answer.set()
@@ -37,7 +38,7 @@ class SlowCache(contextlib.nullcontext):
         self.may_answer.wait()
         if keys.any():
             self.asked.append(keys.tolist())
-        return min(self.num_hits, len(keys))
+        return (min(self.num_hits, len(keys)),) * 2
 
     def find(self, keys, offset, is_repeat):
         self.may_answer.wait()
@@ -47,13 +48,15 @@ class SlowCache(contextlib.nullcontext):
     def count_request(self, keys, offset, num_loaded, num_tokens):
         self.counted.append((offset, num_loaded, num_tokens))
 
-    def begin_put(self, keys, offset, timeout_s, usage):
+    def begin_put(self, keys, offset, ends, may_decline, timeout_s, usage):
+        assert may_decline
         self.may_write.wait()
         self.begun.append((offset, len(keys)))
         self.counted += [usage] * bool(usage)
         wanted = np.array([position not in self.unwanted for position in range(offset, len(keys))])
-        counts = {"num_blocks": len(wanted), "num_wanted": wanted.sum(), "num_skipped": (~wanted).sum()}
-        return Fields(offset=offset, wanted=wanted, **counts)
+        counts = {"num_blocks": len(wanted), "num_skipped": (~wanted).sum(), "num_declined": self.num_declined}
+        wanted[len(wanted) - self.num_declined :] = False
+        return Fields(offset=offset, wanted=wanted, num_wanted=wanted.sum(), **counts)
 
     def finish_put(self, plan, receipts):
         self.finished.append(num_stored := sum(receipts) // 2)
@@ -73,7 +76,7 @@ class Scheduler:
         self.lookups.start(lambda: self.cache)
         self.ledger = Ledger(geometry, 2, self.lookups, 5.0, lambda: self.now_s)
         self.provenance = Provenance(geometry)
-        parts = geometry, self.ledger, self.lookups, Origins(None), self.provenance
+        parts = geometry, self.ledger, self.lookups, Origins(None), self.provenance, States(self.manager, geometry)
         self.planner = Planner(Settings(), role, *parts, lambda: self.now_s)
         self.sent = []
 
@@ -181,7 +184,8 @@ def test_a_load_without_rows_fails(scheduler, fate):
 
 
 def test_what_is_too_large_for_one_call_is_cut_up(scheduler):
-    scheduler.ledger.max_blocks_per_call, scheduler.cache.num_hits = 2, 3
+    scheduler.ledger.max_blocks_per_put = scheduler.ledger.max_blocks_per_find = 2
+    scheduler.cache.num_hits = 3
     request = make_request(range(21))
     scheduler.planner.plan_load(request, scheduler.look_up(request))
     (job,) = scheduler.step({}).loads
@@ -220,10 +224,29 @@ def test_only_the_first_request_waits_for_a_cluster_that_hangs(scheduler):
     assert scheduler.compute(second, 5) == [(0, [1, 2])]
 
 
-@pytest.mark.parametrize("scheduler", [Role(drops_last_block=True)], indirect=True)
-def test_a_draft_model_computes_the_last_block_of_a_hit_again(scheduler):
-    scheduler.cache.num_hits = 3
-    assert scheduler.look_up(make_request(range(20))) == 8
+def start_load(scheduler, request):
+    scheduler.planner.plan_load(request, scheduler.look_up(request))
+    request.status.name = "WAITING_FOR_REMOTE_KVS"
+
+
+@pytest.mark.parametrize(("num_shared_tokens", "num_loadable"), [(8, 32), (20, None), (33, None)])
+def test_a_request_waits_only_for_a_load_that_it_needs_most_of(scheduler, num_shared_tokens, num_loadable):
+    scheduler.cache.num_hits, second = 8, make_request([*range(num_shared_tokens), *[7] * 33], "second")
+    scheduler.look_up(second)
+    start_load(scheduler, first := make_request(range(33), "first"))
+    assert scheduler.planner.num_loadable_tokens(second, 0) == num_loadable
+    first.status.name = "WAITING"
+    assert scheduler.planner.num_loadable_tokens(second, 20) == 12
+
+
+def test_after_a_load_that_gave_them_nothing_requests_do_not_wait_for_each_other(scheduler):
+    scheduler.cache.num_hits, (first, second, third) = 2, (make_request(range(9), name) for name in "abc")
+    assert scheduler.look_up(second) == scheduler.look_up(third) == 8
+    start_load(scheduler, first)
+    assert [scheduler.planner.num_loadable_tokens(request, 0) for request in (second, third)] == [None, None]
+    first.status.name = "WAITING"
+    start_load(scheduler, second)
+    assert scheduler.planner.num_loadable_tokens(third, 0) == 8
 
 
 def test_a_failed_load_is_not_tried_again_until_the_next_run(scheduler):
@@ -235,28 +258,12 @@ def test_a_failed_load_is_not_tried_again_until_the_next_run(scheduler):
     assert scheduler.look_up(request) == 8
 
 
-@pytest.mark.parametrize("num_outside_window", range(5))
-def test_part_of_a_load_is_kept_only_if_no_page_has_left_its_window(scheduler, num_outside_window):
-    scheduler.cache.num_hits, request = 5, make_request(range(21))
-    # vLLM keeps the window of the load's end. That may hold all of the load, but not all of its own hit.
-    for page in scheduler.manager.blocks[1 : 1 + num_outside_window]:
-        page.is_null = True
-    scheduler.planner.plan_load(request, scheduler.look_up(request, 12))
-    (job,) = scheduler.step({}).loads
-    assert (job.start, job.may_end_early) == (3, num_outside_window == 0)
-
-
-@pytest.mark.parametrize(("num_outside_window", "saved"), [(0, (0, [1, 2, 3])), (1, (2, [3]))])
-def test_without_an_answer_all_of_a_local_hit_is_saved_unless_it_has_left_its_window(
-    scheduler, num_outside_window, saved
-):
+def test_without_an_answer_all_of_a_local_hit_is_saved(scheduler):
     scheduler.provenance.label("earlier", Origin(""), 0, 8)
-    for page in scheduler.manager.blocks[1 : 1 + num_outside_window]:
-        page.is_null = True
     scheduler.cache.may_answer.clear()
     request = make_request(range(12), num_computed_tokens=8)
     assert scheduler.planner.num_loadable_tokens(request, 8) == 0
-    assert scheduler.compute(request, 4) == [saved]
+    assert scheduler.compute(request, 4) == [(0, [1, 2, 3])]
 
 
 def test_a_request_that_ends_during_its_load_saves_nothing(scheduler):
@@ -355,6 +362,24 @@ def test_nothing_is_sent_behind_a_chunk_that_has_failed(roomy, is_refused):
     assert len(roomy.compute(request, 8)) == len(roomy.cache.begun) - 1 == (not is_refused)
 
 
+@pytest.mark.parametrize(("num_declined", "saves"), [(6, []), (4, [(0, [1, 2])])])
+def test_declined_blocks_are_not_copied_not_missed_and_not_offered_again(roomy, num_declined, saves):
+    roomy.cache.num_declined = num_declined
+    roomy.look_up(request := make_request(range(24)))
+    assert roomy.compute(request, 8) + roomy.compute(request, 16) + roomy.decode(request, 8) == saves
+    roomy.report()
+    roomy.planner.finish(request)
+    assert roomy.take_saves() == [] and roomy.held == [] and roomy.cache.begun == [(0, 6)]
+    assert not roomy.ledger.is_saving and not roomy.ledger.counts["unsaved_tokens"]
+
+
+def test_a_block_that_one_rank_has_written_for_all_is_dropped_if_anothers_pass_has_failed(roomy):
+    roomy.look_up(request := make_request(range(8)))
+    roomy.compute(request, 8)
+    roomy.ledger.record([Outcome(0, 2, 0, (4,)), Outcome(0, 0, 2, is_refused=True)])
+    assert roomy.take_saves() == [] and roomy.cache.finished == [0]
+
+
 def test_pages_do_not_wait_for_a_leader_that_hangs_and_its_late_plan_is_cancelled(roomy):
     roomy.cache.may_write.clear()
     roomy.look_up(request := make_request(range(8)))
@@ -380,6 +405,15 @@ def test_chunks_that_wait_when_the_weights_change_are_given_up(roomy):
 def test_ranks_put_each_block_themselves_if_nobody_would_hear_their_receipts(scheduler):
     assert scheduler.decode(scheduler.start(), 4) == [(1, [2])]
     assert scheduler.sent[0].write_number is None and not scheduler.cache.begun
+
+
+@pytest.mark.parametrize("scheduler", [Role(steps_while_idle=False)], indirect=True)
+def test_nothing_is_copied_behind_a_ranks_put_that_was_declined(scheduler):
+    scheduler.decode(request := scheduler.start(), 4)
+    scheduler.ledger.record([Outcome(scheduler.sent[0].number, 0, 0, is_declined=True)] * 2)
+    assert scheduler.decode(request, 8) == []
+    scheduler.planner.finish(request)
+    assert not scheduler.ledger.counts["unsaved_tokens"]
 
 
 @pytest.mark.parametrize("is_preempted", [False, True])

@@ -1,6 +1,5 @@
 """vLLM's scheduler drives the connector. The rig's model fails a test as soon as it would read wrong KV."""
 
-import contextlib
 import logging
 import random
 import re
@@ -12,11 +11,10 @@ import pytest
 
 from kvcluster import Cache
 from kvcluster._client.connection import pools
-from kvcluster._client.connection.session import Session
-from kvcluster._core.keys import as_int64, block_keys
+from kvcluster._core.keys import as_int64
 from kvcluster.integrations._vllm.content.checkpoints import Checkpoint
-from tests.harness import LocalCluster, wait_until
-from tests.integrations.vllm.engines import prompt, require_vllm, tiny_config
+from tests.harness import wait_until
+from tests.integrations.vllm.engines import prompt, require_vllm
 
 require_vllm()
 
@@ -25,59 +23,19 @@ from vllm.v1.request import RequestStatus  # noqa: E402
 
 from kvcluster.integrations._vllm.hooks.weight_changes import HARMLESS_CALLS  # noqa: E402
 from kvcluster.integrations._vllm.mover import Mover  # noqa: E402
+from tests.integrations.vllm.layers import Layer  # noqa: E402
 from tests.integrations.vllm.peer import PeerHello  # noqa: E402
-from tests.integrations.vllm.rig import Layer, Rig  # noqa: E402
+from tests.integrations.vllm.rig import leader_calls, remove_block  # noqa: E402
 
 CACHES = {
     "gqa": [Layer()] * 2,
-    "mla": [Layer("mla")] * 2,
+    "mla": [Layer("mla", head_size=576)] * 2,
     "fp8": [Layer("fp8")] * 2,
     "window": [Layer(window=40)] * 2,
     "hybrid": [Layer(window=40), Layer()] * 2,
+    "recurrent": [Layer("mamba"), Layer()],
     "unequal groups": [Layer(window=40, head_size=64), Layer()],
 }
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-
-    # Left to itself, vLLM starts another interpreter to inspect the architecture.
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
-    folder = tmp_path_factory.mktemp("model")
-    tiny_config(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
-    (folder / "model.bin").write_bytes(b"never loaded")
-    return str(folder)
-
-
-@pytest.fixture
-def cluster(request, monkeypatch):
-    with LocalCluster(**{"memory_bytes": 32 << 20, "groups": {"team": {}}} | getattr(request, "param", {})) as cluster:
-        monkeypatch.setenv("KVCLUSTER_SECRET", cluster.run.secret)
-        yield cluster
-
-
-@pytest.fixture
-def start(cluster, model):
-    rigs = []
-
-    def start(**options):
-        rigs.append(Rig(cluster, model, **options))
-        return rigs[-1]
-
-    yield start
-    for rig in rigs:
-        rig.close()
-
-
-@contextlib.contextmanager
-def leader_calls(rig):
-    """The kinds of the scheduler's calls to the leader. The ranks must make none."""
-    with mock.patch.object(Session, "call", autospec=True, side_effect=Session.call) as call:
-        yield (kinds := [])
-    assert all(each.args[0] is rig.connector._stub.shared_session for each in call.call_args_list)
-    kinds += [type(each.args[1]).__name__ for each in call.call_args_list]
 
 
 def check_nothing_leaks(cluster, rig):
@@ -86,22 +44,17 @@ def check_nothing_leaks(cluster, rig):
     wait_until(lambda: not cluster.status().num_open_writes)
 
 
-def remove_block(cluster, rig, tokens, position):
-    (instance,) = cluster.status().instances
-    key = block_keys(as_int64(tokens, "tokens"), rig.block_size)[position]
-    assert not cluster.stub.remove_cache("", instance.instance_id, [key])
-
-
 @pytest.mark.parametrize("cache", CACHES)
 def test_two_ranks_share_each_kind_of_cache_with_an_engine_of_another_size(start, cache):
     first, second = (start(layers=CACHES[cache], num_ranks=2, num_pages=size) for size in (96, 120))
     tokens = prompt(cache, 130)
-    assert first.run(tokens) == {"lookups": 1, "computed_tokens": 131, "saved_tokens": 128}
+    assert first.run(tokens) == {"lookups": 1, "computed_tokens": 131, "saved_tokens": 48 if cache == "window" else 128}
     assert second.run(tokens) == {"lookups": 1, "computed_tokens": 3, "loaded_tokens": 128}
-    assert second.run(tokens[:70] + prompt("fork", 30))["loaded_tokens"] == 64
     assert second.run(tokens, keep_own_cache=True)["computed_tokens"] == 3
-    # One token is always left to compute.
-    assert second.run(tokens[:128])["loaded_tokens"] == 128 - second.block_size
+    if not any(layer.window or layer.kind == "mamba" for layer in CACHES[cache]):
+        assert second.run(tokens[:70] + prompt("fork", 30))["loaded_tokens"] == 64
+        # One token is always left to compute.
+        assert second.run(tokens[:128])["loaded_tokens"] == 128 - second.block_size
 
 
 @pytest.mark.parametrize(("num_ranks", "is_async"), [(1, False), (2, True), (8, False)])
@@ -216,7 +169,7 @@ def test_a_block_without_one_ranks_part_is_a_miss(start, cluster):
     assert rig.run(tokens)["loaded_tokens"] == 32
 
 
-@pytest.mark.parametrize(("cache", "num_kept"), [("gqa", 80), ("window", 0), ("hybrid", 0)])
+@pytest.mark.parametrize(("cache", "num_kept"), [("gqa", 80), ("window", 0), ("hybrid", 0), ("recurrent", 0)])
 def test_a_block_that_goes_between_look_up_and_load_is_computed_and_saved_again(start, cluster, cache, num_kept):
     rig, tokens = start(layers=CACHES[cache], num_ranks=2), prompt(0, 100)
     rig.run(tokens)
@@ -307,21 +260,18 @@ def test_the_block_that_the_last_step_fills_is_saved(start, is_async):
 
 
 def check_saved(rig, request, num_tokens):
-    """A load reads only its window, so it takes several to see every block."""
-    for stop in range(num_tokens // rig.block_size * rig.block_size, 0, -2 * rig.block_size):
-        assert rig.run([*request.all_token_ids[:stop], 7], 1)["loaded_tokens"] == stop
+    stop = num_tokens // rig.block_size * rig.block_size
+    assert rig.run([*request.all_token_ids[:stop], 7], 1)["loaded_tokens"] == stop
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize(
-    ("layers", "num_puts"), [(CACHES["gqa"], 2), ([Layer(window=100), Layer()], 3), (CACHES["unequal groups"], 7)]
-)
-def test_decoded_blocks_wait_for_the_end_or_for_the_edge_of_their_window(start, layers, num_puts, is_async):
-    rig = start(layers=layers, num_ranks=2, num_pages=200, is_async=is_async)
+@pytest.mark.parametrize("cache", ["gqa", "unequal groups"])
+def test_decoded_blocks_wait_for_the_end(start, cache, is_async):
+    rig = start(layers=CACHES[cache], num_ranks=2, num_pages=200, is_async=is_async)
     request = rig.add(prompt(0, 40), 185)
     with mock.patch.object(Cache, "begin_put", autospec=True, side_effect=Cache.begin_put) as begin_put:
         rig.drain()
-    assert (begin_put.call_count, rig.counts["saved_tokens"]) == (num_puts, 224)
+    assert (begin_put.call_count, rig.counts["saved_tokens"]) == (2, 224)
     check_saved(rig, request, 224)
 
 
@@ -336,9 +286,8 @@ def test_an_engine_that_stops_with_its_last_token_lets_no_block_wait(start, monk
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("cache", ["gqa", "hybrid"])
-def test_a_request_that_is_preempted_or_aborted_loses_no_block(start, cache, is_async):
-    rig = start(layers=CACHES[cache], num_pages={"gqa": 29, "hybrid": 38}[cache], is_async=is_async)
+def test_a_request_that_is_preempted_or_aborted_loses_no_block(start, is_async):
+    rig = start(num_pages=29, is_async=is_async)
     requests, num_computed = [rig.add(prompt(seed, 20 + 9 * seed), 200) for seed in range(3)], {}
     while not any(request.num_preemptions for request in requests):
         num_computed = {request: min(request.num_computed_tokens, request.num_tokens - 1) for request in requests}
@@ -466,8 +415,7 @@ def test_a_producer_only_saves_and_a_consumer_only_loads(start):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"layers": [Layer("mamba")]}, "keeps a MambaSpec"),
-        ({"layers": [Layer(window=8, head_size=128), Layer()]}, "sliding window is shorter"),
+        ({"layers": CACHES["recurrent"], "caches_prefixes": False}, "only with --enable-prefix-caching"),
         ({"tolerates_faults": True}, "enable_fault_tolerance"),
         ({"settings": {"group": "nobody"}}, "'nobody' does not exist"),
         ({"settings": {"grup": "team"}}, "unknown setting 'grup'"),

@@ -16,6 +16,7 @@ from kvcluster._core.types import Int64Array
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.geometry import Geometry
 from kvcluster.integrations._vllm.jobs import NO_PAGE
+from kvcluster.integrations._vllm.states import State
 
 _UNKNOWN = 0
 _NO_LIMIT = 1 << 62
@@ -53,7 +54,7 @@ class Origin:
 class Provenance:
     def __init__(self, geometry: Geometry, adapters_shape_media: bool = False) -> None:
         self._geometry, self._adapters_shape_media = geometry, adapters_shape_media
-        self._page_sizes = [geometry.block_size // width for width in geometry.pages_per_block]
+        self._page_sizes = [group.page_tokens for group in geometry.groups]
         self._page_labels = np.full(geometry.num_pages, _UNKNOWN, np.int64)
         # Up to two of the labels that pages have been computed under.
         self._some_labels: set[int] = set()
@@ -79,6 +80,12 @@ class Provenance:
             if len(self._some_labels) < 2:
                 self._some_labels.update(np.unique(labels)[:2].tolist())
         return min(-(-stop // size) * size for size in self._page_sizes)
+
+    def label_states(self, origin: Origin | None, states: Iterable[State]) -> None:
+        """vLLM may keep a state in a page that is not in its request's table."""
+        for state in states:
+            label = _UNKNOWN if origin is None else origin.labels_at(np.array([state.num_tokens]))[0]
+            self._page_labels[state.page] = label
 
     def forget_pages(self, request_id: str, start: int, stop: int) -> None:
         """Another connector may fill these, and vLLM shares them before their request has run."""
@@ -113,7 +120,7 @@ class Provenance:
         block_size = self._geometry.block_size
         first_block = start // block_size
         if stop > start:
-            tables = self._geometry.pages_of(request_id, first_block, -(-stop // block_size))
+            tables = self._geometry.all_pages_of(request_id, first_block, -(-stop // block_size))
             for table, size in zip(tables, self._page_sizes, strict=True):
                 pages = table.ravel()
                 ends = first_block * block_size + size * np.arange(1, len(pages) + 1)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvcluster._core.types import Int64Array
+import numpy as np
+
 from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.geometry import Geometry
 from kvcluster.integrations._vllm.jobs import Job, Outcome, Verdict
@@ -47,47 +48,43 @@ class Chunks:
     ) -> None:
         self._geometry, self._num_ranks, self._numbers = geometry, num_ranks, numbers
         self._counts, self._now_s = counts, now_s
-        self._max_blocks = max(1, int(_MAX_HELD_SHARE * geometry.num_pages) // sum(geometry.pages_per_block))
-        self._chunk_blocks = max(1, min(_CHUNK_TOKENS // geometry.block_size, self._max_blocks))
+        self._max_pages = max(int(_MAX_HELD_SHARE * geometry.num_pages), sum(geometry.pages_per_block))
         self._waiting: list[_Chunk] = []
         self._sent: dict[int, _Chunk] = {}
         self._num_checked_passes: dict[str, int] = {}
-        self.num_held_blocks = self._num_sent_blocks = 0
+        self.num_held_blocks = self._num_held_pages = self._num_sent_pages = 0
         # A rank has not finished a pass, and refuses every save from then on.
         self.are_refused = False
-
-    @property
-    def num_savable_blocks(self) -> int:
-        return max(0, self._max_blocks - self.num_held_blocks)
+        self._declined_ids: set[str] = set()
 
     @property
     def will_free_pages(self) -> bool:
         return any(self._geometry.frees_any(chunk.held) for chunk in (*self._sent.values(), *self._waiting))
 
-    def add(
-        self,
-        request_id: str,
-        keys: Int64Array,
-        start: int,
-        pages: list[Int64Array],
-        claim: Claim | None,
-        write: Write | None,
-    ) -> None:
-        first = start
-        while first < len(keys):
-            room = self.num_savable_blocks
-            stop = min(len(keys), first + min(self._chunk_blocks, room or self._chunk_blocks))
-            tables = [table[first - start : stop - start] for table in pages]
-            job = Job(next(self._numbers), request_id, keys[:stop], first, tables, claim=claim)
-            yields_at_s = None if room else self._now_s() + _SURPLUS_LIFE_S
-            self._waiting.append(_Chunk(job, write, self._geometry.hold(tables), yields_at_s))
+    def add(self, whole: Job, write: Write | None, may_exceed_share: bool) -> int:
+        """Cut a save into chunks, which get numbers of their own. Returns the position up to which it has taken it."""
+        width = sum(table.shape[1] for table in whole.pages)
+        # Without full attention, the blocks before a window have no pages.
+        first = whole.start if width else len(whole.keys)
+        while first < len(whole.keys):
+            room = max(0, self._max_pages - self._num_held_pages) // width
+            if not room and not may_exceed_share:
+                break
+            num_blocks = min(max(1, _CHUNK_TOKENS // self._geometry.block_size), room or self._max_pages // width)
+            stop = min(len(whole.keys), first + num_blocks)
+            tables = [table[first - whole.start : stop - whole.start] for table in whole.pages]
+            job = whole._replace(number=next(self._numbers), keys=whole.keys[:stop], start=first, pages=tables)
+            held = self._geometry.hold(np.hstack(tables).ravel().tolist())
+            self._waiting.append(_Chunk(job, write, held, None if room else self._now_s() + _SURPLUS_LIFE_S))
             self.num_held_blocks += job.num_blocks
+            self._num_held_pages += len(held)
             first = stop
             if write is not None:
                 write.num_open_chunks += 1
         if write is not None:
-            write.filled = len(keys)
+            write.filled = first
             write.is_sealed |= write.filled == write.stop
+        return first
 
     def take_ready(self, last_claiming_pass: int, stands: Callable[[Claim], bool]) -> list[tuple[Job, Write | None]]:
         """Those that go to the ranks now."""
@@ -106,9 +103,9 @@ class Chunks:
                 self._release(chunk)
             elif not is_checked or (write is not None and write.wanted is None):
                 self._waiting.append(chunk)
-            elif has_room := has_room and self._num_sent_blocks + job.num_blocks <= self._max_blocks:
+            elif has_room := has_room and self._num_sent_pages + len(chunk.held) <= self._max_pages:
                 self._sent[job.number] = chunk
-                self._num_sent_blocks += job.num_blocks
+                self._num_sent_pages += len(chunk.held)
                 ready.append((job, write))
             else:
                 self._waiting.append(chunk)
@@ -118,13 +115,18 @@ class Chunks:
         """A request needs pages. The last chunks go first, since a prefix is of no use beyond a gap."""
         now_s = self._now_s()
         for chunk in self._waiting[::-1]:
-            if self.num_held_blocks > self._max_blocks and chunk.yields_at_s is not None and now_s > chunk.yields_at_s:
+            if self._num_held_pages > self._max_pages and chunk.yields_at_s is not None and now_s > chunk.yields_at_s:
                 self._waiting.remove(chunk)
                 self._release(chunk, num_failed=chunk.job.num_blocks)
 
     def give_up_waiting(self) -> None:
         while self._waiting:
             self._give_up(self._waiting.pop())
+
+    def take_declined_ids(self) -> set[str]:
+        """The requests for which the cache has declined a rank's own put."""
+        request_ids, self._declined_ids = self._declined_ids, set()
+        return request_ids
 
     def record_verdict(self, verdict: Verdict) -> None:
         self._num_checked_passes[verdict.rank_token] = verdict.num_passes
@@ -133,17 +135,21 @@ class Chunks:
         chunk = self._sent[outcome.job_number]
         chunk.outcomes.append(outcome)
         self.are_refused |= outcome.is_refused
+        if outcome.is_declined:
+            self._declined_ids.add(chunk.job.request_id)
         if len(chunk.outcomes) < self._num_ranks:
             return
         del self._sent[outcome.job_number]
-        self._num_sent_blocks -= chunk.job.num_blocks
+        self._num_sent_pages -= len(chunk.held)
         # A block is of use only with every rank's part.
         num_failed = max(outcome.num_failed for outcome in chunk.outcomes)
         if chunk.write is None:
             num_moved = min(max(outcome.num_moved for outcome in chunk.outcomes), chunk.job.num_blocks - num_failed)
             self._counts["saved_tokens"] += num_moved * self._geometry.block_size
         else:
-            chunk.write.receipts += [receipt for outcome in chunk.outcomes for receipt in outcome.receipts]
+            # One rank may write a block for all, and its KV is wrong if any other's pass has failed.
+            if not any(outcome.is_refused for outcome in chunk.outcomes):
+                chunk.write.receipts += [receipt for outcome in chunk.outcomes for receipt in outcome.receipts]
             if num_failed:
                 chunk.write.fail()
         self._release(chunk, num_failed)
@@ -156,6 +162,7 @@ class Chunks:
     def _release(self, chunk: _Chunk, num_failed: int = 0) -> None:
         self._geometry.release(chunk.held)
         self.num_held_blocks -= chunk.job.num_blocks
+        self._num_held_pages -= len(chunk.held)
         if chunk.write is None:
             self._counts["unsaved_tokens"] += num_failed * self._geometry.block_size
         else:

@@ -55,7 +55,16 @@ class Write:
     def num_unplaced(self) -> int:
         """The last blocks, which the leader had no room for or never heard of."""
         plan = self.plan
-        return self.stop - self.start if plan is None else plan.num_blocks - plan.num_wanted - plan.num_skipped
+        return (
+            self.stop - self.start
+            if plan is None
+            else plan.num_blocks - plan.num_wanted - plan.num_skipped - getattr(plan, "num_declined", 0)
+        )
+
+    @property
+    def is_declined(self) -> bool:
+        """The cache would rather keep what it has than the last blocks, and so than any behind them."""
+        return self.plan is not None and getattr(self.plan, "num_declined", 0) > 0
 
     def fail(self) -> None:
         self.has_failed = self.is_sealed = True
@@ -88,7 +97,9 @@ class Writes:
         """Those that a write is waiting for."""
         return [w.finishing or w.opening for w in self._open if w.finishing is not None or w.wanted is None]
 
-    def open(self, keys: Int64Array, start: int, num_blocks_ahead: int, usage: Usage | None) -> Write:
+    def open(
+        self, keys: Int64Array, start: int, ends: tuple[int, ...] | None, num_blocks_ahead: int, usage: Usage | None
+    ) -> Write:
         """The ranks have `num_blocks_ahead` to save first. The call also counts `usage`."""
         now_s, num_blocks = self._now_s(), len(keys) - start
         fill_s = min(_MIN_FILL_S + _FILL_S_PER_TOKEN * num_blocks * self._block_size, _MAX_FILL_S)
@@ -96,7 +107,9 @@ class Writes:
         def begin(cache: "Cache") -> "PutPlan":
             num_bytes = (num_blocks_ahead + num_blocks) * sum(cache.plan_owner.spec_bytes)
             timeout_s = timeout_for(num_bytes, fill_s + self._timeout_s)
-            return cache.begin_put(keys, start, timeout_s=timeout_s, usage=usage and usage[1:])
+            return cache.begin_put(
+                keys, start, ends=ends, may_decline=True, timeout_s=timeout_s, usage=usage and usage[1:]
+            )
 
         number, opening = next(self._numbers), self._submit(begin)
         self._open.append(Write(number, start, len(keys), start, now_s + fill_s, now_s + self._timeout_s, opening))
