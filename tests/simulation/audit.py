@@ -4,7 +4,7 @@ import numpy as np
 
 from kvcluster._client.stub.locations import PartUri
 from kvcluster._core.records import FREE
-from tests.simulation.client import SPECS
+from tests.simulation.client import SPECS, needed_parts
 from tests.simulation.fakes import WALL_OFFSET_S
 from tests.simulation.scheduler import ViolationError
 from tests.simulation.tables import served_specs, table_problems
@@ -119,7 +119,10 @@ def _read_back(world, auditor, instance_id, may_evict):
     """Read all that is listed, which checks promises 1 and 3. What had to survive must be among it."""
     history = world.history
     keys = [key for owner, key in history.parts if owner == instance_id]
-    durable = history.durable_keys(instance_id, len(SPECS[instance_id]), may_evict)
+    parts = history.durable_parts(instance_id, may_evict)
+    if instance_id in world.windows:
+        return _read_back_with_windows(world, auditor, instance_id, keys, parts)
+    durable = [key for key in keys if all((key, spec) in parts for spec in range(len(SPECS[instance_id])))]
     uris = auditor.locate(instance_id, keys) if keys else []
     listed = [PartUri.parse(uri).key for uri in uris]
     unread = [key for key in dict.fromkeys(listed) if listed.count(key) == len(SPECS[instance_id])]
@@ -137,3 +140,22 @@ def _read_back(world, auditor, instance_id, may_evict):
     if lost := [key for key in durable if key not in read]:
         raise ViolationError(2, f"{instance_id} has lost {lost}, such as {history.parts[instance_id, lost[0]]}")
     return len(durable)
+
+
+def _read_back_with_windows(world, auditor, instance_id, keys, durable):
+    """Few blocks have every spec. So each part must survive by itself, and each prefix whose parts must."""
+    history, read, tried = world.history, set(), set()
+    # A miss clears one location, and the part may have another that is sound.
+    while uris := [uri for uri in (auditor.locate(instance_id, keys) if keys else []) if uri not in tried]:
+        tried.update(uris)
+        read |= {(part.key, part.spec) for uri in uris if auditor.read_uri(uri) for part in [PartUri.parse(uri)]}
+    if lost := sorted(durable - read):
+        raise ViolationError(2, f"{instance_id} has lost {lost}, such as {history.parts[instance_id, lost[0][0]]}")
+    for chain in history.chains[instance_id]:
+        needs = [needed_parts(world, instance_id, length) for length in range(len(chain) + 1)]
+        longest = max(
+            length for length, parts in enumerate(needs) if {(chain[at], spec) for at, spec in parts} <= durable
+        )
+        if longest and (num_hits := auditor.get(instance_id, list(chain))) < longest:
+            raise ViolationError(2, f"{instance_id} hits {num_hits} blocks of {chain}, and has all parts for {longest}")
+    return len({key for key, _ in durable})

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import pickle
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -63,6 +64,17 @@ def _room_for(instance_id, num_blocks, only_spec=None):
     return {name: np.zeros((num_blocks, size), np.uint8) for name, size in _specs(instance_id, only_spec).values()}
 
 
+def needed_parts(world, instance_id, num_blocks):
+    """The position and the spec of each part that a prefix of this length needs."""
+    windows = world.windows.get(instance_id, {})
+    return [
+        (position, spec)
+        for spec, name in enumerate(SPECS[instance_id])
+        for position in range(num_blocks)
+        if num_blocks - position <= windows.get(name, math.inf)
+    ]
+
+
 def _sent(value):
     return pickle.loads(pickle.dumps(value))
 
@@ -115,13 +127,14 @@ class Client:
     @operation
     def open_cache(self, instance_id, model=MODEL):
         with self._deadline():
-            self.caches[instance_id] = Cache(self.stub, instance_id, 4, SPECS[instance_id], model, node_id=self.node_id)
+            options = {"node_id": self.node_id, "windows": self.world.windows.get(instance_id)}
+            self.caches[instance_id] = Cache(self.stub, instance_id, 4, SPECS[instance_id], model, **options)
 
     @operation
-    def put(self, instance_id, keys, only_spec=None):
+    def put(self, instance_id, keys, only_spec=None, ends=None):
         cache = self._cache(instance_id)
         with self._writing(instance_id, keys, only_spec) as (blocks, granted):
-            result = cache.put(keys, blocks)
+            result = cache.put(keys, blocks, ends=ends)
         for part in granted:
             part.is_finished = result.num_stored == len({each.key for each in granted})
         return result
@@ -130,6 +143,7 @@ class Client:
     def _writing(self, instance_id, keys, only_spec=None):
         """Gives new bytes for these keys, and a list that will get the parts that the leader grants."""
         parts, blocks, granted = {}, {}, []
+        self._history.chains[instance_id][tuple(keys)] = None
         for spec, (name, num_bytes) in _specs(instance_id, only_spec).items():
             made = [self._history.new_part(instance_id, key, spec, num_bytes) for key in keys]
             parts |= {(part.key, spec): part for part, _ in made}
@@ -152,13 +166,20 @@ class Client:
         cache, out = self._cache(instance_id), _room_for(instance_id, len(keys))
         with self._deadline() as started_s:
             num_hits = cache.get(keys, out)
-        self._check_reads(instance_id, self._thread.uid, keys[:num_hits], out, started_s)
+        self._check_reads(instance_id, self._thread.uid, keys[:num_hits], range(num_hits), out, started_s)
         return num_hits
 
-    def _check_reads(self, instance_id, uid, keys, out, started_s):
-        for spec, name in enumerate(SPECS[instance_id]):
-            for key, row in zip(keys, out.get(name, ()), strict=False):
-                self._history.check_read(instance_id, uid, key, spec, row.tobytes(), started_s)
+    def _check_reads(self, instance_id, uid, hit, positions, out, started_s):
+        """`out` has the blocks at these positions of a hit."""
+        names = list(SPECS[instance_id])
+        for position, spec in needed_parts(self.world, instance_id, len(hit)):
+            if position in positions and names[spec] in out:
+                content = out[names[spec]][position - positions.start].tobytes()
+                self._history.check_read(instance_id, uid, hit[position], spec, content, started_s)
+
+    def _check_matches(self, instance_id, hit, started_s):
+        for position, spec in needed_parts(self.world, instance_id, len(hit)):
+            self._history.check_match(instance_id, hit[position], spec, self._thread.epoch, started_s)
 
     # The calls per request. What a scheduler gives its ranks is pickled on the way.
 
@@ -167,8 +188,7 @@ class Client:
         cache = self._cache(instance_id)
         with self._deadline() as started_s:
             found = cache.find(keys)
-        for key in keys[: found.num_blocks]:
-            self._history.check_match(instance_id, key, self._thread.epoch, started_s)
+        self._check_matches(instance_id, keys[: found.num_blocks], started_s)
         return Hits(instance_id, keys[: found.num_blocks], started_s, found)
 
     @operation
@@ -178,14 +198,14 @@ class Client:
         with self._deadline():
             num_read = cache.read(_sent(hits.found), out, start)
         uid = hits.found.placed_parts.uid
-        self._check_reads(hits.instance_id, uid, hits.keys[start : start + num_read], out, hits.found_s)
+        self._check_reads(hits.instance_id, uid, hits.keys, range(start, start + num_read), out, hits.found_s)
         return num_read
 
     @operation
-    def begin_put(self, instance_id, keys, timeout_s=2.0):
+    def begin_put(self, instance_id, keys, timeout_s=2.0, ends=None):
         cache = self._cache(instance_id)
         with self._writing(instance_id, keys) as (blocks, granted):
-            plan = cache.begin_put(keys, timeout_s=timeout_s)
+            plan = cache.begin_put(keys, timeout_s=timeout_s, ends=ends)
         return SharedPut(instance_id, keys, plan, blocks, granted)
 
     @operation
@@ -215,8 +235,7 @@ class Client:
         cache = self._cache(instance_id)
         with self._deadline() as started_s:
             num_hits = cache.match(keys)
-        for key in keys[:num_hits]:
-            self._history.check_match(instance_id, key, self._thread.epoch, started_s)
+        self._check_matches(instance_id, keys[:num_hits], started_s)
         return num_hits
 
     @operation

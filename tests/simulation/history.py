@@ -70,6 +70,8 @@ class Removal:
 class History:
     def __init__(self, scheduler):
         self.parts = defaultdict(list)
+        # By instance id, the keys of each put.
+        self.chains = defaultdict(dict)
         self.removals = []
         # (instance id, uid, key) -> when a pin that outlasts the run was acknowledged.
         self.pinned_at_s = {}
@@ -139,25 +141,24 @@ class History:
                 raise ViolationError(3, f"{what} gave {part} after {removal}")
         self.num_verified_reads += 1
 
-    def check_match(self, instance_id, key, epoch, started_s):
+    def check_match(self, instance_id, key, spec, epoch, started_s):
         def is_known(removal):
             return removal.acknowledged_s + (DEPOSED_ANSWERS_S if epoch < removal.epoch else 0) < started_s
 
-        granted = [part for part in self.parts[instance_id, key] if part.granted_s is not None]
+        granted = [part for part in self.parts[instance_id, key] if part.spec == spec and part.granted_s is not None]
         if not granted:
-            raise ViolationError(1, f"{instance_id} {key} matched, but was never written")
+            raise ViolationError(1, f"{instance_id} {key}.{spec} matched, but was never written")
         if all(any(is_known(each) and each.surely_took(part) for each in self.removals) for part in granted):
-            raise ViolationError(3, f"{instance_id} {key} matched in epoch {epoch} after its removal")
+            raise ViolationError(3, f"{instance_id} {key}.{spec} matched in epoch {epoch} after its removal")
 
-    def durable_keys(self, instance_id, num_specs, may_evict):
-        """The keys of which every spec must still be readable."""
-        return [
-            key
+    def durable_parts(self, instance_id, may_evict):
+        """The keys and specs that must still be readable."""
+        return {
+            (key, part.spec)
             for (owner, key), parts in self.parts.items()
-            if owner == instance_id
-            and key not in self.damaged_keys
-            and len({part.spec for part in parts if self._is_durable(part, may_evict)}) == num_specs
-        ]
+            for part in parts
+            if owner == instance_id and key not in self.damaged_keys and self._is_durable(part, may_evict)
+        }
 
     def _is_durable(self, part, may_evict):
         # A deposed leader does not know of its successor's pins.

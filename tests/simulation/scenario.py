@@ -28,6 +28,8 @@ _NUM_CHAINS = 4
 _CHAIN_BLOCKS = 4
 _TINY_BYTES = 4096
 _TINY_INDEX_PARTS = 24
+# A recurrent state, a sliding window, and a model whose layers all have windows.
+_WINDOWS = ({"tp1": 1}, {"tp0": 2}, {"tp0": 2, "tp1": 1})
 _MOVE_MESSAGES = (Copy, Copy, HashOpen, Copied, Copied, m.Commit, m.Committed)
 _STRUCK_MESSAGES = (m.Adopt, m.Scan, m.Entries, m.Change, m.Commit, m.Sync, m.Synced, m.Done, m.Open, m.Close)
 _STRUCK_MESSAGES += (m.StartWrite, m.FinishWrite, m.Remove, m.Trim, m.RemoveInstance, m.Register, m.Pin)
@@ -68,6 +70,8 @@ def run_seed(seed, write_log=None):
         settings["memory_bytes"] = random.choice([settings["memory_bytes"], 2 * _TINY_BYTES])
     if may_evict and random.random() < 0.2:
         settings["max_blocks"] = _TINY_INDEX_PARTS
+    if (windows := Random(f"windows {seed}").choice([*_WINDOWS, *[None] * 3 * len(_WINDOWS)])) is not None:
+        settings["windows"] = {"two": windows}
     if write_log:
         write_log(f"seed {seed}: {settings}")
     with (
@@ -253,9 +257,15 @@ class Scenario:
         self._fresh_keys[instance_id] += itertools.islice(self._unused_keys, 2)
         return self._fresh_keys[instance_id][-2:]
 
+    def _ends(self, instance_id):
+        """They may lie beyond the keys, as those of a chunk do."""
+        if instance_id not in self._world.windows or self._random.random() < 0.4:
+            return None
+        return self._random.sample(range(1, _CHAIN_BLOCKS + 1), self._random.randrange(3))
+
     def _put(self, client, instance_id):
         only_spec = self._random.choice([None, None, *range(len(SPECS[instance_id]))])
-        client.put(instance_id, self._keys_to_write(instance_id), only_spec)
+        client.put(instance_id, self._keys_to_write(instance_id), only_spec, self._ends(instance_id))
 
     def _get(self, client, instance_id):
         client.get(instance_id, self._chain())
@@ -304,7 +314,7 @@ class Scenario:
 
     def _put_by_ranks(self, client, instance_id):
         random = self._random
-        put = client.begin_put(instance_id, self._keys_to_write(instance_id), timeout_s=1.5)
+        put = client.begin_put(instance_id, self._keys_to_write(instance_id), 1.5, self._ends(instance_id))
         if put.plan.num_wanted:
             middle = len(put.keys) // 2
             shares = [(0,), (1,)] if len(SPECS[instance_id]) > 1 else [(None, 0, middle), (None, middle)]

@@ -81,7 +81,11 @@ class Host:
 class World:
     """Pool i runs on host i, and so does manager i if there is such a host. Use it as a context manager."""
 
-    def __init__(self, seed=0, num_hosts=2, inline_bytes=300, write_log=None, first_pool_bytes=None, **settings):
+    def __init__(
+        self, seed=0, num_hosts=2, inline_bytes=300, write_log=None, first_pool_bytes=None, windows=None, **settings
+    ):
+        # By instance id, as a `Cache` takes them.
+        self.windows = windows or {}
         self.scheduler = Scheduler(seed, write_log)
         self.random, self.run_for = self.scheduler.random, self.scheduler.run_for
         self.wires, self.history = Wires(self.scheduler), History(self.scheduler)
