@@ -7,8 +7,16 @@ from kvcluster._core.limits import MAX_SPECS
 from kvcluster._core.records import HAS_PARENT
 from kvcluster._core.types import Int32Array, Int64Array, Records
 from kvcluster._index.copies import settle
-from kvcluster._index.table import Table, add_part, count_held_back, put_in_pool, return_slot, set_previous_key
-from kvcluster._index.tree import Tree, attach, bucket_of, find_or_add
+from kvcluster._index.table import (
+    MAX_SPARE_PARTS,
+    Table,
+    add_part,
+    count_held_back,
+    put_in_pool,
+    return_slot,
+    set_previous_key,
+)
+from kvcluster._index.tree import Tree, attach, bucket_of, find, find_or_add
 
 _LOAD_BATCH = 256
 _PREFETCHED_LEVELS = 3
@@ -65,6 +73,18 @@ def _sort_in_first_part(table: Table, block: int) -> None:
         parts[part].next, parts[newer].next = parts[newer].next, part
 
 
+@subroutine
+def _is_copy(table: Table, instance: int, entry: np.record, pool: int) -> bool:
+    """Whether the entry has a twin, so that one of them would be spare."""
+    part = i64(table.tree.blocks[find(table.tree, instance, entry["key"])].first_part)
+    while part:
+        listed = table.parts[part]
+        if listed.is_serving and (listed.spec, listed.created_us) == (entry["spec"], entry["created_us"]):
+            return bool(listed.pool != pool and table.totals[0].num_spare_parts < MAX_SPARE_PARTS)
+        part = i64(listed.next)
+    return False
+
+
 @kernel
 def load(
     table: Table,
@@ -84,16 +104,16 @@ def load(
     new_blocks, moved = np.empty(len(entries), np.int32), np.empty(len(entries), np.int32)
     num_new = num_moved = block = 0
     for index in range(len(entries)):
-        if table.totals[0].num_parts >= max_parts:
+        entry, instance, previous = entries[index], i64(instances[index]), block
+        is_held_back = entry.generation < first_served
+        if table.totals[0].num_parts >= max_parts and (is_held_back or not _is_copy(table, instance, entry, pool)):
             return index, new_blocks[:num_new], moved[:num_moved]
         if index % _LOAD_BATCH == 0:
             _prefetch_rows(tree, entries, instances, index, wanted)
-        entry, instance, previous = entries[index], i64(instances[index]), block
         queue = i64(queues[instance])
         block = find_or_add(tree, instance, queue, entry.key)
         is_new = tree.blocks[block].num_bytes == 0
         part = add_part(table, block, i64(entry.spec), entry)
-        is_held_back = entry.generation < first_served
         table.parts[part].is_serving, table.parts[part].is_held_back = not is_held_back, is_held_back
         put_in_pool(table, part, pool, i64(entry.slot), np.int64(entry.num_bytes))
         if is_held_back:

@@ -250,3 +250,16 @@ def test_a_second_standby_finds_a_pool_whose_announcement_was_withdrawn():
         world.run_for(1.0)
         world.wait_for(world.are_standbys_warm)
         audit(world)
+
+
+def test_a_new_standby_lists_the_copies_in_an_index_that_is_full():
+    with World(max_blocks=16) as world:
+        put_on(world, "host-0", list(range(10, 23)))
+        put_on(world, "host-0")
+        reader = world.client("host-1")
+        for _ in range(3):
+            assert reader.get("one", KEYS) == 3
+            world.run_for(0.1)
+        assert (world.index.num_parts, world.index.table.totals["num_spare_parts"][0]) == (16, 3)
+        standby_of(world).kill()
+        assert audit(world) == 16
