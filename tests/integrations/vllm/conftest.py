@@ -3,20 +3,12 @@
 import pytest
 
 from tests.harness import LocalCluster
-from tests.integrations.vllm.engines import tiny_config
+from tests.integrations.vllm.engines import write_model_without_weights
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-
-    # Left to itself, vLLM starts another interpreter to inspect the architecture.
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
-    folder = tmp_path_factory.mktemp("model")
-    tiny_config(architectures=["LlamaForCausalLM"], max_position_embeddings=1 << 16).save_pretrained(folder)
-    (folder / "model.bin").write_bytes(b"never loaded")
-    return str(folder)
+    return write_model_without_weights(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

@@ -80,6 +80,18 @@ def write_tiny_model(folder, seed=0, kind="llama", **changes):
     return str(folder)
 
 
+def write_model_without_weights(folder):
+    """For vLLM's scheduler alone."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    # Left to itself, vLLM starts another interpreter to inspect the architecture.
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+    tiny_config(architectures=["LlamaForCausalLM"], max_position_embeddings=1 << 16).save_pretrained(folder)
+    (folder / "model.bin").write_bytes(b"never loaded")
+    return str(folder)
+
+
 def write_tokenizer(folder):
     """Each token is its number, as a word."""
     import tokenizers

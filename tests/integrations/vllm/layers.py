@@ -23,6 +23,8 @@ class Layer(NamedTuple):
     is_chunked: bool = False
     # vLLM does not cache it, and computes a window's tokens again after a hit.
     is_replayed: bool = False
+    # Its spec says that every tensor rank has the same bytes.
+    is_replicated: bool = False
     # A drafter's KV depends on so many of the following tokens.
     num_lookahead_tokens: int = 0
     # For a recurrent layer: its states, the size of its padded page, and whether a kernel can keep a state in passing.
@@ -39,7 +41,7 @@ class Layer(NamedTuple):
         if self.kind == "mamba":
             return self._describe_state(caches_prefixes)
         fields = {"block_size": self.block_size, "num_kv_heads": self.num_heads, "head_size": self.head_size}
-        fields["dtype"] = self.dtype
+        fields |= {"dtype": self.dtype, "max_tp_shards": 1 if self.is_replicated else None}
         if self.kind == "fp8":
             fields |= {"dtype": torch.float8_e4m3fn, "kv_quant_mode": specs.KVQuantMode.FP8_PER_TENSOR}
         if self.kind == "mla":

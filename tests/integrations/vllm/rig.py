@@ -45,16 +45,16 @@ load_general_plugins()
 TWO_LAYERS = (Layer(), Layer())
 
 
-def make_config(model, transfer, num_ranks, num_pages, layout, is_async, block_size=BLOCK_SIZE):
-    """The longest request and a step are a fixed number of blocks."""
-    max_len = 16 * block_size
+def make_config(model, transfer, num_ranks, num_pages, layout, is_async, block_size=BLOCK_SIZE, limits=None):
+    """`limits` are the tokens of the longest request and of a step. By default they are a fixed number of blocks."""
+    max_len, tokens_per_step = limits or (16 * block_size, 7 * block_size // 2)
     config = configs.VllmConfig(
         model_config=configs.ModelConfig(model, dtype="bfloat16", max_model_len=max_len, skip_tokenizer_init=True),
         scheduler_config=configs.SchedulerConfig(
             max_model_len=max_len,
             is_encoder_decoder=False,
             max_num_seqs=4,
-            max_num_batched_tokens=7 * block_size // 2,
+            max_num_batched_tokens=tokens_per_step,
             async_scheduling=False,
         ),
         cache_config=configs.CacheConfig(block_size=block_size, num_gpu_blocks_override=num_pages),
@@ -102,22 +102,21 @@ class Rig:
         connectors = extra.pop("connectors", None)
         caches_prefixes = extra.pop("caches_prefixes", True)
         waits_for_weights = extra.pop("waits_for_weights", True)
+        limits = extra.pop("limits", None)
         transfer = transfer_config(cluster, **extra.pop("settings", {})) | extra
         if connectors is not None:
             transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"} | {
                 "kv_connector_extra_config": {"connectors": connectors(transfer)}
             }
         block_size = max(layer.block_size for layer in layers)
-        config = make_config(model, transfer, num_ranks, num_pages, layout, is_async, block_size)
+        config = make_config(model, transfer, num_ranks, num_pages, layout, is_async, block_size, limits)
         config.cache_config.enable_prefix_caching = caches_prefixes
         config.cache_config.mamba_cache_mode = "align" if caches_prefixes else "none"
         num_lookahead_tokens = config.num_hash_lookahead_tokens = max(layer.num_lookahead_tokens for layer in layers)
         config.parallel_config.enable_fault_tolerance = tolerates_faults
         scheduler_cache_config, cache_configs = plan_caches(config, layers, num_ranks)
-        self.workers, self.tensors = [], [allocate(cache_config, layout) for cache_config in cache_configs]
-        for cache_config, tensors in zip(cache_configs, self.tensors, strict=True):
-            self.workers.append(KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config))
-            self.workers[-1].register_kv_caches(tensors)
+        self.tensors = [allocate(cache_config, layout) for cache_config in cache_configs]
+        self.workers = [self._make_worker(config, each, rank) for rank, each in enumerate(cache_configs)]
         self._layers, self._groups = layers, [layer_specs(group) for group in cache_configs[0].kv_cache_groups]
         self.block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(scheduler_cache_config, config)
         with mock.patch.object(configs.VllmConfig, "num_prefill_lookahead_tokens", num_lookahead_tokens):
@@ -200,6 +199,11 @@ class Rig:
             except MemoryError:
                 if runner == "V1":
                     _end_step(worker, plan)
+
+    def _make_worker(self, config, cache_config, rank):
+        worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
+        worker.register_kv_caches(self.tensors[rank])
+        return worker
 
     def _count(self):
         if stats := self._take_stats():
