@@ -1,6 +1,6 @@
 """A contender to the connector's route: DMA straight from a page-locked arena. docs/vllm.md says why it is no more.
 
-This is its best case. The parts lie one behind another in a new pool, and reach their pages before they are checked.
+This is its best case. Whole blocks lie one behind another in a new pool, and reach their pages before they are checked.
 """
 
 import contextlib
@@ -27,12 +27,13 @@ NUM_BATCHES = 16
 class LockedArena(contextlib.AbstractContextManager):
     def __init__(self, found, pages):
         """Raises `OSError` if the driver does not take the arena."""
-        self._parts, self._units = found.placed_parts, Units(pages.stacks)
+        self._parts, self._pages, self._units = found.placed_parts, pages, Units([pages])
         (pool,) = self._parts.pools.values()
         self._arena, self._device = map_arena(pool.arena_path, pool.arena_token), self._units.memory.device
         self._streams, self._network = Streams(self._device), SocketNetwork()
         is_cuda = self._device.type == "cuda"
-        self._rows = torch.empty((found.num_blocks, self._units.rows_per_page), dtype=torch.int64, pin_memory=is_cuda)
+        shape = found.num_blocks, pages.page_bytes // self._units.unit_bytes
+        self._rows = torch.empty(shape, dtype=torch.int64, pin_memory=is_cuda)
         self._arena.prefault()
         started_s = time.perf_counter()
         self._call("cudaHostRegister", self._arena.memory_bytes, 0)
@@ -43,7 +44,7 @@ class LockedArena(contextlib.AbstractContextManager):
 
     def load(self, numbers):
         """Each batch is hashed where it lies, once its DMA has ended and while the next ones run."""
-        self._units.list_rows(numbers, self._rows.numpy())
+        self._units.list_rows(self._pages, numbers, self._rows.numpy())
         fence, launched = make_fence(self._device), []
         for indices in np.array_split(np.arange(len(numbers)), min(NUM_BATCHES, len(numbers))):
             parts, rows = self._parts.rows[indices], self._rows[indices[0] : indices[-1] + 1].view(-1)

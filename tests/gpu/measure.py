@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from tests.gpu.locked_arena import LockedArena
-from tests.gpu.rig import SHAPES, Model, Rank, random_layers
+from tests.gpu.rig import HEAD_BYTES, SHAPES, Model, Rank, random_layers
 from tests.harness import LocalCluster
 
 TARGET = 0.5
@@ -27,7 +27,8 @@ class Bench:
     """One model's shape. Each load brings the pages `sources` to the pages `targets`."""
 
     def __init__(self, device, shape, job_bytes):
-        num_layers, page_bytes = SHAPES[shape]
+        num_layers, self._num_heads = SHAPES[shape]
+        page_bytes = self._num_heads * HEAD_BYTES
         self._device, self._num_blocks = device, max(1, job_bytes // (num_layers * page_bytes))
         self._layers = random_layers(device, num_layers, 2 * self._num_blocks, page_bytes)
         self._sources, self._targets = np.random.default_rng(0).permutation(2 * self._num_blocks).reshape(2, -1)
@@ -36,7 +37,8 @@ class Bench:
 
     def time_route(self, model, num_rounds):
         on_device = torch.empty_like(self._pinned, device=self._device)
-        with self._rank(num_jobs=3) as rank:
+        by_spec = self._pinned.view(self._num_heads, self._num_blocks, -1)
+        with self._rank(self._num_heads, num_jobs=3) as rank:
 
             def move(is_busy=False, **jobs):
                 rank.begin(**jobs)
@@ -48,7 +50,7 @@ class Bench:
                 loads = [(chain, self._targets)]
                 self._time(PINNED, lambda: on_device.copy_(self._pinned, non_blocking=True), waits=True)
                 self._time("Save", lambda: move(saves=[(chain, self._sources)]))
-                self._time("Verified copy alone", rank.prepare_copy(chain, self._pinned.view(self._num_blocks, -1)))
+                self._time("Verified copy alone", rank.prepare_copy(chain, by_spec))
                 self._time_load(LOAD, lambda: move(loads=loads))
                 self._time_load(BUSY_LOAD, lambda: move(True, loads=loads))
                 self._time(MODEL, model.launch, waits=True)
@@ -59,11 +61,11 @@ class Bench:
 
     def time_locked_arena(self, num_rounds):
         """Returns the cells of its table."""
-        with self._rank(num_jobs=2) as rank:
+        with self._rank(num_heads=1, num_jobs=2) as rank:
             rank.begin(saves=[(0, self._sources)])
             assert rank.finish() == self._num_blocks, "a job has failed"
             try:
-                arena = LockedArena(rank.find(0, self._num_blocks), rank.pages)
+                arena = LockedArena(rank.find(0, self._num_blocks), *rank.specs)
             except OSError as error:
                 return {LOCKED: str(error)}
             with arena:
@@ -81,11 +83,12 @@ class Bench:
         }
 
     @contextlib.contextmanager
-    def _rank(self, num_jobs):
+    def _rank(self, num_heads, num_jobs):
         with LocalCluster(memory_bytes=num_jobs * self._num_bytes) as cluster:
             os.environ["KVCLUSTER_SECRET"] = cluster.run.secret
             # That is the default, unless the jobs are small.
-            with Rank(cluster, self._layers, staging_bytes=min(640 << 20, 10 * self._num_bytes)) as rank:
+            staging_bytes = min(640 << 20, 10 * self._num_bytes)
+            with Rank(cluster, self._layers, num_heads, staging_bytes=staging_bytes) as rank:
                 yield rank
 
     def _time(self, name, work, waits=False):

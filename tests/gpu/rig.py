@@ -14,8 +14,10 @@ from kvcluster.integrations._vllm.pages import Pages
 from kvcluster.integrations._vllm.settings import Settings
 from tests.integrations.vllm.fakes import make_config
 
-# One rank's layers, and the bytes of a layer's page of 16 tokens.
-SHAPES = {"Qwen3-8B": (36, 64 << 10), "Llama-70B, one of 8 ranks": (80, 8 << 10)}
+# One rank's layers and KV heads. A page has 16 tokens, and a head's keys and values take 512 bytes for each.
+SHAPES = {"Qwen3-8B": (36, 8), "Llama-70B, one of 8 ranks": (80, 1)}
+TOKENS_PER_PAGE = 16
+HEAD_BYTES = TOKENS_PER_PAGE * 512
 _numbers = itertools.count()
 
 
@@ -31,12 +33,22 @@ def pages_of(layers):
     return Pages(by_name, {name: layer[0].nbytes for name, layer in by_name.items()})
 
 
+def split_heads(layers, num_heads):
+    """A spec for each head, as the connector has. Pages hold token after token, which scatters a head most."""
+    if num_heads == 1:
+        return [pages_of(layers)]
+    by_head = [layer.view(len(layer), TOKENS_PER_PAGE, num_heads, -1) for layer in layers]
+    return [pages_of([layer[:, :, head] for layer in by_head]) for head in range(num_heads)]
+
+
 class Rank(contextlib.AbstractContextManager):
-    def __init__(self, cluster, layers, **settings):
-        self.pages = pages_of(layers)
+    def __init__(self, cluster, layers, num_heads=1, **settings):
+        self.specs = split_heads(layers, num_heads)
+        shards = {Shard(0, num_heads, head): pages for head, pages in enumerate(self.specs)}
         settings = Settings(address=cluster.addresses[0], transfer_timeout_s=60, **settings)
-        self._mover = Mover(settings, {Shard(0): self.pages}, {"test": secrets.token_hex(8)}, is_staged=True)
+        self._mover = Mover(settings, shards, {"test": secrets.token_hex(8)}, is_staged=True)
         identity = identify(make_config(), "default", 4, [1], {(0, 0): self._mover.rank})
+        self.names = list(identity.specs)
         self._mover.begin_step(Step([], [], identity, True, 0))
         self._scheduler, self._plans = identity.open(cluster.stub, moves_blocks=False), {}
 
@@ -58,11 +70,12 @@ class Rank(contextlib.AbstractContextManager):
         return self._scheduler.find(_keys(chain, num_blocks))
 
     def prepare_copy(self, chain, out):
-        """A call that does only a load's copy from the pool, into a row of `out` per block."""
-        found, cache = self.find(chain, len(out)), self._mover._cache
+        """A call that does only a load's copy from the pool, into `out`, which has a row per spec and block."""
+        found, cache = self.find(chain, out.shape[1]), self._mover._cache
+        buffers = dict(zip(self.names, out, strict=True))
 
         def copy():
-            assert cache.read(found, out, max_threads=_READ_THREADS) == len(out)
+            assert cache.read(found, buffers, max_threads=_READ_THREADS) == out.shape[1]
 
         return copy
 
@@ -84,7 +97,7 @@ def _keys(chain, num_blocks):
 
 def _job(chain_and_pages):
     chain, pages = chain_and_pages
-    return Job(next(_numbers), "", _keys(chain, len(pages)), 0, [np.array(pages)[:, None]])
+    return Job(next(_numbers), "", _keys(chain, len(pages)), 0, [np.array(pages)[:, None]], may_end_early=True)
 
 
 class Model:

@@ -15,7 +15,7 @@ from kvcluster.integrations._vllm.routes.ring import Ring  # noqa: E402
 from kvcluster.integrations._vllm.routes.staged import Staged  # noqa: E402
 from kvcluster.integrations._vllm.routes.streams import make_fence  # noqa: E402
 from tests.gpu.deferred import DeferredDevice, Launch  # noqa: E402
-from tests.gpu.rig import SHAPES, pages_of  # noqa: E402
+from tests.gpu.rig import HEAD_BYTES, SHAPES, pages_of, split_heads  # noqa: E402
 
 CPU = torch.device("cpu")
 MIB = 1 << 20
@@ -35,7 +35,7 @@ class Scenario:
         # One allocation with gaps, so that a broken route can write only to the test's own memory.
         self._expected = rng.integers(0, 256, (4, NUM_PAGES, 320), np.uint8)
         self._memory = torch.from_numpy(self._expected.copy())
-        self._specs = [np.s_[:3, :, :256], np.s_[:2, :, 256:288]]
+        self._specs = [np.s_[:3, :, :256], np.s_[:2, :, 256 : 256 + int(rng.choice([32, 12]))]]
         self._pages = [pages_of(list(self._memory[spec])) for spec in self._specs]
 
     def run(self):
@@ -105,7 +105,7 @@ def assert_caught(make_scenario):
         ("Staged.fill", "Streams.copy"),
         ("Staged.read", "Streams.copy"),
         ("Staged.fill", "Ring.take"),
-        ("Staged.read", "Staged._arrived"),
+        ("Staged.read", "_arrived"),
         ("Staged.wait",),
     ],
     ids=["load for the pass", "save for the pass", "before reusing the ring", "for a saved batch", "at a job's end"],
@@ -134,17 +134,17 @@ class RealJob:
     """A job in a model's shape, for a ring of the default size. Each layer has an allocation of its own."""
 
     def __init__(self, monkeypatch, shape, job_bytes, ring_bytes=256 * MIB):
-        num_layers, layer_bytes = SHAPES[shape]
+        num_layers, num_heads = SHAPES[shape]
         self.device, self.route = DeferredDevice(monkeypatch), Staged(CPU, ring_bytes)
-        num_blocks = job_bytes // (num_layers * layer_bytes)
-        layers = [
-            torch.frombuffer(mmap.mmap(-1, num_blocks * layer_bytes), dtype=torch.uint8) for _ in range(num_layers)
-        ]
-        pages = pages_of([layer.view(num_blocks, -1) for layer in layers])
-        assert len(pages.stacks) == num_layers
+        self.block_bytes = num_layers * num_heads * HEAD_BYTES
+        num_blocks = job_bytes // self.block_bytes
+        allocations = [mmap.mmap(-1, num_blocks * num_heads * HEAD_BYTES) for _ in range(num_layers)]
+        layers = [torch.frombuffer(each, dtype=torch.uint8).view(num_blocks, -1) for each in allocations]
+        specs = split_heads(layers, num_heads)
+        assert [len(pages.stacks) for pages in specs] == [num_layers] * num_heads
         table = np.random.default_rng(0).permutation(num_blocks)[:, None]
-        step = self.route.batch_bytes(job_bytes) // pages.page_bytes
-        self.batches = [[(pages, table[first : first + step])] for first in range(0, num_blocks, step)]
+        step = self.route.batch_bytes(job_bytes) // self.block_bytes
+        self.batches = [[(pages, table[at : at + step]) for pages in specs] for at in range(0, num_blocks, step)]
         self.fence = make_fence(CPU)
 
     def load(self, on_get=lambda: None):
@@ -160,7 +160,7 @@ class RealJob:
 def test_a_batch_takes_a_dma_and_a_kernel_for_each_piece_and_an_upload_for_each_stream(monkeypatch, shape):
     job = RealJob(monkeypatch, shape, 1024 * MIB)
     batch = job.batches[0]
-    assert 60 * MIB < batch[0][0].page_bytes * len(batch[0][1]) <= 64 * MIB
+    assert 60 * MIB < job.block_bytes * len(batch[0][1]) <= 64 * MIB
     job.route.fill(batch, job.fence, lambda buffers: len(buffers[0]))
     assert job.waiting_launches() == [["copy_", *["copy_", "index_copy_"] * 4]] * 2
     job.device.launches.clear()

@@ -285,9 +285,9 @@ def test_a_job_waits_behind_one_that_moves_at_full_speed_however_long_that_takes
 def test_blocks_that_the_leader_does_not_want_stay_on_the_device(cluster):
     with Worker(cluster, next(names), make_layers(), True) as worker:
         assert worker.save([1, 2], start=0) == worker.save([5, 6], start=4) == (2, 0)
-        with mock.patch.object(Staged, "_stage", autospec=True, side_effect=Staged._stage) as stage:
+        with mock.patch.object(Staged, "_begin", autospec=True, side_effect=Staged._begin) as begin:
             assert worker.save([1, 2, 3, 4, 5, 6, 7]) == (3, 0)
-        assert [call.args[1][0][1].ravel().tolist() for call in stage.call_args_list] == [[3, 4], [7]]
+        assert [call.args[1][0][1].ravel().tolist() for call in begin.call_args_list] == [[3, 4], [7]]
 
 
 def test_a_load_with_no_keys_fails_its_request(cluster):
