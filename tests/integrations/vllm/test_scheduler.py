@@ -23,6 +23,7 @@ from vllm.v1.request import RequestStatus  # noqa: E402
 
 from kvcluster.integrations._vllm.hooks.weight_changes import HARMLESS_CALLS  # noqa: E402
 from kvcluster.integrations._vllm.mover import Mover  # noqa: E402
+from tests.integrations.vllm import rig as rig_module  # noqa: E402
 from tests.integrations.vllm.layers import Layer  # noqa: E402
 from tests.integrations.vllm.peer import PeerHello  # noqa: E402
 from tests.integrations.vllm.rig import leader_calls, remove_block  # noqa: E402
@@ -178,6 +179,34 @@ def test_a_block_that_goes_between_look_up_and_load_is_computed_and_saved_again(
     assert (counts["computed_tokens"], counts["failed_load_tokens"]) == (101 - num_kept, 96 - num_kept)
     assert (counts["lookups"], counts["saved_tokens"]) == (1, 16)
     assert rig.run(tokens)["loaded_tokens"] == 96
+
+
+@pytest.mark.parametrize(("cache", "num_kept"), [("gqa", 80), ("hybrid", 0)])
+def test_loads_that_end_between_steps_are_reported_by_a_poll(start, cluster, monkeypatch, cache, num_kept):
+    """The calls are those of vLLM 0.36's `ActiveKVConnector.poll`, which adds its results to the last step's."""
+    rig, tokens, polled = start(layers=CACHES[cache], num_ranks=2), prompt(0, 100), []
+    drive, load, is_between_steps = rig_module._drive, Mover._load, threading.Event()
+
+    def drive_and_poll(worker, plan):
+        is_between_steps.clear()
+        output = drive(worker, plan)
+        is_between_steps.set()
+        wait_until(lambda: not worker._mover._num_open)
+        assert worker.supports_transfer_polling and not output.finished_recving
+        if (results := worker.get_transfer_results(set())).finished_recving:
+            polled.append(results)
+            output.finished_recving, output.failed_recving = results.finished_recving, results.failed_recving
+            output.invalid_block_ids = worker.get_block_ids_with_load_errors()
+            earlier, report = output.kv_connector_worker_meta, worker.build_connector_worker_meta()
+            output.kv_connector_worker_meta = earlier.aggregate(report) if earlier else report
+        return output
+
+    monkeypatch.setattr(rig_module, "_drive", drive_and_poll)
+    monkeypatch.setattr(Mover, "_load", lambda *arguments: is_between_steps.wait() and load(*arguments))
+    assert rig.run(tokens)["saved_tokens"] == 96
+    assert rig.run(tokens)["loaded_tokens"] == 96 and len(polled) == 2
+    rig.before_load = lambda: remove_block(cluster, rig, tokens, 5)
+    assert rig.run(tokens)["failed_load_tokens"] == 96 - num_kept and len(polled) == 4
 
 
 def test_a_request_that_needs_every_token_loads_nothing(start):
