@@ -66,6 +66,7 @@ class Event(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, repr_omit
     keys: Int64Array | None = None
     block_keys: Int64Array | None = None
     dropped_keys: Int64Array | None = None
+    declined_keys: Int64Array | None = None
     ends: list[int] | None = None
 
     def to_json(self) -> str:

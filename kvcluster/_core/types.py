@@ -53,12 +53,28 @@ class ModelDeployment(BaseModel):
     use_eagle_pop: bool = False
 
 
-class PutResult(NamedTuple):
-    """How many blocks were written, were already there or being written, and could not be written."""
-
+class _PutCounts(NamedTuple):
     num_stored: int
     num_skipped: int
     num_failed: int
+
+
+class PutResult(_PutCounts):
+    """How many blocks were written, were already there or being written, and could not be written.
+
+    `num_declined` counts those that the cache chose not to take. It is no item of the tuple, which unpacks into three.
+    """
+
+    num_declined = 0
+
+    def __new__(cls, num_stored: int, num_skipped: int, num_failed: int, num_declined: int = 0) -> "PutResult":
+        result = super().__new__(cls, num_stored, num_skipped, num_failed)
+        if num_declined:
+            result.num_declined = num_declined
+        return result
+
+    def __repr__(self) -> str:
+        return super().__repr__()[:-1] + (f", num_declined={self.num_declined})" if self.num_declined else ")")
 
 
 class LocationSpec(NamedTuple):

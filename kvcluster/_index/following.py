@@ -5,6 +5,7 @@ import numpy as np
 from kvcluster._core.kernels import i64, kernel, reserve
 from kvcluster._core.records import CHANGE
 from kvcluster._core.types import Int32Array, Records
+from kvcluster._index.eviction.declines import replay_decline
 from kvcluster._index.eviction.forecast import advance
 from kvcluster._index.eviction.state import JOURNAL_ENTRIES, STATE, USE, PolicyArrays
 from kvcluster._index.eviction.uses import look_up, write
@@ -57,6 +58,10 @@ def replay(policy: PolicyArrays, uses: Records, start: int, chain: Int32Array, m
         if max_blocks <= 0:
             return index
         use, first = uses[index], len(chain)
+        if use.num_uses and use.num_blocks:
+            replay_decline(policy, use)
+            advance(policy.states)
+            use.num_blocks, max_blocks = 0, max_blocks - _BLOCKS_PER_WRITE
         block = find(policy.tree, i64(use.instance), use.key)
         while blocks[block].num_bytes and first > max(0, len(chain) - use.num_blocks):
             first -= 1

@@ -60,11 +60,13 @@ class Slice(NamedTuple):
     stop: int
     # How many blocks there was no room for. The write ends with those.
     num_unplaced: int
+    # How many of the write's last blocks the policy has declined.
+    num_declined: int
     room_bytes: int
     last_key: int | None
 
 
-NO_SLICE = Slice(np.empty(0, ROW), np.empty(0, ENTRY), 0, 0, -1, None)
+NO_SLICE = Slice(np.empty(0, ROW), np.empty(0, ENTRY), 0, 0, 0, -1, None)
 
 
 class Index:
@@ -139,8 +141,8 @@ class Index:
         self, instance: ListedInstance, request: WriteRequest, wall_s: float, earlier: Slice = NO_SLICE
     ) -> Slice:
         """List and place the parts of one slice of a write, evicting as needed. They are held until `serve`."""
-        _, _, start, _, room_bytes, last_key = earlier
-        rows, entries, stop, num_unplaced, room_bytes, self.next_generation = self._allocate(
+        _, _, start, _, _, room_bytes, last_key = earlier
+        rows, entries, stop, num_unplaced, num_declined, room_bytes, self.next_generation = self._allocate(
             instance.number,
             instance.uid,
             instance.group.queue,
@@ -155,7 +157,8 @@ class Index:
             last_key or 0,
         )
         self.report_departures()
-        return Slice(rows, entries, stop, num_unplaced, room_bytes, int(rows["key"][-1]) if len(rows) else last_key)
+        last_key = int(rows["key"][-1]) if len(rows) else last_key
+        return Slice(rows, entries, stop, num_unplaced, num_declined, room_bytes, last_key)
 
     def room_for(self, queue: int, avoided: BoolArray, held_bytes: int = 0) -> int:
         """The most bytes that a write's blocks could have, by evicting. So much of them is held already."""

@@ -15,7 +15,16 @@ LATENCY_BOUNDS_S = (
 # Multiples of the cluster's capacity at which the live curve is reported.
 CURVE_SCALES = ("0.125", "0.25", "0.5", "1", "2", "4", "8", "16", "+Inf")
 # The causes that the publisher finds in the events. Clients report the other two.
-HISTORY_CAUSES = ("never_stored", "evicted", "removed", "save_dropped", "other", "partial_block", "no_window")
+HISTORY_CAUSES = (
+    "never_stored",
+    "evicted",
+    "removed",
+    "save_dropped",
+    "other",
+    "partial_block",
+    "no_window",
+    "declined",
+)
 SINK_OUTCOMES = ("delivered", "skipped", "refused", "failed", "dropped")
 
 _Kind = Literal["counter", "gauge", "histogram"]
@@ -100,7 +109,7 @@ CLIENT_BLOCKS = _define(
     "client_blocks_total",
     "Blocks that get and put handled.",
     INSTANCE,
-    outcome=("loaded", "failed_load", "stored", "skipped", "save_dropped"),
+    outcome=("loaded", "failed_load", "stored", "skipped", "declined", "save_dropped"),
 )
 CLIENT_FALLBACKS = _define("counter", "client_fallbacks_total", "Faults that a Cache hid from its engine.", INSTANCE)
 CLIENT_TIMEOUTS = _define("counter", "client_timeouts_total", "Look-ups that got no answer from a leader.", INSTANCE)

@@ -27,8 +27,13 @@ class LruCurve:
     def ceiling(self) -> float:
         return self.hit_rate(len(self.hit_tokens))
 
+    @property
+    def max_blocks(self) -> int:
+        """A capacity that holds every block."""
+        return len(self.hit_tokens) - 1
+
     def hit_rate(self, capacity_blocks: int) -> float:
-        return int(self.hit_tokens[min(capacity_blocks, len(self.hit_tokens) - 1)]) / self.num_tokens
+        return int(self.hit_tokens[min(capacity_blocks, self.max_blocks)]) / self.num_tokens
 
     def capacity_for(self, percent: int) -> int:
         """The least capacity that reaches this percentage of the ceiling."""

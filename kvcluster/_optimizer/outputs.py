@@ -9,6 +9,7 @@ import numpy as np
 from kvcluster._core.settings.sizes import format_size
 from kvcluster._optimizer.lru_curve import LruCurve
 from kvcluster._optimizer.plan import Point, Report
+from kvcluster._optimizer.simulated_curve import SimulatedCurve
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _NUM_CURVE_POINTS = 400
@@ -24,9 +25,10 @@ def as_text(report: Report) -> str:
     targets = [["OF CEILING", *capacity_header, "LRU"]]
     targets += [[f"{t.percent_of_ceiling}%", *_capacity_cells(t), f"{t.hit_rate:.4f}"] for t in report.targets]
     block = f"{report.block_size} tokens" + (f", {format_size(report.block_bytes)}" if report.block_bytes else "")
+    ends = f"Ends     up to {format_size(report.end_bytes)} each, for windows and state\n" if report.end_bytes else ""
     summary = (
         f"Trace    {report.format}, {report.requests:,} requests, {report.input_tokens:,} tokens\n"
-        f"Blocks   {report.distinct_blocks:,} distinct, each {block}\n"
+        f"Blocks   {report.distinct_blocks:,} distinct, each {block}\n{ends}"
         f"Ceiling  {report.ceiling:.4f}, the token hit rate with unlimited capacity"
     )
     return "\n\n".join((summary, _table(rates), _table(targets)))
@@ -50,7 +52,7 @@ def as_csv(report: Report) -> str:
     return text.getvalue()
 
 
-def write_plot(report: Report, curve: LruCurve, path: Path) -> None:
+def write_plot(report: Report, curve: LruCurve | SimulatedCurve, path: Path) -> None:
     # A bare Figure needs no display, whatever backend the user has configured.
     from matplotlib.figure import Figure
 

@@ -14,7 +14,9 @@ from kvcluster._core.settings.sizes import format_size
 from kvcluster._index.eviction.policy import Policy
 from kvcluster._optimizer.belady import belady_hit_rate
 from kvcluster._optimizer.lru_curve import LruCurve, lru_curve
+from kvcluster._optimizer.model.footprint import TOKENS, Footprint
 from kvcluster._optimizer.simulate import simulated_hit_rate
+from kvcluster._optimizer.simulated_curve import SimulatedCurve
 from kvcluster._optimizer.traces import Request, TraceNotes, read_trace
 from kvcluster._optimizer.workload import Workload, pack
 
@@ -33,7 +35,7 @@ class Question:
     capacities_bytes: Sequence[int] = ()
     # How many capacities to choose if none is given.
     num_points: int = 8
-    bytes_per_token: int | None = None
+    footprint: Footprint | None = None
     block_size: int | None = None
     instance_id: str | None = None
 
@@ -57,6 +59,8 @@ class Report(BaseModel):
     instances: int
     block_size: int
     block_bytes: int | None
+    # The most that windows and recurrent state add where a prefix can be resumed.
+    end_bytes: int
     distinct_blocks: int
     # The hit rate with unlimited capacity.
     ceiling: float
@@ -71,15 +75,19 @@ class Report(BaseModel):
 
 def make_plan(
     question: Question, notes: TraceNotes, show_progress: Callable[[str, float | None], None]
-) -> tuple[Report, LruCurve]:
+) -> tuple[Report, LruCurve | SimulatedCurve]:
     """Raises `ValueError` for a bad question or trace."""
     _check(question)
     workload = pack(_requests(question, notes, show_progress))
-    curve = lru_curve(workload)
-    block_bytes = question.bytes_per_token and question.bytes_per_token * workload.block_size
+    footprint, one_pass = question.footprint or TOKENS, lru_curve(workload)
+    layout = footprint.layout(workload.block_size)
+    block_bytes = question.footprint and layout.block_bytes
     for size in question.capacities_bytes:
         if block_bytes and 0 < size < block_bytes:
             raise ValueError(f"a capacity of {format_size(size)} is less than one block, of {format_size(block_bytes)}")
+
+    show_progress("Finding the ceiling", None)
+    curve = SimulatedCurve(workload, footprint) if footprint.has_ends else one_pass
 
     def point(policy: str, capacity_blocks: int, hit_rate: float) -> Point:
         capacity_bytes = block_bytes and capacity_blocks * block_bytes
@@ -91,7 +99,8 @@ def make_plan(
     points: list[Point] = []
     for policy, capacity in wanted:
         show_progress(f"Simulating {policy} at {capacity:,} blocks", len(points) / len(wanted))
-        points.append(point(policy, capacity, _hit_rate(workload, curve, policy, capacity)))
+        points.append(point(policy, capacity, _hit_rate(workload, footprint, curve, policy, capacity)))
+    show_progress("Finding the targets", None)
     needed = {percent: curve.capacity_for(percent) for percent in _TARGET_PERCENTS}
     report = Report(
         format=notes.format,
@@ -100,6 +109,7 @@ def make_plan(
         instances=len(workload.instance_ids),
         block_size=workload.block_size,
         block_bytes=block_bytes,
+        end_bytes=layout.end_bytes,
         distinct_blocks=workload.num_ids,
         ceiling=curve.ceiling,
         hit_rate=points[0].hit_rate if len(points) == 1 else None,
@@ -110,7 +120,7 @@ def make_plan(
         ],
         unknown_lengths=notes.num_unknown_lengths,
         dropped_events=notes.num_dropped_events,
-        warnings=[*notes.warnings, *_biases(workload, curve, notes)],
+        warnings=[*notes.warnings, *_biases(workload, one_pass, notes)],
     )
     return report, curve
 
@@ -119,9 +129,9 @@ def _check(question: Question) -> None:
     for policy in question.policies:
         if policy not in POLICIES:
             raise ValueError(f"unknown policy {policy!r:.40}; choose from {', '.join(POLICIES)}")
-    if question.capacities_bytes and not question.bytes_per_token:
+    if question.capacities_bytes and not question.footprint:
         raise ValueError("a capacity in bytes needs a model's config.json or the bytes per token")
-    if question.bytes_per_token is not None and question.bytes_per_token < 1:
+    if question.footprint and not question.footprint.has_ends and question.footprint.bytes_per_token < 1:
         raise ValueError("the bytes per token must be at least 1")
 
 
@@ -149,13 +159,19 @@ def _spread(largest: int, num_points: int) -> set[int]:
     return set((np.ceil(spaced / steps) * steps).astype(np.int64).tolist())
 
 
-def _hit_rate(workload: Workload, curve: LruCurve, policy: str, capacity_blocks: int) -> float:
+def _hit_rate(
+    workload: Workload, footprint: Footprint, curve: LruCurve | SimulatedCurve, policy: str, capacity_blocks: int
+) -> float:
     # Nothing is ever evicted from a cache that holds every block.
-    if (policy == "lru" and curve.is_exact) or capacity_blocks >= len(curve.hit_tokens) - 1:
+    if (policy == "lru" and curve.is_exact) or capacity_blocks >= curve.max_blocks:
         return curve.hit_rate(capacity_blocks)
-    if policy == "belady":
+    if policy != "belady":
+        make_policy = functools.partial(Policy, cast(PolicyName, policy))
+        return simulated_hit_rate(workload, make_policy, capacity_blocks, footprint)
+    if not footprint.has_ends:
         return belady_hit_rate(workload, capacity_blocks)
-    return simulated_hit_rate(workload, functools.partial(Policy, cast(PolicyName, policy)), capacity_blocks)
+    # It is still a bound if windows and state take no room.
+    return min(curve.ceiling, belady_hit_rate(workload, capacity_blocks if footprint.bytes_per_token else 1 << 62))
 
 
 def _biases(workload: Workload, curve: LruCurve, notes: TraceNotes) -> Iterator[str]:

@@ -148,6 +148,8 @@ class Located(Message, kw_only=True):
     # These two are as in `Count`.
     count: int = 0
     num_unrestorable: int = 0
+    # For a put: how many of its last blocks the policy has declined.
+    num_declined: int = 0
     rows: Blob = NO_BYTES
     pools_version: int
     pools: list[PoolAddress] | None

@@ -36,7 +36,9 @@ class WriteStarted(Record):
     spec_groups: list[str]
     # A bool for each key.
     is_written: bytes
+    # The declined blocks are the last, and the unplaced ones come before them.
     num_unplaced: int
+    num_declined: int = 0
     # As in `StartPut`. None unless it is a put to an instance with windows.
     ends: bytes | None = None
 

@@ -88,6 +88,7 @@ def _write_started(record: t.WriteStarted) -> dict[str, Any]:
         "write_timeout_seconds": max(0.0, min(record.timeout_s, 1e9)),
         "keys": keys_in(record.keys),
         "dropped_keys": unplaced_keys(record),
+        "declined_keys": declined_keys(record) if record.num_declined else None,
         "ends": None if record.ends is None else ends_of(record).tolist(),
     }
 
@@ -109,7 +110,12 @@ def ends_of(record: t.WriteStarted) -> Int64Array:
 
 def unplaced_keys(record: t.WriteStarted) -> Int64Array:
     # A write that lacks room gets its leading blocks.
-    return keys_in(record.keys[len(record.keys) - 8 * record.num_unplaced :])
+    stop = len(record.keys) - 8 * record.num_declined
+    return keys_in(record.keys[stop - 8 * record.num_unplaced : stop])
+
+
+def declined_keys(record: t.WriteStarted) -> Int64Array:
+    return keys_in(record.keys[len(record.keys) - 8 * record.num_declined :])
 
 
 def unwritten_keys(record: t.WriteEnded) -> Int64Array:

@@ -8,14 +8,16 @@ from kvcluster._core.types import Int64Array, QueryType, Records
 from kvcluster._metrics.definitions import HISTORY_CAUSES, MISS_TOKENS
 from kvcluster._protocol import telemetry as t
 from kvcluster._protocol.query_rows import QUERY_ROW
-from kvcluster._publisher.convert import ends_of, keys_in, unplaced_keys, unwritten_keys
+from kvcluster._publisher.convert import declined_keys, ends_of, keys_in, unplaced_keys, unwritten_keys
 from kvcluster._publisher.live_curve import mix_key, salt_of
 from kvcluster._publisher.metrics.totals import Totals
 from kvcluster._publisher.published import RecordSink
 
 # A key that was written, and misses though nothing was seen to take it, has the cause "other". So has an end of a
 # prefix with windows. The blocks before it are marked `_NO_END`, and take the cause of the next end.
-_NEVER_STORED, _EVICTED, _REMOVED, _SAVE_DROPPED, _WRITTEN, _PARTIAL_BLOCK, _NO_END = range(len(HISTORY_CAUSES))
+_NEVER_STORED, _EVICTED, _REMOVED, _SAVE_DROPPED, _WRITTEN, _PARTIAL_BLOCK, _NO_END, _DECLINED = range(
+    len(HISTORY_CAUSES)
+)
 _CAUSE_BITS = 3
 _PREFIX_MATCH = int(QueryType.QT_PREFIX_MATCH)
 
@@ -37,11 +39,10 @@ class MissCauses(RecordSink):
             for name, tokens in zip(names, self._explain(names, record.rows, record.keys, record.extras), strict=True):
                 self._tokens[name] = self._tokens[name] + tokens if name in self._tokens else tokens
         elif type(record) is t.WriteStarted:
-            keys, ends = keys_in(record.keys), ends_of(record)
-            if record.ends is not None:
-                self._mark(record.source, keys, _NO_END)
-                keys = keys_in(keys[ends[(ends > 0) & (ends <= len(keys))] - 1].tobytes())
-            self._mark(record.source, keys, _WRITTEN)
+            # A chunk that is declined says nothing of the keys before it, which may have been declined too.
+            if not record.num_declined or 1 in record.is_written:
+                self._mark_written(record)
+            self._mark(record.source, declined_keys(record), _DECLINED)
             self._mark(record.source, unplaced_keys(record), _SAVE_DROPPED)
         elif type(record) is t.WriteEnded:
             self._mark(record.source, unwritten_keys(record), _SAVE_DROPPED)
@@ -65,6 +66,13 @@ class MissCauses(RecordSink):
             for cause, num_tokens in zip(HISTORY_CAUSES, tokens.tolist(), strict=True)
             if num_tokens
         )
+
+    def _mark_written(self, record: t.WriteStarted) -> None:
+        keys, ends = keys_in(record.keys), ends_of(record)
+        if record.ends is not None:
+            self._mark(record.source, keys, _NO_END)
+            keys = keys_in(keys[ends[(ends > 0) & (ends <= len(keys))] - 1].tobytes())
+        self._mark(record.source, keys, _WRITTEN)
 
     def _mark(self, source: t.Source, keys: Int64Array, cause: int) -> None:
         if len(keys):
@@ -149,7 +157,7 @@ def _count(
         # A block that is there, but behind a miss, is lost for that miss's cause.
         num_blocks[first_cause if is_prefix_match and cause == _WRITTEN else cause] += 1
     # Other queries do not say which keys hit. Those that were written are the likeliest, and then the unknown ones.
-    for cause in (_WRITTEN, _NEVER_STORED, _SAVE_DROPPED, _EVICTED, _REMOVED, _NO_END):
+    for cause in (_WRITTEN, _NEVER_STORED, _SAVE_DROPPED, _DECLINED, _EVICTED, _REMOVED, _NO_END):
         num_taken = min(num_hits, num_blocks[cause])
         num_hits -= num_taken
         tokens[cause] += (num_blocks[cause] - num_taken) * block_size

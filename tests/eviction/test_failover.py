@@ -1,6 +1,7 @@
 """The hit rate after a failover, against that of a leader that stays. It runs on the simulated world."""
 
 import numpy as np
+import pytest
 
 from tests.eviction.workloads import loop
 from tests.simulation.client import SPECS
@@ -32,7 +33,7 @@ def kill_both(world):
     world.start_missing()
 
 
-def hit_rate_after(fault, before, after, num_blocks, policy):
+def hit_rate_after(fault, before, after, num_blocks, policy, may_decline):
     with World(num_hosts=1, memory_bytes=num_blocks * _BLOCK_BYTES, policy=policy, inline_bytes=1 << 20) as world:
         client = world.client()
         client.open_cache("one")
@@ -42,7 +43,7 @@ def hit_rate_after(fault, before, after, num_blocks, policy):
             num_hits = 0
             for chain in chains:
                 num_hits += cache.match(chain)
-                cache.put(chain, np.zeros((len(chain), _BLOCK_BYTES), np.uint8))
+                cache.put(chain, np.zeros((len(chain), _BLOCK_BYTES), np.uint8), may_decline=may_decline)
                 client.process.sleep(_PAUSE_S)
             return num_hits / sum(map(len, chains))
 
@@ -52,10 +53,11 @@ def hit_rate_after(fault, before, after, num_blocks, policy):
         return world.wait_for(client.begin(serve, after), timeout_s=600)[0]
 
 
-def test_a_standby_keeps_the_hit_rate_and_one_that_starts_late_keeps_what_was_learned():
+@pytest.mark.parametrize("may_decline", [False, True])
+def test_a_standby_keeps_the_hit_rate_and_one_that_starts_late_keeps_what_was_learned(may_decline):
     chains = loop(1500)
     undisturbed, warm, late, cold = (
-        hit_rate_after(fault, chains[:1000], chains[1000:], 2000, "adaptive")
+        hit_rate_after(fault, chains[:1000], chains[1000:], 2000, "adaptive", may_decline)
         for fault in (lambda world: None, kill_leader, replace_both, kill_both)
     )
     assert warm > 0.9 * undisturbed

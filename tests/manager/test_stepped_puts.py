@@ -55,6 +55,7 @@ def random_start(random, leader, instance, write_id):
         node_id=seldom(["", "0", "1"], "nowhere"),
         avoided_pools=seldom([[]], ["0"]),
         usage=seldom([None, (0, 0, 0), (1, 2, 80)], (-1, 1, 1), (1 << 40, 1 << 62, 1 << 50)),
+        may_decline=random.random() < 0.7,
     )
 
 
@@ -88,6 +89,7 @@ def test_the_step_places_serves_and_records_puts_as_python_does(seed):
     events, counts, num_timed = leaders[0].telemetry()
     assert (events, counts, num_timed) == leaders[1].telemetry()
     assert leaders[0].num_stepped > 300 and any("Reclaim" in event for event in events)
+    assert any("declined_keys" in event for event in events)
 
 
 def test_records_that_came_between_queries_are_decoded_in_their_order():

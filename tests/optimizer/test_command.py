@@ -52,6 +52,17 @@ def test_capacities_in_bytes_use_the_models_size(optimize, tmp_path):
     assert output.splitlines()[1] == f"lru,3,3072,{64 / 170}"
 
 
+def test_a_recurrent_model_hits_only_where_its_state_was_saved(optimize, tmp_path):
+    model = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 4, "dtype": "bfloat16", "hidden_size": 8}
+    (tmp_path / "config.json").write_text(json.dumps(model | {"full_attn_idxs": [1], "conv_L_cache": 3}))
+    _, output, _ = optimize("--model-config", "config.json", "--json", "--plot", "curve.png")
+    report = json.loads(output)
+    # The second request shares a block with the first, but no state lies there until it has saved one.
+    assert (report["block_bytes"], report["end_bytes"], report["ceiling"]) == (512, 32, 80 / 170)
+    assert all(point["hit_rate"] <= report["ceiling"] for point in report["points"])
+    assert "up to 32 B each" in optimize("--model-config", "config.json")[1]
+
+
 def test_biases_are_reported(optimize):
     query = {"version": 1, "source": "m", "type": "GetCacheLocation", "keys": [1], "block_size": 16, "num_tokens": 0}
     code, output, errors = optimize("--json", records=[query, {"type": "EventsDropped", "num_events": 3}])

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from kvcluster._optimizer.model_size import bytes_per_token
+from kvcluster._optimizer.model.footprint import Footprint
+from kvcluster._optimizer.model.size import read_footprint
 
 LLAMA = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
 
@@ -21,9 +22,13 @@ GEMMA_4 = {
 LAYER = 4096
 
 
-def size_of(folder, config, kv_dtype=None, warn=lambda message: None):
+def footprint_of(folder, config, kv_dtype=None, warn=lambda message: None):
     (folder / "config.json").write_text(config if isinstance(config, str) else json.dumps(config), "utf-8-sig")
-    return bytes_per_token(folder, kv_dtype, warn)
+    return read_footprint(folder, kv_dtype, warn)
+
+
+def size_of(*arguments, **options):
+    return footprint_of(*arguments, **options).bytes_per_token
 
 
 @pytest.mark.parametrize(
@@ -77,19 +82,19 @@ FAMILIES = {
     "MiniMax M1": (LLAMA | {"attn_type_list": [0, 0, 0, 1] * 8}, 8 * LAYER),
     "Gemma 3, with defaults left out": (
         {"model_type": "gemma3", "text_config": {"hidden_size": 2560, "num_hidden_layers": 34}},
-        34 * 4 * 512 * 2,
+        5 * 4 * 512 * 2,
     ),
     "Gemma 3n": (LLAMA | {"num_kv_shared_layers": 15}, 17 * LAYER),
     "Gemma 4": (
         GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 4},
-        (10 * 16 * 512 + 2 * 4 * 1024) * 2,
+        2 * 4 * 1024 * 2,
     ),
     "Gemma 4, saved again": (
         GEMMA_4 | {"num_kv_shared_layers": 6, "per_layer_config": {"05": {"head_dim": 512, "num_key_value_heads": 2}}},
-        (5 * 16 * 512 + 2 * 1024) * 2,
+        2 * 1024 * 2,
     ),
     "gpt-oss": (LLAMA | {"layer_types": ["sliding_attention", "full_attention"] * 16}, 32 * LAYER),
-    "Llama 4": ({"text_config": LLAMA | {"attention_chunk_size": 8192, "no_rope_layers": [1, 0] * 16}}, 32 * LAYER),
+    "Llama 4": ({"text_config": LLAMA | {"attention_chunk_size": 8192, "no_rope_layers": [1, 0] * 16}}, 16 * LAYER),
     "Llama 3.2 Vision": ({"text_config": LLAMA | {"cross_attention_layers": [3, 8]}}, 30 * LAYER),
     "MiMo V2": (LLAMA | {"hybrid_layer_pattern": [0, 1] * 16, "swa_num_key_value_heads": 16}, 48 * LAYER),
     "DBRX": ({"n_layers": 2, "n_heads": 32, "d_model": 4096, "attn_config": {"kv_n_heads": 8}}, 2 * LAYER),
@@ -102,6 +107,62 @@ def test_families(tmp_path, family):
     (config, expected), warnings = FAMILIES[family], []
     assert size_of(tmp_path, config, warn=warnings.append) == expected
     assert "not understood" not in str(warnings)
+
+
+QWEN_3_NEXT = {"model_type": "qwen3_next", "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2}
+QWEN_3_NEXT |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
+QWEN_3_NEXT |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+MAMBA_2 = {"mamba_n_heads": 128, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_n_groups": 1, "mamba_d_conv": 4}
+MAMBA_2_BYTES = (8192 + 256) * 3 * 2 + 8192 * 128 * 2
+WITH_ENDS = {
+    "gpt-oss": (
+        LLAMA | {"layer_types": ["sliding_attention", "full_attention"] * 16, "sliding_window": 128},
+        Footprint(16 * LAYER, ((128, 16 * LAYER),)),
+    ),
+    "Gemma 4": (GEMMA_4 | {"sliding_window": 1024}, Footprint(2 * 16 * 2048, ((1024, 10 * 16 * 1024),))),
+    "Llama 4": (LLAMA | {"attention_chunk_size": 8192}, Footprint(8 * LAYER, ((8192, 24 * LAYER),))),
+    "Mistral": (LLAMA | {"sliding_window": 4096}, Footprint(0, ((4096, 32 * LAYER),))),
+    "a window that is not in use": (
+        LLAMA | {"sliding_window": 4096, "use_sliding_window": False},
+        Footprint(32 * LAYER),
+    ),
+    "a window beyond the context": (
+        LLAMA | {"sliding_window": 99, "max_position_embeddings": 99},
+        Footprint(32 * LAYER),
+    ),
+    "DeepSeek V4": (COMPRESSED | {"compress_ratios": [0, 4] * 3}, Footprint(3 * 179, ((128, 6 * 584),))),
+    "Qwen3-Next": (QWEN_3_NEXT, Footprint(12 * 2048, (), 36 * (8192 * 3 * 2 + 32 * 128 * 128 * 2))),
+    "Qwen3.5": (
+        QWEN_3_NEXT | {"mamba_ssm_dtype": "float32"},
+        Footprint(12 * 2048, (), 36 * (8192 * 3 * 2 + 32 * 128 * 128 * 4)),
+    ),
+    "Kimi Linear": (
+        MLA | {"linear_attn_config": {"full_attn_layers": [4], "num_heads": 32, "head_dim": 128}},
+        Footprint(1152, (), 60 * (3 * 4096 * 3 * 2 + 32 * 128 * 128 * 4)),
+    ),
+    "Bamba": (LLAMA | MAMBA_2 | {"attn_layer_indices": [9, 18]}, Footprint(2 * LAYER, (), 30 * MAMBA_2_BYTES)),
+    "Falcon-H1": (LLAMA | MAMBA_2, Footprint(32 * LAYER, (), 32 * MAMBA_2_BYTES)),
+    "Mamba": (
+        {"model_type": "mamba", "num_hidden_layers": 2, "hidden_size": 768, "expand": 2, "state_size": 16},
+        Footprint(0, (), 2 * 1536 * (3 + 16) * 2),
+    ),
+    "a state of unknown size": (LLAMA | {"full_attention_interval": 4}, Footprint(8 * LAYER, (), 1)),
+}
+
+
+@pytest.mark.parametrize("family", WITH_ENDS)
+def test_windows_and_state_are_sized_apart(tmp_path, family):
+    (config, expected), warnings = WITH_ENDS[family], []
+    assert footprint_of(tmp_path, config, warn=warnings.append) == expected
+    assert "not understood" not in str(warnings)
+
+
+@pytest.mark.parametrize(
+    ("window", "num_blocks", "stored_tokens"), [(1024, 4, 256), (1025, 4, 256), (1026, 5, 256), (100, 1, 112)]
+)
+def test_an_end_stores_what_the_next_token_attends_to(window, num_blocks, stored_tokens):
+    layout = Footprint(3, ((window, 10),), 7).layout(256)
+    assert (layout.block_bytes, layout.end_bytes) == (3 * 256, 7 + num_blocks * stored_tokens * 10)
 
 
 def test_sparse_attention_has_its_own_fp8_layout(tmp_path):
@@ -119,8 +180,8 @@ def test_sparse_attention_has_its_own_fp8_layout(tmp_path):
         ({"sparse_attention_config": {"a": 1}}, "not understood (sparse_attention_config)"),
         ({"per_layer_config": {"3": {"kv_groups": 2}}}, "not understood (kv_groups)"),
         ({"mamba_d_state": 16}, "all count as attention"),
-        ({"full_attention_interval": 4}, "24 of the model's 32 layers are recurrent"),
-        ({"sliding_window_pattern": 4}, "the others alone take 32 KiB"),
+        ({"full_attention_interval": 4}, "24 of the model's 32 layers are recurrent, and the size of their state"),
+        ({"sliding_window_pattern": 4}, "24 of the model's 32 layers attend to a window of unknown size"),
         ({"quantization_config": {"kv_cache_scheme": {"num_bits": 8}}}, "the checkpoint quantizes it"),
     ],
 )

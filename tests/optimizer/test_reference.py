@@ -42,11 +42,11 @@ def test_lru_and_belady_match_to_four_decimals(name):
     assert [round(belady_hit_rate(workload_of(name), capacity), 4) for capacity in CAPACITIES] == BELADY[name]
 
 
-def test_adaptive_closes_a_fifth_of_the_distance_to_belady_and_never_falls_behind_lru():
+def test_adaptive_closes_27_percent_of_the_distance_to_belady_and_never_falls_behind_lru():
     rates = np.array([[simulated_hit_rate(workload_of(name), adaptive, c) for c in CAPACITIES] for name in LRU])
     lru, belady = np.array(list(LRU.values())), np.array(list(BELADY.values()))
     assert (rates - lru).min() > -0.005
-    assert ((rates - lru) / (belady - lru))[:, :3].mean() > 0.2
+    assert ((rates - lru) / (belady - lru))[:, :3].mean() > 0.27
 
 
 @pytest.mark.parametrize("name", LRU)

@@ -31,9 +31,9 @@ class Pool:
 
 
 class Fleet:
-    """There is an instance for each group in `quotas`, of the same name. Sizes are in blocks."""
+    """There is an instance for each group in `quotas`, of the same name. Sizes are in blocks with every spec."""
 
-    def __init__(self, pool_blocks, policy="lru", num_specs=1, quotas=None, copy_requests=4):
+    def __init__(self, pool_blocks, policy="lru", num_specs=1, quotas=None, copy_requests=4, windows=None):
         self.block_bytes, self.num_specs, self.copy_requests = num_specs * PART_BYTES, num_specs, copy_requests
         self.index = index = Index(policy, 1 << 21)
         self.counts, self.time_s = Counter(), 0.0
@@ -41,7 +41,7 @@ class Fleet:
         specs, quotas = [(str(spec), PART_BYTES) for spec in range(num_specs)], quotas or {"": None}
         groups = {name: Group(quota_bytes=blocks and blocks * self.block_bytes) for name, blocks in quotas.items()}
         instances = {
-            name: Instance(uid, InstanceDefinition(name, name, 1, specs, {}, [], 0))
+            name: Instance(uid, InstanceDefinition(name, name, 1, specs, {}, [], 0, tuple((windows or {}).items())))
             for uid, name in enumerate(groups, 1)
         }
         index.catalog.update(State(run_id="", groups=groups, instances=instances))
@@ -80,13 +80,25 @@ class Fleet:
     def pools_of(self, keys, node=NO_POOL, group=""):
         return self.find(keys, node, group, is_use=False)["pool"][:: self.num_specs].tolist()
 
-    def begin(self, keys, node, offset=0, group="", specs=None, is_all_or_none=False, avoided=()):
+    def begin(
+        self, keys, node, offset=0, group="", specs=None, is_all_or_none=False, avoided=(), ends=(), may_decline=False
+    ):
         spec_sets, set_of_key = np.zeros((1, self.num_specs), np.bool_), np.zeros(len(keys), np.int32)
         spec_sets[0, slice(None) if specs is None else specs], set_of_key[:offset] = True, NO_SPEC_SET
         rule = NEEDS_ANY_LOCATION if is_all_or_none else NEEDS_EACH_SPEC
         is_avoided = np.isin(np.arange(MAX_POOLS), avoided) if avoided else np.zeros(MAX_POOLS, np.bool_)
         keys = np.asarray(keys, np.int64)
-        request = WriteRequest(keys, spec_sets, set_of_key, rule, node, not is_all_or_none, is_avoided)
+        request = WriteRequest(
+            keys,
+            spec_sets,
+            set_of_key,
+            rule,
+            node,
+            not is_all_or_none,
+            is_avoided,
+            np.array(ends, np.int64),
+            may_decline,
+        )
         self.time_s += 1e-3
         task = allocate(self.index, self.index.catalog.named(group), request, self.time_s, self.flush, lambda: None)
         try:
@@ -99,17 +111,17 @@ class Fleet:
     def put(self, keys, node, offset=0, group="", **options):
         allocation = self.begin(keys, node, offset, group, **options)
         self.index.serve(self.index.catalog.named(group), allocation.rows)
-        self.counts["written"] += len(allocation.rows) // self.num_specs
+        self.counts.update(written=len(allocation.rows) // self.num_specs, declined=allocation.last.num_declined)
         self.step()
         return allocation
 
-    def serve(self, keys, node, group=""):
+    def serve(self, keys, node, group="", may_decline=True):
         """A request reads its hits, and writes the rest."""
         rows = self.find(keys, node, group)
         num_hits = len(rows) // self.num_specs
         self.counts.update(hits=num_hits, local=int((rows["pool"] == node).sum()) // self.num_specs)
         if num_hits < len(keys):
-            self.put(keys, node, num_hits, group)
+            self.put(keys, node, num_hits, group, may_decline=may_decline)
         else:
             self.step()
         return num_hits
@@ -157,11 +169,11 @@ class Fleet:
             assert tree_totals["held_bytes_by_queue"][group.queue] == held[group.queue] * PART_BYTES
 
 
-def sticky(chains, fleet, num_engines):
+def sticky(chains, fleet, num_engines, may_decline=True):
     """Serve each conversation on one node, and a new one on the least loaded. A turn continues an earlier one."""
     load, homes = np.zeros(num_engines), {}
     for keys in chains:
         node = homes[keys[-1]] = next((homes[key] for key in keys[::-1] if key in homes), int(load.argmin()))
         load *= 0.995
-        load[node] += len(keys) - fleet.serve(keys, node)
+        load[node] += len(keys) - fleet.serve(keys, node, may_decline=may_decline)
     return homes

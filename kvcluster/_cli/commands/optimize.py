@@ -53,7 +53,8 @@ def optimize(
         raise ValueError("--csv - and --json would both print; choose one")
     with progress_bar() as show_progress:
         from kvcluster._optimizer import outputs
-        from kvcluster._optimizer.model_size import bytes_per_token
+        from kvcluster._optimizer.model.footprint import Footprint
+        from kvcluster._optimizer.model.size import read_footprint
         from kvcluster._optimizer.plan import POLICIES, Question, make_plan
         from kvcluster._optimizer.traces import TraceNotes
 
@@ -61,14 +62,14 @@ def optimize(
             raise ValueError(f"--plot: {plot} must end in one of {', '.join(outputs.PLOT_SUFFIXES)}")
         _check_outputs([None if prints_csv else csv, plot], [trace, model_config])
         notes = TraceNotes()
-        given_bytes = None if token_size is None else read_flag("--bytes-per-token", parse_size, token_size)
+        given = None if token_size is None else Footprint(read_flag("--bytes-per-token", parse_size, token_size))
         question = Question(
             trace=trace,
             policies=[policy.strip().lower() for policy in policies or ()] or POLICIES,
             capacities_blocks=capacities_blocks or (),
             capacities_bytes=[read_flag("--capacity-bytes", parse_capacity, size) for size in capacity_sizes or ()],
             num_points=num_points,
-            bytes_per_token=bytes_per_token(model_config, kv_dtype, notes.warn) if model_config else given_bytes,
+            footprint=read_footprint(model_config, kv_dtype, notes.warn) if model_config else given,
             block_size=block_size,
             instance_id=instance_id,
         )

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from kvcluster._client.cache.cache import Cache
 from kvcluster._client.cache.meter import Counters
-from kvcluster._client.cache.plans import Found, Parts, PutPlan, Receipt
+from kvcluster._client.cache.plans import Found, Parts, PutPlan, Receipt, result_of
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.settings.config import DEFAULT_GROUP
 from kvcluster._core.types import Int64Array, Integers, ModelDeployment, PutResult
@@ -145,7 +145,7 @@ class AsyncCache:
 
     async def finish_put(self, plan: PutPlan, receipts: Iterable[Receipt]) -> PutResult:
         call = functools.partial(self._cache.finish_put, plan, receipts)
-        return await self._on_thread(call, lambda: PutResult(0, plan.num_skipped, plan.num_blocks - plan.num_skipped))
+        return await self._on_thread(call, lambda: result_of(plan, 0))
 
     async def pin(self, keys: Integers, ttl_s: float) -> bool:
         return await self._on_thread(functools.partial(self._cache.pin, keys, ttl_s), bool)

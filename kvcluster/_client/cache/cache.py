@@ -202,6 +202,7 @@ class Cache(Closing):
         """Store the blocks of `keys[offset:]` that are not cached yet. Once this returns, any client can get them.
 
         Specs with a window are stored for the prefixes of the lengths in `ends`, by default that of all the keys.
+        With `may_decline`, a full cache may keep what it has instead, if that is worth more.
         """
         all_keys, offset, buffers = self._prepare(keys, blocks, offset, writable=False)
         _check_num_parts((len(all_keys) - offset) * len(buffers.specs))

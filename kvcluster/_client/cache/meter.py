@@ -99,6 +99,7 @@ class Meter:
         """Without `started_s`, the ranks have timed their own writes."""
         self._add(metric.CLIENT_BLOCKS, "stored", result.num_stored)
         self._add(metric.CLIENT_BLOCKS, "skipped", result.num_skipped)
+        self._add(metric.CLIENT_BLOCKS, "declined", result.num_declined)
         self._add(metric.CLIENT_BLOCKS, "save_dropped", result.num_failed)
         if started_s is not None:
             self._observe(self._put_timer, started_s)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvcluster._core.records import ROW
-from kvcluster._core.types import BoolArray, Int64Array, Records
+from kvcluster._core.types import BoolArray, Int64Array, PutResult, Records
 from kvcluster._protocol import messages as m
 
 # What a run of rows has in common, and its length.
@@ -107,11 +107,13 @@ class PutPlan:
 
     offset: int
     num_blocks: int
-    # How many blocks must be written. Of the others, `num_skipped` are cached or being written, and the rest failed.
+    # How many blocks must be written. `num_skipped` are cached or being written, and the last `num_declined` are
+    # declined. The rest failed.
     num_wanted: int
     num_skipped: int
     write_id: str = field(repr=False)
     placed_parts: Parts = field(repr=False)
+    num_declined: int = 0
 
     @property
     def wanted(self) -> BoolArray:
@@ -127,6 +129,11 @@ class PutPlan:
         wanted = np.zeros(self.num_blocks, np.bool_)
         wanted[rows["position"] - self.offset] = True
         return wanted
+
+
+def result_of(plan: PutPlan, num_stored: int) -> PutResult:
+    num_failed = plan.num_blocks - num_stored - plan.num_skipped - plan.num_declined
+    return PutResult(num_stored, plan.num_skipped, num_failed, plan.num_declined)
 
 
 @dataclass(slots=True, eq=False)

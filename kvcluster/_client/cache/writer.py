@@ -6,7 +6,7 @@ import numpy as np
 
 from kvcluster._client.cache.link import OUTAGE_CODES, Link
 from kvcluster._client.cache.meter import Counters, Meter
-from kvcluster._client.cache.plans import Owner, Parts, PutPlan, Receipt
+from kvcluster._client.cache.plans import Owner, Parts, PutPlan, Receipt, result_of
 from kvcluster._client.connection.session import KeptConnection
 from kvcluster._client.transfer.buffers import Buffers
 from kvcluster._client.transfer.deadline import Deadline, bytes_within
@@ -50,23 +50,28 @@ class Writer:
     ) -> PutResult:
         """The leader evicts as a write begins. So one that may be late takes its room in rounds, by its speed."""
         block_bytes = sum([self._owner.spec_bytes[spec] for spec in buffers.specs])
-        round_bytes, start, num_stored, num_skipped = bytes_within(deadline.timeout_s), offset, 0, 0
+        round_bytes, start = bytes_within(deadline.timeout_s), offset
+        num_stored = num_skipped = num_declined = 0
         while True:
             stop, started_s = start + max(1, int(round_bytes // block_bytes)), self._session.now_s()
             plan = self.begin(keys[:stop], start, buffers.specs, options, deadline.timeout_s, deadline.end_s)
             result = self.finish(plan, self.write(plan, plan.placed_parts.rows, buffers, deadline), deadline.end_s)
             start, num_stored, num_skipped = stop, num_stored + result.num_stored, num_skipped + result.num_skipped
+            num_declined += result.num_declined
             if start >= len(keys) or result.num_failed:
                 break
             if (left_s := deadline.left_s()) <= 0:
                 self._meter.record_fault("a put ran out of time")
                 break
-            if result.num_stored:
+            if result.num_declined:
+                round_bytes = len(keys) * block_bytes  # The rest is declined too, but the policy must hear of it.
+            elif result.num_stored:
                 bytes_per_s = result.num_stored * block_bytes / max(self._session.now_s() - started_s, 1e-6)
                 round_bytes = min(_ROUND_GROWTH * round_bytes, bytes_per_s * left_s)
             else:
                 round_bytes *= 2  # A long cached prefix must not use up the time in calls.
-        return PutResult(num_stored, num_skipped, len(keys) - offset - num_stored - num_skipped)
+        num_failed = len(keys) - offset - num_stored - num_skipped - num_declined
+        return PutResult(num_stored, num_skipped, num_failed, num_declined)
 
     def begin(
         self,
@@ -115,7 +120,8 @@ class Writer:
             self._meter.record_fault(f"there is no room for all blocks of a put{where}")
         parts = Parts(self._owner, start.uid, rows, pools)
         num_wanted = len(rows) if len(specs) == 1 else count_blocks(rows)
-        return PutPlan(offset, num_blocks, num_wanted, num_blocks - num_wanted - reply.num_unplaced, write_id, parts)
+        num_skipped = num_blocks - num_wanted - reply.num_unplaced - reply.num_declined
+        return PutPlan(offset, num_blocks, num_wanted, num_skipped, write_id, parts, reply.num_declined)
 
     def write(self, plan: PutPlan, rows: Records, buffers: Buffers, deadline: Deadline) -> BoolArray | None:
         """Returns which of the rows their pools have stored, or None for all."""
@@ -153,7 +159,7 @@ class Writer:
                     session.disconnect_thread()  # That ends the write, if the leader still has it.
                 self._meter.record_fault(error)
                 num_stored = 0
-        return PutResult(num_stored, plan.num_skipped, plan.num_blocks - num_stored - plan.num_skipped)
+        return result_of(plan, num_stored)
 
     # A write that ranks share. It stays open between calls, beside others.
 

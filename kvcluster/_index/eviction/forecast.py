@@ -25,10 +25,10 @@ _CORRECTIONS = (
     ([0 * USES], 8, 0.3),
     ([USES], 2, 0.9),
     ([ROUGH_SIZE], 2, 0.9),
-    ([GAP // 2], 2, 0.85),
+    ([GAP // 2], 2, 0.7),
     ([np.maximum(FINE_SIZE, -1) // 2], 2, 0.97),
     ([FINE_SIZE], 2, 0.97),
-    ([GAP], 4, 0.9),
+    ([GAP], 4, 0.7),
     ([USES, ROUGH_SIZE], 3, 0.95),
 )
 _GROUPS = np.array([np.unique(traits, axis=1, return_inverse=True)[1].ravel() for traits, _, _ in _CORRECTIONS])
@@ -41,7 +41,7 @@ _MAX_GROUPS = int(_GROUPS.max()) + 1
 
 # Counts fade over this many writes. Long waits are rare and slow to show, so theirs last longer.
 _LIFETIMES = np.maximum(3000, 8 * BIN_ENDS)
-_MIN_RETURNS = 32
+_MIN_RETURNS = 16
 _BINS_PER_STEP = 2
 # Once estimates have settled, most writes are spared a step.
 _SETTLED_AT = 4096

@@ -49,10 +49,14 @@ def fit_history(state: Row) -> None:
 
 @subroutine
 def hash_of(row: Row) -> np.uint64:
+    hashed: np.uint64 = hash_key(i64(row.instance), i64(row.key))
+    return hashed
+
+
+@subroutine
+def hash_key(instance: int, key: int) -> np.uint64:
     """Bits 0-15 are the fingerprint, 16-23 decide the sample, and 32-63 the bucket."""
-    mixed = (np.uint64(row.key) + np.uint64(row.instance) * np.uint64(0xD1B54A32D192ED03)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    mixed = (np.uint64(key) + np.uint64(instance) * np.uint64(0xD1B54A32D192ED03)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     hashed: np.uint64 = mixed ^ (mixed >> np.uint64(32))
     return hashed
@@ -73,11 +77,18 @@ def remember(history: Records, state: Row, hashed: np.uint64, link: Row) -> None
     """Take over the wait of an evicted block, or end it."""
     weight = state.sample_stride * (np.int64(hashed >> np.uint64(16)) & (state.sample_stride - 1) == 0)
     state.waiting[bin_of(state.now, age_of(state, link.stamp)), link.kind] += weight - 1
-    if weight == 0 and not link.is_tail:
-        return
+    if weight or link.is_tail:
+        entry = history[claim(history, state, hashed)]
+        entry.weight, entry.stamp, entry.kind, entry.is_tail = weight, link.stamp, link.kind, link.is_tail
+        entry.num_uses, entry.gap_bin = link.num_uses, link.gap_bin
+
+
+@subroutine
+def claim(history: Records, state: Row, hashed: np.uint64) -> int:
+    """A slot for this key, which the caller fills. The oldest entry of a full bucket makes way."""
     chosen = first = _first_slot(state, hashed)
     for slot in range(first, first + _BUCKET_ENTRIES):
-        if history[slot].num_uses == 0:
+        if history[slot].num_uses == 0 or history[slot].fingerprint == np.uint16(hashed):
             chosen = slot
             break
         if age_of(state, history[slot].stamp) > age_of(state, history[chosen].stamp):
@@ -85,9 +96,8 @@ def remember(history: Records, state: Row, hashed: np.uint64, link: Row) -> None
     entry = history[chosen]
     if entry.num_uses:
         end_wait(state, entry.stamp, entry.kind, i64(entry.weight), np.bool_(False))
-    entry.fingerprint, entry.weight = np.uint16(hashed), weight
-    entry.stamp, entry.kind, entry.is_tail = link.stamp, link.kind, link.is_tail
-    entry.num_uses, entry.gap_bin = link.num_uses, link.gap_bin
+    entry.fingerprint = np.uint16(hashed)
+    return int(chosen)
 
 
 @subroutine

@@ -1,8 +1,9 @@
 """What is known of a block when it is used, as a small number: its kind.
 
 A block seen for the first time is told apart by the size of its request's new part. One that has come back is told
-apart by how often it has, by the usual gap between its uses, and more roughly by that size. All scales are logarithmic
-and wide, so that they fit any block size and request rate.
+apart by how often it has, by the usual gap between its uses, and more roughly by that size. What a conversation has
+just added has that gap too, but is a class of its own, since the next turn often rewrites it. All scales are
+logarithmic and wide, so that they fit any block size and request rate.
 """
 
 import math
@@ -33,15 +34,17 @@ def size_step(num_new_blocks: int) -> int:
 
 # The rough step of each fine one: 1 block, 2-3, 4-15, 16-63, 64-255 and more.
 _ROUGH_SIZE = np.searchsorted([1, 2, 4, 6, 10, 14, 18], np.arange(_NUM_FIRST_KINDS), side="right")
-_USE_STEP = np.searchsorted([4, 8, 16], np.arange(MAX_USES + 1), side="right")
+_USE_STEP = np.searchsorted([3, 6], np.arange(MAX_USES + 1), side="right")
+_JUST_ADDED_STEP = _NUM_USE_STEPS - 1
 
 
 @subroutine
-def kind_of(num_uses: int, gap_bin: int, size: int) -> int:
+def kind_of(num_uses: int, gap_bin: int, size: int, is_fresh: bool) -> int:
     if num_uses <= 1:
         return size
     gap = min(_NUM_GAP_STEPS - 1, gap_bin // _BINS_PER_GAP_STEP)
-    kind: int = _NUM_FIRST_KINDS + (_USE_STEP[num_uses] * _NUM_SIZE_STEPS + _ROUGH_SIZE[size]) * _NUM_GAP_STEPS + gap
+    use_step = _JUST_ADDED_STEP if is_fresh else _USE_STEP[num_uses]
+    kind: int = _NUM_FIRST_KINDS + (use_step * _NUM_SIZE_STEPS + _ROUGH_SIZE[size]) * _NUM_GAP_STEPS + gap
     return kind
 
 

@@ -3,7 +3,7 @@
 from kvcluster._core.kernels import bind, reserve
 from kvcluster._core.settings.config import PolicyName
 from kvcluster._core.types import Int32Array
-from kvcluster._index.eviction import forecast, uses, victims
+from kvcluster._index.eviction import declines, forecast, uses, victims
 from kvcluster._index.eviction.history import MIN_ENTRIES, new_history
 from kvcluster._index.eviction.lanes import new_links
 from kvcluster._index.eviction.state import STATE, PolicyArrays
@@ -27,7 +27,7 @@ class Policy:
         self.on_lookup, self.on_load = bind(uses.look_up, arrays), bind(uses.load, arrays)
         self.on_release, self.forget = bind(victims.release, arrays), bind(victims.forget, arrays)
         self.evict, self.heat = bind(victims.evict, arrays), bind(victims.heat, arrays)
-        self._write = bind(uses.write, arrays)
+        self.find_new_part, self._write = bind(declines.find_new_part, arrays), bind(uses.write, arrays)
 
     def on_write(self, chain: Int32Array) -> None:
         self._write(chain)

@@ -17,6 +17,7 @@ NUM_BINS = 96
 NUM_MARKS = 16
 NUM_LANES = NUM_KINDS + 2
 JOURNAL_ENTRIES = 1 << 16
+DECLINE_ENTRIES = 1 << 13
 
 _QUEUE = np.dtype(
     [
@@ -41,7 +42,23 @@ _SHARD = np.dtype(
     ]
 )
 # One look-up or write: the deepest block that it used, and how many it used.
-USE = np.dtype([("key", "<i8"), ("num_blocks", "<i4"), ("instance", "<u2"), ("is_write", "?")], align=True)
+USE = np.dtype(
+    [
+        ("key", "<i8"),
+        ("num_blocks", "<i4"),
+        ("instance", "<u2"),
+        ("is_write", "?"),
+        # The rest is set only for declined blocks, which no pool will tell of.
+        ("num_uses", "u1"),
+        ("gap_bin", "u1"),
+        ("queue", "<u2"),
+    ],
+    align=True,
+)
+# The first or the last block of a declined write. For the first, `num_owed` counts by spec the declined requests whose
+# write of that spec has yet to come. Specs beyond the lanes share them.
+NUM_SPEC_LANES = 127
+_DECLINE = np.dtype([("hash", "u8"), ("number", "i8"), ("num_owed", "u1", (NUM_SPEC_LANES,))], align=True)
 _BY_AGE_AND_KIND = (NUM_BINS, NUM_KINDS)
 _FIELDS: list[Any] = [
     ("is_adaptive", "i8"),
@@ -69,6 +86,9 @@ _FIELDS: list[Any] = [
     ("time_waited", "f8", _BY_AGE_AND_KIND),
     ("queues", _QUEUE, (MAX_GROUPS,)),
     ("shards", _SHARD, (MAX_GROUPS * MAX_POOLS,)),
+    # declines
+    ("num_declines", "i8"),
+    ("declines", _DECLINE, (DECLINE_ENTRIES,)),
     # A ring of the latest uses, from which a standby's policy follows this one.
     ("num_journaled", "i8"),
     ("journal", USE, (JOURNAL_ENTRIES,)),

@@ -27,7 +27,7 @@ from kvcluster._index.eviction.waits import age_of, end_wait, tick
 
 _WRITTEN, _ASKED_AT_ONCE, _COUNTED = range(3)
 _MIN_REPEAT_TICKS = 8
-_GAP_MEMORY_USES = 2
+_GAP_MEMORY_USES = 4
 _CHAIN_MEMORY_WRITES = 500
 # A block with this many uses that was not the end of its chain is a shared prompt, not one conversation's.
 _SHARED_USES = 8
@@ -38,6 +38,15 @@ _EXTRA_MOVES_PER_WRITE = 1024
 def _repeat_ticks(state: Row, queue: int) -> int:
     """The age up to which a call may belong to the block's last request: more writes overlap in a larger cluster."""
     return max(_MIN_REPEAT_TICKS, int(state.now - state.queues[queue].marks[1]))
+
+
+@subroutine
+def is_being_extended(policy: PolicyArrays, block: int) -> bool:
+    """Whether a write behind this block is the next chunk of the request that wrote it."""
+    link, row, state = policy.links[block], policy.tree.blocks[block], policy.states[0]
+    if link.place == UNKNOWN or link.phase != _WRITTEN or row.num_children:
+        return False
+    return bool(age_of(state, link.stamp) <= _repeat_ticks(state, i64(row.queue)))
 
 
 @subroutine
@@ -56,13 +65,14 @@ def _count_use(link: Row) -> None:
 def _begin_wait(links: Records, state: Row, block: int, size: int, place: np.int64) -> None:
     link = links[block]
     link.stamp = state.now
-    link.kind = kind_of(i64(link.num_uses), i64(link.gap_bin), size)
+    link.kind = kind_of(i64(link.num_uses), i64(link.gap_bin), size, link.is_fresh != 0)
     state.waiting[0, link.kind] += 1
     insert(links, state, block, place, np.bool_(True))
 
 
 @subroutine
-def _journal(blocks: Records, state: Row, chain: Int32Array, is_write: bool) -> None:
+def journal(blocks: Records, state: Row, chain: Int32Array, is_write: bool) -> bool:
+    """Returns whether the chain has a block, and so got an entry."""
     deepest = num_blocks = 0
     for block in chain:
         if block:
@@ -70,8 +80,9 @@ def _journal(blocks: Records, state: Row, chain: Int32Array, is_write: bool) -> 
     if deepest:
         use = state.journal[state.num_journaled % JOURNAL_ENTRIES]
         use.key, use.instance = blocks[deepest].key, blocks[deepest].instance
-        use.num_blocks, use.is_write = num_blocks, is_write
+        use.num_blocks, use.is_write, use.num_uses = num_blocks, is_write, 0
         state.num_journaled += 1
+    return deepest != 0
 
 
 @kernel
@@ -89,7 +100,7 @@ def load(policy: PolicyArrays, loaded: Int32Array) -> None:
 def look_up(policy: PolicyArrays, chain: Int32Array) -> None:
     """A query hit these blocks, in request order."""
     blocks, links, state, size = policy.tree.blocks, policy.links, policy.states[0], size_step(np.int64(LOOKED_UP))
-    _journal(blocks, state, chain, np.bool_(False))
+    journal(blocks, state, chain, np.bool_(False))
     for block in chain:
         prefetch(links, block)
     is_return = False
@@ -116,7 +127,7 @@ def look_up(policy: PolicyArrays, chain: Int32Array) -> None:
 def write(policy: PolicyArrays, chain: Int32Array) -> None:
     """A write named these blocks of one queue, in request order. Some may be new to the policy."""
     blocks, links, state, history = policy.tree.blocks, policy.links, policy.states[0], policy.history
-    _journal(blocks, state, chain, np.bool_(True))
+    journal(blocks, state, chain, np.bool_(True))
     # With a literal for the queue, every callee would be compiled twice.
     queue, deepest, num_added = int(np.int64(-1)), 0, 0
     for block in chain:

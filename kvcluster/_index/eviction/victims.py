@@ -99,6 +99,33 @@ def worth_in(policy: PolicyArrays, queue: int, pool: int, num_ticks: int) -> flo
 
 
 @kernel
+def bytes_worth_less(policy: PolicyArrays, queue: int, pool: int, block: int, max_bytes: int, num_ticks: int) -> int:
+    """How much of a shard is worth no more than this block, up to about `max_bytes`. Protected blocks do not count."""
+    links, state, shard = policy.links, policy.states[0], shard_of(queue, pool)
+    max_worth = _learned_worth(state, links[block])
+    if max_bytes <= 0 or worth_in(policy, queue, pool, num_ticks) > max_worth:
+        return 0
+    used_lanes, num_bytes, num_blocks = state.shards[shard].used_lanes, 0, 0
+    for word in range(len(used_lanes)):
+        bits = used_lanes[word]
+        while bits:
+            bit = bits & -bits
+            bits, lane = bits ^ bit, 64 * word + i64(trailing_zeros(bit))
+            head = links[head_of(shard, lane)]
+            # From the cold end, and unless that has covered the lane, from the warm one.
+            for is_from_warm_end in range(2 * (lane < NUM_KINDS)):
+                other = i64(head.colder if is_from_warm_end else head.warmer)
+                while other > 0 and _learned_worth(state, links[other]) <= max_worth:
+                    num_bytes, num_blocks = num_bytes + policy.tree.blocks[other].num_bytes, num_blocks + 1
+                    if num_bytes >= max_bytes or num_blocks == _MAX_WALK_BLOCKS:
+                        return max_bytes
+                    other = i64(links[other].colder if is_from_warm_end else links[other].warmer)
+                if other < 0:
+                    break
+    return num_bytes
+
+
+@kernel
 def prospect(policy: PolicyArrays, block: int) -> float:
     """What a block that was just used will be worth once it is no longer protected. LRU goes by its usual gap."""
     state, link = policy.states[0], policy.links[block]

@@ -2,18 +2,28 @@
 
 import numpy as np
 
-from kvcluster._core.kernels import flag, i64, kernel
+from kvcluster._core.kernels import flag, i64, kernel, subroutine
 from kvcluster._core.records import ENTRY, HAS_PREVIOUS
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array, Records
 from kvcluster._index.eviction import forecast, uses, victims
+from kvcluster._index.eviction.declines import (
+    DECLINED_BEFORE,
+    TAKEN,
+    UNDECIDED,
+    find_new_part,
+    journal_decline,
+    note_decline,
+    note_taken,
+)
 from kvcluster._index.placement.admission import count_fitting
 from kvcluster._index.placement.choice import INTERRUPTED, PLACED, place
+from kvcluster._index.placement.declining import is_worth_room
 from kvcluster._index.placement.room import IndexArrays
 from kvcluster._index.removal import EVERY_PART, PartFilter, drop
 from kvcluster._index.rows import count_blocks
 from kvcluster._index.tree import delete
 from kvcluster._index.windows import count_ends_up_to
-from kvcluster._index.write_rules import NEEDS_EACH_SPEC
+from kvcluster._index.write_rules import NEEDS_EACH_SPEC, NO_SPEC_SET, SLICE_KEYS
 from kvcluster._index.writes import begin
 
 
@@ -43,6 +53,14 @@ def _owners(chain: Int32Array, first_position: int, rows: Records) -> tuple[Int3
     return blocks, generations
 
 
+@subroutine
+def _count_before(rows: Records, position: int) -> int:
+    count = len(rows)
+    while count and rows[count - 1].position >= position:
+        count -= 1
+    return count
+
+
 @kernel
 def allocate_slice(
     index: IndexArrays,
@@ -66,18 +84,26 @@ def allocate_slice(
     room_bytes: int,
     has_last_key: bool,
     last_key: int,
-) -> tuple[Records, Records, int, int, int, int]:
+) -> tuple[Records, Records, int, int, int, int, int]:
     """List and place the parts of a write's keys from `start` on, evicting as needed.
 
-    `WriteRequest` explains the arguments from `keys` on, and `Slice` those from `start` on. Returns the first five
+    `WriteRequest` explains the arguments from `keys` on, and `Slice` those from `start` on. Returns the first six
     fields of the next `Slice`, and the next unused generation.
     """
     table, template = index.table, np.zeros(1, ENTRY)
     entry = template[0]
     entry.generation, entry.instance_uid, entry.created_us = generation, uid, int(wall_s * 1e6)
     entry.previous_key, entry.flags = last_key, HAS_PREVIOUS if has_last_key else 0
+    first_new, verdict = len(keys), i64(TAKEN)
+    if may_decline:
+        first, stop = start, min(len(keys), start + SLICE_KEYS)
+        while first < stop and set_of_key[first] == NO_SPEC_SET:
+            first += 1
+        first_new, verdict = find_new_part(index.policy, instance, keys, first, stop, spec_sets[0])
+    # The policy has heard of these blocks from another rank, and must not take this for their return.
+    listed = keys[: first_new if verdict == DECLINED_BEFORE else len(keys)]
     chain, rows, entries, part_ids = begin(
-        table, instance, queue, keys, start, spec_sets, set_of_key, skip_rule, template, writer_pool, ends
+        table, instance, queue, listed, start, spec_sets, set_of_key, skip_rule, template, writer_pool, ends
     )
     uses.write(index.policy, chain)
     forecast.advance(index.policy.states)
@@ -92,6 +118,19 @@ def allocate_slice(
         while num_rows and rows[num_rows - 1].position == rows[max_parts].position:
             num_rows -= 1
     stop, num_unplaced = start + len(chain), 0
+
+    num_old, is_declined = _count_before(rows, first_new), verdict != TAKEN and stop >= min(first_new + 1, len(listed))
+    if is_declined and verdict == UNDECIDED:
+        block = i64(chain[rows[num_old].position - start]) if num_old < num_rows else 0
+        is_declined = block != 0 and not is_worth_room(
+            index, queue, avoided, writer_pool, block, rows[num_old:], num_rows - num_old, whole_bytes, max_parts
+        )
+    if is_declined and num_old < len(rows):
+        blocks, generations = _owners(chain, start, rows[num_old:])
+        journal_decline(index.policy, chain[: first_new - start], i64(blocks[-1]), count_blocks(rows[num_old:]))
+        discard(index, blocks, generations, EVERY_PART, flag(True))
+        rows, entries, num_rows = rows[:num_old], entries[:num_old], min(num_rows, num_old)
+
     if num_rows < len(rows):
         if table.shapes[instance].longest_window:
             # Behind the last end that fits, nothing could be hit.
@@ -103,16 +142,15 @@ def allocate_slice(
         blocks, generations = _owners(chain, start, rows[num_rows:])
         discard(index, blocks, generations, EVERY_PART, flag(False))
         rows, entries = rows[:num_rows], entries[:num_rows]
-    if not num_rows:
-        return rows, entries, stop, num_unplaced, room_bytes, generation + len(chain)
 
     fits_a_pool = False
     for pool in range(table.totals[0].num_pools):
         fits_a_pool |= whole_bytes <= table.pools[pool].limit_bytes
-    least_bytes = whole_bytes if fits_a_pool else 0
-    num_rows, outcome = place(
-        index, queue, avoided, writer_pool, chain, start, rows, entries, part_ids, least_bytes, max_parts
-    )
+    least_bytes, outcome = whole_bytes if fits_a_pool else 0, i64(PLACED)
+    if num_rows:
+        num_rows, outcome = place(
+            index, queue, avoided, writer_pool, chain, start, rows, entries, part_ids, least_bytes, max_parts
+        )
     if outcome != PLACED:
         blocks, generations = _owners(chain, start, rows[num_rows:])
         discard(index, blocks, generations, EVERY_PART, flag(False))
@@ -123,4 +161,10 @@ def allocate_slice(
             room_bytes = count_fitting(index, queue, avoided, done, start, rows[:0], whole_bytes, room_before)[2]
         else:
             num_unplaced += count_blocks(rows[num_rows:])
-    return rows[:num_rows], entries[:num_rows], stop, num_unplaced, room_bytes, generation + len(chain)
+    num_declined = 0
+    if is_declined and outcome != INTERRUPTED:
+        note_decline(index.policy, instance, keys[first_new:], spec_sets[0])
+        stop, num_declined = len(keys), len(keys) - first_new
+    elif first_new < stop:
+        note_taken(index.policy, instance, keys[first_new])
+    return rows[:num_rows], entries[:num_rows], stop, num_unplaced, num_declined, room_bytes, generation + len(chain)

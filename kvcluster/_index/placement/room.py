@@ -65,7 +65,7 @@ def reserve_bytes(table: Table, pool: int) -> int:
 
 
 @subroutine
-def _excess_bytes(index: IndexArrays, queue: int) -> int:
+def excess_bytes_of(index: IndexArrays, queue: int) -> int:
     """What the group holds and has no claim to."""
     return group_bytes(index.table, queue) - max(0, int(index.quotas[queue]))
 
@@ -84,7 +84,7 @@ def choose(
     coldest, nearest, runner_up = Victims(own_queue, NO_POOL, math.inf), Victims(own_queue, NO_POOL, math.inf), math.inf
     for attempt in range(int(only_own), 2):
         for queue in range(totals.num_queues):
-            if queue != own_queue if attempt else _excess_bytes(index, queue) <= 0:
+            if queue != own_queue if attempt else excess_bytes_of(index, queue) <= 0:
                 continue
             for pool in range(totals.num_pools):
                 worth = worth_in(index.policy, queue, pool, num_ticks) if pools[pool] else math.inf
@@ -108,7 +108,7 @@ def choose(
 @kernel
 def evict_from(index: IndexArrays, own_queue: int, chosen: Victims, num_bytes: int, num_blocks: int) -> None:
     """Evict until both amounts are reached, or some of that. The victims are added to `table.victims`."""
-    table, totals, excess_bytes = index.table, index.table.totals[0], _excess_bytes(index, chosen.queue)
+    table, totals, excess_bytes = index.table, index.table.totals[0], excess_bytes_of(index, chosen.queue)
     usage = table.usage[FIRST_QUEUE_USAGE + chosen.queue]
     if (chosen.queue != own_queue or excess_bytes > 0) and excess_bytes < usage.used_bytes:
         # Asked for in bytes, the blocks stop at the group's quota.

@@ -221,9 +221,7 @@ class PoolConnections:
         for pool in self.by_id.values():
             pool.heard_at_s = min(self._reactor.now_s(), pool.heard_at_s + stall_s)
 
-    def located(
-        self, known_version: int, rows: m.Blob, count: int = 0, hits: m.Blob = m.NO_BYTES, num_unplaced: int = 0
-    ) -> m.Located:
+    def located(self, known_version: int, rows: m.Blob, count: int = 0, hits: m.Blob = m.NO_BYTES) -> m.Located:
         """A reply with these rows, and with the pools' addresses unless the client's version of them is current."""
         addresses = None if known_version == self.version else self.addresses
         return m.Located(
@@ -233,7 +231,6 @@ class PoolConnections:
             pools_version=self.version,
             pools=addresses,
             hits=hits,
-            num_unplaced=num_unplaced,
         )
 
     @property

@@ -98,17 +98,18 @@ class OpenWrites:
         num_unplaced: int,
         owner: Channel | None,
         grant: Any,
+        num_declined: int = 0,
     ) -> OpenWrite:
         rows = rows if len(rows) else _NO_ROWS
         timeout_s = min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S) if len(rows) else _EMPTY_WRITE_TIMEOUT_S
         write = OpenWrite(instance, rows, self._now_s() + timeout_s, self._backends.by_number, owner, grant)
-        self._list(request, write, num_unplaced)
+        self._list(request, write, num_unplaced, num_declined)
         if len(rows) or owner is None:
             self.ids.count(request.write_id, 1)
         return write
 
-    def _list(self, request: m.StartPut | m.StartWrite, write: OpenWrite, num_unplaced: int) -> None:
-        self._recorder.write_started(write.instance, request, write.rows, num_unplaced)
+    def _list(self, request: m.StartPut | m.StartWrite, write: OpenWrite, num_unplaced: int, num_declined: int) -> None:
+        self._recorder.write_started(write.instance, request, write.rows, num_unplaced, num_declined)
         if len(write.rows):
             self._open[request.write_id] = write
             self._next_deadline_s = min(self._next_deadline_s, write.deadline_s)
@@ -117,11 +118,14 @@ class OpenWrites:
             if len(self._empty) > limits.MAX_OPEN_WRITES:
                 self.ids.count(self._empty.popitem(last=False)[0], -1)
 
-    def replay_start(self, channel: Channel, request: m.StartPut, rows: Records, started_s: float) -> None:
+    def replay_start(
+        self, channel: Channel, request: m.StartPut, rows: Records, num_declined: int, started_s: float
+    ) -> None:
         """The compiled step has started this put, and has counted its id."""
         instance = self._index.catalog.by_uid[request.uid]
         instance.is_used, deadline_s = True, started_s + min(request.timeout_s, limits.MAX_WRITE_TIMEOUT_S)
-        self._list(request, OpenWrite(instance, rows, deadline_s, self._backends.by_number, channel, 0), 0)
+        write = OpenWrite(instance, rows, deadline_s, self._backends.by_number, channel, (0, num_declined))
+        self._list(request, write, 0, num_declined)
 
     def replay_finish(self, request: m.FinishPut) -> None:
         """The compiled step has served all of this put, and has replied."""

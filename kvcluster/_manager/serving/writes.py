@@ -61,7 +61,7 @@ class Writes:
             self._open.starting[request.write_id] = channel
             return False
         if repeated := self._open.admit(channel, request, instance):
-            self._reply(channel, request, repeated.rows, repeated.grant)
+            self._reply(channel, request, repeated.rows, *repeated.grant)
         return repeated is None
 
     def _numbered(self, pool_ids: list[str]) -> BoolArray:
@@ -96,12 +96,11 @@ class Writes:
             return
         channel = starting.pop(write_id, channel)
         # The client hears first and prepares its bytes meanwhile. A pool waits for a grant that is behind its writer.
-        self._reply(channel, request, rows, num_unplaced)
+        self._reply(channel, request, rows, num_unplaced, last.num_declined)
         if len(last.rows):
             self._pools.flush(last.rows, last.entries)
-        self._open.add(
-            request, instance, rows, num_unplaced, channel if wanted.takes_any_prefix else None, num_unplaced
-        )
+        owner, grant = channel if wanted.takes_any_prefix else None, (num_unplaced, last.num_declined)
+        self._open.add(request, instance, rows, num_unplaced, owner, grant, last.num_declined)
 
     def _refusal(self, instance: ListedInstance) -> KVClusterError:
         if not self._pools.serving():
@@ -111,9 +110,13 @@ class Writes:
             "the space is pinned, being written or within other groups' quotas"
         )
 
-    def _reply(self, channel: Channel, request: m.StartPut | m.StartWrite, rows: Records, num_unplaced: int) -> None:
+    def _reply(
+        self, channel: Channel, request: m.StartPut | m.StartWrite, rows: Records, num_unplaced: int, num_declined: int
+    ) -> None:
         data = m.as_blob(rows.view(np.uint8))
-        channel.send(self._pools.located(request.pools_version, data, num_unplaced=num_unplaced))
+        reply = self._pools.located(request.pools_version, data)
+        reply.num_unplaced, reply.num_declined = num_unplaced, num_declined
+        channel.send(reply)
 
 
 def _plan_put(request: m.StartPut, instance: ListedInstance, keys: Int64Array, writer_pool: int) -> WriteRequest:

@@ -224,9 +224,12 @@ def write_count(reply: Bytes, before: Bytes, count: int, num_unrestorable: int) 
 
 
 @subroutine
-def write_located(reply: Bytes, before: Bytes, count: int, num_unrestorable: int, rows: Records, after: Bytes) -> int:
+def write_located(
+    reply: Bytes, before: Bytes, count: int, num_unrestorable: int, num_declined: int, rows: Records, after: Bytes
+) -> int:
     """Write the frame of a `Located`, given its bytes before the count and after the rows."""
-    at = _write_blob(reply, write_count(reply, before, count, num_unrestorable), rows)
+    at = _write_head(reply, write_count(reply, before, count, num_unrestorable), 0xCE, num_declined)
+    at = _write_blob(reply, at, rows)
     return _write_length(reply, write_array(reply, at, after))
 
 

@@ -59,7 +59,7 @@ def _answer(step: StepArrays, frame: Bytes, place: int, reply: Bytes) -> tuple[i
         return 0, chain, num_hits
     reader_pool = pool_on(step.nodes, frame[step.query.starts[0].node_id :][: query.node_id])
     rows = locate(step.table, chain, skipped, step.query.specs[: query.specs], reader_pool, stop)
-    num_bytes = write_located(reply, step.before_located, num_hits, num_unrestorable, rows, step.after_located)
+    num_bytes = write_located(reply, step.before_located, num_hits, num_unrestorable, i64(0), rows, step.after_located)
     return num_bytes, chain, num_hits
 
 

@@ -50,6 +50,7 @@ _CALL = np.dtype(
         # How many queries the journal had by then, and how many victims the table.
         ("num_queries", "i8"),
         ("num_victims", "i8"),
+        ("num_declined", "i8"),
         ("now_s", "f8"),
         ("wall_s", "f8"),
         ("duration_s", "f8"),
@@ -212,7 +213,7 @@ def start(
         spec_sets[0, spec] = True
     for position in range(len(keys)):
         set_of_key[position] = NO_SPEC_SET if position < request.offset else 0
-    rows, entries, totals.stop, totals.num_unplaced, totals.room_bytes, totals.next_generation = allocate_slice(
+    rows, entries, totals.stop, totals.num_unplaced, num_declined, totals.room_bytes, generation = allocate_slice(
         IndexArrays(table, step.policy, puts.quotas),
         instance.number,
         instance.uid,
@@ -235,10 +236,11 @@ def start(
         flag(False),
         i64(0),
     )
+    totals.next_generation = generation
     if totals.ring_rows % RING_ROWS + len(rows) > RING_ROWS:
         totals.ring_rows += RING_ROWS - totals.ring_rows % RING_ROWS
     first_row, call = totals.ring_rows, puts.calls[totals.num_calls]
-    call.first_row, call.num_rows = first_row % RING_ROWS, len(rows)
+    call.first_row, call.num_rows, call.num_declined = first_row % RING_ROWS, len(rows), num_declined
     frames.write_array(puts.ring, call.first_row, rows)
     totals.ring_rows += len(rows)
     totals.num_rows += len(rows)
@@ -255,7 +257,7 @@ def start(
         return 0
 
     at = puts.outputs[0].stop = frames.write_located(
-        reply, step.before_located, i64(0), i64(0), rows, step.after_located
+        reply, step.before_located, i64(0), i64(0), num_declined, rows, step.after_located
     )
     table.totals[0].num_freed = free_start = grant_start = 0
     for share in range(len(shares)):

@@ -53,7 +53,7 @@ class Replay:
         handed_over = None
         for call in self._call.iter_unpack(self._calls[: num_calls * self._call.size]):
             kind, descriptor, claim_0, claim_1, frame_stop, first_row, num_rows, num_queries, num_victims = call[:9]
-            now_s, wall_s, duration_s = call[9:]
+            num_declined, now_s, wall_s, duration_s = call[9:]
             request, frame_start = decode_body(frames[frame_start + LENGTH.size : frame_stop]), frame_stop
             recorder.replay(type(request), num_queries, wall_s, duration_s)
             if kind == FINISHED:
@@ -69,20 +69,20 @@ class Replay:
             # numpy would copy records field by field.
             rows = np.frombuffer(bytearray(ring[first_row * ROW.itemsize :][: num_rows * ROW.itemsize]), ROW)
             if kind != STARTED:
-                handed_over = channels[descriptor], request, _first_slice(self._puts, rows)
+                handed_over = channels[descriptor], request, _first_slice(self._puts, rows, num_declined)
                 break
             if request.usage is not None:
                 # The step has counted it, after the evictions.
                 request.usage = None
                 recorder.skip_query()
-            self._open.replay_start(channels[descriptor], request, rows, now_s)
+            self._open.replay_start(channels[descriptor], request, rows, num_declined, now_s)
         recorder.end_replay()
         if handed_over:
             index.report_departures()
             self._go_on(*handed_over)
 
 
-def _first_slice(puts: PutArrays, rows: Records) -> Slice:
+def _first_slice(puts: PutArrays, rows: Records, num_declined: int) -> Slice:
     stop, num_unplaced, room_bytes = puts.totals[["stop", "num_unplaced", "room_bytes"]].item()
     last_key = int(rows["key"][-1]) if len(rows) else None
-    return Slice(rows, puts.entries[: len(rows)].copy(), stop, num_unplaced, room_bytes, last_key)
+    return Slice(rows, puts.entries[: len(rows)].copy(), stop, num_unplaced, num_declined, room_bytes, last_key)

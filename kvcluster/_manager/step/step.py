@@ -117,7 +117,7 @@ class LeaderStep:
         self._arrays.term[0] = self._epoch, self._state_number, pools.version
         count = encoder.encode(m.Count(epoch=self._epoch, count=_COUNT_MARK))
         located = encoder.encode(pools.located(pools.version, m.NO_BYTES, _COUNT_MARK))
-        before, _, after = located.partition(b"".join(map(encoder.encode, (_COUNT_MARK, 0, m.NO_BYTES))))
+        before, _, after = located.partition(b"".join(map(encoder.encode, (_COUNT_MARK, 0, 0, m.NO_BYTES))))
         self._arrays = self._arrays._replace(
             nodes=_nodes(pools.number_on_node),
             before_count=_bytes(count.partition(encoder.encode(_COUNT_MARK))[0]),

@@ -164,7 +164,12 @@ class Recorder:
             self._outbox.add(record, num_bytes)
 
     def write_started(
-        self, instance: ListedInstance, request: m.StartPut | m.StartWrite, rows: Records, num_unplaced: int
+        self,
+        instance: ListedInstance,
+        request: m.StartPut | m.StartWrite,
+        rows: Records,
+        num_unplaced: int,
+        num_declined: int,
     ) -> None:
         if type(request) is m.StartPut and request.usage is not None and instance.uid in self._by_uid:
             offset, num_loaded, num_tokens = request.usage
@@ -175,7 +180,7 @@ class Recorder:
         groups, keys = request.spec_groups if type(request) is m.StartWrite else [], request.keys
         record = t.WriteStarted(
             *(self._wall_s(), self._epoch, self.source_of(instance), trace_id, request.write_id, cast(bytes, keys)),
-            *(request.num_tokens, request.timeout_s, groups, is_written.tobytes(), num_unplaced),
+            *(request.num_tokens, request.timeout_s, groups, is_written.tobytes(), num_unplaced, num_declined),
         )
         if type(request) is m.StartPut and instance.definition.windows:
             record.ends = bytes(request.ends)

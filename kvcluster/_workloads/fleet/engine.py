@@ -110,10 +110,12 @@ class Engine:
         for start, end in self._pieces(offset, len(keys)):
             blocks = self._content.of(keys[start:end])
             with _timed(tally.timings["put"]):
-                plan = self._scheduler.begin_put(keys[:end], start)
+                plan = self._scheduler.begin_put(keys[:end], start, may_decline=True)
                 receipts = [cache.write(plan, parts) for cache, parts in self._by_rank(blocks) if plan.num_wanted]
                 result = self._scheduler.finish_put(plan, receipts)
-            tally.counts.update(stored_blocks=result.num_stored, unstored_blocks=result.num_failed)
+            tally.counts.update(
+                stored_blocks=result.num_stored, declined_blocks=result.num_declined, unstored_blocks=result.num_failed
+            )
 
     def _pieces(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         return itertools.pairwise([*range(start, end, self._blocks_per_call), end])

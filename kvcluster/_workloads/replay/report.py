@@ -33,6 +33,7 @@ class Report(BaseModel):
     wrong_blocks: int
     read_blocks: int
     stored_blocks: int
+    declined_blocks: int
     unstored_blocks: int
     moves_per_write: float | None
     copies_per_write: float | None
@@ -79,7 +80,10 @@ class Report(BaseModel):
             ("Hit rate", f"{self.hit_rate:.2%} of input tokens"),
             ("Local reads", f"{self.local_read_share:.1%} of the bytes read"),
             ("Read", f"{self.read_blocks:,} blocks, {self.wrong_blocks:,} wrong, {self.failed_reads:,} failed reads"),
-            ("Written", f"{self.stored_blocks:,} blocks, {self.unstored_blocks:,} not stored"),
+            (
+                "Written",
+                f"{self.stored_blocks:,} blocks, {self.declined_blocks:,} declined, {self.unstored_blocks:,} failed",
+            ),
             ("Moved", f"{format_size(self.mapped_bytes)} by shared memory, {format_size(self.streamed_bytes)} by TCP"),
         ]
         if self.moves_per_write is not None and self.nodes > 1:

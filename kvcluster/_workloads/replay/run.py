@@ -147,7 +147,7 @@ class Replay:
         counts, timings, options = tally.counts, tally.timings, self._options
         block_bytes = options.num_ranks * options.part_bytes
         sizes = [pool.memory_bytes for pool in serving_pools(self._first_status)]
-        copied = ("requests", "wrong_blocks", "read_blocks", "stored_blocks", "unstored_blocks")
+        copied = ("requests", "wrong_blocks", "read_blocks", "stored_blocks", "declined_blocks", "unstored_blocks")
         same_counts: dict[str, Any] = {name: counts[name] for name in (*copied, "mapped_bytes", "streamed_bytes")}
         moves, copies = transfers_per_write(self._first_status, status, counts["stored_blocks"])
         return Report(

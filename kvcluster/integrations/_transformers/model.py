@@ -135,11 +135,15 @@ class CachedModel(Closing):
             if unshareable:
                 self._warn_once(f"prefill stored nothing, because of {unshareable}")
             elif tokens:
-                with closing(self._share(bound, tokens, salt, 1)) as prefix:
+                # Another process is about to ask for these blocks, so they must be taken.
+                prefix = self._share(bound, tokens, salt, 1)
+                try:
                     cache = _load(bound.layers, [prefix], [0])
                     bound.layers.feed(cache, tokens[prefix.num_hit_tokens :])
                     if prefix.lacks_blocks_of(tokens) and bound.has_computed(watch):
-                        prefix.publish(cache, tokens)
+                        prefix.publish(cache, tokens, may_decline=False)
+                finally:
+                    prefix.close(may_decline=False)
             self._binding.end_call(watch)
         return bound.tree.flush()
 

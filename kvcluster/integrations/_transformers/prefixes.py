@@ -40,7 +40,9 @@ class SharedPrefix:
         stop = min(len(tokens), self._max_tokens) // self._block_size * self._block_size
         return self._request is not None and stop > self.num_hit_tokens
 
-    def publish(self, cache: Any, tokens: Sequence[int], row: int = 0, padding: int = 0) -> None:
+    def publish(
+        self, cache: Any, tokens: Sequence[int], row: int = 0, padding: int = 0, may_decline: bool = True
+    ) -> None:
         """A row of the cache holds exactly what the model computed for `tokens`. This ends the share."""
         if (request := self._request) is None:
             return
@@ -55,9 +57,9 @@ class SharedPrefix:
             request.write(self._layers.cut(cache, row, padding + start, padding + end), start)
         with suppress(KVClusterError):
             request.commit(stop)
-        self.close()
+        self.close(may_decline)
 
-    def close(self) -> None:
+    def close(self, may_decline: bool = True) -> None:
         request, self._request = self._request, None
         if request is not None:
-            request.release()
+            request.release(may_decline=may_decline)

@@ -34,6 +34,8 @@ class Claim:
     # By position, blocks that it computed although the tree had them by then. It goes on using its own.
     duplicates: dict[int, int] = field(default_factory=dict)
     is_released: bool = False
+    # For its write to the cluster.
+    may_decline: bool = False
 
     @property
     def num_missing(self) -> int:

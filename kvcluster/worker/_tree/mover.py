@@ -182,7 +182,8 @@ class Mover:
         try:
             # Held device nodes do not change, so they can be read without the lock.
             keys = np.array([node.key for node in claim.path], np.int64)
-            self.meter.count_copies(_STORE, *self.storage.write(keys, claim.block_ids(), lambda: self.is_closed))
+            counts = self.storage.write(keys, claim.block_ids(), claim.may_decline, lambda: self.is_closed)
+            self.meter.count_copies(_STORE, *counts)
         except Exception as error:
             self._warn(f"a write to storage failed: {error!r}")
             self.meter.count_copies(_STORE, 0, len(claim.path))

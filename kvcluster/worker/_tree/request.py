@@ -120,9 +120,13 @@ class TreeRequest:
             with self._mover.locked() as core:
                 core.insert(self._claim, keys)
 
-    def release(self) -> None:
-        """Give the blocks back. Those that were not committed are forgotten. A second call is an error."""
+    def release(self, *, may_decline: bool = False) -> None:
+        """Give the blocks back. Those that were not committed are forgotten. A second call is an error.
+
+        `may_decline` is that of `Cache.put`, for the write to the cluster.
+        """
         with self._mover.locked():
+            self._claim.may_decline = bool(may_decline)
             self._mover.release(self._claim)
 
     def _check_running(self) -> None:

@@ -124,7 +124,7 @@ def test_only_an_unbroken_run_behind_the_local_hits_counts(cluster, where):
 
 def test_blocks_are_held_until_their_write_ends_and_a_request_waits_for_them(where, monkeypatch):
     gate, put = threading.Event(), Cache.put
-    monkeypatch.setattr(Cache, "put", lambda *arguments: gate.wait(60) and put(*arguments))
+    monkeypatch.setattr(Cache, "put", lambda *given, **options: gate.wait(60) and put(*given, **options))
     with make_tree(where, device=2) as tree, ThreadPoolExecutor(1) as thread:
         serve(tree, tokens_of("AB"))
         assert tree.num_available_blocks == tree.evict(2) == 0
@@ -137,7 +137,7 @@ def test_blocks_are_held_until_their_write_ends_and_a_request_waits_for_them(whe
 
 def test_queued_writes_give_way_to_a_request(where, monkeypatch):
     gate, put = threading.Event(), Cache.put
-    monkeypatch.setattr(Cache, "put", lambda *arguments: gate.wait(60) and put(*arguments))
+    monkeypatch.setattr(Cache, "put", lambda *given, **options: gate.wait(60) and put(*given, **options))
     with PrefixTree(SHAPE, 3, 0, where, timeout_s=60) as tree:
         serve(tree, tokens_of("A"))
         serve(tree, tokens_of("BC"))
@@ -151,9 +151,9 @@ def test_no_write_reads_the_pool_once_close_has_returned(where, monkeypatch):
     monkeypatch.setattr(storage, "_BYTES_PER_CALL", 1)
     tree, put, results = make_tree(where), Cache.put, []
 
-    def put_late(*arguments):
+    def put_late(*arguments, **options):
         wait_until(lambda: tree._mover.is_closed)
-        results.append(put(*arguments))
+        results.append(put(*arguments, **options))
         return results[-1]
 
     monkeypatch.setattr(Cache, "put", put_late)

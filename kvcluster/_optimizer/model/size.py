@@ -1,13 +1,14 @@
-"""A model's KV bytes per token, from its Hugging Face `config.json`, in the layouts that vLLM uses."""
+"""What a model stores for a prefix, from its Hugging Face `config.json`, in the layouts that vLLM uses."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from kvcluster._core.settings.sizes import format_size
-from kvcluster._optimizer.model_config import ModelFields, as_count, read_model_fields
-from kvcluster._optimizer.model_layers import Kind, Layer, read_layers
+from kvcluster._optimizer.model.config import ModelFields, as_count, read_model_fields
+from kvcluster._optimizer.model.footprint import Footprint
+from kvcluster._optimizer.model.layers import Kind, Layer, read_layers, window_tokens
+from kvcluster._optimizer.model.state import state_bytes
 
 _BYTES_BY_DTYPE = {
     **dict.fromkeys(("float32", "fp32", "float"), 4),
@@ -19,13 +20,14 @@ _COMPRESSION = {
     Kind.COMPRESSED_SPARSE: ("compressed_sparse_attention", "compress_rate_csa", 4),
     Kind.COMPRESSED_HEAVILY: ("heavily_compressed_attention", "compress_rate_hca", 128),
 }
+_USUAL_COMPRESSED_WINDOW = 128
 _KV_HEADS = (
     *("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_n_heads", "n_head_kv"),
     *("multi_query_group_num", "num_attention_groups", "num_query_groups"),
 )
 
 
-def bytes_per_token(path: Path, kv_dtype: str | None, warn: Callable[[str], None]) -> int:
+def read_footprint(path: Path, kv_dtype: str | None, warn: Callable[[str], None]) -> Footprint:
     """For one copy of keys and values, over all layers and ranks. `path` is the file or its folder."""
     path = path / "config.json" if path.is_dir() else path
     fields = read_model_fields(path)
@@ -34,17 +36,17 @@ def bytes_per_token(path: Path, kv_dtype: str | None, warn: Callable[[str], None
         layers = read_layers(fields)
         if any(layer.kind in _COMPRESSION for layer in layers):
             # vLLM keeps this family's cache in fp8 unless it is told otherwise.
-            total_bytes = _compressed_model_bytes(layers, given_bytes or 1, warn)
+            footprint = _compressed_footprint(fields, layers, given_bytes or 1, warn)
         else:
-            total_bytes = _model_bytes(fields, layers, given_bytes or _own_dtype_bytes(fields, warn), warn)
+            footprint = _footprint(fields, layers, given_bytes or _own_dtype_bytes(fields, warn), warn)
     except ValueError as error:
         raise ValueError(f"{path}: {error}; give the bytes per token instead") from None
     if unknown := fields.not_understood():
         warn(
             f"{path} has fields about its cache that are not understood ({', '.join(unknown):.300}), so "
-            f"{format_size(total_bytes)} a token may be far off; give the bytes per token if you know them"
+            "its size may be far off; give the bytes per token if you know them"
         )
-    return total_bytes
+    return footprint
 
 
 def _dtype_bytes(dtype: str) -> int:
@@ -67,34 +69,39 @@ def _own_dtype_bytes(fields: ModelFields, warn: Callable[[str], None]) -> int:
     return value_bytes
 
 
-def _model_bytes(fields: ModelFields, layers: list[Layer], value_bytes: int, warn: Callable[[str], None]) -> int:
-    bytes_by_kind: Counter[Kind] = Counter()
+def _footprint(fields: ModelFields, layers: list[Layer], value_bytes: int, warn: Callable[[str], None]) -> Footprint:
+    # Full attention is under 0.
+    bytes_by_window: Counter[int] = Counter()
     for layer in layers:
         if layer.kind in (Kind.FULL, Kind.WINDOW):
-            bytes_by_kind[layer.kind] += _layer_bytes(layer, value_bytes)
-    if not bytes_by_kind:
-        raise ValueError("no layer has attention")
-    for message in _caveats(fields, layers, bytes_by_kind):
-        warn(message)
-    return bytes_by_kind.total()
-
-
-def _caveats(fields: ModelFields, layers: list[Layer], bytes_by_kind: Counter[Kind]) -> Iterator[str]:
-    num_by_kind = Counter(layer.kind for layer in layers)
-    if num_by_kind[Kind.RECURRENT]:
-        yield f"{num_by_kind[Kind.RECURRENT]} of the model's {len(layers)} layers are recurrent, and are left out"
-    elif names := fields.names_like(r"mamba|^ssm_|^linear_\w*(head|conv|attn)|^kda_|^lightning_|state_size$"):
-        yield (
-            f"the model has recurrent state (`{names[0]}`), which is left out, and names no layers that have only "
-            "that, so all count as attention"
-        )
+            window = window_tokens(layer.fields) if layer.kind is Kind.WINDOW else 0
+            is_endless = window >= (fields.count("max_position_embeddings") or math.inf)
+            bytes_by_window[0 if is_endless else window] += _layer_bytes(layer, value_bytes)
+    if num_unsized := sum(layer.kind is Kind.WINDOW and not window_tokens(layer.fields) for layer in layers):
+        warn(f"{num_unsized} of the model's {len(layers)} layers attend to a window of unknown size, and count in full")
     if fields.get("model_type") == "minicpm3":
-        yield "the latent vectors are counted, but vLLM keeps this model's whole keys and values, which is far more"
-    if len(bytes_by_kind) > 1:
-        yield (
-            f"{num_by_kind[Kind.WINDOW]} of the model's {len(layers)} layers attend to a window. They count in full, "
-            f"since every block is saved; the others alone take {format_size(bytes_by_kind[Kind.FULL])} a token"
+        warn("the latent vectors are counted, but vLLM keeps this model's whole keys and values, which is far more")
+    all_state_bytes = _state_bytes(fields, layers, warn)
+    if not bytes_by_window and all_state_bytes <= 1:
+        raise ValueError("no layer has attention, or a state that is understood")
+    return Footprint(bytes_by_window.pop(0, 0), tuple(sorted(bytes_by_window.items())), all_state_bytes)
+
+
+def _state_bytes(fields: ModelFields, layers: list[Layer], warn: Callable[[str], None]) -> int:
+    """A state of unknown size counts as a byte, since it still decides where a prefix can be resumed."""
+    num_recurrent, layer_bytes = sum(layer.kind is Kind.RECURRENT for layer in layers), state_bytes(fields)
+    names = fields.names_like(r"mamba|^ssm_|^linear_\w*(head|conv|attn)|^kda_|^lightning_|state_size$")
+    if names and not num_recurrent:
+        warn(
+            f"the model has recurrent state (`{names[0]}`), and names no layers that have only that, so all count as "
+            "attention with a state"
         )
+        return len(layers) * layer_bytes or 1
+    if num_recurrent and not layer_bytes:
+        warn(
+            f"{num_recurrent} of the model's {len(layers)} layers are recurrent, and the size of their state is unknown"
+        )
+    return num_recurrent and (num_recurrent * layer_bytes or 1)
 
 
 def _layer_bytes(layer: Layer, value_bytes: int) -> int:
@@ -131,7 +138,9 @@ def _scaled_fp8_bytes(num_values: int) -> int:
     return num_values + 4 * (num_values // 128)
 
 
-def _compressed_model_bytes(layers: list[Layer], value_bytes: int, warn: Callable[[str], None]) -> int:
+def _compressed_footprint(
+    model: ModelFields, layers: list[Layer], value_bytes: int, warn: Callable[[str], None]
+) -> Footprint:
     """DeepSeek V4. One vector serves as both key and value, and every layer has a short window besides."""
     total_bytes, window_bytes = 0.0, 0
     for kind, fields, _ in layers:
@@ -147,8 +156,5 @@ def _compressed_model_bytes(layers: list[Layer], value_bytes: int, warn: Callabl
             stated_rate = fields.count(older_name) or as_count(fields.table("compress_rates").get(name, 0), name)
             indexer_bytes = _indexer_bytes(fields) if kind is Kind.COMPRESSED_SPARSE else 0
             total_bytes += (entry_bytes + indexer_bytes) / (stated_rate or usual_rate)
-    warn(
-        f"only the compressed cache is counted, in {8 * value_bytes} bits; saving every layer's sliding window for "
-        f"every block too would add {format_size(window_bytes)} a token"
-    )
-    return math.ceil(total_bytes)
+    warn(f"the cache is counted in {8 * value_bytes} bits, and without the compressors' own states")
+    return Footprint(math.ceil(total_bytes), ((window_tokens(model) or _USUAL_COMPRESSED_WINDOW, window_bytes),))

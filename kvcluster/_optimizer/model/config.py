@@ -16,10 +16,11 @@ _INHERITED = ("dtype", "torch_dtype", "quantization_config")
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 _DEFAULTS_BY_MODEL_TYPE: dict[str, dict[str, int]] = {
     "gemma": {"head_dim": 256},
-    "gemma2": _GEMMA | {"sliding_window_pattern": 2},
-    "gemma3": _GEMMA | {"sliding_window_pattern": 6},
-    "gemma3n": _GEMMA | {"sliding_window_pattern": 5, "num_key_value_heads": 2, "num_kv_shared_layers": 15},
-    "gemma4": _GEMMA | {"sliding_window_pattern": 6, "global_head_dim": 512},
+    "gemma2": _GEMMA | {"sliding_window_pattern": 2, "sliding_window": 4096},
+    "gemma3": _GEMMA | {"sliding_window_pattern": 6, "sliding_window": 4096},
+    "gemma3n": _GEMMA
+    | {"sliding_window_pattern": 5, "sliding_window": 512, "num_key_value_heads": 2, "num_kv_shared_layers": 15},
+    "gemma4": _GEMMA | {"sliding_window_pattern": 6, "sliding_window": 512, "global_head_dim": 512},
     "mistral": {"num_key_value_heads": 8},
     "qwen3": {"head_dim": 128},
     "qwen3_next": {"full_attention_interval": 4, "head_dim": 256},

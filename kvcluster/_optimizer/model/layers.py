@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from kvcluster._optimizer.model_config import ModelFields, as_count, as_table
+from kvcluster._optimizer.model.config import ModelFields, as_count, as_table
 
 _MAX_LAYERS = 4096
 
@@ -106,7 +106,23 @@ def _kinds(fields: ModelFields, num_layers: int) -> list[Kind]:
     every = str(fields.get("sliding_window_pattern", "global_attn_every_n_layers", "global_attention_every_n_layers"))
     if every.isdecimal() and int(every):
         layouts.append(marked(lambda number: (number + 1) % int(every) == 0, Kind.WINDOW))
+    if fields.count("attention_chunk_size"):  # Llama 4.
+        step = fields.count("no_rope_layer_interval") or 4
+        has_rope = fields.counts("no_rope_layers") or [(number + 1) % step for number in range(num_layers)]
+        has_rope = _per_layer(has_rope, "no_rope_layers", num_layers)
+        layouts.append(marked(lambda number: not has_rope[number], Kind.WINDOW))
+    if fields.get("model_type") in ("mamba", "mamba2", "falcon_mamba"):
+        layouts.append([Kind.RECURRENT] * num_layers)
+    # Qwen's files give a window that is not in use.
+    if window_tokens(fields) and (fields.get("use_sliding_window") is None or fields.flag("use_sliding_window")):
+        layouts.append(marked(lambda number: number < fields.count("max_window_layers"), Kind.WINDOW))
     return layouts[0] if layouts else [Kind.FULL] * num_layers
+
+
+def window_tokens(fields: ModelFields) -> int:
+    """How far back a layer with a window or chunks looks, or 0 if the file gives no one number."""
+    tokens = str(fields.get("sliding_window", "sliding_window_size", "attention_chunk_size", "attention_window_size"))
+    return as_count(tokens, "sliding_window") if tokens.removesuffix(".0").isdecimal() else 0
 
 
 def _kind_named(name: Any) -> Kind:
