@@ -80,7 +80,7 @@ class _Layers:
         self._tp_size, self._spreads_tokens = parallel.tensor_parallel_size, parallel.decode_context_parallel_size > 1
         # Each rank then takes its scales from its own slice of the weights.
         self._quantises_on_load = bool(getattr(model, "quantization_config", None)) or bool(
-            model.quantization and not getattr(model.hf_config, "quantization_config", None)
+            model.quantization and not model.model_arch_config.quantization_config
         )
         self._parents = {id(child): one for each in models for one in each.modules() for child in one.children()}
         self.obstacle = ""

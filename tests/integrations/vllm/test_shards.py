@@ -11,9 +11,11 @@ from tests.integrations.vllm.engines import prompt, require_vllm
 
 require_vllm()
 
+import torch  # noqa: E402
 from vllm.model_executor.layers.mamba import mamba_utils  # noqa: E402
 
 from kvcluster.integrations._vllm.mover import Mover  # noqa: E402
+from kvcluster.integrations._vllm.shards import cut_into_shards  # noqa: E402
 from tests.integrations.vllm import stored_bytes  # noqa: E402
 from tests.integrations.vllm.ranks import Attention, Ranks, State  # noqa: E402
 
@@ -73,6 +75,21 @@ def test_a_state_is_cut_in_either_order_of_its_axes_on_the_route_of_a_device(sta
     two = start(LAYERS["mamba with one group"], 2)
     monkeypatch.setattr(Mover.__init__, "__defaults__", (True,))
     check_exchange(two, start(LAYERS["mamba with one group"], 1))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["HNC", "NHC"])
+def test_a_head_is_found_in_each_of_the_kernels_blocks_that_make_up_a_page(start, order):
+    """Here a kernel sees a page of 16 tokens as two of 8."""
+    whole, name = torch.arange(6 * 4 * 8 * 64, dtype=torch.int16).view(6, 4, 8, 64), "model.layers.0.attn"
+    found = []
+    for rig in (start([Attention(4)], 1), start([Attention(4)], 2)):
+        worker, second_pages = rig.workers[-1], []
+        for heads in whole.chunk(len(rig.workers), dim=1):
+            tensors = {name: heads.permute(order).contiguous().permute(order)}
+            shards, _ = cut_into_shards(worker._vllm_config, rig._groups, tensors, worker._models, 8)
+            second_pages += [pages.stacks[0][1].flatten().view(torch.int16).tolist() for pages in shards.values()]
+        found.append(second_pages)
+    assert found == [[whole[2:4, head].flatten().tolist() for head in range(4)]] * 2
 
 
 def test_ranks_with_the_same_bytes_take_turns_and_write_each_block_once(start):
