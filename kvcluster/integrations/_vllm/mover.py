@@ -294,7 +294,7 @@ class Mover:
             if plan is None:
                 keys = job.keys[: job.start + stop]
                 result = cache.put(keys, blocks, job.start + first, ends=job.ends, may_decline=True)
-                if getattr(result, "num_declined", 0):
+                if result.num_declined:
                     return Outcome(job.number, num_written + result.num_stored, result.num_failed, is_declined=True)
                 num_moved, num_failed = result.num_stored, result.num_failed
             else:

@@ -38,7 +38,8 @@ ARGUMENTS = {
 }
 _TIMEOUT_S = 280
 _MODULES = {"LlamaForCausalLM": "llama", "Gemma2ForCausalLM": "gemma2", "DeepseekV2ForCausalLM": "deepseek_v2"}
-_MODULES["LlavaForConditionalGeneration"] = "llava"
+_MODULES |= {"LlavaForConditionalGeneration": "llava", "Qwen3NextForCausalLM": "qwen3_next"}
+_MODULES["GraniteMoeHybridForCausalLM"] = "granitemoehybrid"
 
 
 def require_vllm():
@@ -177,7 +178,7 @@ class Engine:
         return self._receive()
 
     def pages(self):
-        """For each rank and layer, the bytes of the last request's pages."""
+        """For each rank and layer, the bytes of the pages that the last request had at its end."""
         self._pipe.send(("pages",))
         return self._receive()
 
@@ -245,9 +246,12 @@ def _read_pages(worker, tables):
 
     modules, found = worker.vllm_config.compilation_config.static_forward_context, {}
     for group, table in zip(worker.model_runner.kv_cache_config.kv_cache_groups, tables, strict=True):
+        table = [page for page in table if page]
         for name in layer_specs(group):
             if isinstance(cache := modules[name].kv_cache, torch.Tensor):
                 found[name] = cache.view(torch.uint8)[table].numpy()
+            else:
+                found[name] = torch.hstack([state[table].flatten(1).view(torch.uint8) for state in cache]).numpy()
     return found
 
 

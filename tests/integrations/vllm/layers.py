@@ -21,8 +21,8 @@ class Layer(NamedTuple):
     tokens_per_state: int = 1
     # The window begins anew at each multiple of its length.
     is_chunked: bool = False
-    # vLLM does not cache it, and computes a window's tokens again after a hit.
-    is_replayed: bool = False
+    # vLLM's option by which it does not cache the layer, and computes a window's tokens again after a hit.
+    replay: str = ""
     # Its spec says that every tensor rank has the same bytes.
     is_replicated: bool = False
     # A drafter's KV depends on so many of the following tokens.
@@ -57,7 +57,7 @@ class Layer(NamedTuple):
         if self.is_chunked:
             return managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=self.window)
         if self.window:
-            options = {"sliding_window": self.window, "bounded_replay": self.is_replayed}
+            options = {"sliding_window": self.window, **({self.replay: True} if self.replay else {})}
             return managers.SlidingWindowManager.layer_config(spec, **options)
         return managers.FullAttentionManager.layer_config(spec)
 
@@ -84,8 +84,9 @@ def _hybrid(attention, state, num_recurrent):
 def _deepseek_v4(is_replayed):
     """A layer that compresses 4 tokens into a row, with its indexer, and one that compresses 128."""
     rows, state = Layer("mla", head_size=512, block_size=256), Layer("mla", dtype=torch.float32)
+    state = state._replace(replay="rebuilt_by_replay" * is_replayed)
     return [
-        *[Layer("mla", 128, 512, block_size=64, is_replayed=is_replayed)] * 2,
+        *[Layer("mla", 128, 512, block_size=64, replay="bounded_replay" * is_replayed)] * 2,
         rows._replace(tokens_per_state=4),
         rows._replace(tokens_per_state=4, head_size=128),
         rows._replace(tokens_per_state=128),

@@ -17,6 +17,8 @@ for name in (
     "vllm.model_executor.models.gemma2",
     "vllm.model_executor.models.deepseek_v2",
     "vllm.model_executor.models.llava",
+    "vllm.model_executor.models.granitemoehybrid",
+    "vllm.model_executor.models.qwen3_next",
     "kvcluster.integrations.vllm",
 ):
     importlib.import_module(name)

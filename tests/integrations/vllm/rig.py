@@ -186,7 +186,7 @@ class Rig:
             layer = self._layers[int(name.split(".")[2])]
             first = num_tokens - 1 if layer.kind == "mamba" else layer.first_token_read(num_tokens)
             num_pages = num_tokens // spec.block_size - first // spec.block_size
-            num_bytes += 0 if layer.is_replayed else num_pages * spec.real_page_size_bytes
+            num_bytes += 0 if layer.replay else num_pages * spec.real_page_size_bytes
         return num_bytes
 
     def fail_step(self, runner):
@@ -233,7 +233,7 @@ class Rig:
                 if layer.kind == "mamba":
                     read = [(table[(start - 1) // size], start)] if start else []
                     written = [(table[(stop - 1) // size], stop), *self._checkpoints(plan, number, request_id, start)]
-                elif not layer.is_replayed:
+                elif not layer.replay:
                     indices = range(layer.first_token_read(start) // size, -(-stop // size))
                     pages = [(table[index], (index + 1) * size) for index in indices]
                     read = [(page, end) for page, end in pages if end <= start]

@@ -305,18 +305,55 @@ def test_the_pool_dies_between_look_up_and_load(engine, frail):
     wait_until(lambda: engine.generate(tokens).counts["loaded_tokens"] == 96)
 
 
-def test_sliding_window_layers_beside_full_ones(cluster, tmp_path):
-    model = write_tiny_model(tmp_path, kind="gemma2", sliding_window=48, initializer_range=0.02)
-    with Engine(cluster, model, dtype="float32", max_num_batched_tokens=64) as engine:
-        check_round_trip(engine, prompt("window", 200), 192)
-        tokens = prompt("answer", 40)
-        answer = engine.generate(tokens, 200)
-        for num_kept in (64, 192):
-            following = engine.generate(tokens + answer.tokens[:num_kept])
-            assert following.counts["loaded_tokens"] == 32 + num_kept
-            assert following.equals(Output(*(values[num_kept:][:8] for values in answer[:2]), None))
-    (instance,) = [instance for instance in cluster.status().instances if "gemma2" in instance.instance_id]
-    assert len(cluster.stub.get_instance_info("", instance.instance_id)[1].location_spec_infos) == 2
+HYBRIDS = {
+    "window": ({"kind": "gemma2", "sliding_window": 100, "initializer_range": 0.02}, "float32"),
+    "Mamba 2": (
+        {"kind": "granitemoehybrid", "layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 128}
+        | {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_groups": 1, "mamba_chunk_size": 32},
+        "float32",
+    ),
+    "gated delta net": (
+        {"kind": "qwen3_next", "layer_types": ["linear_attention", "full_attention"], "head_dim": 128}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.1}
+        | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_experts": 4, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+        "bfloat16",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_second_replica_resumes_a_hybrids_prompt_its_next_turn_and_a_fork(cluster, tmp_path, name):
+    import torch
+
+    sizes, dtype = HYBRIDS[name]
+    if name == "gated delta net" and not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("vLLM's gated delta net has been run only on a processor with AVX-512 BF16")
+    model, tokens = write_tiny_model(tmp_path, **sizes), prompt(name, 370)
+    # The CPU's Mamba 2 kernel fails on a chunk that crosses a block's end.
+    options = {"dtype": dtype, "block_size": 128, "max_num_batched_tokens": 128, "enable_prefix_caching": True}
+    with Engine(cluster, model, **options) as first, Engine(cluster, model, **options) as second:
+        # The last token that is computed fills its block, so no page has unused slots.
+        cold, warm = first.generate(tokens, 15), second.generate(tokens, 15)
+        assert (cold.counts["loaded_tokens"], warm.counts["loaded_tokens"]) == (0, 256)
+        (computed,), (loaded,) = first.pages(), second.pages()
+        assert warm.equals(cold) and len(computed) == 2
+        assert all(pages.any() and np.array_equal(pages, loaded[layer]) for layer, pages in computed.items())
+        # The comparison would notice other KV.
+        assert not second.generate(prompt("other", 256) + tokens[256:]).equals(cold)
+
+        # The third block ends in the answer.
+        tokens = prompt("turn", 370)
+        answer = first.generate(tokens, 23)
+        following = second.generate(tokens + answer.tokens[:15])
+        assert following.counts["loaded_tokens"] == 384
+        assert following.equals(Output(*(values[15:] for values in answer[:2]), None))
+
+        first.generate(tokens[:130] + prompt("second", 150), 1)
+        question = tokens[:130] + prompt("third", 20)
+        third = second.generate(question)
+        assert third.counts["loaded_tokens"] == 128 and third.equals(first.generate(question, cache_salt="cold"))
 
 
 def test_a_back_end_that_computes_only_whole_prompts_loads_nothing(cluster, tmp_path):

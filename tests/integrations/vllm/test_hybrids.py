@@ -61,10 +61,9 @@ def test_the_layers_of_a_model_are_stored_once_and_hit(start, cluster, name):
     assert second.run(tokens, 1)["loaded_tokens"] == 4 * size
     assert second.run(turn + prompt(1, 9), 1)["loaded_tokens"] == 5 * size
     questions = [tokens[: 2 * size + 9] + prompt(seed, size) for seed in (2, 3)]
-    assert [rig.run(each, 1)["loaded_tokens"] for rig, each in zip((first, second), questions, strict=True)] == [
-        0,
-        2 * size,
-    ]
+    # With a replay no window is stored, so any block is an end.
+    assert first.run(questions[0], 1)["loaded_tokens"] == (2 * size if "replay" in name else 0)
+    assert second.run(questions[1], 1)["loaded_tokens"] == 2 * size
 
 
 @pytest.mark.parametrize("name", ["window", "short window", "state", "state and window"])
@@ -170,15 +169,18 @@ def test_a_preempted_request_resumes_where_it_was(start, layers, is_async):
 
 
 def test_held_ends_make_way_for_a_request_that_needs_all_of_the_cache(start):
-    """At token 192 it needs 17 pages, and from then on fewer. Its ends also have pages of the chunk before."""
+    """It needs 16 pages at most. Its ends also have pages of the chunk before."""
     rig = start(layers=HYBRIDS["chunked"], num_pages=25)
     pool = rig.scheduler.kv_cache_manager.block_pool
-    # vLLM starts only with room to spare.
-    taken, request = pool.get_new_blocks(7), rig.add(prompt(0, 170), 50)
-    while not request.is_finished():
+    request = rig.add(prompt(0, 180), 44)
+    while not request.num_output_tokens or rig.connector.has_pending_push_work():
         rig.step()
         rig.wait_for_transfers()
-        assert not request.num_preemptions
+    # vLLM admits a request only with room to spare. The null page and 16 others are left.
+    taken = pool.get_new_blocks(8)
+    for _ in range(100):
+        rig.step()
+    assert request.is_finished() and not request.num_preemptions
     pool.free_blocks(taken)
     rig.drain()
 

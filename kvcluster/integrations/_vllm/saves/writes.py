@@ -54,17 +54,14 @@ class Write:
     @property
     def num_unplaced(self) -> int:
         """The last blocks, which the leader had no room for or never heard of."""
-        plan = self.plan
-        return (
-            self.stop - self.start
-            if plan is None
-            else plan.num_blocks - plan.num_wanted - plan.num_skipped - getattr(plan, "num_declined", 0)
-        )
+        if (plan := self.plan) is None:
+            return self.stop - self.start
+        return plan.num_blocks - plan.num_wanted - plan.num_skipped - plan.num_declined
 
     @property
     def is_declined(self) -> bool:
         """The cache would rather keep what it has than the last blocks, and so than any behind them."""
-        return self.plan is not None and getattr(self.plan, "num_declined", 0) > 0
+        return self.plan is not None and self.plan.num_declined > 0
 
     def fail(self) -> None:
         self.has_failed = self.is_sealed = True
