@@ -52,8 +52,8 @@ class SimulatedCache:
         self._policy.on_lookup(chain)
         return num_hits
 
-    def write(self, ids: Int32Array, block_size: int = 1, may_decline: bool = True) -> None:
-        """Of a chain that is larger than the cache, the front is kept."""
+    def write(self, ids: Int32Array, block_size: int = 1) -> None:
+        """Of a chain that is larger than the cache, the front is kept. The policy may decline it."""
         tree, policy, layout = self._tree, self._policy, self._layout(block_size)
         lacks = _plan(tree, self._windows, layout, ids, self._capacity)
         ids = ids[: len(lacks)]
@@ -61,7 +61,7 @@ class SimulatedCache:
         chain, held, num_old, num_bytes = _add(tree, self._windows, layout, ids, lacks, first_new)
         policy.on_write(chain)
         self._used += num_bytes
-        is_judged = may_decline and verdict == UNDECIDED and self._used > self._capacity and num_old < len(held)
+        is_judged = verdict == UNDECIDED and self._used > self._capacity and num_old < len(held)
         if is_judged and (num_bytes := _decline(policy.arrays, held[num_old:], self._used - self._capacity)):
             held, self._used = held[:num_old], self._used - num_bytes
         self._make_room()

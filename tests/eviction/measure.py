@@ -1,13 +1,16 @@
-"""Print the figures of docs/eviction.md that no command gives: `python -m tests.eviction.measure`."""
+"""Print the figures of docs/eviction.md that no command gives: `python -m tests.eviction.measure [TRACE...]`."""
 
+import sys
 import time
 
 import numpy as np
 
 from kvcluster._optimizer.lru_curve import lru_curve
 from kvcluster._optimizer.simulate import SimulatedCache, simulated_hit_rate
+from kvcluster._optimizer.traces import read_trace
 from tests.eviction.policies import adaptive, lru
 from tests.eviction.workloads import SHAPES, packed
+from tests.placement.fleet import Fleet, sticky
 
 
 def print_hit_rates():
@@ -19,6 +22,16 @@ def print_hit_rates():
         curve = lru_curve(workload)
         rates = [(curve.hit_rate(c), simulated_hit_rate(workload, adaptive, c)) for c in (300, 1000, 3000, 6000)]
         print(f"| {name} |", *(f"{lru:.3f} / {adaptive:.3f} |" for lru, adaptive in rates))
+
+
+def print_eight_pools(trace):
+    requests, cells = list(read_trace(trace)), []
+    for policy, may_decline in (("lru", False), ("adaptive", False), ("adaptive", True)):
+        fleet = Fleet([3000 // 8] * 8, policy)
+        sticky([request.keys.tolist() for request in requests if len(request.keys)], fleet, 8, may_decline)
+        hit_rate = fleet.counts["hits"] * requests[0].block_size / sum(request.num_tokens for request in requests)
+        cells.append(f"{hit_rate:.4f} / {fleet.counts['written']:,} |")
+    print(f"| {trace} |", *cells)
 
 
 class Timed:
@@ -50,6 +63,8 @@ def print_call_times(make_policy):
 
 
 if __name__ == "__main__":
+    for trace in sys.argv[1:]:
+        print_eight_pools(trace)
     print_hit_rates()
     print_call_times(lru)
     print_call_times(adaptive)
