@@ -81,7 +81,7 @@ class History:
         self.num_verified_reads = 0
         self._scheduler = scheduler
         self._part_of_content = {}
-        self._data_lost_at_s, self._evicted_at_s = {}, {}
+        self._data_lost_at_s, self._evicted_at_s, self._discarded_at_s = {}, {}, {}
         self._newest_states, self._state_of_record = {}, {}
         # When blocks began to be held back, and when that ended.
         self._holds = []
@@ -126,6 +126,9 @@ class History:
     def note_evicted(self, uid, keys):
         self._evicted_at_s |= {(uid, key): self._scheduler.now_s for key in keys}
 
+    def note_discarded(self, uid, key, spec):
+        self._discarded_at_s[uid, key, spec] = self._scheduler.now_s
+
     def lose_memory(self, pool_id):
         self.lose_data(pool_id)
         self._pool_epochs.pop(pool_id, None)
@@ -167,6 +170,7 @@ class History:
         return (
             part.is_finished
             and (not is_evicted or pinned_at_s < part.started_s)
+            and part.started_s > self._discarded_at_s.get((part.uid, part.key, part.spec), -math.inf)
             and all(
                 since_s > self._data_lost_at_s.get(pool_id, -math.inf)
                 for pool_id, since_s in (part.copied_at_s | {part.pool_id: part.started_s}).items()

@@ -407,12 +407,12 @@ class World:
         return note
 
     def _noting_overflow(self, take_unlisted):
-        """What a returning pool brings to a full index counts as evicted."""
+        """What a returning pool brings to a full index is discarded, even if it is pinned."""
 
         def note(mirror):
             if mirror._index.num_parts >= self.config.max_blocks:
-                for uid, key in mirror.unlisted[["instance_uid", "key"]].tolist():
-                    self.history.note_evicted(uid, [key])
+                for uid, key, spec in mirror.unlisted[["instance_uid", "key", "spec"]].tolist():
+                    self.history.note_discarded(uid, key, spec)
             return take_unlisted(mirror)
 
         return note

@@ -189,3 +189,15 @@ def test_a_call_from_a_signal_handler_gets_no_reply_that_is_meant_for_the_interr
 
         monkeypatch.setattr(FakeConnection, "receive", interrupted)
         assert client.get("one", KEYS) == 3 and inner_hits == [3]
+
+
+def test_a_pool_that_returns_to_a_full_index_loses_what_does_not_fit():
+    with World(max_blocks=16) as world:
+        assert world.client().pin("one", KEYS)
+        world.run_for(2.1)
+        client = put_on(world, host := other_host(world))
+        world.processes[f"pool-{index_of(host)}"].kill()
+        world.run_for(0.5)
+        put_on(world, world.leader.host, list(range(10, 25)))
+        assert audit(world, may_evict=True) == 16
+        assert client.get("one", KEYS) == 1
