@@ -61,7 +61,7 @@ WANTED = np.dtype([("generation", "i8"), ("block", "i4"), ("pool", "i4")])
 MAX_WANTED = 1 << 14
 # `owner` is the queue times 65,536, plus the instance.
 _VICTIM = np.dtype([("key", "i8"), ("owner", "i8")])
-_USAGE = np.dtype([("used_bytes", "i8"), ("num_blocks", "i8")])
+_USAGE = np.dtype([("used_bytes", "i8"), ("num_blocks", "i8"), ("num_parts", "i8")])
 # `longest_window` is 0 if every block needs every spec.
 _SHAPE = np.dtype([("num_specs", "i4"), ("longest_window", "i4")])
 _TOTALS = np.dtype(
@@ -174,15 +174,17 @@ def next_mark(table: Table) -> int:
 
 @subroutine
 def charge(table: Table, block: int, num_bytes: int) -> None:
-    """Add to a block's bytes, or take from them, along with its instance's and its queue's."""
-    row = table.tree.blocks[block]
+    """Count a part for its block, instance and queue, or with a negative size take it off."""
+    row, num_parts = table.tree.blocks[block], int(num_bytes > 0) - int(num_bytes < 0)
     num_blocks = int(row.num_bytes == 0) - int(row.num_bytes + num_bytes == 0)
     row.num_bytes += num_bytes
+    table.tree.num_parts[block] += num_parts
     if row.num_holds:
-        count_held(table.tree, block, num_bytes)
+        count_held(table.tree, block, num_bytes, num_parts)
     for account in (np.int64(row.instance), FIRST_QUEUE_USAGE + np.int64(row.queue)):
         table.usage[account].used_bytes += num_bytes
         table.usage[account].num_blocks += num_blocks
+        table.usage[account].num_parts += num_parts
 
 
 @subroutine

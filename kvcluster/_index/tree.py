@@ -61,6 +61,7 @@ _TOTALS = np.dtype(
         # By the block's low bits. Without them, mending chains that lie across pools takes the square of their length.
         ("shortcuts", _SHORTCUT, (_NUM_SHORTCUTS,)),
         ("held_bytes_by_queue", "i8", (MAX_GROUPS,)),
+        ("held_parts_by_queue", "i8", (MAX_GROUPS,)),
         ("held_bytes_by_home", "i8", (MAX_POOLS,)),
     ]
 )
@@ -72,6 +73,8 @@ _MAX_REHASHED_ROWS = MAX_PINNED_KEYS + 1
 
 class Tree(NamedTuple):
     blocks: Records
+    # By block, without its spare parts. Look-ups do not need it, and in `BLOCK` it would take twice the room.
+    num_parts: Int32Array
     buckets: Int32Array
     totals: Records
 
@@ -80,6 +83,7 @@ def new_tree(max_blocks: int) -> Tree:
     """A tree for up to `max_blocks` blocks, ghosts included. The caller keeps to that bound."""
     tree = Tree(
         reserve(max_blocks + 1, BLOCK),
+        reserve(max_blocks + 1, np.int32),
         reserve(int(_BUCKETS_PER_BLOCK * max_blocks) + 1, np.int32),
         np.zeros(1, _TOTALS),
     )
@@ -181,7 +185,8 @@ def find_or_add(tree: Tree, instance: int, queue: int, key: int) -> int:
 
 
 @subroutine
-def count_held(tree: Tree, block: int, num_bytes: int) -> None:
+def count_held(tree: Tree, block: int, num_bytes: int, num_parts: int) -> None:
+    tree.totals[0].held_parts_by_queue[tree.blocks[block].queue] += num_parts
     tree.totals[0].held_bytes_by_queue[tree.blocks[block].queue] += num_bytes
     tree.totals[0].held_bytes_by_home[tree.blocks[block].home] += num_bytes
 
@@ -194,16 +199,16 @@ def add_holds(tree: Tree, block: int, change: int) -> None:
         was_held = row.num_holds > 0
         row.num_holds += change
         change = int(row.num_holds > 0) - int(was_held)
-        count_held(tree, block, change * row.num_bytes)
+        count_held(tree, block, change * row.num_bytes, change * i64(tree.num_parts[block]))
         block = i64(row.parent)
 
 
 @subroutine
 def set_home(tree: Tree, block: int, pool: int) -> None:
     held_bytes = tree.blocks[block].num_bytes if tree.blocks[block].num_holds else 0
-    count_held(tree, block, -held_bytes)
+    count_held(tree, block, -held_bytes, i64(0))
     tree.blocks[block].home = pool
-    count_held(tree, block, held_bytes)
+    count_held(tree, block, held_bytes, i64(0))
 
 
 @subroutine

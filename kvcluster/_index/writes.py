@@ -13,7 +13,7 @@ from kvcluster._index.windows import count_ends_up_to
 from kvcluster._index.write_rules import (
     NEEDS_ANY_LOCATION,
     NEEDS_EACH_SPEC,
-    NEVER_SKIPPED,
+    NEEDS_ONE_LOCATION,
     NO_SPEC_SET,
     SLICE_KEYS,
     SLICE_PARTS,
@@ -51,6 +51,30 @@ def _one_location_has(table: Table, block: int, specs: BoolArray) -> bool:
     return False
 
 
+@subroutine
+def _may_be_wanted(table: Table, block: int, spec_set: int, num_specs: int, skip_rule: int) -> bool:
+    """False if the block is skipped, as far as that shows without comparing its parts to the write's specs."""
+    if spec_set in (NO_SPEC_SET, UNWRITABLE):
+        return False
+    if skip_rule == NEEDS_EACH_SPEC:
+        return bool(table.tree.blocks[block].num_serving_specs < num_specs)
+    return skip_rule != NEEDS_ANY_LOCATION or not _has_visible_part(table, block)
+
+
+@kernel
+def are_wanted(
+    table: Table, blocks: Int32Array, spec_sets: BoolArray, set_of_block: Int32Array, skip_rule: int
+) -> BoolArray:
+    """Which blocks `begin` would give parts. For a put, it counts all that lack any spec."""
+    wanted = np.empty(len(blocks), np.bool_)
+    for place in range(len(blocks)):
+        block, spec_set = i64(blocks[place]), i64(set_of_block[place])
+        wanted[place] = _may_be_wanted(table, block, spec_set, spec_sets.shape[1], skip_rule)
+        if wanted[place] and skip_rule == NEEDS_ONE_LOCATION:
+            wanted[place] = not _one_location_has(table, block, spec_sets[spec_set])
+    return wanted
+
+
 @kernel
 def begin(
     table: Table,
@@ -82,11 +106,7 @@ def begin(
         position, first_part = start + length, num_parts
         key, spec_set = keys[position], set_of_key[position]
         block = i64(chain[length]) if chain[length] else find(tree, instance, key)
-        is_wanted = spec_set != NO_SPEC_SET and spec_set != UNWRITABLE
-        if skip_rule == NEEDS_EACH_SPEC:
-            is_wanted &= tree.blocks[block].num_serving_specs < num_specs
-        elif skip_rule == NEEDS_ANY_LOCATION:
-            is_wanted &= not _has_visible_part(table, block)
+        is_wanted = _may_be_wanted(table, block, i64(spec_set), num_specs, skip_rule)
         if is_wanted:
             specs, mark, part = spec_sets[spec_set], next_mark(table), i64(tree.blocks[block].first_part)
             while part:
@@ -98,7 +118,7 @@ def begin(
             created_us, newest = template[0].created_us, tree.blocks[block].first_part
             if newest and skip_rule != NEEDS_EACH_SPEC:
                 created_us = max(created_us, table.parts[newest].created_us + 1)
-            if skip_rule != NEEDS_EACH_SPEC and skip_rule != NEVER_SKIPPED:
+            if skip_rule == NEEDS_ONE_LOCATION:
                 is_wanted = not _one_location_has(table, block, specs)
             least_window = 0
             if skip_rule == NEEDS_EACH_SPEC and table.shapes[instance].longest_window:

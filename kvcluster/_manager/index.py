@@ -164,6 +164,9 @@ class Index:
         """The most bytes that a write's blocks could have, by evicting. So much of them is held already."""
         return admission.room_for(self.arrays, queue, avoided, held_bytes, 0)
 
+    def room_for_parts(self, queue: int) -> int:
+        return admission.room_for_parts(self.arrays, queue, self.max_parts)
+
     def make_room(self, queue: int, missing_bytes: int, num_earlier_rounds: int) -> bool:
         """Evict for blocks of this queue that must leave a pool. Returns whether anything could go.
 
@@ -311,7 +314,7 @@ class Index:
             self._advise(_MADV_HUGEPAGE)
 
     def _advise(self, advice: int) -> None:
-        tables = self._tree.blocks, self.table.parts, self.policy.links
+        tables = self._tree.blocks, self._tree.num_parts, self.table.parts, self.policy.links
         for rows in (*(each[: self.max_parts] for each in tables), self._tree.buckets):
             madvise(rows.ctypes.data, rows.nbytes, advice)  # A refusal only costs speed.
 

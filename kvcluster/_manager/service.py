@@ -23,6 +23,7 @@ from kvcluster._manager.index import NONE_AVOIDED, Index, WriteRequest
 from kvcluster._manager.manager import Manager
 from kvcluster._manager.plugin import PluginFactory
 from kvcluster._manager.pools.changes import divide
+from kvcluster._manager.serving.allocation import survey
 from kvcluster._manager.serving.removal_table import RemovalTable
 from kvcluster._manager.step.step import compile_step
 from kvcluster._manager.telemetry.recorder import compile_recorder
@@ -88,6 +89,7 @@ def compile_kernels() -> None:
     index.set_limit(0, 64)
     for keys in np.arange(2, dtype=np.int64).reshape(2, 1):
         request = WriteRequest(keys, instance.spec_sets, np.zeros(1, np.int32), NEEDS_ANY_LOCATION, 0, True)
+        list(survey(index, instance, request, lambda: None))
         allocation = index.allocate(instance, request, 0.0)
         index.serve(instance, allocation.rows)
         chain, _ = index.match(instance.number, keys, int(QueryType.QT_PREFIX_MATCH), nothing, 1)

@@ -33,9 +33,11 @@ class Pool:
 class Fleet:
     """There is an instance for each group in `quotas`, of the same name. Sizes are in blocks with every spec."""
 
-    def __init__(self, pool_blocks, policy="lru", num_specs=1, quotas=None, copy_requests=4, windows=None):
+    def __init__(
+        self, pool_blocks, policy="lru", num_specs=1, quotas=None, copy_requests=4, windows=None, max_parts=1 << 21
+    ):
         self.block_bytes, self.num_specs, self.copy_requests = num_specs * PART_BYTES, num_specs, copy_requests
-        self.index = index = Index(policy, 1 << 21)
+        self.index = index = Index(policy, max_parts)
         self.counts, self.time_s = Counter(), 0.0
         index.begin_term(1, on_evicted=lambda _, keys: self.counts.update(evicted=len(keys)))
         specs, quotas = [(str(spec), PART_BYTES) for spec in range(num_specs)], quotas or {"": None}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kvcluster._index.write_rules import SLICE_PARTS
+from kvcluster._manager.serving import allocation
 from tests.placement.fleet import Fleet
 
 
@@ -25,10 +26,12 @@ def write_behind(fleet, keys):
     fleet.begin([*keys, -1], 0, len(keys))
 
 
+@pytest.mark.parametrize("limit", ["bytes", "max_blocks"])
 @pytest.mark.parametrize("scale", [1, SLICE_PARTS // 100])
 @pytest.mark.parametrize("keep", [pin_all, pin_the_last, write_behind])
-def test_a_refused_write_evicts_nothing(keep, scale):
-    fleet = Fleet([200 * scale] * 3, quotas={"": None, "neighbour": None, "owner": 100 * scale})
+def test_a_refused_write_evicts_nothing(keep, scale, limit):
+    pool_blocks, max_parts = (200 * scale, 1 << 21) if limit == "bytes" else (1 << 20, 600 * scale)
+    fleet = Fleet([pool_blocks] * 3, quotas={"": None, "neighbour": None, "owner": 100 * scale}, max_parts=max_parts)
     fleet.put(kept := keys_from(0, 200 * scale), 0)
     keep(fleet, kept)
     fleet.put(keys_from(0, 100 * scale), 1, group="owner")
@@ -38,6 +41,27 @@ def test_a_refused_write_evicts_nothing(keep, scale):
     assert not fleet.put(keys_from(1 << 30, 300 * scale - 1), 0, is_all_or_none=True).num_unplaced
     assert len(fleet.pools_of(kept)) == len(kept)
     assert len(fleet.pools_of(keys_from(0, 100 * scale), group="owner")) == 100 * scale
+
+
+@pytest.mark.parametrize("num_blocks", [10, SLICE_PARTS // 2, SLICE_PARTS])
+@pytest.mark.parametrize("prefix_blocks", [0, 7])
+def test_a_write_that_is_one_block_over_max_blocks_evicts_nothing_and_a_put_takes_the_rest(num_blocks, prefix_blocks):
+    fleet, keys = Fleet([1 << 20], num_specs=2, max_parts=2 * num_blocks), keys_from(0, num_blocks)
+    fleet.put(keys_from(1 << 30, num_blocks), 0)
+    pin_all(fleet, keys_from(1 << 30, 1))
+    fleet.put(keys[:prefix_blocks], 0)
+    assert fleet.put(keys, 0, is_all_or_none=True).num_unplaced
+    assert fleet.counts["evicted"] == prefix_blocks
+    assert fleet.put(keys, 0).num_unplaced == 1
+    assert len(fleet.pools_of(keys)) == num_blocks - 1
+
+
+@pytest.mark.parametrize("options", [{}, {"offset": 2000}, {"is_all_or_none": True}])
+def test_a_block_behind_a_long_prefix_needs_no_survey(options, monkeypatch):
+    fleet = Fleet([4000], num_specs=8)
+    fleet.put(keys_from(0, 2000), 0)
+    monkeypatch.delattr(allocation, "survey")
+    assert len(fleet.put(keys_from(0, 2001), 0, **options).rows) == 8
 
 
 def test_a_write_does_not_evict_for_room_that_its_own_prefix_or_the_gaps_of_pools_take():

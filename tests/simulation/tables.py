@@ -50,6 +50,12 @@ def table_problems(index, pins):
                 spare_in[part.pool].add((part_id, number))
         if block.num_bytes != own_bytes:
             yield f"key {block.key} counts {block.num_bytes} bytes, and has {own_bytes}"
+        num_own = sum(not part.is_spare for part in parts.values())
+        if table.tree.num_parts[number] != num_own:
+            yield f"key {block.key} counts {table.tree.num_parts[number]} parts, and has {num_own}"
+        sums["own_parts", block.instance] += num_own
+        sums["own_parts", FIRST_QUEUE_USAGE + block.queue] += num_own
+        sums["held_parts_by_queue", block.queue] += num_own * bool(block.num_holds)
         sums["usage", block.instance] += own_bytes
         sums["usage", FIRST_QUEUE_USAGE + block.queue] += own_bytes
         sums["held_bytes_by_queue", block.queue] += own_bytes * bool(block.num_holds)
@@ -94,8 +100,8 @@ def _listed_copies(table, pool):
 
 def _running_totals(table):
     columns = {name: table.pools[name] for name in ("used_bytes", "num_parts", "spare_bytes", "num_spare_parts")}
-    columns |= {name: table.tree.totals[name][0] for name in ("held_bytes_by_queue", "held_bytes_by_home")}
-    columns["usage"] = table.usage["used_bytes"]
+    columns |= {name: table.tree.totals[name][0] for name in table.tree.totals.dtype.names if name.startswith("held_")}
+    columns |= {"usage": table.usage["used_bytes"], "own_parts": table.usage["num_parts"]}
     totals = {(name, int(at)): int(column[at]) for name, column in columns.items() for at in np.flatnonzero(column)}
     return Counter(
         totals | {name: count for name in ("num_parts", "num_spare_parts") if (count := int(table.totals[name][0]))}

@@ -5,7 +5,7 @@ import numpy as np
 from kvcluster._core.kernels import i64, kernel, subroutine
 from kvcluster._core.types import BoolArray, Int32Array, Records
 from kvcluster._index.placement.room import IndexArrays, free_bytes, group_bytes
-from kvcluster._index.table import Table, round_up
+from kvcluster._index.table import FIRST_QUEUE_USAGE, Table, round_up
 
 
 @subroutine
@@ -41,6 +41,18 @@ def room_for(index: IndexArrays, queue: int, avoided: BoolArray, own_bytes: int,
     if index.quotas[queue] >= 0:
         room_bytes = min(room_bytes, own_bytes + index.quotas[queue] - held_bytes[queue])
     return room_bytes
+
+
+@kernel
+def room_for_parts(index: IndexArrays, queue: int, max_parts: int) -> int:
+    """How many more parts the index can take, by evicting. All parts of another group with a quota must stay."""
+    table, num_parts = index.table, max_parts
+    for other in range(table.totals[0].num_queues):
+        if other != queue and index.quotas[other] > 0:
+            num_parts -= table.usage[FIRST_QUEUE_USAGE + other].num_parts
+        else:
+            num_parts -= table.tree.totals[0].held_parts_by_queue[other]
+    return num_parts
 
 
 @kernel

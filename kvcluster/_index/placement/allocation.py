@@ -15,7 +15,7 @@ from kvcluster._index.eviction.declines import (
     note_decline,
     note_taken,
 )
-from kvcluster._index.placement.admission import count_fitting
+from kvcluster._index.placement.admission import count_fitting, room_for_parts
 from kvcluster._index.placement.choice import INTERRUPTED, PLACED, place
 from kvcluster._index.placement.declining import is_worth_room
 from kvcluster._index.placement.room import IndexArrays
@@ -113,10 +113,10 @@ def allocate_slice(
     num_rows, room_before, room_bytes = count_fitting(
         index, queue, avoided, chain, start, rows, whole_bytes, room_bytes
     )
-    if num_rows > max_parts:
-        num_rows = max_parts
-        while num_rows and rows[num_rows - 1].position == rows[max_parts].position:
-            num_rows -= 1
+    # The rows are held already, and so count against the room.
+    max_rows = max(0, len(rows) + room_for_parts(index, queue, max_parts))
+    if num_rows > max_rows:
+        num_rows = _count_before(rows, i64(rows[max_rows].position))
     stop, num_unplaced = start + len(chain), 0
 
     num_old, is_declined = _count_before(rows, first_new), verdict != TAKEN and stop >= min(first_new + 1, len(listed))

@@ -9,7 +9,8 @@ from kvcluster._core.errors import KVClusterError
 from kvcluster._core.limits import MAX_PARTS_PER_CALL
 from kvcluster._core.records import ROW
 from kvcluster._core.types import Records
-from kvcluster._index.write_rules import SLICE_KEYS, SLICE_PARTS
+from kvcluster._index.write_rules import NEEDS_ANY_LOCATION, NEEDS_EACH_SPEC, SLICE_KEYS, SLICE_PARTS
+from kvcluster._index.writes import are_wanted
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.index import NO_SLICE, Index, Slice, WriteRequest
 from kvcluster._manager.tasks import Task
@@ -28,6 +29,14 @@ class Allocation(NamedTuple):
     last: Slice
 
 
+class Survey(NamedTuple):
+    """The room for all of a write's blocks, whether they fit, and how many of them have no part yet."""
+
+    room_bytes: int
+    fits: bool
+    num_new_blocks: int
+
+
 def allocate(
     index: Index,
     instance: ListedInstance,
@@ -43,8 +52,8 @@ def allocate(
     first slice of a short write, if it has that already.
     """
     keys, granted, last = request.keys, _Rows(), NO_SLICE
-    if len(keys) * instance.num_specs > SLICE_PARTS:
-        room_bytes, fits = yield from _survey(index, instance, request, check)
+    if first is None and _may_take_slices(index, instance, request):
+        room_bytes, fits, _ = yield from survey(index, instance, request, check)
         if not fits and not request.takes_any_prefix:
             return Allocation(_NO_ROWS, len(keys), NO_SLICE)
         last = NO_SLICE._replace(room_bytes=max(0, room_bytes))
@@ -88,21 +97,35 @@ class _Rows:
         return self.rows
 
 
-def _survey(
-    index: Index, instance: ListedInstance, request: WriteRequest, check: Callable[[], None]
-) -> Task[tuple[int, bool]]:
-    """The room for all of a long write's blocks, and whether they fit. Its first slice could not know of its last."""
+def _may_take_slices(index: Index, instance: ListedInstance, request: WriteRequest) -> bool:
+    """Looking at the parts that blocks have counts towards a slice too, so only half of one is sure."""
+    max_blocks = SLICE_PARTS // 2 // instance.num_specs
+    if not max_blocks < len(request.keys) <= SLICE_KEYS:
+        return len(request.keys) > max_blocks
+    keys = request.keys[request.set_of_key >= 0]
+    if len(keys) > max_blocks and request.skip_rule in (NEEDS_EACH_SPEC, NEEDS_ANY_LOCATION):
+        keys = keys[index.table.tree.blocks["num_serving_specs"][index.find(instance, keys)] < instance.num_specs]
+    return len(keys) > max_blocks
+
+
+def survey(index: Index, instance: ListedInstance, request: WriteRequest, check: Callable[[], None]) -> Task[Survey]:
+    """Go over a write without changing anything. Its first slice could not know of its last."""
     set_bytes, set_parts = request.spec_sets @ np.array(instance.spec_bytes), request.spec_sets.sum(1)
-    num_bytes = held_bytes = num_parts = 0
+    tree, queue = index.table.tree, instance.group.queue
+    num_bytes = held_bytes = num_new_parts = num_unheld_parts = num_new_blocks = 0
     for start in range(0, len(request.keys), SLICE_KEYS):
         if start:
             yield None
             check()
         keys, firsts = np.unique(request.keys[start : start + SLICE_KEYS], return_index=True)
-        blocks, sets = index.table.tree.blocks.take(index.find(instance, keys)), request.set_of_key[start + firsts]
-        new_sets = sets[(blocks["num_bytes"] == 0) & (sets >= 0)]
-        num_parts += int(set_parts[new_sets].sum())
-        num_bytes += int(set_bytes[new_sets].sum() + blocks["num_bytes"].sum())
+        found, sets = index.find(instance, keys), request.set_of_key[start + firsts]
+        blocks = tree.blocks.take(found)
+        is_wanted = are_wanted(index.table, found, request.spec_sets, sets, request.skip_rule)
+        num_new_blocks += int(np.count_nonzero(is_wanted & (blocks["num_bytes"] == 0)))
+        num_new_parts += int(set_parts[sets[is_wanted]].sum())
+        num_unheld_parts += int(tree.num_parts[found[blocks["num_holds"] == 0]].sum())
+        num_bytes += int(set_bytes[sets[is_wanted]].sum() + blocks["num_bytes"].sum())
         held_bytes += int(blocks["num_bytes"][blocks["num_holds"] > 0].sum())
-    room_bytes = index.room_for(instance.group.queue, request.avoided, held_bytes)
-    return room_bytes, not num_parts or (num_parts <= index.max_parts and num_bytes <= room_bytes)
+    room_bytes = index.room_for(queue, request.avoided, held_bytes)
+    fits = num_new_parts + num_unheld_parts <= index.room_for_parts(queue) and num_bytes <= room_bytes
+    return Survey(room_bytes, fits or not num_new_parts, num_new_blocks)

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +89,17 @@ class OpenWrites:
             raise invalid_argument(f"a write needs a timeout, and an id of at most {MAX_ID_CHARS} characters")
         self.expire()
         return None
+
+    def note_starting(self, channel: Channel, write_id: str, instance: ListedInstance) -> Callable[[], None]:
+        """List an admitted write in `starting`. Returns the check that its allocation needs after each pause."""
+        self.starting[write_id], backends = channel, self._backends.by_number
+
+        def check() -> None:
+            self._index.catalog.with_uid(instance.uid)
+            if write_id not in self.starting or self._backends.by_number is not backends:
+                raise KVClusterError("the connection closed, or a pool or storage came or went, as the write started")
+
+        return check
 
     def add(
         self,

@@ -77,14 +77,8 @@ class Writes:
         wanted: WriteRequest,
         first: Slice | None = None,
     ) -> Task[None]:
-        index, starting, write_id, backends = self._index, self._open.starting, request.write_id, self._pools.by_number
-
-        def check() -> None:
-            index.catalog.with_uid(instance.uid)
-            if write_id not in starting or self._pools.by_number is not backends:
-                raise KVClusterError("the connection closed, or a pool came or went, while the write was starting")
-
-        starting[write_id] = channel
+        index, starting, write_id = self._index, self._open.starting, request.write_id
+        check = self._open.note_starting(channel, write_id, instance)
         try:
             rows, num_unplaced, last = yield from allocate(
                 index, instance, wanted, self._tasks.wall_s(), self._pools.flush, check, first
@@ -106,8 +100,8 @@ class Writes:
         if not self._pools.serving():
             return KVClusterError("no pool can take the write", ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST)
         return KVClusterError(
-            f"no room for the write in group {instance.group.name!r}: it is larger than the quota or the pools, or "
-            "the space is pinned, being written or within other groups' quotas"
+            f"no room for the write in group {instance.group.name!r}: it is larger than the quota, the pools or "
+            "max_blocks, or the space is pinned, being written or within other groups' quotas"
         )
 
     def _reply(

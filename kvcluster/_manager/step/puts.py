@@ -16,7 +16,7 @@ from kvcluster._index import writes
 from kvcluster._index.eviction.victims import release
 from kvcluster._index.placement.allocation import allocate_slice
 from kvcluster._index.placement.room import IndexArrays
-from kvcluster._index.write_rules import NEEDS_EACH_SPEC, NO_SPEC_SET, SLICE_PARTS
+from kvcluster._index.write_rules import NEEDS_EACH_SPEC, NO_SPEC_SET, SLICE_KEYS, SLICE_PARTS
 from kvcluster._manager.pools.changes import sort_by_pool
 from kvcluster._manager.serving.write_ids import MAX_ID_CHARS, WriteIdArrays, places_of
 from kvcluster._manager.step import frames
@@ -176,8 +176,11 @@ def admit_start(step: StepArrays, puts: PutArrays, frame: Bytes, claim: Int64Arr
     place = find_instance(step, request.epoch, request.uid, claim)
     if place < 0 or not (_is_under(step, puts, 2) and has_room(step.journal)):
         return -1
-    num_specs = step.instances[place].num_specs
-    if not 0 < request.keys // 8 * num_specs <= SLICE_PARTS or request.pools_version != step.term[0].pools_version:
+    num_keys, num_specs = request.keys // 8, step.instances[place].num_specs
+    is_short = (
+        0 < num_keys <= SLICE_KEYS and (num_keys - min(num_keys, max(0, request.offset))) * num_specs <= SLICE_PARTS
+    )
+    if not is_short or request.pools_version != step.term[0].pools_version:
         return -1
     if not (0 < request.write_id <= MAX_ID_CHARS and request.timeout_s > 0):
         return -1

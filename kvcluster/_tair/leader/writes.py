@@ -1,25 +1,25 @@
 """What a write to shared files adds to any write: the choice of a storage, quotas that refuse, and replicas."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from kvcluster._core.errors import ClientErrorCode, KVClusterError, invalid_argument
 from kvcluster._core.records import NO_POOL
-from kvcluster._core.types import Int64Array
+from kvcluster._core.types import Int64Array, Records
 from kvcluster._index.write_rules import NEEDS_ANY_LOCATION, NEVER_SKIPPED, NO_SPEC_SET
 from kvcluster._manager.catalog import ListedInstance
 from kvcluster._manager.consensus.state_store import StateStore
-from kvcluster._manager.index import WriteRequest
+from kvcluster._manager.index import NONE_AVOIDED, WriteRequest
+from kvcluster._manager.serving.allocation import allocate, drop_rows, survey
 from kvcluster._manager.serving.lookups import locations_of
 from kvcluster._manager.serving.open_writes import OpenWrite, OpenWrites
 from kvcluster._manager.serving.writes import plan_write
 from kvcluster._manager.tasks import Task
 from kvcluster._net.interfaces import Channel
 from kvcluster._protocol import messages as m
-from kvcluster._protocol.messages import blob
 from kvcluster._tair.leader.index import FileIndex
 from kvcluster._tair.leader.storages import Storages
 from kvcluster._tair.messages import Placed
@@ -31,10 +31,13 @@ _MAX_REPLICAS = 16
 _MAX_REPLICATED_PARTS = 8192
 
 
-class _Grant(NamedTuple):
-    places: m.Blob
+@dataclass
+class _Grant:
+    """A write's files, and the batches of the manifest that list them."""
+
     mount: Mount
-    recorded_by: Batch
+    places: bytearray = field(default_factory=bytearray)
+    batches: list[Batch] = field(default_factory=list)
 
 
 class FileWrites:
@@ -59,41 +62,65 @@ class FileWrites:
                 f"min_replica_count is limited to {_MAX_REPLICAS}, and above 1 to calls of {_MAX_REPLICATED_PARTS} "
                 "keys times specs"
             )
-        write = self._open.admit(channel, request, instance) or self._allocate(request, instance, keys, min_replicas)
-        if write.grant is None:
+        starting, write_id = self._open.starting, request.write_id
+        if write_id in starting:
+            yield lambda: write_id not in starting
+            self._index.catalog.with_uid(instance.uid)
+        if (write := self._open.admit(channel, request, instance)) is None:
+            check = self._open.note_starting(channel, write_id, instance)
+            try:
+                write = yield from self._allocate(request, instance, keys, min_replicas, check)
+            finally:
+                del starting[write_id]
+        if (grant := write.grant) is None:
             return self._storages.placed(request.pools_version, 0, m.NO_BYTES)
-        places, mount, batch = write.grant
-        is_recorded = yield from mount.log.wait_for(batch)
-        if problem := batch.problems.get(instance.uid) if is_recorded else str(mount.error):
-            self._open.fail(request.write_id)
+        mount, is_recorded = grant.mount, (yield from grant.mount.log.wait_for(grant.batches[-1]))
+        problems = [batch.problems[instance.uid] for batch in grant.batches if instance.uid in batch.problems]
+        if problems or not is_recorded:
+            self._open.fail(write_id)
+            problem = problems[0] if is_recorded else mount.error
             raise KVClusterError(f"the storage {mount.storage.name!r} cannot take the write: {problem}")
-        return self._storages.placed(request.pools_version, 0, places)
+        return self._storages.placed(request.pools_version, 0, grant.places)
 
     def _allocate(
-        self, request: m.StartWrite, instance: ListedInstance, keys: Int64Array, min_replicas: int
-    ) -> OpenWrite:
-        choice = self._choose_storage(instance.group.name)
-        wanted = plan_write(
-            self._index, request, instance, keys, choice.number if isinstance(choice, Mount) else NO_POOL
-        )
+        self,
+        request: m.StartWrite,
+        instance: ListedInstance,
+        keys: Int64Array,
+        min_replicas: int,
+        check: Callable[[], None],
+    ) -> Task[OpenWrite]:
+        """A write of nothing is never refused. So one that no storage may take is allocated too, but in none."""
+        index, max_keys = self._index, self._store.state.files.policy_of(instance.group.name).max_keys
+        too_many_keys = KVClusterError(f"the write would exceed the instance's max_key_count of {max_keys}")
+        wanted = plan_write(index, request, instance, keys, NO_POOL)._replace(avoided=~NONE_AVOIDED)
         if min_replicas > 1:
             wanted = self._without_replicated(wanted, instance, min_replicas)
-        # Only the allocation shows whether there is anything to write, and a write of nothing is never refused.
-        # One batch of the manifest must list all files before any can be freed, so the slices follow without a pause.
-        wall_s, grant = self._wall_s(), None
-        slices = [self._index.allocate(instance, wanted, wall_s)]
-        while not (num_unplaced := slices[-1].num_unplaced) and slices[-1].stop < len(keys):
-            slices.append(self._index.allocate(instance, wanted, wall_s, slices[-1]))
-        rows, entries = (np.concatenate(arrays) for arrays in zip(*(each[:2] for each in slices), strict=True))
-        if len(rows) or num_unplaced:
-            try:
-                mount = self._admit(instance, choice, num_unplaced)
-            except KVClusterError:
-                self._index.drop_generations(instance, rows)
-                raise
-            batch = mount.grant(entries)
-            grant = _Grant(blob(self._storages.places(rows)), mount, batch)
-        return self._open.add(request, instance, rows, 0, None, grant)
+        num_new_keys = 0
+        if index.num_keys(instance) + len(keys) > max_keys:
+            num_new_keys = (yield from survey(index, instance, wanted, check)).num_new_blocks
+        choice, grant = self._choose_storage(instance.group.name), None
+        if isinstance(choice, Mount) and index.num_keys(instance) + num_new_keys > max_keys:
+            choice = too_many_keys
+        if isinstance(choice, Mount):
+            wanted, grant = wanted._replace(writer_pool=choice.number), _Grant(choice)
+            wanted.avoided[choice.number] = False
+
+        def make_files(rows: Records, entries: Records) -> None:
+            """The places are taken at once, since a removal during a pause gives its slots to other writes."""
+            if grant is not None and len(rows):
+                grant.batches.append(grant.mount.grant(entries))
+                grant.places += self._storages.places(rows).tobytes()
+
+        rows, num_unplaced, last = yield from allocate(index, instance, wanted, self._wall_s(), make_files, check)
+        if num_unplaced:
+            no_room = "no room for the write: the index has max_blocks parts, and too few can be evicted"
+            raise choice if isinstance(choice, KVClusterError) else KVClusterError(no_room)
+        make_files(last.rows, last.entries)
+        if len(rows) and index.num_keys(instance) > max_keys:
+            yield from drop_rows(index, instance, rows)  # Another write has come between its slices.
+            raise too_many_keys
+        return self._open.add(request, instance, rows, 0, None, grant if len(rows) else None)
 
     def _without_replicated(self, wanted: WriteRequest, instance: ListedInstance, min_replicas: int) -> WriteRequest:
         """Leave out the blocks that have enough locations, and write all others even if they have some."""
@@ -134,13 +161,3 @@ class FileWrites:
             f"no storage of group {group!r} can take the write ({causes:.2000})",
             ClientErrorCode.ER_SERVICE_INSTANCE_NOT_EXIST,
         )
-
-    def _admit(self, instance: ListedInstance, choice: Mount | KVClusterError, num_unplaced: int) -> Mount:
-        if isinstance(choice, KVClusterError):
-            raise choice
-        if num_unplaced:
-            raise KVClusterError("no room for the write: the index has max_blocks parts, and none can be evicted")
-        max_keys = self._store.state.files.policy_of(instance.group.name).max_keys
-        if self._index.num_keys(instance) > max_keys:
-            raise KVClusterError(f"the write would exceed the instance's max_key_count of {max_keys}")
-        return choice

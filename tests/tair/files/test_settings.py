@@ -8,8 +8,8 @@ from kvcluster import ClientErrorCode, Config, KVClusterError
 from kvcluster._core.settings.shared_files import GroupPolicy
 from kvcluster._protocol import messages as m
 from kvcluster._tair import messages as f
-from tests.manager.rig import Rig
-from tests.tair.files.rig import SPEC_BYTES, Cluster, data_files, paths_of
+from tests.manager.rig import Rig, over_the_wire
+from tests.tair.files.rig import SPEC_BYTES, Caller, Cluster, Write, data_files, paths_of
 
 NEVER = 3.2
 
@@ -151,3 +151,47 @@ def test_full_index_evicts(root, file_system):
     assert instance.read([-1, 0, 1022, 1023]) == [-1, 0, 1022]
     assert "max_blocks" in refusal(instance.start, range(2000, 4000))[1]
     assert instance.read([-1, 0]) == [-1, 0]
+
+
+@pytest.mark.parametrize("num_keys", [100, 6000])
+@pytest.mark.parametrize(
+    ("policy", "cause"), [({}, "max_blocks"), ({"max_keys": 50}, "max_key_count"), ({"capacity_bytes": 0}, "quota")]
+)
+def test_refused_write_evicts_nothing_from_a_full_index(root, file_system, policy, cause, num_keys):
+    cluster = Cluster(root, max_blocks=num_keys + bool(policy))
+    cluster.create_group("team", watermark=NEVER, **policy)
+    neighbour, instance = cluster.instance(), cluster.instance("other", "team")
+    neighbour.start([-1])
+    neighbour.finish(neighbour.start(range(num_keys - 1)))
+    assert cause in refusal(instance.start, range(num_keys))[1]
+    assert len(neighbour.find(range(num_keys - 1))) == num_keys - 1
+
+
+def test_long_write_lets_a_removal_and_its_own_repeat_in_between_slices(cluster, root):
+    instance, keys, callers = cluster.instance(), range(10_000), [Caller() for _ in range(4)]
+    start = m.StartWrite(**instance.about(keys), write_id="long", timeout_s=30.0, spec_groups=[])
+    other = m.StartWrite(**instance.about([-1]), write_id="other", timeout_s=30.0, spec_groups=[])
+    manager = cluster.leader.manager
+    index = manager.term.plugin._index
+    manager.on_message(callers[0], over_the_wire(f.InFiles(request=start, min_replicas=1)))
+    while not index.num_parts:
+        manager.work()
+    assert index.num_parts < len(keys)
+    for caller, request in zip(callers[1:], [start, instance.removing([0]), other], strict=True):
+        manager.on_message(caller, over_the_wire(f.InFiles(request=request, min_replicas=1)))
+    cluster.advance(0.2)
+    first, repeat, _, small = (caller.replies[0] for caller in callers)
+    uris = instance.by_key(keys, first)
+    assert list(uris) == list(keys) and repeat.places == first.places
+    assert not paths_of(uris) & paths_of(instance.by_key([-1], small))
+    instance.finish(Write("long", uris))
+    assert instance.find(keys) == {key: uris[key] for key in keys[1:]}
+
+
+def test_replica_goes_to_the_chosen_storage_although_its_block_is_in_another(cluster, root, tmp_path):
+    instance = cluster.instance()
+    instance.put([1])
+    cluster.add_storage("second", tmp_path / "second")
+    cluster.update_group("default", candidates=["second", "nfs_01"])
+    (path,) = paths_of(instance.put([1], min_replicas=2))
+    assert path.is_relative_to(tmp_path / "second") and instance.read([1]) == [1]
