@@ -92,6 +92,25 @@ def test_the_step_places_serves_and_records_puts_as_python_does(seed):
     assert any("declined_keys" in event for event in events)
 
 
+@pytest.mark.parametrize(("num_keys", "is_stepped"), [(4096, True), (4097, False)])
+def test_the_step_takes_a_few_blocks_behind_a_prefix_of_up_to_a_slice_of_keys(num_keys, is_stepped):
+    leaders, replies = [Leader(), Leader(uses_step=False)], []
+    for leader in leaders:
+        start = m.StartPut(
+            uid=leader.uids["default"],
+            keys=m.blob(np.arange(num_keys)),
+            write_id="long",
+            timeout_s=5.0,
+            specs=[0, 1, 2],
+            offset=num_keys - 2,
+            pools_version=leader.manager.term.pools.version,
+            node_id="0",
+        )
+        replies.append(call(leader, Client(), start, ADMIN_CLAIM))
+    assert replies[0] == replies[1] and len(replies[0].rows) == 6 * ROW.itemsize
+    assert leaders[0].num_stepped == is_stepped
+
+
 def test_records_that_came_between_queries_are_decoded_in_their_order():
     source, rows = Source("", 1, 1), np.zeros(3, QUERY_ROW)
     rows["num_hits"] = 1, 2, 3
