@@ -96,6 +96,7 @@ def test_the_step_places_serves_and_records_puts_as_python_does(seed):
 def test_the_step_takes_a_few_blocks_behind_a_prefix_of_up_to_a_slice_of_keys(num_keys, is_stepped):
     leaders, replies = [Leader(), Leader(uses_step=False)], []
     for leader in leaders:
+        leader.look_up(leader.query())  # The step learns of an instance from its first call.
         start = m.StartPut(
             uid=leader.uids["default"],
             keys=m.blob(np.arange(num_keys)),
