@@ -29,7 +29,8 @@ from kvcluster.integrations._vllm.jobs import Job, Outcome, Step, Verdict
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
 from kvcluster.integrations._vllm.mover import Loaded, Mover
-from kvcluster.integrations._vllm.planner import Planner, Role
+from kvcluster.integrations._vllm.planning.planner import Planner
+from kvcluster.integrations._vllm.planning.progress import Role
 from kvcluster.integrations._vllm.roster import Greeting, Place, Roster
 from kvcluster.integrations._vllm.settings import read_settings
 from kvcluster.integrations._vllm.shards import cut_into_shards

@@ -28,16 +28,22 @@ class States:
         self._groups = {group.vllm_id: index for index, group in enumerate(geometry.groups) if group.is_recurrent}
         self._managers = [manager.coordinator.single_type_managers[number] for number in self._groups]
         self._keeps_only_ends = bool(self._groups) and manager.coordinator.retention_interval == 0
-        # With such kernels, vLLM 0.32 may run past a fork from inside its block, and then keeps the wrong state for it.
-        self._stops_at_forks = not any(
+        # With such kernels, vLLM 0.32 may run past a fork from inside its last block, and keep a wrong state for it.
+        self._may_overrun_forks = any(
             each.has_prefill_checkpoint_blocks and not hasattr(each, "prepare_prefill_checkpoint")
             for each in self._managers
         )
 
-    def ask_at_fork(self, request: Any, num_blocks: int) -> None:
+    def ask_at_fork(self, request: Any, num_blocks: int, num_local_blocks: int) -> None:
         """Call it after vLLM's own look-up. vLLM then ends a chunk there, and caches windows and states as well."""
-        if self._stops_at_forks:
+        may_begin_in_last_block = num_blocks == num_local_blocks + 1 and self._pool.hash_block_size < self._block_size
+        if not (self._may_overrun_forks and may_begin_in_last_block):
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, num_blocks * self._block_size)
+
+    def guard_fork(self, request: Any, num_tokens: int) -> None:
+        """The prefill's next chunk will begin behind `num_tokens`."""
+        if self._may_overrun_forks and 0 < request.shared_prefix_boundary - num_tokens < self._block_size:
+            request.shared_prefix_boundary = 0
 
     def ask_in_answer(self, request: Any) -> None:
         """Any block of the answer may be its last, so each one's state is asked for as if prompts parted there."""

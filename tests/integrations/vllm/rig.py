@@ -175,8 +175,9 @@ class Rig:
             self.scheduler.update_from_output(*self._in_flight.popleft())
 
     def wait_for_transfers(self):
-        """So that a test's outcome does not depend on how far saves lag behind the model."""
-        assert not futures.wait(self.connector._ledger.calls, 60).not_done
+        """So that a test's outcome does not depend on how far look-ups and saves lag behind the model."""
+        answers = [each.answer for each in self.connector._plans._requests.values() if each.answer is not None]
+        assert not futures.wait(self.connector._ledger.calls + answers, 60).not_done
         wait_until(lambda: not any(worker._mover._num_open for worker in self.workers))
 
     def least_bytes(self, num_tokens):

@@ -1,6 +1,7 @@
 """Windows, recurrent states and drafters under vLLM's scheduler. The rig's model checks every page that it reads."""
 
 import random
+from unittest import mock
 
 import pytest
 
@@ -111,6 +112,21 @@ def test_a_fork_that_only_vllm_has_seen_becomes_an_end(start):
     assert other.run(prompt(0, 50) + prompt(3, 20))["loaded_tokens"] == 48
 
 
+@pytest.mark.parametrize("first_chunk_tokens", [32, 16])
+def test_a_fork_gets_no_state_from_a_chunk_that_runs_past_it(start, first_chunk_tokens):
+    state = Layer("mamba", block_size=32, page_bytes=8192, has_checkpoints=True)
+    rig, system = start(layers=[state, Layer(block_size=32)]), prompt(0, 40)
+    rig.run(system + prompt(1, 60))
+    assert rig.scheduler.reset_prefix_cache()
+    request = rig.add(system + prompt(2, 60))
+    with mock.patch.object(rig.scheduler, "max_num_scheduled_tokens", first_chunk_tokens):
+        while not request.num_computed_tokens:
+            rig.step()
+    rig.drain()
+    num_loaded = rig.run(system + prompt(3, 60))["loaded_tokens"]
+    assert num_loaded == (32 if first_chunk_tokens == 32 or HAS_LAYER_CONFIGS else 0)
+
+
 def test_a_producer_saves_a_state_at_a_fork(start):
     producer, consumer = (start(layers=HYBRIDS["state"], kv_role=role) for role in ("kv_producer", "kv_consumer"))
     for seed in (1, 2):
@@ -157,7 +173,7 @@ def test_an_engine_that_stops_with_its_last_token_has_saved_its_last_end(start, 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_preempted_request_resumes_where_it_was(start, layers, is_async):
     rig = start(layers=layers, num_pages=30, is_async=is_async)
-    _, last = (rig.add(prompt(seed, 123 + seed), 130) for seed in range(2))
+    _, last = (rig.add(prompt(seed, 103 + seed), 150) for seed in range(2))
     while not last.num_preemptions:
         num_computed = last.num_computed_tokens - last.num_in_flight_tokens - 1
         rig.step()
@@ -165,7 +181,7 @@ def test_a_preempted_request_resumes_where_it_was(start, layers, is_async):
     tokens = list(last.all_token_ids)
     rig.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
     rig.drain()
-    assert rig.run(tokens, 1)["loaded_tokens"] >= num_computed // 16 * 16 > 128
+    assert rig.run(tokens, 1)["loaded_tokens"] >= num_computed // 16 * 16 > 96
 
 
 def test_held_ends_make_way_for_a_request_that_needs_all_of_the_cache(start):

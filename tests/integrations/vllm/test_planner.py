@@ -15,7 +15,8 @@ from kvcluster.integrations._vllm.geometry import Geometry
 from kvcluster.integrations._vllm.jobs import Outcome, Verdict
 from kvcluster.integrations._vllm.ledger import Ledger
 from kvcluster.integrations._vllm.lookups import Lookups
-from kvcluster.integrations._vllm.planner import Planner, Role
+from kvcluster.integrations._vllm.planning.planner import Planner
+from kvcluster.integrations._vllm.planning.progress import Role
 from kvcluster.integrations._vllm.settings import Settings
 from kvcluster.integrations._vllm.states import States
 from tests.harness import wait_until

@@ -7,80 +7,27 @@ computed on top of a failed load.
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from kvcluster.integrations._vllm.content.adapters import Claim
-from kvcluster.integrations._vllm.content.origins import Origins, PendingOrigin
+from kvcluster.integrations._vllm.content.origins import Origins
 from kvcluster.integrations._vllm.content.provenance import Origin, Provenance
 from kvcluster.integrations._vllm.geometry import Geometry
 from kvcluster.integrations._vllm.jobs import Step, Verdict
-from kvcluster.integrations._vllm.keys import KeyChain, is_cacheable
+from kvcluster.integrations._vllm.keys import KeyChain
 from kvcluster.integrations._vllm.ledger import Ledger
-from kvcluster.integrations._vllm.lookups import Answer, Hits, Lookups, Usage
+from kvcluster.integrations._vllm.lookups import Hits, Lookups, Usage
+from kvcluster.integrations._vllm.planning.answers import Answers
+from kvcluster.integrations._vllm.planning.progress import Progress, Role
+from kvcluster.integrations._vllm.planning.shared_loads import SharedLoads
 from kvcluster.integrations._vllm.saves.backlogs import Backlogs
 from kvcluster.integrations._vllm.settings import Settings
-from kvcluster.integrations._vllm.shared_loads import SharedLoads
 from kvcluster.integrations._vllm.states import Handover, State, States
 
-# In one step, the scheduler waits this long for all answers together. Later ones are picked up in a later step.
-_WAIT_PER_STEP_S = 0.005
 # An idle engine steps without rest, and would take the GIL from the threads that call the leader.
 _IDLE_WAIT_S = 0.002
-# A request that got no answer, and has waited for pages this long since, is looked up again.
-_ASK_AGAIN_AFTER_S = 2.0
-# A request waits this long for the hashes of its adapter and images. Without them, it spoils the pages that it fills.
-_ORIGIN_TIMEOUT_S = 5.0
-
-
-@dataclass(frozen=True)
-class Role:
-    loads: bool = True
-    saves: bool = True
-    # A drafter's KV depends on this many of the tokens that follow.
-    num_lookahead_tokens: int = 0
-    # The engine goes on stepping after its last token, for as long as saves need that.
-    steps_while_idle: bool = True
-    # Other connectors work beside this one.
-    is_in_multi_connector: bool = False
-
-
-@dataclass(slots=True)
-class _Progress:
-    request: Any
-    asked_at_s: float
-    # The number of the workers' reports when the request came.
-    num_earlier_reports: int
-    pending: PendingOrigin | None = None
-    # Once nothing is pending, a request without these two is not cached.
-    origin: Origin | None = None
-    chain: KeyChain | None = None
-    answer: Answer | None = None
-    is_counted: bool = False
-    has_run: bool = False
-    # The request's number of preemptions at its last load. It gets one try per run, so that failing ones end.
-    loaded_in_run: int = -1
-    # The blocks that its last load was to fill.
-    load: range = range(0)
-    # It has been looked up, and not been given its pages since.
-    awaits_pages: bool = False
-    # Leading blocks that this run of the request did not have to compute.
-    num_local_blocks: int = 0
-    # Tokens that the model has been told to compute, or to build on.
-    num_run_tokens: int = 0
-    num_labelled_tokens: int = 0
-    # Where vLLM was told that the prompt parts from others, when this run began.
-    fork_tokens: int = 0
-
-    @property
-    def num_computed_tokens(self) -> int:
-        return int(min(self.num_run_tokens, self.request.num_computed_tokens))
-
-    @property
-    def hits(self) -> Hits | None:
-        return self.answer.result() if self.answer is not None and self.answer.done() else None
 
 
 class Planner:
@@ -98,18 +45,15 @@ class Planner:
     ) -> None:
         self._role, self._geometry, self._ledger, self._lookups = role, geometry, ledger, lookups
         self._origins, self._provenance, self._states = origins, provenance, states
-        self._now_s, self._timeout_s = now_s, settings.lookup_timeout_s
-        self._block_size = geometry.block_size
+        self._now_s, self._block_size = now_s, geometry.block_size
+        self._answers = Answers(settings.lookup_timeout_s, role, geometry, ledger, lookups, origins, now_s)
         self._backlogs = Backlogs(geometry, ledger, lookups, role.steps_while_idle)
         self._shared_loads = SharedLoads(is_of_use_in_part=not geometry.has_windows)
-        self._requests: dict[str, _Progress] = {}
-        self._wait_left_s = _WAIT_PER_STEP_S
-        # Hashes that a request has given up on. While a thread is stuck in one, no other request waits.
-        self._overdue: list[futures.Future[Any]] = []
+        self._requests: dict[str, Progress] = {}
         # In this step, the requests that vLLM has found no pages for, and whether a running one is short of some.
         self._ids_without_pages: set[str] = set()
         self._is_out_of_pages = False
-        self._num_reports = self._num_passes = self._last_claiming_pass = 0
+        self._num_passes = self._last_claiming_pass = 0
 
     @property
     def is_idle(self) -> bool:
@@ -123,31 +67,31 @@ class Planner:
 
     def _num_loadable_tokens(self, request: Any, num_local_tokens: int) -> int | None:
         progress = self._requests.get(request.request_id) or self._admit(request)
-        if progress.num_run_tokens or self._should_ask_again(progress):
+        if progress.num_run_tokens or self._answers.should_ask_again(progress):
             progress.answer, progress.asked_at_s = None, self._now_s()
         # A reset of vLLM's cache preempts between steps, and the request is back before any step has named it.
         self._backlogs.discard(request.request_id)
         progress.num_run_tokens, progress.num_local_blocks = 0, num_local_tokens // self._block_size
         progress.awaits_pages, progress.load = True, range(0)
-        if not self._wait_for_origin(progress):
+        if not self._answers.wait_for_origin(progress):
             return None
         if progress.chain is None:
             return 0
-        if self._awaits_instance(progress):
+        if self._answers.awaits_instance(progress):
             return None
         # Even a request that has nothing to load asks: that refreshes its prefix, and shows what to save.
-        self._ask(progress)
-        start, max_blocks = progress.num_local_blocks, self._max_hit_blocks(request.num_tokens)
+        self._answers.ask(progress)
+        start, max_blocks = progress.num_local_blocks, self._role.max_hit_blocks(request.num_tokens, self._block_size)
         may_load = self._may_load(progress) and start < max_blocks
         # A state can be saved at a fork only if that is known before the prefill passes it.
         seeks_fork = self._geometry.has_windows and start < max_blocks
         if not may_load and not (seeks_fork and self._role.saves):
             return 0
-        if not self._wait_for_answer(progress):
+        if not self._answers.wait_for_answer(progress):
             return None
         hits = progress.hits or Hits(0, 0)
         if seeks_fork and hits.num_shared_blocks > start:
-            self._states.ask_at_fork(request, hits.num_shared_blocks)
+            self._states.ask_at_fork(request, hits.num_shared_blocks, start)
         if not may_load or (stop := min(hits.num_blocks, max_blocks)) <= start:
             return 0
         if self._shared_loads.should_wait(request.request_id, progress.chain.up_to(stop), start):
@@ -181,7 +125,7 @@ class Planner:
         rows = self._ledger.add_load(request_id, keys, start, pages, origin.claim)
         if self._lookups.is_up:
             # The load can then begin in this step.
-            self._wait_for(rows)
+            self._answers.wait_for(rows)
 
     def forestall_preemption(self) -> bool:
         """vLLM is out of pages. True if saves are about to free some; otherwise it will preempt a request."""
@@ -211,7 +155,7 @@ class Planner:
         handovers: Mapping[str, Sequence[Handover]] | None = None,
     ) -> Step:
         """The jobs of this step. Its saves may be of blocks that it fills."""
-        self._wait_left_s = _WAIT_PER_STEP_S
+        self._answers.begin_step()
         self._backlogs.release(preempted_ids)
         if self._is_out_of_pages or self._ids_without_pages:
             self._ledger.chunks.make_way()
@@ -225,7 +169,9 @@ class Planner:
                 claims.add(progress.origin.claim)
             self._offer(progress, progress.num_run_tokens, self._take_states(progress, handovers.get(request_id)))
             self._backlogs.send_due(request_id, self._take_usage(progress))
-            if progress.num_run_tokens >= progress.request.num_tokens and request_id in self._backlogs:
+            if progress.num_run_tokens < progress.request.num_tokens:
+                self._states.guard_fork(progress.request, progress.num_run_tokens)
+            elif request_id in self._backlogs:
                 self._states.ask_in_answer(progress.request)
         for request_id in (handovers.keys() & self._requests.keys()) - num_scheduled_tokens.keys():
             progress = self._requests[request_id]
@@ -241,7 +187,7 @@ class Planner:
         return step
 
     def record_report(self, verdicts: Iterable[Verdict]) -> None:
-        self._num_reports += 1
+        self._answers.num_reports += 1
         for verdict in verdicts:
             for claim in verdict.wrong:
                 self._origins.adapters.withdraw(claim)
@@ -254,7 +200,7 @@ class Planner:
             progress.pending.settle()
         elif progress.answer is not None:
             # An answer that is still on its way is not late, since the request did not wait for it.
-            self._count_lookup(progress, is_unanswered=progress.answer.done() and progress.hits is None)
+            self._answers.count_lookup(progress, is_unanswered=progress.answer.done() and progress.hits is None)
         elif progress.chain is None and not progress.is_counted:
             self._ledger.counts["uncacheable_requests"] += 1
         num_computed = min(progress.num_run_tokens, request.num_computed_tokens - request.num_in_flight_tokens)
@@ -288,8 +234,8 @@ class Planner:
         self._lookups.close()
         self._origins.close()
 
-    def _admit(self, request: Any) -> _Progress:
-        progress = self._requests[request.request_id] = _Progress(request, self._now_s(), self._num_reports)
+    def _admit(self, request: Any) -> Progress:
+        progress = self._requests[request.request_id] = Progress(request, self._now_s(), self._answers.num_reports)
         return progress
 
     def _disown_requests(self) -> None:
@@ -299,39 +245,7 @@ class Planner:
             progress.pending = progress.origin = progress.chain = progress.answer = None
             progress.num_labelled_tokens = 0
 
-    def _wait_for_origin(self, progress: _Progress) -> bool:
-        """False while it is worth asking again."""
-        request = progress.request
-        if progress.origin is not None:
-            # This run builds on other pages than the last did.
-            progress.origin.num_true_tokens = progress.origin.num_keyed_tokens
-            return True
-        if not (self._role.loads or self._role.saves) or not is_cacheable(request):
-            return True
-        if progress.pending is None:
-            progress.pending, progress.asked_at_s = self._origins.find(request), self._now_s()
-        self._overdue = [future for future in self._overdue if not future.done()]
-        if not all(map(self._wait_for, progress.pending.unfinished)) and not self._overdue:
-            if self._now_s() <= progress.asked_at_s + _ORIGIN_TIMEOUT_S:
-                return False
-            self._overdue = progress.pending.unfinished
-        self._settle_origin(progress)
-        return True
-
-    def _settle_origin(self, progress: _Progress) -> None:
-        if progress.pending is not None:
-            progress.origin, progress.pending = progress.pending.settle(), None
-            if progress.origin is not None:
-                progress.chain = KeyChain(
-                    progress.request, self._block_size, progress.origin, self._role.num_lookahead_tokens
-                )
-
-    def _awaits_instance(self, progress: _Progress) -> bool:
-        """An idle engine does not hear that its workers know their weights by now, so a request waits for one step."""
-        has_heard = self._lookups.is_started or self._num_reports > progress.num_earlier_reports
-        return not has_heard and self._now_s() <= progress.asked_at_s + self._timeout_s
-
-    def _may_load(self, progress: _Progress) -> bool:
+    def _may_load(self, progress: Progress) -> bool:
         request = progress.request
         # Such as for the log probabilities of a prompt. vLLM 0.36 has the first name, and 0.32 the second.
         needs_every_token = getattr(request, "skip_reading_external_kv", None) or getattr(
@@ -344,48 +258,10 @@ class Planner:
         is_first_try = progress.loaded_in_run != request.num_preemptions
         return self._role.loads and is_first_try and not needs_every_token and not has_remote_prefill
 
-    def _should_ask_again(self, progress: _Progress) -> bool:
-        has_failed = progress.answer is not None and progress.answer.done() and progress.hits is None
-        return has_failed and progress.is_counted and self._now_s() > progress.asked_at_s + _ASK_AGAIN_AFTER_S
-
-    def _ask(self, progress: _Progress) -> None:
-        if progress.answer is None and progress.chain is not None:
-            num_tokens = progress.request.num_tokens
-            stop = progress.chain.num_blocks_in(num_tokens)
-            if self._geometry.has_windows:
-                # Such a hit can be neither shortened afterwards nor found in pieces.
-                stop = min(self._max_hit_blocks(num_tokens), self._ledger.max_blocks_per_find)
-            progress.answer, progress.asked_at_s = self._lookups.ask(progress.chain.up_to(stop)), self._now_s()
-
-    def _max_hit_blocks(self, num_tokens: int) -> int:
-        """The model needs a token to compute."""
-        return max(0, num_tokens - max(1, self._role.num_lookahead_tokens)) // self._block_size
-
-    def _wait_for_answer(self, progress: _Progress) -> bool:
-        """False while it is worth asking again."""
-        if progress.answer is not None and self._lookups.is_up and not self._wait_for(progress.answer):
-            if self._now_s() <= progress.asked_at_s + self._timeout_s:
-                return False
-            self._lookups.suspect()
-        self._count_lookup(progress, is_unanswered=progress.hits is None)
-        return True
-
-    def _wait_for(self, future: "futures.Future[Any]") -> bool:
-        if not future.done() and self._wait_left_s > 0:
-            started_s = time.monotonic()
-            futures.wait([future], min(self._wait_left_s, self._timeout_s))
-            self._wait_left_s -= time.monotonic() - started_s
-        return future.done()
-
-    def _count_lookup(self, progress: _Progress, is_unanswered: bool) -> None:
-        if not progress.is_counted:
-            progress.is_counted = True
-            self._ledger.counts.update(lookups=1, unanswered_lookups=int(is_unanswered))
-
-    def _run(self, progress: _Progress, num_tokens: int) -> None:
+    def _run(self, progress: Progress, num_tokens: int) -> None:
         """Keep track of what the request builds on in this step, and of the pages that it writes."""
         # vLLM does not let a request wait that would load nothing anyway.
-        self._settle_origin(progress)
+        self._answers.settle_origin(progress)
         request, origin = progress.request, progress.origin
         start, stop = request.num_computed_tokens, request.num_computed_tokens + num_tokens
         # vLLM also goes back without a look-up, when another connector's load fails in the middle of a step.
@@ -405,7 +281,7 @@ class Planner:
         if stop > progress.num_labelled_tokens:
             progress.num_labelled_tokens = self._provenance.label(request.request_id, origin, start, stop)
 
-    def _take_usage(self, progress: _Progress) -> Usage | None:
+    def _take_usage(self, progress: Progress) -> Usage | None:
         """Only in a request's first step."""
         has_run, progress.has_run = progress.has_run, True
         if has_run or progress.chain is None:
@@ -415,7 +291,7 @@ class Planner:
         num_loaded = len(range(progress.load.start, min(progress.load.stop, num_found)))
         return Usage(keys, num_found - num_loaded, num_loaded, num_tokens)
 
-    def _take_states(self, progress: _Progress, handovers: Sequence[Handover] | None) -> list[State]:
+    def _take_states(self, progress: Progress, handovers: Sequence[Handover] | None) -> list[State]:
         """Those that this run has computed. vLLM also hands over a state that has been loaded, by any connector."""
         if not handovers or not progress.num_run_tokens:
             return []
@@ -424,7 +300,7 @@ class Planner:
         self._provenance.label_states(progress.origin, states)
         return states
 
-    def _offer(self, progress: _Progress, num_computed_tokens: int, states: Sequence[State] = ()) -> None:
+    def _offer(self, progress: Progress, num_computed_tokens: int, states: Sequence[State] = ()) -> None:
         """Add the request's full blocks to its backlog."""
         request, origin, chain = progress.request, progress.origin, progress.chain
         if not self._role.saves or origin is None or chain is None:
@@ -441,10 +317,10 @@ class Planner:
         prompt_stop = min(chain.num_blocks_in(request.num_prompt_tokens), max_blocks)
         self._backlogs.extend(request.request_id, min(num_filled, max_blocks), prompt_stop, num_filled, states)
 
-    def _open_backlog(self, progress: _Progress, chain: KeyChain, origin: Origin) -> None:
-        self._ask(progress)
+    def _open_backlog(self, progress: Progress, chain: KeyChain, origin: Origin) -> None:
+        self._answers.ask(progress)
         if progress.answer is not None and self._lookups.is_up:
-            self._wait_for(progress.answer)
+            self._answers.wait_for(progress.answer)
         # In doubt vLLM's own hit is saved too.
         request, hits, num_found = progress.request, progress.hits or Hits(0, 0), progress.num_local_blocks
         start = min(hits.num_blocks, num_found)
@@ -453,5 +329,5 @@ class Planner:
             start = 0
         # The same prompt may come again, and others may part from it where it has parted from earlier ones.
         forks = hits.num_shared_blocks, progress.fork_tokens // self._block_size, num_found
-        ends = self._max_hit_blocks(request.num_prompt_tokens), *forks
+        ends = self._role.max_hit_blocks(request.num_prompt_tokens, self._block_size), *forks
         self._backlogs.open(request.request_id, chain, origin.claim, start, ends)
