@@ -98,7 +98,8 @@ def run_seed(seed, write_log=None):
             world.wires.taps.append(partial(_note_discard, world))
         duration_s = random.uniform(3, 7) + (random.choice([0, 6]) if world.config.disk_path else 0)
         num_drains = random.choice([0, 0, 0, 1, 2, 3]) if len(world.hosts) > 1 else 0
-        Scenario(world).run(duration_s, num_drains, num_crowds=random.randint(1, 3) if is_crowded else 0)
+        num_crowds, misses_removal = random.randint(1, 3) if is_crowded else 0, random.random() < 0.1
+        Scenario(world).run(duration_s, num_drains, num_crowds, misses_removal)
         num_durable_keys = audit(world, may_evict)
         return Outcome(
             world.history.num_verified_reads,
@@ -197,7 +198,7 @@ class Scenario:
         if world.config.disk_path:
             self._faults |= {self._restart_ray: 6, self._restart_without_witnesses: 8, self._slow_down_disks: 2}
 
-    def run(self, duration_s, num_drains=0, num_crowds=0):
+    def run(self, duration_s, num_drains=0, num_crowds=0, misses_removal=False):
         world, random = self._world, self._random
         for _ in range(random.randint(2, 4)):
             self._start_client()
@@ -207,6 +208,9 @@ class Scenario:
             self._after(random.uniform(0.3, duration_s - 0.5), self._drain)
         for _ in range(num_crowds):
             self._after(random.uniform(0, duration_s - 1.5) * random.random(), self._crowd)
+        if misses_removal:
+            # It comes early, since most other faults leave no warm standby.
+            self._after(random.uniform(0.1, 0.6), self._promote_after_a_missed_removal)
         world.run_for(duration_s)
         self._is_over = True
         world.heal()
@@ -466,6 +470,36 @@ class Scenario:
         self._after(lag_s, partial(self._crash, leaders[0]))
         self._after(lag_s + random.choice([0, self._a_while_s()]), mend)
         self._after(lag_s, partial(self._start_hurried_client, OUTSIDE, {self._get_removed: 2, self._match: 1}))
+
+    def _promote_after_a_missed_removal(self):
+        """The leader dies once it has recorded a removal for a pool that its standby still follows."""
+        world, instance_id = self._world, self._random.choice(list(SPECS))
+        leaders, keys = world.leaders()[-1:], [next(self._unused_keys)]
+        hosts = [host.name for host in world.hosts for leader in leaders if host.name != leader.host]
+        if not hosts:
+            return
+        host, client = self._random.choice(hosts), world.client()
+
+        def lose_orders(end, message):
+            is_order = type(message) in (m.Change, m.Sync, m.Adopt)
+            if is_order and end.process is leaders[0] and end.peer.host == host and not self._is_over:
+                self._after(0, partial(end.reset, lose=True))
+
+        def work():
+            client.open_cache(instance_id)
+            client.caches[instance_id].prefer_node(next(each.node_id for each in world.hosts if each.name == host))
+            client.put(instance_id, keys)
+            client.process.sleep(0.1)
+            if not self._is_over:
+                world.wires.taps.append(lose_orders)
+            client.remove(instance_id, keys)
+            self._after(0, partial(self._crash, leaders[0]))
+            client.process.sleep(0.01)
+            client.get(instance_id, keys)
+            del self._busy[client.process]
+
+        self._busy[client.process] = client
+        client.process.spawn(work)
 
     def _cut_off_store(self):
         self._after(self._a_while_s(), self._world.isolate(STORE_HOST))
