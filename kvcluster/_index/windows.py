@@ -8,7 +8,7 @@ restored if each of its blocks lies further from the end than its lack.
 import numpy as np
 
 from kvcluster._core.definition import ENDLESS
-from kvcluster._core.kernels import i64, kernel, subroutine
+from kvcluster._core.kernels import flag, i64, kernel, subroutine
 from kvcluster._core.types import BoolArray, Int32Array, Int64Array
 from kvcluster._index.eviction.lanes import UNKNOWN
 from kvcluster._index.eviction.state import PolicyArrays
@@ -90,9 +90,11 @@ def with_stranded(table: Table, policy: PolicyArrays, victims: Int32Array) -> In
         while policy.links[block].place != UNKNOWN and is_evictable(blocks, block) and num_parts < 2 * SLICE_PARTS:
             num_left = num_left or _num_stranded(table, block)
             if not num_left:
+                # That walk was for nothing, but took its time.
+                num_parts += min(SLICE_KEYS, i64(table.shapes[blocks[block].instance].longest_window))
                 break
             extended[count], num_parts = block, num_parts + max(1, i64(blocks[block].num_serving_specs))
-            forget(policy, extended[count : count + 1], np.bool_(True))
+            forget(policy, extended[count : count + 1], flag(True))
             block, num_left, count = -i64(blocks[block].parent), num_left - 1, count + 1
     return extended[:count]
 

@@ -86,7 +86,8 @@ def unknown_instance(instance_id: str) -> KVClusterError:
 
 
 def checked_keys(data: Blob) -> Int64Array:
-    keys = array(data, np.int64)
+    # A field's default is read-only, and numba would compile its kernels again for such an array.
+    keys = array(data or bytearray(), np.int64)
     if len(keys) > limits.MAX_KEYS_PER_CALL:
         raise invalid_argument(f"a call is limited to {limits.MAX_KEYS_PER_CALL} keys, got {len(keys)}")
     return keys

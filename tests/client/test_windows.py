@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import secrets
 from random import Random
 
 import numpy as np
@@ -141,6 +142,20 @@ def test_a_put_that_does_not_fit_ends_at_an_end():
         check_get(cache, keys, shape, 0, 12)
 
 
+def test_a_put_of_several_slices_that_does_not_fit_ends_at_an_end():
+    shape, keys = SHAPES["state"], np.arange(1, 9001)
+    blocks = content(keys, shape)
+    with LocalCluster(groups={"small": GroupConfig(quota_bytes=8000 * PART_BYTES)}) as cluster:
+        cache = open_cache(cluster, "small", shape, group="small")
+        assert cache.put([-1], content([-1], shape)).num_stored == 1
+        assert cache.put(keys, blocks) == (0, 0, 9000)
+        assert cache.match([-1]) == 1
+        # The blocks up to the second end fit, but not with their states.
+        assert cache.put(keys, blocks, ends=[3000, 8000]) == (3000, 0, 6000)
+        assert cache.match(keys) == 3000
+        assert cluster.status().instances[0].num_blocks <= 3001
+
+
 def test_ranks_write_chunks_and_read_batches_with_only_the_buffers_that_count(cluster, name):
     shape, keys = {"kv": None, "window": 3}, list(range(1, 11))
     scheduler, blocks = open_cache(cluster, name, shape), content(keys, shape)
@@ -183,7 +198,7 @@ def test_a_read_that_fails_in_part_is_no_hit(cluster, name):
 
 def test_windows_outlast_the_leader_and_a_restart(tmp_path):
     shape, keys = SHAPES["windows"], list(range(1, 21))
-    settings = {"name": f"windows-{tmp_path.name}"[:40], "disk_path": str(tmp_path), "disk_bytes": 8 << 20}
+    settings = {"name": f"windows-{secrets.token_hex(4)}", "disk_path": str(tmp_path), "disk_bytes": 8 << 20}
     with LocalCluster(num_managers=2, **settings) as cluster:
         cache = open_cache(cluster, "kept", shape)
         cache.put(keys, content(keys, shape), ends=[8, 20])

@@ -108,7 +108,7 @@ def derived_values():
     """What users keep that is computed: keys from tokens, groups' secrets, and the paths of shared files."""
     tokens = as_int64(TOKENS, "tokens")
     image = SimpleNamespace(modality="image", mm_position=SimpleNamespace(offset=5, length=2))
-    request = SimpleNamespace(all_token_ids=TOKENS, cache_salt="tenant")
+    request = SimpleNamespace(all_token_ids=TOKENS, num_tokens=len(TOKENS), cache_salt="tenant")
     origin = Origin("update", Claim(1, "adapter", 1), [image], ["ab"])
     return {
         "plain": block_keys(tokens, 4, "sha256", None, None).tolist(),

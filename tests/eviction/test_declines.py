@@ -84,6 +84,17 @@ def test_a_new_workload_is_not_locked_out():
     assert sum(fleet.serve(chain, 0) for chain in chains) > sum(plain.serve(chain, 0) for chain in chains)
 
 
+def test_the_promises_of_an_idle_group_do_not_lock_another_out():
+    fleet = trained(quotas={"": None, "other": None})
+    for chain in TRAINING:
+        fleet.find(chain)
+    chains = documents(900, first_key=1 << 40, seed=1)
+    plain = Fleet([CAPACITY])
+    assert sum(fleet.serve(chain, 0, "other") for chain in chains) > 0.8 * sum(
+        plain.serve(chain, 0) for chain in chains
+    )
+
+
 def test_a_chunk_is_not_stored_behind_a_declined_one_even_once_there_is_room():
     fleet, keys = trained(), [*NEW, *range(-200, -190)]
     assert save(fleet, keys[:40]) == (0, 40)

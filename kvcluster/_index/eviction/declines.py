@@ -122,7 +122,7 @@ def journal_decline(policy: PolicyArrays, kept: Int32Array, tail: int, num_decli
     state.num_journaled -= 1
     has_ticked = journal(blocks, state, kept, flag(True))
     use = state.journal[state.num_journaled % JOURNAL_ENTRIES]
-    use.key, use.instance, use.queue = blocks[tail].key, blocks[tail].instance, blocks[tail].queue
+    use.key, use.instance = blocks[tail].key, blocks[tail].instance
     use.num_blocks, use.is_write = num_declined, not has_ticked
     use.num_uses, use.gap_bin = policy.links[tail].num_uses, policy.links[tail].gap_bin
     state.num_journaled += 1

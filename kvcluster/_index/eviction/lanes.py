@@ -12,7 +12,7 @@ from kvcluster._core.kernels import i64, reserve, subroutine
 from kvcluster._core.limits import MAX_GROUPS, MAX_POOLS
 from kvcluster._core.types import Records
 from kvcluster._index.eviction.kinds import NUM_KINDS
-from kvcluster._index.eviction.state import NUM_LANES, NUM_MARKS, Row
+from kvcluster._index.eviction.state import NUM_LANES, NUM_MARKS, WHOLE_CACHE, Row
 from kvcluster._index.eviction.waits import age_of
 
 # Where a block is. DETACHED lasts only within a call.
@@ -112,9 +112,14 @@ def insert(links: Records, state: Row, block: int, place: np.int64, is_warmest: 
 
 @subroutine
 def mark_time(state: Row, queue: int, num_added: int) -> None:
-    counts = state.queues[queue]
+    _add_marks(state, state.queues[queue], i64(state.queues[queue].num_blocks), num_added)
+    _add_marks(state, state.queues[WHOLE_CACHE], i64(state.num_blocks), num_added)
+
+
+@subroutine
+def _add_marks(state: Row, counts: Row, num_blocks: int, num_added: int) -> None:
     counts.num_added_since_mark += num_added
-    interval = max(1, counts.num_blocks // NUM_MARKS)
+    interval = max(1, num_blocks // NUM_MARKS)
     num_new_marks = counts.num_added_since_mark // interval
     counts.num_added_since_mark %= interval
     for mark in range(NUM_MARKS - 1, -1, -1):
@@ -138,7 +143,9 @@ def end_protection(links: Records, state: Row, shard: int, max_blocks: int) -> N
                 is_protected = used_at == state.now or counts.num_recent * _RECENT_DIVISOR <= counts.num_blocks
             else:
                 are_few = counts.num_promised * _PROMISED_DIVISOR <= counts.num_blocks
-                is_protected = used_at >= marks[_LAST_PROMISE_MARK if are_few else _FIRST_PROMISE_MARK]
+                mark = _LAST_PROMISE_MARK if are_few else _FIRST_PROMISE_MARK
+                # An idle queue's own time stands still, and its promises would keep every other queue out.
+                is_protected = used_at >= max(marks[mark], state.queues[WHOLE_CACHE].marks[_LAST_PROMISE_MARK])
             if is_protected:
                 break
             detach(links, state, block)

@@ -19,6 +19,8 @@ NUM_LANES = NUM_KINDS + 2
 JOURNAL_ENTRIES = 1 << 16
 DECLINE_ENTRIES = 1 << 13
 
+# The row of `queues` that keeps the time of all queues together. Its count of blocks is the state's own.
+WHOLE_CACHE = MAX_GROUPS
 _QUEUE = np.dtype(
     [
         ("num_blocks", "i8"),
@@ -51,6 +53,7 @@ USE = np.dtype(
         # The rest is set only for declined blocks, which no pool will tell of.
         ("num_uses", "u1"),
         ("gap_bin", "u1"),
+        # The standby fills this in, since it numbers the queues in its own way.
         ("queue", "<u2"),
     ],
     align=True,
@@ -84,7 +87,7 @@ _FIELDS: list[Any] = [
     ("waiting", "f8", _BY_AGE_AND_KIND),
     ("hits", "f8", _BY_AGE_AND_KIND),
     ("time_waited", "f8", _BY_AGE_AND_KIND),
-    ("queues", _QUEUE, (MAX_GROUPS,)),
+    ("queues", _QUEUE, (WHOLE_CACHE + 1,)),
     ("shards", _SHARD, (MAX_GROUPS * MAX_POOLS,)),
     # declines
     ("num_declines", "i8"),

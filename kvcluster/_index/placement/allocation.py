@@ -108,8 +108,8 @@ def allocate_slice(
     uses.write(index.policy, chain)
     forecast.advance(index.policy.states)
 
-    # A block is of use to a `Cache` only with every spec that has no window.
-    whole_bytes = dense_bytes if skip_rule == NEEDS_EACH_SPEC else 0
+    # A block is of use to a `Cache` only with every spec that has no window. A put's is never 0.
+    whole_bytes = max(1, dense_bytes) if skip_rule == NEEDS_EACH_SPEC else 0
     num_rows, room_before, room_bytes = count_fitting(
         index, queue, avoided, chain, start, rows, whole_bytes, room_bytes
     )

@@ -51,12 +51,18 @@ def allocate(
     A usual write is one slice, and never yields. One that fails or is refused is left with no part. `first` is the
     first slice of a short write, if it has that already.
     """
-    keys, granted, last = request.keys, _Rows(), NO_SLICE
+    keys, granted, last, num_cut = request.keys, _Rows(), NO_SLICE, 0
+    needs_ends = request.skip_rule == NEEDS_EACH_SPEC and instance.num_dense_specs < instance.num_specs
     if first is None and _may_take_slices(index, instance, request):
         room_bytes, fits, _ = yield from survey(index, instance, request, check)
         if not fits and not request.takes_any_prefix:
             return Allocation(_NO_ROWS, len(keys), NO_SLICE)
         last = NO_SLICE._replace(room_bytes=max(0, room_bytes))
+        if needs_ends and last.room_bytes < len(keys) * instance.dense_bytes:
+            # Nothing is evicted for blocks that no end can follow.
+            keys = keys[: _last_end(request, last.room_bytes // instance.dense_bytes)]
+            num_cut = int(np.count_nonzero(request.set_of_key[len(keys) :] >= 0))
+            request = request._replace(keys=keys, set_of_key=request.set_of_key[: len(keys)])
     try:
         last = first or index.allocate(instance, request, wall_s, last)
         while last.stop < len(keys) and not last.num_unplaced:
@@ -73,7 +79,17 @@ def allocate(
     if num_unplaced and not request.takes_any_prefix:
         yield from drop_rows(index, instance, rows[::-1])
         return Allocation(_NO_ROWS, num_unplaced, NO_SLICE)
-    return Allocation(rows, num_unplaced, last)
+    if num_unplaced and needs_ends:
+        num_kept = int(np.searchsorted(rows["position"], _last_end(request, last.stop - last.num_unplaced)))
+        num_last = max(0, len(last.rows) - (len(rows) - num_kept))
+        num_cut += int(np.count_nonzero(np.diff(rows["position"][num_kept:], prepend=-1)))
+        yield from drop_rows(index, instance, rows[num_kept:][::-1])
+        rows, last = rows[:num_kept], last._replace(rows=last.rows[:num_last], entries=last.entries[:num_last])
+    return Allocation(rows, num_unplaced + num_cut, last)
+
+
+def _last_end(request: WriteRequest, max_blocks: int) -> int:
+    return int(request.ends[request.ends <= max_blocks].max(initial=0))
 
 
 def drop_rows(index: Index, instance: ListedInstance, rows: Records) -> Task[None]:

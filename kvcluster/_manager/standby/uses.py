@@ -97,6 +97,7 @@ class UseFollower:
         for number, uid in uids.items():
             numbers[number] = by_uid[uid].number if uid in by_uid else 0
         uses["instance"] = numbers[uses["instance"]]
+        uses["queue"] = self._index.catalog.queue_of_instance[uses["instance"]]
         uses, now_s = uses[uses["instance"] != 0], self._now_s()
         is_waiting = (self._uses["num_blocks"] > 0) & (self._arrived_at_s > now_s - _MAX_WAIT_S)
         waiting = np.flatnonzero(is_waiting[: self._cursor])[-_MAX_WAITING_USES:]
