@@ -1,11 +1,14 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 # A run in the background inherits an ignored SIGINT, and would pass that on to the processes that tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+# Hugging Face's library fixes its folder when it is first imported, which may be in a test that has moved the caches.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
 
 
 def pytest_collection_modifyitems(items):
