@@ -20,7 +20,13 @@ from kvcluster.integrations._vllm.content.adapters import Claim
 from kvcluster.integrations._vllm.content.origins import Origins
 from kvcluster.integrations._vllm.content.provenance import Provenance
 from kvcluster.integrations._vllm.content.weights import identify_weights
-from kvcluster.integrations._vllm.geometry import Geometry, cached_groups, check_engine, layer_specs
+from kvcluster.integrations._vllm.geometry import (
+    Geometry,
+    cached_groups,
+    check_engine,
+    layer_specs,
+    min_computed_tokens,
+)
 from kvcluster.integrations._vllm.hooks import loaded_adapters, logs, plugin, policies, resets
 from kvcluster.integrations._vllm.hooks.callers import find_caller, is_called_from
 from kvcluster.integrations._vllm.hooks.weight_changes import ReachableModel, watch_calls
@@ -80,7 +86,9 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = read_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        transfer = vllm_config.kv_transfer_config
+        # An engine that only produces has no other use than its saves.
+        self._settings = read_settings({"may_decline": transfer.is_kv_consumer, **transfer.kv_connector_extra_config})
         check_engine(vllm_config, kv_cache_config)
         self._is_in_multi_connector = find_caller("MultiConnector") is not None
         self._planner: Planner | None = None
@@ -137,6 +145,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
             num_lookahead_tokens=getattr(config, "num_hash_lookahead_tokens", config.num_prefill_lookahead_tokens),
             steps_while_idle=_steps_while_idle(),
             is_in_multi_connector=self._is_in_multi_connector,
+            confirms_passes=not _steps_while_idle() and config.parallel_config.world_size > 1,
+            min_computed_tokens=min_computed_tokens(self._kv_cache_config),
         )
         if self._own_role.loads:
             policies.make_loads_safe(config)
@@ -157,12 +167,22 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         super().bind_kv_cache_manager(kv_cache_manager)
         config, settings = self._vllm_config, self._settings
         self._geometry = geometry = Geometry(kv_cache_manager)
-        self._ledger = Ledger(geometry, config.parallel_config.world_size, self._lookups, settings.transfer_timeout_s)
+        parallel = config.parallel_config
+        self._ledger = Ledger(
+            geometry, parallel.world_size, self._lookups, settings.transfer_timeout_s, may_decline=settings.may_decline
+        )
+        # Earlier stages move the state of the accepted guesses into its page only some steps later.
+        states = States(
+            kv_cache_manager, geometry, parallel.pipeline_parallel_size == 1 or config.speculative_config is None
+        )
+        if states.may_be_mislabelled and self._own_role.saves:
+            _log.warning("kvcluster: this engine saves no blocks, since its vLLM hashes less than a state's block")
+            self._own_role = replace(self._own_role, saves=False)
         # Encoder outputs from another engine are of unknown content.
         encodes_own_media = not getattr(config.ec_transfer_config, "is_ec_consumer", False)
         origins = Origins(settings.weights_version_file, config.lora_config, encodes_own_media)
         provenance = Provenance(geometry, getattr(config.lora_config, "enable_tower_connector_lora", False))
-        parts = geometry, self._ledger, self._lookups, origins, provenance, States(kv_cache_manager, geometry)
+        parts = geometry, self._ledger, self._lookups, origins, provenance, states
         self._planner = Planner(settings, self._own_role, *parts)
         resets.call_before_reset(kv_cache_manager, self._planner.let_go_of_preempted)
         if (engine := find_caller("EngineCore")) is not None:
@@ -283,7 +303,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._callers_error: BaseException | None = None
         self._unbegun_step: Step | None = None
         self._unchecked_claims: set[Claim] = set()
-        self._num_passes = 0
+        # The last pass that needs a verdict, and the last that has had one.
+        self._owed_pass = self._judged_pass = 0
         self._unsent_node_id: str | None = None
         # In vLLM 0.32, `MultiConnector` passes on one handshake, which must be left to a connector such as NIXL's.
         self._shakes_hands = not self._is_in_multi_connector or hasattr(
@@ -331,7 +352,8 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         self._unbegun_step = step = connector_metadata.step
         self._has_identity |= step.identity is not None
         self._unchecked_claims.update(step.claims)
-        self._num_passes = step.num_passes
+        if step.needs_verdicts:
+            self._owed_pass = step.num_passes
         if step.pools is not None:
             self._unsent_node_id = self._moves.find_node(step.pools)
 
@@ -369,9 +391,11 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
 
     def build_connector_worker_meta(self) -> _Report | None:
         outcomes, verdicts = self._moves.take_outcomes(), []
-        if self._unchecked_claims and not self._is_failing:
+        if self._judged_pass < self._owed_pass and not self._is_failing:
             wrong = [claim for claim in self._unchecked_claims if not loaded_adapters.is_loaded(claim)]
-            verdicts.append(Verdict(self._moves.rank.token, self._num_passes, wrong))
+            # With a drafter, the V1 model runner asks for this report before it has ended the pass.
+            self._judged_pass = self._owed_pass if self._moves.has_failed else self._moves.num_good_passes
+            verdicts.append(Verdict(self._moves.rank.token, self._judged_pass, wrong, self._moves.has_failed))
             self._unchecked_claims.clear()
         greetings = [] if self._has_identity else [self._greet()]
         node_ids = {} if self._unsent_node_id is None else {self._moves.rank.token: self._unsent_node_id}

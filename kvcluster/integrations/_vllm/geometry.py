@@ -47,6 +47,12 @@ def cached_groups(cache_config: Any) -> list[Any]:
     return [cache_config.kv_cache_groups[number] for number in cache_config.prefix_cacheable_group_ids]
 
 
+def min_computed_tokens(cache_config: Any) -> int:
+    """Where vLLM 0.36 aligns the chunks of a prefill, to be batch invariant, the last one may not be a lone token."""
+    params = [getattr(getattr(group, "manager_config", None), "params", None) for group in cache_config.kv_cache_groups]
+    return 2 if any(getattr(each, "prefill_chunk_alignment", 1) > 1 for each in params) else 1
+
+
 def layer_specs(group: Any) -> dict[str, Any]:
     if hasattr(group, "kv_cache_specs"):
         return dict(group.kv_cache_specs)

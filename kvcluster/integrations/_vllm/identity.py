@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kvcluster._client.cache.cache import Cache
 
 # The version of the keys' recipe and of the order of a block's bytes.
-_FORMAT = 3
+_FORMAT = 2
 # The trait in which a rank says why its bytes are of no use at another tensor size, if they are not.
 FIXED_SIZE = "fixed_tensor_size"
 _STATUS_TIMEOUT_S = 2.0

@@ -66,11 +66,13 @@ class Outcome(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """One rank has checked the claims of all passes up to `num_passes`."""
+    """One rank has ended all passes up to `num_passes`, and checked their claims."""
 
     rank_token: str
     num_passes: int
     wrong: list[Claim]
+    # One of them did not finish.
+    has_failed: bool = False
 
 
 @dataclass
@@ -85,6 +87,7 @@ class Step:
     num_passes: int
     # The adapters that this pass is thought to run with.
     claims: list[Claim] = field(default_factory=list)
+    needs_verdicts: bool = False
     # A write's plan travels once, with its first save, and the ranks keep it until the write has ended.
     plans: "dict[int, PutPlan]" = field(default_factory=dict)
     ended_writes: list[int] = field(default_factory=list)

@@ -52,6 +52,7 @@ class Ledger:
         lookups: Lookups,
         timeout_s: float,
         now_s: Callable[[], float] = time.monotonic,
+        may_decline: bool = True,
     ) -> None:
         """`timeout_s` is how long a job waits for the leader."""
         self._geometry, self._num_ranks, self._lookups = geometry, num_ranks, lookups
@@ -61,7 +62,7 @@ class Ledger:
         # Until the instance is known, no call is made.
         self.max_blocks_per_put = self.max_blocks_per_find = MAX_PARTS_PER_CALL
         self.chunks = Chunks(geometry, num_ranks, self._numbers, self.counts, now_s)
-        self.writes = Writes(lookups, self.counts, geometry.block_size, timeout_s, now_s)
+        self.writes = Writes(lookups, self.counts, geometry.block_size, timeout_s, now_s, may_decline)
         self._unsent_loads: list[_UnsentLoad] = []
         self._loads: dict[int, _Load] = {}
         # The writes whose plans the ranks have.

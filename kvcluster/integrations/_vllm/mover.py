@@ -105,8 +105,8 @@ class Mover:
         self._threads: list[threading.Thread] = []
         self._unstarted_saves: list[Job] = []
         # It stops at the first pass that fails, since later ones build on that one's pages.
-        self._num_good_passes = 0
-        self._has_given_up = False
+        self.num_good_passes = 0
+        self.has_failed = self._has_given_up = False
         self._specs: list[_Spec] = []
         self._num_ranks = 1
         share_bytes = settings.staging_bytes // (_NUM_LOADERS * _SHARES_PER_LOADER + 1)
@@ -153,13 +153,14 @@ class Mover:
 
     def end_step(self, step: Step, has_raised: bool = False) -> None:
         """The forward pass has been launched, so the saves can queue up behind it."""
-        if not (step.is_idle or has_raised) and step.num_passes == self._num_good_passes + 1:
-            self._num_good_passes += 1
+        if not (step.is_idle or has_raised) and step.num_passes == self.num_good_passes + 1:
+            self.num_good_passes += 1
         saves, self._unstarted_saves = self._unstarted_saves, []
-        if step.num_passes == self._num_good_passes:
-            self._submit(saves, self._saves)
-        else:
+        self.has_failed = step.num_passes != self.num_good_passes
+        if self.has_failed:
             self._give_up(saves)
+        else:
+            self._submit(saves, self._saves)
         if step.is_idle:
             with self._changed:
                 self._changed.wait_for(lambda: self._ended or not self._num_open, _IDLE_WAIT_S)
@@ -293,7 +294,9 @@ class Mover:
             blocks = dict(zip((spec.name for spec in specs), buffers, strict=True))
             if plan is None:
                 keys = job.keys[: job.start + stop]
-                result = cache.put(keys, blocks, job.start + first, ends=job.ends, may_decline=True)
+                result = cache.put(
+                    keys, blocks, job.start + first, ends=job.ends, may_decline=self._settings.may_decline
+                )
                 if result.num_declined:
                     return Outcome(job.number, num_written + result.num_stored, result.num_failed, is_declined=True)
                 num_moved, num_failed = result.num_stored, result.num_failed

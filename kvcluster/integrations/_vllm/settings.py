@@ -24,6 +24,7 @@ class Settings(BaseModel):
     transfer_timeout_s: Seconds = Field(default=5.0, gt=0, le=MAX_WRITE_TIMEOUT_S)
     staging_bytes: Size = Field(default=640 << 20, gt=0)
     shared_tensor_size: int = Field(default=8, ge=1, le=MAX_SPECS)
+    may_decline: bool = True
     weights_version: str = ""
     weights_version_file: str | None = None
 

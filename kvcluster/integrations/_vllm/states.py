@@ -23,31 +23,29 @@ class State(NamedTuple):
 class States:
     """Wraps a `KVCacheManager`. Unasked, vLLM keeps a state only at a prompt's end and where it sees prompts part."""
 
-    def __init__(self, manager: Any, geometry: Geometry) -> None:
+    def __init__(self, manager: Any, geometry: Geometry, trusts_answers: bool = True) -> None:
+        """Unless it `trusts_answers`, it takes no state beyond a prompt."""
+        self._trusts_answers = trusts_answers
         self._pool, self._geometry, self._block_size = manager.block_pool, geometry, geometry.block_size
         self._groups = {group.vllm_id: index for index, group in enumerate(geometry.groups) if group.is_recurrent}
         self._managers = [manager.coordinator.single_type_managers[number] for number in self._groups]
         self._keeps_only_ends = bool(self._groups) and manager.coordinator.retention_interval == 0
-        # With such kernels, vLLM 0.32 may run past a fork from inside its last block, and keep a wrong state for it.
-        self._may_overrun_forks = any(
-            each.has_prefill_checkpoint_blocks and not hasattr(each, "prepare_prefill_checkpoint")
+        # With such kernels, vLLM 0.32 may run on from inside a block, and cache the state there as the block's last.
+        self.may_be_mislabelled = any(
+            each.has_prefill_checkpoint_blocks
+            and not hasattr(each, "prepare_prefill_checkpoint")
+            and self._pool.hash_block_size < each.block_size
             for each in self._managers
         )
 
-    def ask_at_fork(self, request: Any, num_blocks: int, num_local_blocks: int) -> None:
+    def ask_at_fork(self, request: Any, num_blocks: int) -> None:
         """Call it after vLLM's own look-up. vLLM then ends a chunk there, and caches windows and states as well."""
-        may_begin_in_last_block = num_blocks == num_local_blocks + 1 and self._pool.hash_block_size < self._block_size
-        if not (self._may_overrun_forks and may_begin_in_last_block):
+        if not self.may_be_mislabelled:
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, num_blocks * self._block_size)
-
-    def guard_fork(self, request: Any, num_tokens: int) -> None:
-        """The prefill's next chunk will begin behind `num_tokens`."""
-        if self._may_overrun_forks and 0 < request.shared_prefix_boundary - num_tokens < self._block_size:
-            request.shared_prefix_boundary = 0
 
     def ask_in_answer(self, request: Any) -> None:
         """Any block of the answer may be its last, so each one's state is asked for as if prompts parted there."""
-        if self._managers:
+        if self._managers and self._trusts_answers:
             first = self._managers[0]
             num_cached_tokens = first.num_cached_block.get(request.request_id, 0) * first.block_size
             num_tokens = max(num_cached_tokens, request.num_prompt_tokens)
@@ -60,7 +58,7 @@ class States:
         if self._keeps_only_ends:
             # vLLM would not have cached these, and they would push prefixes out of its cache.
             self._pool.evict_blocks({state.page for state in states if state.num_tokens > request.num_prompt_tokens})
-        return states
+        return [state for state in states if self._trusts_answers or state.num_tokens <= request.num_prompt_tokens]
 
     def of_hit(self, request: Any, num_blocks: int) -> list[State]:
         """The states that the request begins with."""

@@ -328,8 +328,8 @@ def test_a_second_replica_resumes_a_hybrids_prompt_its_next_turn_and_a_fork(clus
     import torch
 
     sizes, dtype = HYBRIDS[name]
-    if name == "gated delta net" and torch.cpu._is_avx512_supported():
-        pytest.skip("of vLLM's kernels for a gated delta net, only those for AVX2 have been tried with these sizes")
+    if name == "gated delta net" and torch.cpu._is_amx_tile_supported():
+        pytest.skip("vLLM's AMX kernels for a gated delta net have not been tried with these sizes")
     model, tokens = write_tiny_model(tmp_path, **sizes), prompt(name, 370)
     # The CPU's Mamba 2 kernel fails on a chunk that crosses a block's end.
     options = {"dtype": dtype, "block_size": 128, "max_num_batched_tokens": 128, "enable_prefix_caching": True}

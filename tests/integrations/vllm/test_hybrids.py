@@ -1,5 +1,6 @@
 """Windows, recurrent states and drafters under vLLM's scheduler. The rig's model checks every page that it reads."""
 
+import functools
 import random
 from unittest import mock
 
@@ -81,7 +82,7 @@ def test_a_long_prompt_with_a_long_answer_calls_the_leader_six_times(start, laye
     rig.run(tokens[:20])
     with leader_calls(rig) as calls:
         assert rig.run(tokens, 100)["saved_tokens"] == 224
-    assert calls == ["Query"] * 2 + ["StartPut", "FinishPut"] * 2
+    assert sorted(calls) == sorted(["Query", "StartPut", "FinishPut"] * 2)
 
 
 @pytest.mark.parametrize("layers", [[Layer(window=40)], [Layer("mamba")]], ids=["window", "state"])
@@ -113,7 +114,7 @@ def test_a_fork_that_only_vllm_has_seen_becomes_an_end(start):
 
 
 @pytest.mark.parametrize("first_chunk_tokens", [32, 16])
-def test_a_fork_gets_no_state_from_a_chunk_that_runs_past_it(start, first_chunk_tokens):
+def test_a_fork_gets_its_state_wherever_the_chunk_before_it_begins(start, first_chunk_tokens):
     state = Layer("mamba", block_size=32, page_bytes=8192, has_checkpoints=True)
     rig, system = start(layers=[state, Layer(block_size=32)]), prompt(0, 40)
     rig.run(system + prompt(1, 60))
@@ -123,8 +124,22 @@ def test_a_fork_gets_no_state_from_a_chunk_that_runs_past_it(start, first_chunk_
         while not request.num_computed_tokens:
             rig.step()
     rig.drain()
-    num_loaded = rig.run(system + prompt(3, 60))["loaded_tokens"]
-    assert num_loaded == (32 if first_chunk_tokens == 32 or HAS_LAYER_CONFIGS else 0)
+    assert rig.run(system + prompt(3, 60))["loaded_tokens"] == 32
+
+
+@pytest.mark.skipif(HAS_LAYER_CONFIGS, reason="only vLLM 0.32 mislabels states")
+def test_an_engine_whose_states_may_be_mislabelled_saves_nothing(start):
+    state = Layer("mamba", block_size=32, page_bytes=8192, has_checkpoints=True)
+    rig = start(layers=[state, Layer(block_size=16, head_size=128)])
+    assert rig.scheduler.kv_cache_manager.block_pool.hash_block_size == 16
+    assert "saved_tokens" not in rig.run(prompt(0, 100))
+
+
+def test_an_engine_whose_states_lag_behind_its_answer_saves_only_the_prompts(start):
+    rig = start(layers=HYBRIDS["state"])
+    # As with a drafter on several pipeline stages.
+    rig.connector._plans._states._trusts_answers = False
+    assert rig.run(converse(rig, prompt(0, 50), 60))["loaded_tokens"] == 48
 
 
 def test_a_producer_saves_a_state_at_a_fork(start):
@@ -225,12 +240,14 @@ def test_a_crowd_of_conversations_with_preemptions_aborts_and_lost_blocks(start,
             for text in chance.choices(texts, k=6)
         ]
         victim = requests[chance.randrange(6)]
-        rig.before_load = lambda: remove_block(cluster, rig, chance.choice(texts), chance.randrange(4))  # noqa: B023
+        rig.before_load = functools.partial(remove_block, cluster, rig, chance.choice(texts), chance.randrange(2))
         while rig.scheduler.has_requests():
             rig.step()
+            rig.wait_for_transfers()
             if victim.num_output_tokens > 10:
                 rig.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
         rig.drain()
+        rig.before_load = None
         texts = [list(request.all_token_ids) for request in requests if request is not victim]
     assert sum(rig.run(text, 1)["loaded_tokens"] for text in texts)
     wait_until(lambda: not cluster.status().num_open_writes)

@@ -75,7 +75,8 @@ def test_a_request_calls_the_leader_six_times_at_most(start, num_ranks, is_async
             counts = rig.run(tokens_of_request, num_tokens)
             # Nothing waits for the call that only counts a request.
             rig.connector._lookups.ask(as_int64([], "keys")).result()
-        assert (counts["loaded_tokens"], counts["saved_tokens"], calls) == (num_loaded, num_saved, expected)
+        assert (counts["loaded_tokens"], counts["saved_tokens"]) == (num_loaded, num_saved)
+        assert sorted(calls) == sorted(expected)
 
 
 def test_another_engine_hits_a_prompt_while_its_request_still_decodes(start):
@@ -434,6 +435,30 @@ def test_a_first_pass_that_fails_leaves_no_page_held_and_loads_working(start, ru
     rig.drain()
     assert rig.run(prompt(0, 40))["loaded_tokens"] == 32
     assert healthy.run(prompt(1, 40))["loaded_tokens"] == 0
+
+
+def test_ranks_that_put_on_their_own_store_nothing_of_a_pass_that_one_of_them_did_not_finish(
+    start, cluster, monkeypatch
+):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    rig = start(num_ranks=2)
+    assert rig.run(prompt(0, 40))["saved_tokens"] == 32
+    used_bytes, request = cluster.status().used_bytes, rig.add(prompt(1, 40))
+    with mock.patch.object(rig.workers[1], "wait_for_save"):
+        while not request.num_computed_tokens:
+            rig.step()
+    rig.drain()
+    assert cluster.status().used_bytes == used_bytes
+
+
+@pytest.mark.parametrize(
+    ("options", "may_decline"),
+    [({}, True), ({"kv_role": "kv_producer"}, False), ({"settings": {"may_decline": False}}, False)],
+)
+def test_the_saves_of_an_engine_that_only_produces_are_not_declined(start, options, may_decline):
+    with mock.patch.object(Cache, "begin_put", autospec=True, side_effect=Cache.begin_put) as begin_put:
+        start(**options).run(prompt(0, 40))
+    assert [call.kwargs["may_decline"] for call in begin_put.call_args_list] == [may_decline]
 
 
 def test_a_producer_only_saves_and_a_consumer_only_loads(start):

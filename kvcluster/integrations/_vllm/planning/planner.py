@@ -91,7 +91,7 @@ class Planner:
             return None
         hits = progress.hits or Hits(0, 0)
         if seeks_fork and hits.num_shared_blocks > start:
-            self._states.ask_at_fork(request, hits.num_shared_blocks, start)
+            self._states.ask_at_fork(request, hits.num_shared_blocks)
         if not may_load or (stop := min(hits.num_blocks, max_blocks)) <= start:
             return 0
         if self._shared_loads.should_wait(request.request_id, progress.chain.up_to(stop), start):
@@ -169,20 +169,18 @@ class Planner:
                 claims.add(progress.origin.claim)
             self._offer(progress, progress.num_run_tokens, self._take_states(progress, handovers.get(request_id)))
             self._backlogs.send_due(request_id, self._take_usage(progress))
-            if progress.num_run_tokens < progress.request.num_tokens:
-                self._states.guard_fork(progress.request, progress.num_run_tokens)
-            elif request_id in self._backlogs:
+            if progress.num_run_tokens >= progress.request.num_tokens and request_id in self._backlogs:
                 self._states.ask_in_answer(progress.request)
         for request_id in (handovers.keys() & self._requests.keys()) - num_scheduled_tokens.keys():
             progress = self._requests[request_id]
             self._offer(progress, progress.num_computed_tokens, self._take_states(progress, handovers[request_id]))
         is_idle = not any(num_scheduled_tokens.values())
         self._num_passes += not is_idle
-        if claims:
+        if needs_verdicts := bool(claims) or self._role.confirms_passes:
             self._last_claiming_pass = self._num_passes
         if is_idle and (calls := self._ledger.calls):
             futures.wait(calls, _IDLE_WAIT_S, futures.FIRST_COMPLETED)
-        step = Step([], [], None, is_idle, self._num_passes, list(claims))
+        step = Step([], [], None, is_idle, self._num_passes, list(claims), needs_verdicts)
         self._ledger.fill(step, self._last_claiming_pass, self._origins.adapters.stands)
         return step
 

@@ -19,10 +19,13 @@ class Role:
     steps_while_idle: bool = True
     # Other connectors work beside this one.
     is_in_multi_connector: bool = False
+    # Several ranks each make their own puts. One that fails spoils the others' KV, so a save waits to hear from all.
+    confirms_passes: bool = False
+    # The prefill's last chunk must have this many.
+    min_computed_tokens: int = 1
 
     def max_hit_blocks(self, num_tokens: int, block_size: int) -> int:
-        """The model needs a token to compute."""
-        return max(0, num_tokens - max(1, self.num_lookahead_tokens)) // block_size
+        return max(0, num_tokens - max(self.min_computed_tokens, self.num_lookahead_tokens)) // block_size
 
 
 @dataclass(slots=True)

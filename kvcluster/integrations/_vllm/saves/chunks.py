@@ -1,5 +1,6 @@
 """Blocks on their way from vLLM's pages to the cluster. A chunk holds its pages until every rank has reported it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ _MAX_HELD_SHARE = 0.5
 _SURPLUS_LIFE_S = 1.0
 # A long save gives its pages back in steps of this size.
 _CHUNK_TOKENS = 1024
+_log = logging.getLogger("kvcluster")
 
 
 @dataclass(slots=True, eq=False)
@@ -28,7 +30,7 @@ class _Chunk:
     held: list[Any]
     # When it must make way, if it is surplus.
     yields_at_s: float | None
-    # With an adapter, the last pass that may have written its pages.
+    # If it needs the ranks' verdicts, the last pass that may have written its pages.
     last_pass: int | None = None
     outcomes: list[Outcome] = field(default_factory=list)
 
@@ -94,10 +96,12 @@ class Chunks:
         for chunk in waiting:
             job, write = chunk.job, chunk.write
             if chunk.last_pass is None:
-                chunk.last_pass = 0 if job.claim is None else last_claiming_pass
-            # One rank with another adapter spoils the KV of all, so every rank's verdict must be in.
+                is_unconfirmed = job.claim is not None or (write is None and self._num_ranks > 1)
+                chunk.last_pass = last_claiming_pass if is_unconfirmed else 0
+            # A rank that has failed, or has another adapter, spoils the KV of all. So every verdict must be in.
             is_checked = chunk.last_pass <= num_checked
-            if (write is not None and write.has_failed) or (is_checked and job.claim and not stands(job.claim)):
+            has_failed = self.are_refused or (write is not None and write.has_failed)
+            if has_failed or (is_checked and job.claim and not stands(job.claim)):
                 self._give_up(chunk)
             elif _is_unwanted(chunk):
                 self._release(chunk)
@@ -130,6 +134,9 @@ class Chunks:
 
     def record_verdict(self, verdict: Verdict) -> None:
         self._num_checked_passes[verdict.rank_token] = verdict.num_passes
+        if verdict.has_failed and not self.are_refused:
+            self.are_refused = True
+            _log.error("a rank did not finish a forward pass: this engine saves no more blocks")
 
     def record(self, outcome: Outcome) -> None:
         chunk = self._sent[outcome.job_number]

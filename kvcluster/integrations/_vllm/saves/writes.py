@@ -74,10 +74,16 @@ class Writes:
     """
 
     def __init__(
-        self, lookups: Lookups, counts: Counter[str], block_size: int, timeout_s: float, now_s: Callable[[], float]
+        self,
+        lookups: Lookups,
+        counts: Counter[str],
+        block_size: int,
+        timeout_s: float,
+        now_s: Callable[[], float],
+        may_decline: bool,
     ) -> None:
         self._lookups, self._counts, self._block_size = lookups, counts, block_size
-        self._timeout_s, self._now_s = timeout_s, now_s
+        self._timeout_s, self._now_s, self._may_decline = timeout_s, now_s, may_decline
         # Look-ups have another thread, since opening a large write takes longer than a request waits for one.
         self._thread = ThreadPoolExecutor(1, "kvcluster-writes")
         self._numbers = itertools.count()
@@ -105,7 +111,7 @@ class Writes:
             num_bytes = (num_blocks_ahead + num_blocks) * sum(cache.plan_owner.spec_bytes)
             timeout_s = timeout_for(num_bytes, fill_s + self._timeout_s)
             return cache.begin_put(
-                keys, start, ends=ends, may_decline=True, timeout_s=timeout_s, usage=usage and usage[1:]
+                keys, start, ends=ends, may_decline=self._may_decline, timeout_s=timeout_s, usage=usage and usage[1:]
             )
 
         number, opening = next(self._numbers), self._submit(begin)
