@@ -393,7 +393,7 @@ class KVClusterConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ig
         outcomes, verdicts = self._moves.take_outcomes(), []
         if self._judged_pass < self._owed_pass and not self._is_failing:
             wrong = [claim for claim in self._unchecked_claims if not loaded_adapters.is_loaded(claim)]
-            # With a drafter, the V1 model runner asks for this report before it has ended the pass.
+            # With a drafter, the model runner may ask for this report before it has ended the pass.
             self._judged_pass = self._owed_pass if self._moves.has_failed else self._moves.num_good_passes
             verdicts.append(Verdict(self._moves.rank.token, self._judged_pass, wrong, self._moves.has_failed))
             self._unchecked_claims.clear()

@@ -154,6 +154,7 @@ def test_a_put_of_several_slices_that_does_not_fit_ends_at_an_end():
         assert cache.put(keys, blocks, ends=[3000, 8000]) == (3000, 0, 6000)
         assert cache.match(keys) == 3000
         assert cluster.status().instances[0].num_blocks <= 3001
+        assert cache.put(keys, blocks) == (0, 3000, 6000)
 
 
 def test_ranks_write_chunks_and_read_batches_with_only_the_buffers_that_count(cluster, name):

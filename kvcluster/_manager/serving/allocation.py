@@ -30,11 +30,15 @@ class Allocation(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """The room for all of a write's blocks, whether they fit, and how many of them have no part yet."""
+    """The room for all of a write's blocks, whether they fit, and how many of them have no part yet.
+
+    The first of those comes after `num_leading_blocks`.
+    """
 
     room_bytes: int
     fits: bool
     num_new_blocks: int
+    num_leading_blocks: int
 
 
 def allocate(
@@ -54,13 +58,13 @@ def allocate(
     keys, granted, last, num_cut = request.keys, _Rows(), NO_SLICE, 0
     needs_ends = request.skip_rule == NEEDS_EACH_SPEC and instance.num_dense_specs < instance.num_specs
     if first is None and _may_take_slices(index, instance, request):
-        room_bytes, fits, _ = yield from survey(index, instance, request, check)
+        room_bytes, fits, _, num_leading = yield from survey(index, instance, request, check)
         if not fits and not request.takes_any_prefix:
             return Allocation(_NO_ROWS, len(keys), NO_SLICE)
         last = NO_SLICE._replace(room_bytes=max(0, room_bytes))
         if needs_ends and last.room_bytes < len(keys) * instance.dense_bytes:
             # Nothing is evicted for blocks that no end can follow.
-            keys = keys[: _last_end(request, last.room_bytes // instance.dense_bytes)]
+            keys = keys[: max(num_leading, _last_end(request, last.room_bytes // instance.dense_bytes))]
             num_cut = int(np.count_nonzero(request.set_of_key[len(keys) :] >= 0))
             request = request._replace(keys=keys, set_of_key=request.set_of_key[: len(keys)])
     try:
@@ -74,6 +78,8 @@ def allocate(
     except KVClusterError:
         yield from drop_rows(index, instance, granted.rows)
         raise
+    if last.num_declined:
+        last, num_cut = last._replace(num_declined=last.num_declined + num_cut), 0
     rows = granted.add(last.rows) if len(granted.rows) else last.rows
     num_unplaced = last.num_unplaced and last.num_unplaced + int(np.count_nonzero(request.set_of_key[last.stop :] >= 0))
     if num_unplaced and not request.takes_any_prefix:
@@ -85,6 +91,11 @@ def allocate(
         num_cut += int(np.count_nonzero(np.diff(rows["position"][num_kept:], prepend=-1)))
         yield from drop_rows(index, instance, rows[num_kept:][::-1])
         rows, last = rows[:num_kept], last._replace(rows=last.rows[:num_last], entries=last.entries[:num_last])
+        try:
+            check()
+        except KVClusterError:
+            yield from drop_rows(index, instance, rows)
+            raise
     return Allocation(rows, num_unplaced + num_cut, last)
 
 
@@ -129,6 +140,7 @@ def survey(index: Index, instance: ListedInstance, request: WriteRequest, check:
     set_bytes, set_parts = request.spec_sets @ np.array(instance.spec_bytes), request.spec_sets.sum(1)
     tree, queue = index.table.tree, instance.group.queue
     num_bytes = held_bytes = num_new_parts = num_unheld_parts = num_new_blocks = 0
+    num_leading = len(request.keys)
     for start in range(0, len(request.keys), SLICE_KEYS):
         if start:
             yield None
@@ -138,10 +150,11 @@ def survey(index: Index, instance: ListedInstance, request: WriteRequest, check:
         blocks = tree.blocks.take(found)
         is_wanted = are_wanted(index.table, found, request.spec_sets, sets, request.skip_rule)
         num_new_blocks += int(np.count_nonzero(is_wanted & (blocks["num_bytes"] == 0)))
+        num_leading = int((start + firsts[is_wanted & (blocks["num_bytes"] == 0)]).min(initial=num_leading))
         num_new_parts += int(set_parts[sets[is_wanted]].sum())
         num_unheld_parts += int(tree.num_parts[found[blocks["num_holds"] == 0]].sum())
         num_bytes += int(set_bytes[sets[is_wanted]].sum() + blocks["num_bytes"].sum())
         held_bytes += int(blocks["num_bytes"][blocks["num_holds"] > 0].sum())
     room_bytes = index.room_for(queue, request.avoided, held_bytes)
     fits = num_new_parts + num_unheld_parts <= index.room_for_parts(queue) and num_bytes <= room_bytes
-    return Survey(room_bytes, fits or not num_new_parts, num_new_blocks)
+    return Survey(room_bytes, fits or not num_new_parts, num_new_blocks, num_leading)

@@ -143,6 +143,7 @@ class Mover:
     def begin_step(self, step: Step) -> None:
         if step.identity is not None:
             self._start_threads(step.identity)
+        self.has_failed |= step.num_passes - (not step.is_idle) > self.num_good_passes
         self._plans |= step.plans
         for number in step.ended_writes:
             self._plans.pop(number, None)

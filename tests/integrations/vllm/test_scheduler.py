@@ -451,6 +451,16 @@ def test_ranks_that_put_on_their_own_store_nothing_of_a_pass_that_one_of_them_di
     assert cluster.status().used_bytes == used_bytes
 
 
+def test_saves_that_wait_for_the_next_call_do_not_stop_a_reset(start, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    rig = start(num_ranks=2)
+    request = rig.add(prompt(0, 40), 1)
+    while not request.is_finished():
+        rig.step()
+    assert rig.connector.has_pending_push_work()
+    assert rig.scheduler.reset_prefix_cache()
+
+
 @pytest.mark.parametrize(
     ("options", "may_decline"),
     [({}, True), ({"kv_role": "kv_producer"}, False), ({"settings": {"may_decline": False}}, False)],

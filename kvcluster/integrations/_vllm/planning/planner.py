@@ -211,6 +211,9 @@ class Planner:
 
     def let_go_of_preempted(self) -> None:
         """vLLM is about to clear its own cache, for which it may have preempted every request between two steps."""
+        if self._role.confirms_passes:
+            # The engine does not step meanwhile, so these would hold their pages for good.
+            self._ledger.chunks.give_up_waiting()
         for request_id, progress in self._requests.items():
             if not progress.request.num_computed_tokens:
                 self._backlogs.discard(request_id)
