@@ -124,7 +124,8 @@ def test_a_stopped_publisher_delays_nothing_and_a_killed_one_returns_at_its_addr
     with stub.subscribe() as subscription:
         os.kill(pid, signal.SIGSTOP)
         try:
-            for _ in range(300):
+            # 125 MiB of keys are far more than the leader's queue and the socket's buffers hold together.
+            for _ in range(1000):
                 cache.match(range(1 << 14))
             assert cache.counters.num_faults == 0 and cluster.status().events.num_dropped > 0
         finally:

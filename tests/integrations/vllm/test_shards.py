@@ -113,7 +113,7 @@ def test_ranks_that_make_their_own_puts_store_a_replicated_block_once(cluster, s
 def test_no_block_is_served_from_one_rank_when_anothers_pass_has_failed(cluster, start):
     rig, tokens = start([MLA], 2), prompt(0, 50)
     # The first save is the turn of the other rank.
-    rig.workers[1]._mover._num_good_passes = -2
+    rig.workers[1]._mover.num_good_passes = -2
     assert rig.run(tokens, 1)["saved_tokens"] == 0
     assert [instance.num_blocks for instance in cluster.status().instances] == [0]
 
