@@ -146,6 +146,8 @@ def test_a_partition_is_silent_and_heals():
     assert done.stdout.split() == ["silence", "late"], done.stderr
 
 
+# It starts a cluster for nearly every section, which takes minutes beside other tests.
+@pytest.mark.timeout(1200)
 @pytest.mark.ray
 def test_every_section_is_measured_and_no_write_is_lost(command):
     rows = command.json("bench", "--quick")["rows"]
