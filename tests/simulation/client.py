@@ -376,7 +376,10 @@ class Client:
     def _on_reply(self, request, reply):
         if not isinstance(request, m.KeysRequest | m.Trim | m.RemoveInstance) or isinstance(reply, m.LeaderInfo):
             return
-        self._thread.uid, self._thread.epoch = getattr(request, "uid", 0), reply.epoch
+        self._thread.epoch = reply.epoch
+        # A read that looks a part up again must stay within the registration of its first look-up.
+        if not getattr(request, "is_repeat", False):
+            self._thread.uid = getattr(request, "uid", 0)
         if self._thread.grant and isinstance(request, m.StartPut | m.StartWrite) and isinstance(reply, m.Located):
             pools = reply.pools or self.stub.shared_session.pools.current.by_number.values()
             self._thread.grant(np.frombuffer(reply.rows, ROW), {pool.number: pool for pool in pools})

@@ -42,6 +42,19 @@ def test_an_instance_registered_again_while_a_pool_is_away_gets_none_of_the_old_
         assert client.status().used_bytes == 0
 
 
+def test_a_read_takes_no_block_of_a_registration_that_began_meanwhile():
+    with World() as world:
+        reader = put_on(world, "host-0", KEYS[:1])
+        assert put_on(world, "host-1", KEYS[1:]).put("one", KEYS).num_skipped == 3
+        world.at_next(m.Read, lambda end: end.delay(0.5))
+        result = reader.begin(reader.get, "one", KEYS)
+        world.run_for(0.1)
+        assert world.client().remove_instance("one")
+        put_on(world, "host-0")
+        assert world.wait_for(result) == [1]
+        assert reader.get("one", KEYS) == 3
+
+
 def test_the_checksum_binds_the_registration_the_key_and_the_spec():
     with World() as world:
         client = put_on(world, world.leader.host, range(1, 4))
