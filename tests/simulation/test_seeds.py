@@ -103,7 +103,7 @@ def without_the_rest_of_the_ring(patch):
 
 
 def without_keeping_unknown_instances(patch):
-    patch.setattr(Mirror, "load_unlisted", lambda mirror, _: mirror.take_unlisted())
+    patch.setattr(Mirror, "load_unlisted", lambda mirror, *_: mirror.take_unlisted())
 
 
 def without_missed_removals_at_a_takeover(patch):

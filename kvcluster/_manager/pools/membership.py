@@ -222,10 +222,10 @@ class Membership:
             raise KVClusterError("its blocks must be read again")
         else:
             self._pools.resume_scan(pool)
-            self._read_on(pool, mirror)
+            self._tasks.start(self._read_on(pool, mirror))
             yield from self._removals.apply_missed(pool.pool_id, mirror.number)
             self.stale_numbers.remove(mirror.number)
-        yield lambda: mirror.is_whole or pool.is_closed
+        yield lambda: (mirror.is_whole and not len(mirror.unlisted)) or pool.is_closed
         # The pool can serve once it has the slots for the largest write. The rest come faster than writes take them.
         slices = mirror.offer_slots()
         yield from _offer_slots(pool, slices, limits.MAX_PARTS_PER_CALL)
@@ -241,9 +241,15 @@ class Membership:
         mirror.is_whole = message.is_last
         # Before that, the state that the pool has saved may yet bring the instances of some unlisted parts.
         if pool.phase is Phase.SCANNING:
-            self._read_on(pool, mirror)
+            self._tasks.start(self._read_on(pool, mirror))
 
-    def _read_on(self, pool: PoolConnection, mirror: Mirror) -> None:
+    def _read_on(self, pool: PoolConnection, mirror: Mirror) -> Task[None]:
+        if len(mirror.unlisted) and self.stale_numbers:
+            # Stale parts may be all that fills the index, and must not cost a pool the parts that are still wanted.
+            yield lambda: not self.stale_numbers or pool.is_closed
+            if pool.is_closed:
+                return
+            mirror.load_unlisted(self._removals.selects(pool.pool_id, mirror.unlisted))
         if len(mirror.unlisted):
             pool.channel.send(m.Change(epoch=self._store.state.epoch, freed=blob(mirror.take_unlisted())))
         if not mirror.is_whole:

@@ -27,8 +27,8 @@ class Cutoffs(NamedTuple):
 class Mirror:
     """What a manager has been sent of one directory. Each of its parts is either in the index or in `unlisted`.
 
-    The index takes no part that it has no room for, or whose instance it does not know. A leader frees those. A
-    standby offers them again, since it may only be behind.
+    The index takes no part that it has no room for, or whose instance it does not know. A leader frees those, once
+    it has dropped what is stale. A standby offers them again, since it may only be behind.
     """
 
     def __init__(self, index: Index, number: int, granule_bytes: int, num_slots: int, cutoffs: Cutoffs) -> None:
@@ -56,9 +56,9 @@ class Mirror:
         if not taken.all():
             self.unlisted = np.concatenate([self.unlisted, entries[~taken]])
 
-    def load_unlisted(self, on_new: Callable[[Int32Array], None]) -> None:
+    def load_unlisted(self, unwanted: BoolArray | None, on_new: Callable[[Int32Array], None] | None = None) -> None:
         entries, self.unlisted = self.unlisted, self.unlisted[:0].copy()
-        self.load(entries, None, on_new)
+        self.load(entries, unwanted, on_new)
 
     def note_freed(self, changes: Records) -> None:
         """The pool has freed these parts, which the caller takes out of the index."""

@@ -196,7 +196,7 @@ class Replica:
     def _load_unlisted(self) -> None:
         for pool in self.by_channel.values():
             if pool.mirror is not None and len(pool.mirror.unlisted):
-                pool.mirror.load_unlisted(self.uses.await_uses)
+                pool.mirror.load_unlisted(None, self.uses.await_uses)
 
     def _release_instances(self) -> None:
         num_blocks = self.index.table.usage["num_blocks"]

@@ -210,6 +210,23 @@ def test_pins_and_max_blocks_hold_after_a_takeover():
         audit(world, may_evict=True)
 
 
+@pytest.mark.parametrize("is_answering", [True, False])
+def test_removed_blocks_that_fill_a_standbys_index_cost_no_others_at_the_takeover(is_answering, slow_sweeps):
+    with World(num_hosts=3, max_blocks=16) as world:
+        put_on(world, "host-2", range(10, 25))
+        world.wait_for(world.are_standbys_warm)
+        world.wires.cut([world.leader.host], ["host-2"])
+        assert world.client().trim("one")
+        client = put_on(world, world.leader.host)
+        world.run_for(0.5)
+        if not is_answering:
+            slow_sweeps(world)
+            world.wires.cut([standby_of(world).host], ["host-2"])
+        fail_over(world)
+        assert (client.get("one", KEYS), client.match("one", [10])) == (3, 0)
+        assert audit(world) == 3
+
+
 @pytest.mark.parametrize(("warming_s", "is_warm"), [(1.5, True), (60.0, False)])
 def test_a_hand_over_waits_for_the_standby_to_get_warm_but_not_for_ever(warming_s, is_warm):
     with World(num_hosts=1) as world:
