@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kvcluster._client.cache.async_cache import AsyncCache
     from kvcluster._client.cache.cache import Cache
     from kvcluster._client.cache.plans import Found, PutPlan, Receipt
+    from kvcluster._client.routing.router import Router
     from kvcluster._client.stub.stub import Stub
     from kvcluster._connect import connect
     from kvcluster._core.errors import ClientErrorCode, KVClusterError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from kvcluster._core.status import Status
     from kvcluster._core.types import CacheLocationStatus, ModelDeployment, PutResult, QueryType
     from kvcluster._ray.lifecycle.cluster import Cluster, attach, start
+    from kvcluster._routing.estimates import Rates
 
 __all__ = [
     "AsyncCache",
@@ -32,7 +34,9 @@ __all__ = [
     "PutPlan",
     "PutResult",
     "QueryType",
+    "Rates",
     "Receipt",
+    "Router",
     "Status",
     "Stub",
     "attach",
@@ -45,6 +49,7 @@ _NAMES_BY_MODULE = {
     "_client.cache.async_cache": ("AsyncCache",),
     "_client.cache.cache": ("Cache",),
     "_client.cache.plans": ("Found", "PutPlan", "Receipt"),
+    "_client.routing.router": ("Router",),
     "_client.stub.stub": ("Stub",),
     "_connect": ("connect",),
     "_core.settings.config": ("Config", "GroupConfig"),
@@ -52,6 +57,7 @@ _NAMES_BY_MODULE = {
     "_core.status": ("Status",),
     "_core.types": ("CacheLocationStatus", "ModelDeployment", "PutResult", "QueryType"),
     "_ray.lifecycle.cluster": ("Cluster", "attach", "start"),
+    "_routing.estimates": ("Rates",),
 }
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from kvcluster._core.settings.sizes import format_size
 from kvcluster._optimizer.lru_curve import LruCurve
-from kvcluster._optimizer.plan import Point, Report
+from kvcluster._optimizer.plan import FleetPoint, Point, Report
 from kvcluster._optimizer.simulated_curve import SimulatedCurve
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _NUM_CURVE_POINTS = 400
+_FLEET_HEADER = ("ROUTING", "OWN", "CLUSTER", "COMPUTED", "PEAK LOAD", "MEAN TTFT", "P99 TTFT")
 
 
 def as_text(report: Report) -> str:
@@ -22,7 +23,7 @@ def as_text(report: Report) -> str:
     for start in range(0, len(report.points), len(policies)):
         points = report.points[start : start + len(policies)]
         rates.append([*_capacity_cells(points[0]), *(f"{point.hit_rate:.4f}" for point in points)])
-    targets = [["OF CEILING", *capacity_header, "LRU"]]
+    targets = [["OF CEILING", *capacity_header, report.targets[0].policy.upper()]]
     targets += [[f"{t.percent_of_ceiling}%", *_capacity_cells(t), f"{t.hit_rate:.4f}"] for t in report.targets]
     block = f"{report.block_size} tokens" + (f", {format_size(report.block_bytes)}" if report.block_bytes else "")
     ends = f"Ends     up to {format_size(report.end_bytes)} each, for windows and state\n" if report.end_bytes else ""
@@ -31,10 +32,23 @@ def as_text(report: Report) -> str:
         f"Blocks   {report.distinct_blocks:,} distinct, each {block}\n{ends}"
         f"Ceiling  {report.ceiling:.4f}, the token hit rate with unlimited capacity"
     )
-    return "\n\n".join((summary, _table(rates), _table(targets)))
+    fleet = [[*capacity_header, *_FLEET_HEADER], *map(_fleet_cells, report.fleet)]
+    return "\n\n".join((summary, _table(rates), _table(targets), *([_table(fleet)] if report.fleet else [])))
 
 
-def _capacity_cells(point: Point) -> list[str]:
+def _fleet_cells(point: FleetPoint) -> list[str]:
+    shares = (f"{share:.4f}" for share in (point.own_hit_rate, point.cluster_hit_rate, point.computed_share))
+    times = (f"{time_s:.2f} s" for time_s in (point.mean_first_token_s, point.p99_first_token_s))
+    return [
+        *_capacity_cells(point),
+        point.routing,
+        *shares,
+        f"{max(point.peak_computed, point.peak_requests):.2f}x",
+        *times,
+    ]
+
+
+def _capacity_cells(point: Point | FleetPoint) -> list[str]:
     blocks = f"{point.capacity_blocks:,}"
     return [blocks] if point.capacity_bytes is None else [blocks, format_size(point.capacity_bytes)]
 

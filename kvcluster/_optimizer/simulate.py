@@ -82,7 +82,7 @@ def simulate(workload: Workload, cache: SimulatedCache) -> float:
     """The token hit rate."""
     hit_tokens = 0
     for step in workload.steps:
-        start, stop, written_stop, block_size, is_query, is_prefix_match = step.item()
+        start, stop, written_stop, block_size, _, is_query, is_prefix_match = step.item()
         is_local = workload.is_local[start:stop]
         num_hits = cache.look_up(workload.ids[start:stop], is_local, is_prefix_match, block_size) if is_query else 0
         hit_tokens += num_hits * block_size
@@ -95,8 +95,14 @@ def simulate(workload: Workload, cache: SimulatedCache) -> float:
 def simulated_hit_rate(
     workload: Workload, make_policy: Callable[[Tree], Policy], capacity_blocks: int, footprint: Footprint = TOKENS
 ) -> float:
+    return simulate(workload, cache_for(workload, make_policy, capacity_blocks, footprint))
+
+
+def cache_for(
+    workload: Workload, make_policy: Callable[[Tree], Policy], capacity_blocks: int, footprint: Footprint = TOKENS
+) -> SimulatedCache:
     capacity = min(capacity_blocks * footprint.layout(workload.block_size).block_bytes, 1 << 62)
-    return simulate(workload, SimulatedCache(make_policy, capacity, workload.num_ids, footprint))
+    return SimulatedCache(make_policy, capacity, workload.num_ids, footprint)
 
 
 @subroutine

@@ -1,7 +1,8 @@
-"""LRU's hit rates for a model with windows. What a request stores depends on the capacity, so one pass cannot tell."""
+"""Hit rates that one pass cannot tell: `adaptive`'s, and LRU's where windows make a save depend on the capacity."""
 
 import functools
 
+from kvcluster._core.settings.config import PolicyName
 from kvcluster._index.eviction.policy import Policy
 from kvcluster._optimizer.model.footprint import Footprint
 from kvcluster._optimizer.simulate import SimulatedCache, simulate, simulated_hit_rate
@@ -17,8 +18,8 @@ class SimulatedCurve:
 
     is_exact = False
 
-    def __init__(self, workload: Workload, footprint: Footprint) -> None:
-        self._workload, self._footprint = workload, footprint
+    def __init__(self, workload: Workload, footprint: Footprint, policy: PolicyName = "lru") -> None:
+        self._workload, self._footprint, self._make_policy = workload, footprint, functools.partial(Policy, policy)
         unlimited = SimulatedCache(_LRU, 1 << 62, workload.num_ids, footprint)
         self.ceiling = simulate(workload, unlimited)
         self.max_blocks = -(-unlimited.used // footprint.layout(workload.block_size).block_bytes)
@@ -41,4 +42,4 @@ class SimulatedCurve:
         return enough
 
     def _simulate(self, capacity_blocks: int) -> float:
-        return simulated_hit_rate(self._workload, _LRU, capacity_blocks, self._footprint)
+        return simulated_hit_rate(self._workload, self._make_policy, capacity_blocks, self._footprint)

@@ -18,6 +18,7 @@ STEP = np.dtype(
         ("stop", "i8"),
         ("written_stop", "i8"),
         ("block_size", "i8"),
+        ("num_tokens", "i8"),
         ("is_query", "?"),
         ("is_prefix_match", "?"),
     ],
@@ -56,7 +57,8 @@ def pack(requests: Iterable[Request]) -> Workload:
         ids += numbered.data
         is_local += bytes(num_keys) if request.local is None else request.local.tobytes()
         written_stop = start + (num_keys if request.num_written is None else request.num_written)
-        step = (start, start + num_keys, written_stop, request.block_size, request.is_query, request.is_prefix_match)
+        sizes = (request.block_size, request.num_tokens)
+        step = (start, start + num_keys, written_stop, *sizes, request.is_query, request.is_prefix_match)
         steps += np.array(step, STEP).tobytes()
         num_queries += request.is_query
         num_tokens += request.num_tokens * request.is_query

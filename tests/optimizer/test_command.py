@@ -63,6 +63,37 @@ def test_a_recurrent_model_hits_only_where_its_state_was_saved(optimize, tmp_pat
     assert "up to 32 B each" in optimize("--model-config", "config.json")[1]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "policy"), [([], "adaptive"), (["--policy", "lru", "--policy", "belady"], "lru")]
+)
+def test_the_advice_is_for_the_default_policy_unless_that_is_left_out(optimize, arguments, policy):
+    assert {target["policy"] for target in json.loads(optimize("--json", *arguments)[1])["targets"]} == {policy}
+    assert ["OF", "CEILING", "BLOCKS", policy.upper()] in [
+        line.split() for line in optimize(*arguments)[1].splitlines()
+    ]
+
+
+def test_a_fleet_is_shown_with_and_without_the_cluster(optimize):
+    arguments = ["--replicas", "3", "--own-cache-tokens", "1,000", "--capacity-blocks", "4"]
+    fleet = json.loads(optimize(*arguments, "--json")[1])["fleet"]
+    computed = {(point["capacity_blocks"], point["routing"]): round(point["computed_share"] * 170) for point in fleet}
+    assert (len(computed), computed[0, "round-robin"], computed[4, "round-robin"]) == (6, 154, 74)
+    table = optimize(*arguments, "--routing", "Round-Robin")[1].split("\n\n")[-1].splitlines()
+    assert [line.split()[:5] for line in table[1:]] == [
+        ["0", "round-robin", "0.0941", "0.0000", "0.9059"],
+        ["4", "round-robin", "0.0941", "0.4706", "0.4353"],
+    ]
+
+
+def test_replicas_serve_one_instance(optimize):
+    records = [
+        {"type": "request", "instance_id": name, "timestamp_ns": 1, "keys": [1], "input_len": 16} for name in "ab"
+    ]
+    arguments = ["--replicas", "2", "--own-cache-tokens", "64", "--block-size", "16"]
+    assert "choose with --instance from ['a', 'b']" in optimize(*arguments, records=records)[2]
+    assert optimize(*arguments, "--instance", "b", records=records)[0] == 0
+
+
 def test_biases_are_reported(optimize):
     query = {"version": 1, "source": "m", "type": "GetCacheLocation", "keys": [1], "block_size": 16, "num_tokens": 0}
     code, output, errors = optimize("--json", records=[query, {"type": "EventsDropped", "num_events": 3}])
@@ -85,6 +116,13 @@ def test_biases_are_reported(optimize):
         (["--model-config", "missing.json"], "cannot read"),
         (["--instance", "other"], "no instance 'other', only ['m']"),
         (["--block-size", "64"], "line 1"),
+        (["--replicas", "2"], "needs --own-cache-tokens"),
+        (["--routing", "sticky"], "need --replicas"),
+        (["--replicas", "2", "--own-cache-tokens", "5"], "less than a block"),
+        (["--replicas", "2", "--own-cache-tokens", "-64"], "--own-cache-tokens"),
+        (["--replicas", "2", "--own-cache-tokens", "4GiB"], "--own-cache-tokens"),
+        (["--replicas", "2", "--own-cache-tokens", "64", "--routing", "best"], "unknown routing 'best'"),
+        (["--replicas", "2", "--own-cache-tokens", "64", "--csv", "-"], "nothing of the replicas"),
         (["--csv", "trace"], "overwritten"),
         (["--csv", "missing/points.csv"], "no such folder"),
         (["--plot", "curve.txt"], ".png"),

@@ -12,11 +12,11 @@ import pytest
 from kvcluster._client.admin import drains
 from kvcluster._client.connection.session import Session
 from kvcluster._optimizer.traces import Request
+from kvcluster._routing.baselines import RandomRouter, StickyRouter
 from kvcluster._workloads import witness
 from kvcluster._workloads.content import Content, numbered_keys
 from kvcluster._workloads.fleet import engine as engine_module
 from kvcluster._workloads.fleet.engine import Engine, Shape
-from kvcluster._workloads.fleet.routing import RandomRouter, StickyRouter
 from kvcluster._workloads.fleet.tally import Tally
 from kvcluster._workloads.testbed import MODEL
 from tests.harness import LocalCluster

@@ -18,13 +18,13 @@ from kvcluster import KVClusterError, Status
 from kvcluster._core.types import Int64Array
 from kvcluster._metrics import definitions as metric
 from kvcluster._optimizer.traces import Request
+from kvcluster._routing.baselines import StickyRouter
 from kvcluster._workloads.bench.helper import answer, helper
 from kvcluster._workloads.bench.rig import Rig
 from kvcluster._workloads.bench.timing import require
 from kvcluster._workloads.content import scramble
 from kvcluster._workloads.fleet.engine import Engine, Shape
 from kvcluster._workloads.fleet.requests import laps
-from kvcluster._workloads.fleet.routing import StickyRouter
 from kvcluster._workloads.fleet.tally import Tally
 from kvcluster._workloads.processes import wait_for
 from kvcluster._workloads.testbed import serving_pools

@@ -1,1 +1,1 @@
-"""Engines on several nodes, their requests and their router. Replay and the benchmark both use them."""
+"""Engines on several nodes, and their requests. Replay and the benchmark both use them."""

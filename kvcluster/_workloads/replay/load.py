@@ -11,8 +11,8 @@ from ray.exceptions import RayError
 from kvcluster import KVClusterError, Stub
 from kvcluster._optimizer.traces import Request
 from kvcluster._ray.actors.roster import describe_error, on_node
+from kvcluster._routing.baselines import Baseline
 from kvcluster._workloads.fleet.engine import Shape
-from kvcluster._workloads.fleet.routing import Router
 from kvcluster._workloads.fleet.tally import Tally
 from kvcluster._workloads.replay.worker import Worker
 
@@ -52,7 +52,7 @@ class Load:
         shape: Shape,
         num_workers: int,
         node_ids: Sequence[str | None],
-        router: Router | None,
+        router: Baseline | None,
         host_node_id: str | None,
     ) -> None:
         """With a router, every worker has an engine on each of `node_ids`. Otherwise it has one, on a node of its own.

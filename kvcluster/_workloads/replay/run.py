@@ -12,11 +12,11 @@ import kvcluster
 from kvcluster import Cluster, KVClusterError, Status
 from kvcluster._optimizer.traces import Request
 from kvcluster._ray.private_ray.loopback import show_ray_messages
+from kvcluster._routing.baselines import Baseline, RandomRouter, StickyRouter
 from kvcluster._workloads import network
 from kvcluster._workloads.fleet.chat import generate_chats
 from kvcluster._workloads.fleet.engine import Shape
 from kvcluster._workloads.fleet.requests import laps, read_requests
-from kvcluster._workloads.fleet.routing import RandomRouter, Router, StickyRouter
 from kvcluster._workloads.fleet.tally import Tally
 from kvcluster._workloads.processes import interruptible
 from kvcluster._workloads.replay.chaos import Chaos, plan
@@ -96,7 +96,7 @@ class Replay:
         shape = Shape(instance_id, block_size, options.num_ranks, options.part_bytes)
         if private is None:
             return Load(self._stub, shape, options.num_workers, [None], None, None)
-        router: Router | None = None
+        router: Baseline | None = None
         if options.routing is Routing.STICKY:
             router = StickyRouter(len(private.node_ids))
         elif options.routing is Routing.RANDOM:

@@ -1,5 +1,6 @@
-"""Which node's engine gets each request."""
+"""Routers that never ask the cache. Replays run behind them, and `optimize` compares ours with them."""
 
+import itertools
 import random
 from typing import Protocol
 
@@ -12,7 +13,7 @@ _LOAD_DECAY = 0.995
 _REMEMBERED_BLOCKS = 1 << 20
 
 
-class Router(Protocol):
+class Baseline(Protocol):
     def route(self, keys: Int64Array) -> int:
         """The number of the node that serves this prompt."""
 
@@ -23,6 +24,14 @@ class RandomRouter:
 
     def route(self, keys: Int64Array) -> int:
         return self._random.randrange(self._num_nodes)
+
+
+class RoundRobinRouter:
+    def __init__(self, num_nodes: int) -> None:
+        self._nodes = itertools.cycle(range(num_nodes))
+
+    def route(self, keys: Int64Array) -> int:
+        return next(self._nodes)
 
 
 class StickyRouter:
