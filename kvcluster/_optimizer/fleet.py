@@ -55,11 +55,10 @@ def simulate_fleet(workload: Workload, fleet: Fleet, routing: str, cluster: Simu
             simulation.write(workload.ids[start:written_stop])
     replicas = [replica for replica, _ in served]
     own, local, remote, computed, _, first_token_s = np.array([each for _, each in served]).T
-    num_tokens = (own + local + remote + computed).sum()
     return Outcome(
-        own_hit_rate=own.sum() / num_tokens,
-        cluster_hit_rate=(local + remote).sum() / num_tokens,
-        computed_share=computed.sum() / num_tokens,
+        own_hit_rate=own.sum() / workload.num_tokens,
+        cluster_hit_rate=(local + remote).sum() / workload.num_tokens,
+        computed_share=computed.sum() / workload.num_tokens,
         peak_computed=np.bincount(replicas, computed).max() * fleet.num_replicas / max(1, computed.sum()),
         peak_requests=np.bincount(replicas).max() * fleet.num_replicas / len(replicas),
         mean_first_token_s=first_token_s.mean(),

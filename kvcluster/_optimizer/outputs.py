@@ -76,7 +76,8 @@ def write_plot(report: Report, curve: LruCurve | SimulatedCurve, path: Path) -> 
     scale = report.block_bytes or 1
     for policy in dict.fromkeys(point.policy for point in report.points):
         points = [point for point in report.points if point.policy == policy]
-        has_curve = policy == "lru" and curve.is_exact
+        # A simulated curve would take a pass over the trace for each of its points.
+        has_curve = policy == "lru" and isinstance(curve, LruCurve) and curve.is_exact
         sizes, rates = [float(max(1, p.capacity_blocks) * scale) for p in points], [p.hit_rate for p in points]
         (line,) = axes.plot(sizes, rates, "o" if has_curve else "o-", label=policy)
         if has_curve:

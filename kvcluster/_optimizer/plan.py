@@ -219,7 +219,7 @@ def _hit_rate(
 ) -> float:
     curve = curves.get(policy, curves["lru"])
     # Nothing is ever evicted from a cache that holds every block.
-    if (policy in curves and not _is_approximate(curve)) or capacity_blocks >= curve.max_blocks:
+    if (policy in curves and curve.is_exact) or capacity_blocks >= curve.max_blocks:
         return curve.hit_rate(capacity_blocks)
     if policy != "belady":
         make_policy = functools.partial(Policy, cast(PolicyName, policy))
@@ -228,10 +228,6 @@ def _hit_rate(
         return belady_hit_rate(workload, capacity_blocks)
     # It is still a bound if windows and state take no room.
     return min(curve.ceiling, belady_hit_rate(workload, capacity_blocks if footprint.bytes_per_token else 1 << 62))
-
-
-def _is_approximate(curve: _Curve) -> bool:
-    return isinstance(curve, LruCurve) and not curve.is_exact
 
 
 def _biases(workload: Workload, curve: _Curve, notes: TraceNotes) -> Iterator[str]:
@@ -245,7 +241,7 @@ def _biases(workload: Workload, curve: _Curve, notes: TraceNotes) -> Iterator[st
             f"{notes.num_dropped_events:,} events were dropped, so some reuse and some competition for space "
             "are missing, and the hit rate is biased"
         )
-    if _is_approximate(curve):
+    if not curve.is_exact:
         yield "the targets assume that engines write again what they miss, which this trace does not always show"
     if (workload.steps["block_size"] != workload.block_size).any():
         yield (

@@ -16,7 +16,7 @@ _PRECISION = 1 / 32
 class SimulatedCurve:
     """Like `LruCurve`, with a simulation for each capacity."""
 
-    is_exact = False
+    is_exact = True
 
     def __init__(self, workload: Workload, footprint: Footprint, policy: PolicyName = "lru") -> None:
         self._workload, self._footprint, self._make_policy = workload, footprint, functools.partial(Policy, policy)

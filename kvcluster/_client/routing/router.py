@@ -11,7 +11,7 @@ from kvcluster._client.routing.hits import HitFinder
 from kvcluster._client.stub.stub import Stub
 from kvcluster._core.keys import as_int64, chain_root
 from kvcluster._core.types import Int64Array, Integers
-from kvcluster._routing.estimates import MISS, Estimate, Rates
+from kvcluster._routing.estimates import MISS, Estimate, Hit, Rates
 from kvcluster._routing.scoring import MAX_REPLICAS, Prompt, Route, Scorer
 
 # Replicas' own caches are followed in chunks of this size, whatever their blocks. It is 10 ms of a typical prefill.
@@ -98,12 +98,11 @@ class Router:
         if not 0 < len(replicas) <= MAX_REPLICAS:
             raise ValueError(f"there must be from 1 to {MAX_REPLICAS} replicas, got {len(replicas)}")
         all_tokens, root = as_int64(tokens, "tokens"), chain_root(_CHUNK_TOKENS, salt)
+        hit: Hit | None = MISS
         if adapter is not None:
             # The cluster's keys cover the content of the adapter's files, which only the engines can read.
-            return Prompt(
-                len(all_tokens), _chunks(all_tokens, root + b"+" + check_text(adapter, "adapter").encode()), MISS
-            )
-        if (hit := self._hits.find(all_tokens, salt)) is None:
+            root += b"+" + check_text(adapter, "adapter").encode()
+        elif (hit := self._hits.find(all_tokens, salt)) is None:
             with self._lock:
                 self.num_unanswered += 1
         return Prompt(len(all_tokens), _chunks(all_tokens, root), hit or MISS)
