@@ -76,10 +76,12 @@ def test_a_slow_reader_is_not_sent_what_the_memory_holds_next(cluster):
     data = np.zeros(24 * size, np.uint8)
     with other.dial_pool() as connection:
         assert all(ask(connection, m.Read(rows=m.blob(other.rows_of(keys)))).found)
+        # The reply leaves before the bytes do, so a removal could otherwise cut the reader off before the first.
+        connection.receive_bytes(np.array([[data.ctypes.data, 1]]), soon())
         other.admin.remove_instance("llama")
         assert victim.cache.put(keys, np.full((24, size), 2, np.uint8)).num_stored == 24
         with contextlib.suppress(ConnectionError):
-            connection.receive_bytes(np.array([[data.ctypes.data, len(data)]]), soon())
+            connection.receive_bytes(np.array([[data.ctypes.data + 1, len(data) - 1]]), soon())
     assert data.max() == 1
     victim.admin.remove_instance("llama")
 
